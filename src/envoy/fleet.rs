@@ -1,0 +1,219 @@
+//! Follows each Envoy from its start to its end, and reports what happens to it.
+
+use std::collections::{HashMap, HashSet};
+use std::future::pending;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::admin::Admin;
+use super::hot_restart::{Lineage, dismissed};
+use super::launch::{Flushed, Launcher};
+use super::memory::Cgroups;
+use super::sockets::{Census, census};
+use crate::bootstrap::Bootstrap;
+use crate::locked;
+use crate::process::{Child, Exit};
+use crate::supervisor::protocol::{Death, EnvoyEvent, EnvoyId, Event, Events, Order, Spawn};
+
+const QUICK: Duration = Duration::from_millis(2);
+const SLOW: Duration = Duration::from_secs(1);
+
+pub struct Fleet {
+    launcher: Launcher,
+    cgroups: Cgroups,
+    events: Events,
+    members: Mutex<HashMap<EnvoyId, Arc<Member>>>,
+}
+
+struct Member {
+    child: Child,
+    epoch: u32,
+    lineage: Arc<Lineage>,
+    admin: Admin,
+    /// Every port that it was seen to listen on.
+    ports: Mutex<HashSet<u16>>,
+    /// Rung on xDS traffic, after which a starting Envoy may be live.
+    stirred: Notify,
+}
+
+impl Fleet {
+    pub fn new(launcher: Launcher, events: Events) -> Arc<Self> {
+        Arc::new(Self { launcher, cgroups: Cgroups::own(), events, members: Mutex::default() })
+    }
+
+    fn member(&self, id: EnvoyId) -> Option<Arc<Member>> {
+        locked(&self.members).get(&id).cloned()
+    }
+
+    fn report(&self, id: EnvoyId, event: EnvoyEvent) {
+        self.events.send(Event::Envoy(id, event));
+    }
+
+    pub fn stir(&self, id: EnvoyId) {
+        self.member(id).inspect(|member| member.stirred.notify_one());
+    }
+
+    pub async fn connections(&self, id: EnvoyId) -> Option<usize> {
+        Some(self.member(id)?.census().await?.connections)
+    }
+
+    /// Whether `serving` can be replaced by an Envoy on `bootstrap`.
+    pub async fn vet(&self, serving: EnvoyId, bootstrap: &Bootstrap) -> Result<(), String> {
+        let serving = self.member(serving).ok_or("the serving Envoy has ended")?;
+        self.cgroups.check_room(serving.child.pid)?;
+        // Its ports must be noted while it still listens on them.
+        tokio::join!(self.launcher.validate(bootstrap), serving.census()).0
+    }
+
+    pub async fn spawn(self: &Arc<Self>, Spawn { id, parent, bootstrap, token }: Spawn) {
+        let parent = parent.and_then(|id| Some((id, self.member(id)?)));
+        let (lineage, epoch) = match &parent {
+            Some((_, parent)) => (parent.lineage.clone(), parent.epoch + 1),
+            None => (Arc::new(Lineage::new()), 0),
+        };
+        match self.launcher.spawn(&bootstrap, token.as_ref(), &lineage, epoch).await {
+            Ok((child, flushed)) => {
+                self.report(id, EnvoyEvent::Spawned { pid: child.pid, epoch });
+                let admin = Admin(bootstrap.admin.reachable());
+                let (ports, stirred) = Default::default();
+                let member = Arc::new(Member { child, epoch, lineage, admin, ports, stirred });
+                locked(&self.members).insert(id, member.clone());
+                tokio::spawn(self.clone().follow(id, member, parent, flushed));
+            }
+            Err(error) => {
+                let death = Death { status: 127, words: self.launcher.failed(&error) };
+                self.report(id, EnvoyEvent::Exited(death));
+            }
+        }
+    }
+
+    async fn follow(
+        self: Arc<Self>,
+        id: EnvoyId,
+        member: Arc<Member>,
+        mut parent: Option<(EnvoyId, Arc<Member>)>,
+        flushed: Flushed,
+    ) {
+        let oom_kills = self.cgroups.oom_kills();
+        let start = async {
+            self.await_live(id, &member).await;
+            if let Some((_, parent)) = &parent {
+                // Some sandboxes do not show pending signals. There the time limit has to do.
+                patiently(2 * SLOW, async || dismissed(parent.child.pid)).await;
+            }
+            parent = None;
+            self.report(id, EnvoyEvent::Live);
+            pending().await
+        };
+        let exit = tokio::select! { exit = member.child.wait() => exit, exit = start => exit };
+        if parent.is_some()
+            && let Err(error) = member.lineage.stand_in_for(member.epoch)
+        {
+            tracing::warn!("cannot take the socket of the failed Envoy: {error}");
+        }
+        let _ = timeout(SLOW / 4, flushed).await;
+        locked(&self.members).remove(&id);
+        drop(member);
+        self.report(id, EnvoyEvent::Exited(self.death(exit, oom_kills)));
+        if let Some((id, parent)) = parent
+            && patiently(2 * SLOW, async || parent.has_stopped_listening().await).await
+        {
+            self.report(id, EnvoyEvent::Displaced);
+        }
+    }
+
+    async fn await_live(&self, id: EnvoyId, member: &Member) {
+        let mut pause = SLOW;
+        loop {
+            let stirred = timeout(pause, member.stirred.notified()).await.is_ok();
+            pause = if stirred { QUICK } else { SLOW.min(pause * 3 / 2) };
+            match member.admin.is_live(member.lineage.base_id, member.epoch).await {
+                Some(true) => return,
+                // Name lookups can keep a sound Envoy from the relay for a long time.
+                Some(false) => self.report(id, EnvoyEvent::Pulse),
+                None => {}
+            }
+        }
+    }
+
+    fn death(&self, exit: Exit, oom_kills_before: u64) -> Death {
+        let starved =
+            exit == Exit::Signal(Signal::SIGKILL) && self.cgroups.oom_kills() > oom_kills_before;
+        let words = match self.cgroups.limit().filter(|_| starved) {
+            Some(limit) => {
+                format!("{exit} at the memory limit of {} MiB; raise the limit", limit.mib)
+            }
+            None => exit.to_string(),
+        };
+        Death { status: exit.status(), words }
+    }
+
+    pub fn order(self: &Arc<Self>, id: EnvoyId, order: Order) {
+        let Some(member) = self.member(id) else { return };
+        let fleet = self.clone();
+        tokio::spawn(async move {
+            match order {
+                Order::Kill => member.child.signal(Signal::SIGKILL),
+                Order::ReopenLogs => member.child.signal(Signal::SIGUSR1),
+                Order::End => {
+                    member.child.signal(Signal::SIGINT);
+                    let _ = timeout(SLOW / 2, member.child.wait()).await;
+                    member.child.signal(Signal::SIGKILL);
+                }
+                Order::DrainInbound => {
+                    if let Err(error) = member.admin.drain_inbound().await {
+                        tracing::warn!("cannot ask clients to leave, so waiting for them: {error}");
+                    }
+                }
+                Order::ListListeners => {
+                    if let Some(names) = member.admin.listeners().await {
+                        fleet.report(id, EnvoyEvent::Listeners(names));
+                    }
+                }
+                Order::ReadLeaf => {
+                    if let Some(expiring) = member.admin.leaf_is_expiring().await {
+                        fleet.events.send(Event::Leaf { expiring });
+                    }
+                }
+                Order::CountConnections => {
+                    let count = member.census().await.map(|census| census.connections);
+                    fleet.report(id, EnvoyEvent::Connections(count));
+                }
+            }
+        });
+    }
+}
+
+impl Member {
+    async fn census(&self) -> Option<Census> {
+        let (pid, admin, former) =
+            (self.child.pid, self.admin.0.clone(), locked(&self.ports).clone());
+        let taken = tokio::task::spawn_blocking(move || census(pid, &admin, &former));
+        let taken = taken.await.ok()?.ok()?;
+        locked(&self.ports).extend(&taken.ports);
+        Some(taken)
+    }
+
+    /// True if a child told it to drain just before that child died.
+    async fn has_stopped_listening(&self) -> bool {
+        let listened = !locked(&self.ports).is_empty();
+        listened && self.census().await.is_some_and(|census| census.ports.is_empty())
+    }
+}
+
+/// Asks ever more slowly, until the answer is yes or `limit` has passed.
+async fn patiently<F: Future<Output = bool>>(limit: Duration, ask: impl Fn() -> F) -> bool {
+    let (end, mut pause) = (Instant::now() + limit, QUICK);
+    while !ask().await {
+        if Instant::now() >= end {
+            return false;
+        }
+        sleep(pause).await;
+        pause = (SLOW / 10).min(pause * 3 / 2);
+    }
+    true
+}

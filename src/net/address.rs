@@ -1,0 +1,138 @@
+//! Addresses as Consul's tools write them.
+
+use std::fs::{File, OpenOptions};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::{fmt, io};
+
+use hyper::http::uri::Authority;
+
+const MAX_SOCKET_PATH: usize = 107;
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum Address {
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// Where to connect to reach a listener that was bound to this address.
+    pub fn reachable(&self) -> Self {
+        let Self::Tcp { host, port } = self else { return self.clone() };
+        let host = match host.parse() {
+            Ok(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => Ipv4Addr::LOCALHOST.to_string(),
+            Ok(IpAddr::V6(Ipv6Addr::UNSPECIFIED)) => Ipv6Addr::LOCALHOST.to_string(),
+            _ => host.clone(),
+        };
+        Self::Tcp { host, port: *port }
+    }
+
+    /// The name that the server's certificate should carry.
+    pub fn host(&self) -> &str {
+        match self {
+            Self::Tcp { host, .. } => host,
+            Self::Unix(_) => "localhost",
+        }
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Self {
+        Self::Tcp { host: address.ip().to_string(), port: address.port() }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix://{}", path.display()),
+        }
+    }
+}
+
+/// An address, and whether its scheme asks for TLS, forbids it or leaves it open.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Endpoint {
+    pub address: Address,
+    pub tls: Option<bool>,
+}
+
+impl FromStr for Endpoint {
+    /// It does not quote the text, which may hold a password.
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        const FORMS: &str = "is not an address; write host:port, http://host:port, https://host:port or unix:///path";
+        let (scheme, rest) = text.trim().split_once("://").unwrap_or(("", text.trim()));
+        let (tls, default_port) = match scheme.to_ascii_lowercase().as_str() {
+            "unix" if !rest.is_empty() => {
+                return Ok(Self { address: Address::Unix(rest.into()), tls: None });
+            }
+            "https" => (Some(true), Some(443)),
+            "http" => (Some(false), Some(80)),
+            "" => (None, None),
+            _ => return Err(FORMS),
+        };
+        if rest.contains('@') {
+            return Err("must not hold a password; set CONSUL_HTTP_AUTH instead");
+        }
+        // As in Go, `:8500` names every local address.
+        let any = if rest.starts_with(':') { "0.0.0.0" } else { "" };
+        let rest = format!("{any}{}", rest.trim_end_matches('/'));
+        let authority = Authority::from_str(&rest).map_err(|_| FORMS)?;
+        let port = if authority.host() == rest { default_port } else { authority.port_u16() };
+        let host = authority.host().trim_matches(['[', ']']).to_owned();
+        Ok(Self { address: Address::Tcp { host, port: port.ok_or(FORMS)? }, tls })
+    }
+}
+
+/// A socket's path in a form that fits a socket address, which allocation folders outgrow.
+pub struct SocketPath {
+    pub path: PathBuf,
+    _folder: Option<File>,
+}
+
+impl SocketPath {
+    pub fn new(path: &Path) -> io::Result<Self> {
+        if let Some(name) = path.to_str().and_then(|path| path.strip_prefix('@')) {
+            return Ok(Self { path: format!("\0{name}").into(), _folder: None });
+        }
+        match (path.parent(), path.file_name()) {
+            (Some(folder), Some(name)) if path.as_os_str().len() > MAX_SOCKET_PATH => {
+                let folder =
+                    OpenOptions::new().read(true).custom_flags(nix::libc::O_PATH).open(folder)?;
+                let path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
+                Ok(Self { path, _folder: Some(folder) })
+            }
+            _ => Ok(Self { path: path.to_owned(), _folder: None }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_as_consul_reads_them() {
+        for (text, address, tls) in [
+            ("consul:8502", "consul:8502", None),
+            (" HTTPS://[::1]:8503/ ", "[::1]:8503", Some(true)),
+            ("https://consul.example", "consul.example:443", Some(true)),
+            ("http://10.0.0.1:8500", "10.0.0.1:8500", Some(false)),
+            (":20400", "0.0.0.0:20400", None),
+            ("unix:///run/consul.sock", "unix:///run/consul.sock", None),
+        ] {
+            let endpoint: Endpoint = text.parse().unwrap();
+            assert_eq!((endpoint.address.to_string().as_str(), endpoint.tls), (address, tls));
+        }
+        for text in ["", "consul", "ftp://a:1", "unix://", "http://a:99999", "a:1/b", "u:p@a:1"] {
+            assert!(text.parse::<Endpoint>().is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Starts, signals and reaps every child. One owner, because `waitpid(-1)` takes all statuses.
+
+use std::collections::HashMap;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{fmt, io, thread};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use signal_hook::iterator::Signals;
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::net::unix::pipe;
+use tokio::sync::watch;
+
+use crate::locked;
+
+/// Missing from the `libc` crate's bindings for glibc.
+const F_SETSIG: libc::c_int = 10;
+const MAX_STDERR: u64 = 64 * 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Exit {
+    Code(u8),
+    Signal(Signal),
+}
+
+impl Exit {
+    /// As a shell would report it.
+    pub fn status(self) -> u8 {
+        match self {
+            Self::Code(code) => code,
+            Self::Signal(signal) => 128 + signal as u8,
+        }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code(code) => write!(f, "exited with status {code}"),
+            Self::Signal(signal) => write!(f, "was killed by {signal}"),
+        }
+    }
+}
+
+/// Spawning, signalling and reaping all hold this lock, so a pid is never used after its reaping.
+#[derive(Clone, Default)]
+pub struct Reaper(Arc<Mutex<HashMap<Pid, watch::Sender<Option<Exit>>>>>);
+
+impl Reaper {
+    /// Starts reaping, orphans included, which matters to a container's first process.
+    pub fn start() -> io::Result<Self> {
+        let reaper = Self::default();
+        let mut signals = Signals::new([libc::SIGCHLD])?;
+        let shared = reaper.clone();
+        thread::Builder::new()
+            .name("reaper".into())
+            .spawn(move || signals.forever().for_each(|_| shared.reap()))?;
+        Ok(reaper)
+    }
+
+    fn reap(&self) {
+        let mut children = locked(&self.0);
+        loop {
+            let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, code)) => (pid, Exit::Code(code as u8)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Exit::Signal(signal)),
+                // A death by real-time signal: reaped, but nix cannot name it or its pid.
+                Err(Errno::EINVAL) => {
+                    let gone = children.keys().find(|pid| kill(**pid, None).is_err());
+                    let Some(pid) = gone else { continue };
+                    (*pid, Exit::Signal(Signal::SIGKILL))
+                }
+                _ => return,
+            };
+            if let Some(waiters) = children.remove(&pid) {
+                waiters.send_replace(Some(exit));
+            }
+        }
+    }
+
+    /// Starts `command` in a process group of its own, which a terminal's Ctrl-C does not reach
+    /// and which dies with the keeper. `inherit` stays open in it under the same number.
+    #[allow(unsafe_code)]
+    pub fn spawn(&self, mut command: Command, inherit: Option<RawFd>) -> io::Result<Child> {
+        // Envoy overwrites PR_SET_PDEATHSIG. So the kernel is told to send SIGKILL when this
+        // pipe, whose other end only the keeper holds, closes.
+        let (watched, lifeline) = io::pipe()?;
+        let fd = watched.as_raw_fd();
+        // SAFETY: between fork and exec this calls only fcntl and getpid, which are
+        // async-signal-safe, on descriptors that stay open until `spawn` has returned.
+        unsafe {
+            command.pre_exec(move || {
+                Errno::result(libc::fcntl(fd, libc::F_SETOWN, -libc::getpid()))?;
+                Errno::result(libc::fcntl(fd, F_SETSIG, libc::SIGKILL))?;
+                Errno::result(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC))?;
+                for fd in inherit.into_iter().chain([fd]) {
+                    Errno::result(libc::fcntl(fd, libc::F_SETFD, 0))?;
+                }
+                Ok(())
+            });
+        }
+        let mut children = locked(&self.0);
+        let pid = command.process_group(0).stdin(Stdio::null()).spawn()?.id();
+        let pid = Pid::from_raw(pid.cast_signed());
+        let (sender, exit) = watch::channel(None);
+        children.insert(pid, sender);
+        Ok(Child { pid, exit, reaper: self.clone(), _lifeline: lifeline })
+    }
+
+    /// Runs `command` to its end or to `deadline`, keeping at most `limit` + 1 bytes of output.
+    pub async fn output(
+        &self,
+        mut command: Command,
+        inherit: Option<RawFd>,
+        limit: u64,
+        deadline: Duration,
+    ) -> io::Result<Output> {
+        let ((out, stdout), (err, stderr)) = (pipe::pipe()?, pipe::pipe()?);
+        command.stdout(out.into_blocking_fd()?).stderr(err.into_blocking_fd()?);
+        let child = self.spawn(command, inherit)?;
+        let finished = async {
+            let (stdout, stderr) = (head(stdout, limit + 1), head(stderr, MAX_STDERR));
+            let (stdout, stderr, exit) = tokio::join!(stdout, stderr, child.wait());
+            Ok(Output { exit, stdout: stdout?, stderr: String::from_utf8_lossy(&stderr?).into() })
+        };
+        tokio::time::timeout(deadline, finished).await.unwrap_or_else(|_| {
+            let deadline = humantime::format_duration(deadline);
+            Err(io::Error::new(io::ErrorKind::TimedOut, format!("it took longer than {deadline}")))
+        })
+    }
+}
+
+/// Reads to the end, so that the writer never blocks, and keeps the first `limit` bytes.
+async fn head(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (&mut pipe).take(limit).read_to_end(&mut bytes).await?;
+    tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
+    Ok(bytes)
+}
+
+pub struct Output {
+    pub exit: Exit,
+    pub stdout: Vec<u8>,
+    pub stderr: String,
+}
+
+/// A running child. Dropping it kills its process group.
+pub struct Child {
+    pub pid: Pid,
+    exit: watch::Receiver<Option<Exit>>,
+    reaper: Reaper,
+    _lifeline: io::PipeWriter,
+}
+
+impl Child {
+    pub fn signal(&self, signal: Signal) {
+        let _unreaped = locked(&self.reaper.0);
+        if self.exit.borrow().is_none() {
+            // It can only fail for a process that has just ended.
+            let _ = killpg(self.pid, signal);
+        }
+    }
+
+    pub async fn wait(&self) -> Exit {
+        let mut exit = self.exit.clone();
+        let ended = exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit);
+        ended.expect("the reaper sends the status before it drops the sender")
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGKILL);
+    }
+}

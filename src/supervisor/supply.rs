@@ -1,0 +1,82 @@
+//! The newest bootstrap, and when to ask for another.
+
+use std::sync::Arc;
+
+use super::context::{Context, Retry};
+use super::protocol::{Action, Supplied, SupplyFault, Version};
+use super::settings::Supplier;
+use crate::bootstrap::Bootstrap;
+use crate::token::Token;
+
+#[derive(Default)]
+pub struct Supply {
+    pub current: Option<Arc<Bootstrap>>,
+    pub fault: Option<SupplyFault>,
+    /// The token of the latest call.
+    pub asked_with: Option<Token>,
+    pub retry: Retry,
+    busy: bool,
+    /// The command has done its work for the token in `asked_with`.
+    done: bool,
+    version: Option<Version>,
+}
+
+impl Supply {
+    /// Tells whether the bootstrap differs from the last.
+    pub fn arrived(&mut self, cx: &mut Context, supplied: Supplied) -> bool {
+        let changed = self.current.as_ref() != Some(&supplied.bootstrap);
+        if changed {
+            self.current = Some(supplied.bootstrap);
+        }
+        // A command that makes its own token must not be run again for that token.
+        if cx.settings.supplier == Supplier::Command && self.asked_with.is_none() {
+            self.asked_with = supplied.token;
+        }
+        (self.busy, self.done, self.fault, self.version) = (false, true, None, supplied.version);
+        self.retry.reset();
+        if cx.settings.supplier == Supplier::Consul {
+            // A query that does not block must not spin.
+            self.retry.hold_until(cx.now + cx.settings.retry_backoff);
+        }
+        changed
+    }
+
+    pub fn failed(&mut self, cx: &mut Context, fault: SupplyFault) {
+        let what = match self.current {
+            Some(_) => "keeping the last bootstrap",
+            None => "waiting for a bootstrap",
+        };
+        self.retry.fail_aloud(cx, what, &fault.to_string());
+        (self.busy, self.version, self.fault) = (false, None, Some(fault));
+    }
+
+    pub fn reload(&mut self) {
+        self.done = false;
+        self.retry.hurry();
+    }
+
+    /// A restart now would be followed by another, or would use a bootstrap for the wrong token.
+    pub fn is_behind(&self, cx: &Context) -> bool {
+        cx.settings.supplier == Supplier::Command && !self.done
+    }
+
+    /// A fault that stands between the operator's wish and a restart.
+    pub fn blocking_fault(&self, cx: &Context) -> Option<&SupplyFault> {
+        let fault = self.fault.as_ref().filter(|_| self.current.is_some())?;
+        (self.is_behind(cx) || matches!(fault, SupplyFault::Invalid(_))).then_some(fault)
+    }
+
+    pub fn advance(&mut self, cx: &mut Context, token: Option<&Token>) {
+        if cx.settings.supplier == Supplier::File {
+            return;
+        }
+        if self.asked_with.as_ref() != token {
+            (self.asked_with, self.busy, self.done) = (token.cloned(), false, false);
+        }
+        let wanted = cx.settings.supplier == Supplier::Consul || !self.done;
+        if wanted && !self.busy && self.retry.due(cx) {
+            self.busy = true;
+            cx.act(Action::FetchBootstrap { token: token.cloned(), after: self.version.clone() });
+        }
+    }
+}

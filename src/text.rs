@@ -1,0 +1,52 @@
+//! Text that comes from outside: files as editors save them, and other programs' words.
+
+use std::error::Error;
+
+const MAX_QUOTE: usize = 600;
+
+/// Decodes UTF-8 or UTF-16, with or without a byte order mark.
+///
+/// Stray bytes become U+FFFD, so that a Latin-1 comment does not spoil the lines around it.
+pub fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xFF, 0xFE, ..] | [_, 0, _, 0, ..] => utf16(u16::from_le_bytes),
+        [0xFE, 0xFF, ..] | [0, _, 0, _, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    // Ctrl-Z and NUL are what DOS tools and C programs leave at the end.
+    text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']).to_owned()
+}
+
+/// Makes another program's words fit for one line of a log or a terminal.
+pub fn one_line(text: &str) -> String {
+    let words = text.split(|c: char| c.is_whitespace() || c.is_control());
+    let mut line = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
+    if let Some((cut, _)) = line.char_indices().nth(MAX_QUOTE) {
+        line.truncate(cut);
+        line.push_str("...");
+    }
+    line
+}
+
+/// The innermost cause, which is where libraries keep the words that an operator can act on.
+pub fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    one_line(&error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn foreign_words_cannot_forge_a_log_line_or_steer_a_terminal() {
+        assert_eq!(one_line("a\r\nINFO \x1b[2Jb\n"), "a INFO [2Jb");
+        assert_eq!(one_line(&"é".repeat(9000)), "é".repeat(MAX_QUOTE) + "...");
+    }
+}

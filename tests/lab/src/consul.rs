@@ -1,0 +1,242 @@
+//! A real Consul agent with ACLs on.
+
+use std::fs;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use envoy_types::pb::envoy::config::core::v3::Node;
+use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
+use reqwest::Method;
+use serde_json::{Value, json};
+use tokio_stream::StreamExt;
+
+use crate::process::Process;
+use crate::{Lab, Layout, PROXY_ID, secs, soon, tool, traffic};
+
+const ROOT: &str = "root-of-the-lab";
+const RULES: &str = r#"
+    service_prefix "" { policy = "write" }
+    node_prefix "" { policy = "write" }
+    agent_prefix "" { policy = "read" }
+    acl = "write"
+"#;
+
+pub struct Consul {
+    api: Api,
+    pub process: Process,
+}
+
+impl std::ops::Deref for Consul {
+    type Target = Api;
+
+    fn deref(&self) -> &Api {
+        &self.api
+    }
+}
+
+impl Lab {
+    /// Starts Consul, and has the stand-in ask it about tokens.
+    pub fn consul(&self) -> Consul {
+        self.consul_with(json!({}))
+    }
+
+    pub fn consul_with(&self, settings: Value) -> Consul {
+        let consul = Consul::server(self.ip.into(), &self.path("consul"), settings);
+        self.xds.edit(|mesh| mesh.consul = Some(consul.api.clone()));
+        consul
+    }
+
+    /// Registers the service `web` and its sidecar, which has `config` and the upstream `db`.
+    pub fn register(&self, consul: &Api, token: &str, config: Value) {
+        let proxy = json!({
+            "DestinationServiceName": "web",
+            "DestinationServiceID": "web",
+            "Config": config,
+            "Upstreams": [{"DestinationName": "db", "LocalBindPort": 9191}],
+        });
+        consul.register(token, json!({"Name": "web", "Port": 8080}));
+        consul.register(
+            token,
+            json!({"Name": PROXY_ID, "Kind": "connect-proxy", "Port": 21000, "Proxy": proxy}),
+        );
+    }
+}
+
+impl Consul {
+    pub fn server(ip: IpAddr, dir: &Path, settings: Value) -> Self {
+        let consul = Self::agent(ip, dir, &["-dev"], settings);
+        let policy = json!({"Name": "mesh", "Rules": RULES});
+        soon("Consul has ACLs", || consul.send(Method::PUT, "acl/policy", ROOT, &policy).0 == 200);
+        soon("Consul has a CA", || consul.get("connect/ca/roots")["Roots"][0].is_object());
+        consul
+    }
+
+    /// A client agent that joins `server`.
+    pub fn client(ip: IpAddr, dir: &Path, server: &Api) -> Self {
+        let consul = Self::agent(ip, dir, &[], json!({"retry_join": [server.address.ip()]}));
+        soon("the agent has a leader", || {
+            consul.get("status/leader").as_str().is_some_and(|it| !it.is_empty())
+        });
+        consul
+    }
+
+    fn agent(ip: IpAddr, dir: &Path, flags: &[&str], settings: Value) -> Self {
+        fs::create_dir_all(dir).unwrap();
+        let base = json!({
+            "disable_update_check": true,
+            "node_name": format!("node-{}", ip.to_string().replace('.', "-")),
+            "disable_host_node_id": true,
+            "bind_addr": ip,
+            "client_addr": ip,
+            "data_dir": dir.join("data"),
+            "log_level": "warn",
+            "ports": {"dns": -1, "grpc": 8503},
+            "primary_datacenter": "dc1",
+            "acl": {"enabled": true, "default_policy": "deny", "tokens": {"master": ROOT, "agent": ROOT}},
+        });
+        fs::write(dir.join("1.json"), base.to_string()).unwrap();
+        fs::write(dir.join("2.json"), settings.to_string()).unwrap();
+        let mut command = Command::new(tool("consul"));
+        command.arg("agent").args(flags).arg("-config-dir").arg(dir);
+        let process = Process::start(&mut command, &dir.join("consul.log"));
+        Self { api: Api { address: (ip, 8500).into(), data: dir.join("data") }, process }
+    }
+}
+
+#[derive(Clone)]
+pub struct Api {
+    pub address: SocketAddr,
+    data: PathBuf,
+}
+
+impl Api {
+    /// Status 0 if there is no answer.
+    pub fn send(&self, method: Method, path: &str, token: &str, body: &Value) -> (u16, Value) {
+        let request =
+            traffic::client().request(method, format!("http://{}/v1/{path}", self.address));
+        let request = if body.is_null() { request } else { request.json(body) };
+        let Ok(response) = request.header("x-consul-token", token).send() else {
+            return (0, Value::Null);
+        };
+        let (status, text) = (response.status().as_u16(), response.text().unwrap_or_default());
+        (status, serde_json::from_str(&text).unwrap_or(Value::String(text)))
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        self.send(Method::GET, path, ROOT, &Value::Null).1
+    }
+
+    #[track_caller]
+    pub fn put(&self, path: &str, body: Value) -> Value {
+        self.put_as(ROOT, path, body)
+    }
+
+    #[track_caller]
+    pub fn put_as(&self, token: &str, path: &str, body: Value) -> Value {
+        let (status, answer) = self.send(Method::PUT, path, token, &body);
+        assert_eq!(status, 200, "PUT {path}: {answer}");
+        answer
+    }
+
+    #[track_caller]
+    pub fn delete(&self, path: &str) {
+        assert_eq!(self.send(Method::DELETE, path, ROOT, &Value::Null).0, 200, "DELETE {path}");
+    }
+
+    /// A new token that may do all that a Nomad agent or a proxy does.
+    pub fn token(&self) -> String {
+        let token = self.put("acl/token", json!({"Policies": [{"Name": "mesh"}]}));
+        token["SecretID"].as_str().unwrap().to_owned()
+    }
+
+    pub fn revoke(&self, token: &str) {
+        let own = self.send(Method::GET, "acl/token/self", token, &Value::Null).1;
+        self.delete(&format!("acl/token/{}", own["AccessorID"].as_str().unwrap()));
+    }
+
+    /// False only if Consul says so: while it is away, its cache would still admit a token.
+    pub fn knows(&self, token: &str) -> bool {
+        self.send(Method::GET, "acl/token/self", token, &Value::Null).0 != 403
+    }
+
+    /// The secrets of the tokens that logins to `method` have made.
+    pub fn logins(&self, method: &str) -> Vec<String> {
+        let listed = self.get(&format!("acl/tokens?authmethod={method}"));
+        let read = |token: &Value| {
+            self.get(&format!("acl/token/{}", token["AccessorID"].as_str().unwrap()))
+        };
+        listed
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter_map(|it| read(it)["SecretID"].as_str().map(String::from))
+            .collect()
+    }
+
+    /// Makes a JWT auth method. `life` is its tokens' longest, or empty for no limit.
+    pub fn auth_method(&self, name: &str, life: &str, config: Value) {
+        let life = if life.is_empty() { "0s" } else { life };
+        self.put(
+            "acl/auth-method",
+            json!({"Name": name, "Type": "jwt", "MaxTokenTTL": life, "Config": config}),
+        );
+    }
+
+    pub fn bind(&self, method: &str, selector: &str, service: &str) {
+        let rule = json!({"AuthMethod": method, "BindType": "service", "BindName": service, "Selector": selector});
+        self.put("acl/binding-rule", rule);
+    }
+
+    #[track_caller]
+    pub fn register(&self, token: &str, service: Value) {
+        self.put_as(token, "agent/service/register", service);
+    }
+
+    /// The token that the agent keeps with a service. No API shows it, but its files do.
+    pub fn registration_token(&self, id: &str) -> Option<String> {
+        fs::read_dir(self.data.join("services")).ok()?.find_map(|file| {
+            let saved: Value = serde_json::from_slice(&fs::read(file.ok()?.path()).ok()?).ok()?;
+            (saved["Service"]["ID"] == id).then(|| saved["Token"].as_str().map(String::from))?
+        })
+    }
+
+    /// Where a proxy that Nomad registered should listen.
+    pub(crate) fn layout(&self, id: &str) -> Option<Layout> {
+        let proxy = &self.get(&format!("agent/service/{id}"))["Proxy"];
+        let port = proxy["Config"]["bind_port"].as_u64()? as u16;
+        Some(Layout {
+            inbound: ([0, 0, 0, 0], port).into(),
+            tcp: ([127, 0, 0, 1], 9190).into(),
+            outbound: Some(([127, 0, 0, 1], 9191).into()),
+            app: ([127, 0, 0, 1], proxy["LocalServicePort"].as_u64()? as u16).into(),
+        })
+    }
+
+    /// Whether Consul's own xDS, which is v2, gives the proxy an upstream instance at `address`.
+    pub fn offers_endpoint(&self, lab: &Lab, token: &str, address: &str) -> bool {
+        let ask = async {
+            let url = format!("http://{}:8503", self.address.ip());
+            let mut grpc = tonic::client::Grpc::new(
+                tonic::transport::Endpoint::new(url).ok()?.connect().await.ok()?,
+            );
+            // The two versions share their field numbers.
+            let node = Some(Node { id: PROXY_ID.into(), ..Default::default() });
+            let type_url = "type.googleapis.com/envoy.api.v2.ClusterLoadAssignment".into();
+            let first = DiscoveryRequest { node, type_url, ..Default::default() };
+            let mut request =
+                tonic::Request::new(tokio_stream::once(first).chain(tokio_stream::pending()));
+            request.metadata_mut().insert("x-consul-token", token.parse().ok()?);
+            let path =
+                "/envoy.service.discovery.v2.AggregatedDiscoveryService/StreamAggregatedResources";
+            let codec = tonic_prost::ProstCodec::<_, DiscoveryResponse>::default();
+            grpc.ready().await.ok()?;
+            let mut stream =
+                grpc.streaming(request, path.parse().ok()?, codec).await.ok()?.into_inner();
+            let resources = stream.message().await.ok()??.resources;
+            Some(resources.iter().any(|it| String::from_utf8_lossy(&it.value).contains(address)))
+        };
+        lab.xds.runtime.block_on(async { tokio::time::timeout(secs(1), ask).await })
+            == Ok(Some(true))
+    }
+}

@@ -1,0 +1,91 @@
+//! What needs root: namespaces and cgroups of a test's own.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use nix::sched::{CloneFlags, unshare};
+
+use crate::process::{Process, children, sh};
+use crate::{SOON, await_some};
+
+/// Moves this thread, and all that it starts from now on, into new network and mount namespaces.
+pub fn isolate() {
+    unshare(CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWNS).expect("this test needs root");
+    sh("mount --make-rprivate / && ip link set lo up");
+}
+
+/// A PID namespace, whose end is the end of everything that was started in it.
+pub struct Sandbox {
+    holder: Process,
+    init: u32,
+}
+
+impl Sandbox {
+    pub fn new(log: &Path) -> Self {
+        // The first process must reap the orphans, and a waiting shell does.
+        let setup = "mount --make-rshared / && mount -t tmpfs none /run && mount -t tmpfs none /var/lib && \
+                     touch /run/ready && sleep 3600 & wait";
+        let mut command = Command::new("unshare");
+        command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-c", setup]);
+        let holder = Process::start(&mut command, log);
+        let init = await_some("the sandbox is up", SOON, || {
+            children(holder.pid())
+                .pop()
+                .filter(|pid| Path::new(&format!("/proc/{pid}/root/run/ready")).exists())
+        });
+        Self { holder, init }
+    }
+
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new("nsenter");
+        command.args(["--target", &self.init.to_string(), "--pid", "--mount"]).arg(program);
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command
+    }
+}
+
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        self.holder.kill();
+    }
+}
+
+/// A memory cgroup, in v1 or v2, whichever this machine has.
+pub struct Cgroup {
+    path: PathBuf,
+    limit_file: &'static str,
+}
+
+impl Cgroup {
+    pub fn new(mib: u64) -> Self {
+        let own = fs::read_to_string("/proc/self/cgroup").unwrap();
+        let (parent, limit_file) = match own.lines().find_map(|line| line.split_once(":memory:")) {
+            Some((_, group)) => (format!("/sys/fs/cgroup/memory{group}"), "memory.limit_in_bytes"),
+            None => ("/sys/fs/cgroup".into(), "memory.max"),
+        };
+        let path = Path::new(&parent).join(format!("envoy-keeper-test-{}", fastrand::u32(..)));
+        fs::create_dir(&path).unwrap();
+        let group = Self { path, limit_file };
+        group.limit(mib);
+        // With swap, the kernel would page out instead of killing.
+        let _ = fs::write(group.path.join("memory.swap.max"), "0");
+        let _ = fs::write(group.path.join("memory.swappiness"), "0");
+        group
+    }
+
+    pub fn limit(&self, mib: u64) {
+        fs::write(self.path.join(self.limit_file), (mib << 20).to_string()).unwrap();
+    }
+
+    /// A shell script that runs its arguments in this cgroup.
+    pub fn entry(&self) -> String {
+        format!("echo $$ > {}/cgroup.procs && exec \"$0\" \"$@\"", self.path.display())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.path);
+    }
+}

@@ -1,0 +1,276 @@
+//! Starts the keeper under test, and asks it how it is.
+
+use std::ffi::OsStr;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use serde_json::Value;
+
+use crate::process::{self, Process};
+use crate::{Lab, SOON, Signal, await_some, soon, traffic, within};
+
+/// `LAB_KEEPER`, or the keeper that Cargo built beside the running test or example.
+pub fn program() -> PathBuf {
+    let beside =
+        || std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join("envoy-keeper");
+    std::env::var_os("LAB_KEEPER").map_or_else(beside, PathBuf::from)
+}
+
+pub fn fingerprint(token: &str) -> String {
+    digest(&SHA256, token.as_bytes()).as_ref()[..4]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}
+
+/// A keeper's command line. The lab's defaults are variables, so any flag overrides them.
+pub struct Launch<'a> {
+    lab: &'a Lab,
+    program: Vec<String>,
+    args: Vec<String>,
+    envoy_args: Vec<String>,
+    variables: Vec<(String, String)>,
+}
+
+impl Lab {
+    /// A keeper that adopts `bootstrap.json`, and watches the file `token`.
+    pub fn keeper(&self) -> Launch<'_> {
+        self.bare_keeper()
+            .option("BOOTSTRAP", self.arg("bootstrap.json"))
+            .option("TOKEN_FILE", self.arg("token"))
+    }
+
+    /// A keeper with no bootstrap and no token source yet.
+    pub fn bare_keeper(&self) -> Launch<'_> {
+        let envoy_args = ["--concurrency", "1"].map(String::from).into();
+        let program = vec![program().display().to_string()];
+        Launch { lab: self, program, args: Vec::new(), envoy_args, variables: Vec::new() }
+            .option("ENVOY", self.envoy.display())
+            .option("LISTEN", self.at(20400))
+    }
+}
+
+impl Launch<'_> {
+    /// Arguments, split at spaces.
+    pub fn args(mut self, line: impl AsRef<str>) -> Self {
+        self.args.extend(line.as_ref().split_whitespace().map(String::from));
+        self
+    }
+
+    pub fn envoy_args(mut self, line: impl AsRef<str>) -> Self {
+        self.envoy_args.extend(line.as_ref().split_whitespace().map(String::from));
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.variables.push((name.into(), value.to_string()));
+        self
+    }
+
+    pub fn option(self, name: &str, value: impl ToString) -> Self {
+        self.env(&format!("ENVOY_KEEPER_{name}"), value)
+    }
+
+    /// Runs the keeper through another command, such as `unshare`.
+    pub fn through(mut self, wrapper: &[&str]) -> Self {
+        self.program.splice(0..0, wrapper.iter().map(|word| word.to_string()));
+        self
+    }
+
+    pub fn program(mut self, path: impl AsRef<OsStr>) -> Self {
+        *self.program.last_mut().unwrap() = path.as_ref().to_string_lossy().into();
+        self
+    }
+
+    pub fn command(&self, name: &str) -> Command {
+        let mut command = Command::new(&self.program[0]);
+        command
+            .args(&self.program[1..])
+            .arg(name)
+            .args(&self.args)
+            .arg("--")
+            .args(&self.envoy_args);
+        // A developer's own Consul must never be reached.
+        command
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .envs(self.variables.clone());
+        command.current_dir(self.lab.path(""));
+        command
+    }
+
+    pub fn spawn(self) -> Keeper {
+        let process = Process::start(&mut self.command("run"), &self.lab.path("keeper.log"));
+        Keeper { process, routes: Routes(self.lab.at(20400)) }
+    }
+
+    /// Starts it, and waits until it is healthy.
+    #[track_caller]
+    pub fn start(self) -> Keeper {
+        let keeper = self.spawn();
+        keeper.await_health(200, "ok");
+        keeper
+    }
+
+    /// The exit status and output of `doctor`.
+    pub fn doctor(self) -> (i32, String) {
+        let (status, (lines, _)) = process::outcome(&mut self.command("doctor"));
+        (status, lines)
+    }
+}
+
+pub struct Keeper {
+    pub process: Process,
+    routes: Routes,
+}
+
+impl std::ops::Deref for Keeper {
+    type Target = Routes;
+
+    fn deref(&self) -> &Routes {
+        &self.routes
+    }
+}
+
+impl Keeper {
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
+    pub fn log(&self) -> String {
+        self.process.log()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        process::signal(self.pid(), signal);
+    }
+
+    #[track_caller]
+    pub fn await_log(&self, words: &str) {
+        soon(&format!("the log says {words:?}"), || self.log().contains(words));
+    }
+
+    /// The serving Envoy's file in `/dev/shm`.
+    pub fn shared_memory(&self) -> PathBuf {
+        format!(
+            "/dev/shm/envoy_shared_memory_{}0",
+            process::argument(self.envoy(), "--base-id").unwrap()
+        )
+        .into()
+    }
+
+    /// Waits for an Envoy of the next epoch to be started, and returns its pid at once.
+    #[track_caller]
+    pub fn await_newcomer(&self, serving: u32) -> u32 {
+        let is_new =
+            |pid: &u32| *pid != serving && process::argument(*pid, "--restart-epoch").is_some();
+        let start = std::time::Instant::now();
+        loop {
+            if let Some(pid) = process::children(self.pid()).into_iter().find(is_new) {
+                return pid;
+            }
+            assert!(start.elapsed() < SOON, "no new Envoy was started");
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+/// A keeper's HTTP server, wherever the keeper runs.
+pub struct Routes(pub SocketAddr);
+
+impl Routes {
+    /// Status 0 if there is no answer.
+    pub fn get(&self, path: &str) -> (u16, String) {
+        traffic::get(&format!("http://{}{path}", self.0)).unwrap_or_default()
+    }
+
+    fn json(&self, path: &str) -> (u16, Value) {
+        let (status, body) = self.get(path);
+        (status, serde_json::from_str(&body).unwrap_or_default())
+    }
+
+    pub fn status(&self) -> Value {
+        self.json("/status").1
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.get("/ready").0 == 200
+    }
+
+    pub fn has_health(&self, status: u16, reason: &str) -> bool {
+        matches!(self.json("/health"), (seen, health) if seen == status && health["reason"] == reason)
+    }
+
+    /// Returns the detail.
+    #[track_caller]
+    pub fn await_health(&self, status: u16, reason: &str) -> String {
+        self.await_health_within(SOON, status, reason)
+    }
+
+    #[track_caller]
+    pub fn await_health_within(&self, limit: Duration, status: u16, reason: &str) -> String {
+        await_some(&format!("health is {status} {reason}"), limit, || match self.json("/health") {
+            (seen, health) if seen == status && health["reason"] == reason => {
+                health["detail"].as_str().map(String::from)
+            }
+            _ => None,
+        })
+    }
+
+    /// Waits until `/status` lists a condition, also behind a worse one, whose detail has `words`.
+    #[track_caller]
+    pub fn await_condition(&self, reason: &str, words: &str) {
+        soon(&format!("there is a {reason} that says {words:?}"), || {
+            let conditions = self.status()["conditions"].as_array().cloned().unwrap_or_default();
+            conditions
+                .iter()
+                .any(|it| it["reason"] == reason && it["detail"].as_str().unwrap().contains(words))
+        });
+    }
+
+    pub fn generations(&self) -> Vec<Value> {
+        self.status()["generations"].as_array().cloned().unwrap_or_default()
+    }
+
+    /// The pid of the serving Envoy.
+    #[track_caller]
+    pub fn envoy(&self) -> u32 {
+        await_some("an Envoy serves", SOON, || {
+            let serving =
+                self.generations().into_iter().find(|envoy| envoy["state"] == "serving")?;
+            Some(serving["pid"].as_u64()? as u32)
+        })
+    }
+
+    /// Waits until another Envoy than `old` serves, and returns its pid.
+    #[track_caller]
+    pub fn await_successor(&self, old: u32) -> u32 {
+        await_some("another Envoy serves", 2 * SOON, || {
+            Some(self.envoy()).filter(|pid| *pid != old)
+        })
+    }
+
+    #[track_caller]
+    pub fn await_one_generation(&self) {
+        soon("one Envoy is left", || self.generations().len() == 1);
+    }
+
+    /// Waits until Consul feeds the serving Envoy on `token`.
+    #[track_caller]
+    pub fn await_token(&self, token: &str) {
+        within(2 * SOON, "the token is in use", || {
+            let status = self.status();
+            status["active_token"]["sha256"] == fingerprint(token)
+                && status["stream"]["state"] == "answered"
+        });
+    }
+
+    /// The value of one series, written as `/metrics` writes it, without the prefix.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let prefix = format!("envoy_keeper_{series} ");
+        self.get("/metrics").1.lines().find_map(|line| line.strip_prefix(&prefix)?.parse().ok())
+    }
+}

@@ -1,0 +1,209 @@
+//! The test lab: real Envoy, Consul, Nomad and Docker, and one stand-in for Consul's xDS v3.
+//!
+//! Each [`Lab`] has a loopback address of its own, so tests run side by side on fixed ports.
+
+pub mod consul;
+pub mod gateway;
+pub mod host;
+pub mod keeper;
+pub mod nomad;
+pub mod pki;
+pub mod process;
+mod resources;
+pub mod traffic;
+pub mod xds;
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use nix::sys::signal::Signal;
+pub use serde_json::{Value, json};
+
+pub use crate::keeper::Keeper;
+pub use crate::resources::Layout;
+use crate::traffic::{App, Load};
+use crate::xds::Xds;
+
+pub const ENVOYS: [&str; 2] = ["envoy-1.36.4", "envoy-1.40.2"];
+pub const PROXY_ID: &str = "web-sidecar-proxy";
+/// The token that a new lab's bootstrap holds.
+pub const FIRST: &str = "first-5d1c0e7a-marker-token";
+/// For what should take a moment, with room for a busy machine.
+pub const SOON: Duration = Duration::from_secs(20);
+
+pub const fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
+}
+
+/// The path of a program, fetched first if need be.
+pub fn tool(name: &str) -> PathBuf {
+    process::run(Command::new(repository().join("tests/lab/fetch")).arg(name)).into()
+}
+
+/// Polls until `probe` gives something, and fails the test at the deadline.
+#[track_caller]
+pub fn await_some<T>(what: &str, limit: Duration, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < limit, "not within {limit:?}: {what}");
+        std::thread::sleep(
+            (start.elapsed() / 10).clamp(Duration::from_millis(2), Duration::from_millis(200)),
+        );
+    }
+}
+
+#[track_caller]
+pub fn within(limit: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    await_some(what, limit, || holds().then_some(()));
+}
+
+#[track_caller]
+pub fn soon(what: &str, holds: impl FnMut() -> bool) {
+    within(SOON, what, holds);
+}
+
+/// Fails the test if `holds` turns false during `span`.
+#[track_caller]
+pub fn throughout(span: Duration, what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while start.elapsed() < span {
+        assert!(holds(), "no longer true after {:?}: {what}", start.elapsed());
+        std::thread::sleep((span / 50).min(Duration::from_millis(200)));
+    }
+}
+
+/// Runs `test` against each version of Envoy, side by side.
+pub fn on_each_envoy(test: impl Fn(Lab) + Sync) {
+    std::thread::scope(|scope| {
+        for name in ENVOYS {
+            let test = &test;
+            let run = move || test(Lab { envoy: tool(name), ..Lab::new() });
+            std::thread::Builder::new().name(name.into()).spawn_scoped(scope, run).unwrap();
+        }
+    });
+}
+
+/// One proxy's surroundings: an application, the stand-in, and a bootstrap on [`FIRST`].
+pub struct Lab {
+    pub ip: Ipv4Addr,
+    pub envoy: PathBuf,
+    pub xds: Xds,
+    pub layout: Layout,
+    _app: App,
+    dir: tempfile::TempDir,
+}
+
+impl Default for Lab {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Lab {
+    pub fn new() -> Self {
+        let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
+        let at = |port| SocketAddr::from((ip, port));
+        let layout =
+            Layout { inbound: at(21000), tcp: at(21001), outbound: Some(at(21002)), app: at(8080) };
+        let xds = Xds::start(at(8502));
+        xds.grant(FIRST);
+        xds.edit(|mesh| mesh.proxies = [(PROXY_ID.into(), layout)].into());
+        let dir = tempfile::tempdir().unwrap();
+        let lab =
+            Self { ip, envoy: tool(ENVOYS[1]), xds, layout, _app: App::start(layout.app), dir };
+        lab.write_bootstrap(FIRST, |_| {});
+        lab
+    }
+
+    pub fn at(&self, port: u16) -> SocketAddr {
+        (self.ip, port).into()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    /// A file's path as an argument.
+    pub fn arg(&self, name: &str) -> String {
+        self.path(name).display().to_string()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Writes a shell script, and returns its path.
+    pub fn script(&self, name: &str, body: &str) -> String {
+        // Written by another process, or a parallel test's fork could keep it busy.
+        self.write("script.txt", format!("#!/bin/sh\n{body}\n"));
+        process::run(Command::new("install").args([self.path("script.txt"), self.path(name)]));
+        self.arg(name)
+    }
+
+    pub fn bootstrap(&self, token: &str) -> Value {
+        let text = include_str!("../bootstrap.json")
+            .replace("@PROXY_ID@", PROXY_ID)
+            .replace("@TOKEN@", token);
+        let mut bootstrap: Value = serde_json::from_str(&text).unwrap();
+        bootstrap["admin"]["address"] = socket_address(self.at(19000));
+        *agent_address(&mut bootstrap) = socket_address(self.xds.address);
+        bootstrap
+    }
+
+    pub fn write_bootstrap(&self, token: &str, edit: impl FnOnce(&mut Value)) {
+        let mut bootstrap = self.bootstrap(token);
+        edit(&mut bootstrap);
+        self.write("bootstrap.json", bootstrap.to_string());
+    }
+
+    /// Makes a token valid and writes it to the file `token`.
+    pub fn supply(&self, token: &str) {
+        self.xds.grant(token);
+        self.write("token", token);
+    }
+
+    /// Has the stand-in forget the proxy, or know it as `layout`.
+    pub fn set_layout(&self, layout: Option<Layout>) {
+        self.xds.edit(|mesh| {
+            mesh.proxies = layout.map(|it| (PROXY_ID.into(), it)).into_iter().collect()
+        });
+    }
+
+    /// Steady traffic through the proxy's inbound listener.
+    pub fn load(&self) -> Load {
+        Load::start(self.layout.inbound)
+    }
+
+    pub fn admin(&self, path: &str) -> Option<String> {
+        Some(traffic::get(&format!("http://{}{path}", self.at(19000)))?.1)
+    }
+
+    /// Publishes an xDS update, and waits until requests show it.
+    #[track_caller]
+    pub fn assert_updates_arrive(&self) {
+        let edition = self.xds.publish();
+        soon("an xDS update arrives", || traffic::edition(self.layout.inbound) == Some(edition));
+    }
+}
+
+pub fn socket_address(address: SocketAddr) -> Value {
+    json!({"socket_address": {"address": address.ip().to_string(), "port_value": address.port()}})
+}
+
+/// Where a lab's bootstrap says that Consul is.
+pub fn agent_address(bootstrap: &mut Value) -> &mut Value {
+    let pointer =
+        "/static_resources/clusters/0/loadAssignment/endpoints/0/lbEndpoints/0/endpoint/address";
+    bootstrap.pointer_mut(pointer).unwrap()
+}

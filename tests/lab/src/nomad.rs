@@ -1,0 +1,273 @@
+//! Real Nomad beside real Consul, in namespaces of the test's own, with Docker if asked.
+
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+use crate::consul::Consul;
+use crate::host::{Sandbox, isolate};
+use crate::keeper::Routes;
+use crate::process::{self, Process, sh};
+use crate::xds::Xds;
+use crate::{Signal, await_some, repository, secs, soon, tool, traffic, within};
+
+/// The node's address, on a veth that leads nowhere.
+pub const NODE: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
+const API: &str = "http://127.0.0.1:4646";
+
+pub struct Cluster {
+    sandbox: Sandbox,
+    client: Option<Process>,
+    daemons: Vec<Process>,
+    pub consul: Consul,
+    pub xds: Xds,
+    /// The agent token that the Nomad client was last started with.
+    pub token: String,
+    cgroup: String,
+    dir: tempfile::TempDir,
+}
+
+impl Cluster {
+    /// `images` is an archive for `docker load`; without one there is no Docker.
+    pub fn start(images: Option<PathBuf>) -> Self {
+        let nomad = [tool("consul"), tool("nomad")][1].clone();
+        isolate();
+        sh(&format!(
+            "ip link add node type veth peer name void && ip addr add {NODE}/24 dev node && \
+             ip link set node up && ip link set void up"
+        ));
+        let dir = tempfile::tempdir().unwrap();
+        sh(&format!("chmod 755 {}", dir.path().display()));
+        let consul = Consul::server(NODE.into(), &dir.path().join("consul"), json!({}));
+        let xds = Xds::start((NODE, 8502).into());
+        xds.edit(|mesh| mesh.consul = Some(consul.clone()));
+        let sandbox = Sandbox::new(&dir.path().join("sandbox.log"));
+        let (token, cgroup) = (consul.token(), format!("nomad-test-{}", fastrand::u32(..)));
+        let mut cluster =
+            Self { sandbox, client: None, daemons: Vec::new(), consul, xds, token, cgroup, dir };
+
+        let server = json!({"server": {"enabled": true, "bootstrap_expect": 1}, "consul": {"auto_advertise": false,
+            "server_auto_join": false, "address": cluster.consul.address}});
+        let mut command = cluster.sandbox.command(nomad);
+        command.args(["agent", "-config"]).arg(cluster.config("server", 4646, server));
+        cluster.daemons.push(Process::start(&mut command, &cluster.path("server.log")));
+        if let Some(images) = images {
+            cluster.start_docker(images);
+        }
+        // A client that comes before the server's signing key loses 25 s.
+        within(secs(60), "Nomad has a key", || {
+            cluster.get("/.well-known/jwks.json")["keys"][0].is_object()
+        });
+        cluster.start_client();
+        cluster
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    fn config(&self, name: &str, port: u16, mut config: Value) -> PathBuf {
+        config["name"] = name.into();
+        config["disable_update_check"] = true.into();
+        config["data_dir"] = json!(self.path(name));
+        config["log_level"] = "warn".into();
+        config["bind_addr"] = "127.0.0.1".into();
+        config["advertise"] = json!({"http": "127.0.0.1", "rpc": "127.0.0.1", "serf": "127.0.0.1"});
+        config["ports"] = json!({"http": port, "rpc": port + 1, "serf": port + 2});
+        let path = self.path(&format!("{name}.json"));
+        fs::write(&path, config.to_string()).unwrap();
+        path
+    }
+
+    fn start_docker(&mut self, images: PathBuf) {
+        fs::write(self.path("daemon.json"), "{}").unwrap();
+        let mut command = self.sandbox.command("dockerd");
+        command.args([
+            "--bridge=none",
+            "--iptables=false",
+            "--log-level=warn",
+            "--cgroup-parent",
+            &self.cgroup,
+        ]);
+        command.arg("--config-file").arg(self.path("daemon.json"));
+        self.daemons.push(Process::start(&mut command, &self.path("docker.log")));
+        within(secs(60), "Docker is up", || process::outcome(self.docker().arg("info")).0 == 0);
+        process::run(self.docker().args(["load", "--input"]).arg(images));
+    }
+
+    pub fn docker(&self) -> Command {
+        self.sandbox.command("docker")
+    }
+
+    fn start_client(&mut self) {
+        let client = json!({
+            "client": {
+                "enabled": true,
+                "servers": ["127.0.0.1:4647"],
+                "network_interface": "node",
+                "cni_path": "/usr/lib/cni",
+                "cgroup_parent": self.cgroup,
+                "cpu_total_compute": 8000,
+                "gc_disk_usage_threshold": 100,
+                "options": {"fingerprint.denylist": "env_aws,env_gce,env_azure,env_digitalocean"},
+                "meta": {"connect.sidecar_image": "envoy-keeper:dev"},
+            },
+            "consul": {
+                "address": self.consul.address,
+                "grpc_address": self.xds.address,
+                "auto_advertise": false,
+                "client_auto_join": false,
+            },
+        });
+        let plugins = r#"
+            plugin "raw_exec" { config { enabled = true } }
+            plugin "docker" {
+              config {
+                infra_image = "envoy-keeper-test-app:dev"
+                gc { image = false }
+              }
+            }"#;
+        fs::write(self.path("plugins.hcl"), plugins).unwrap();
+        let path =
+            format!("{}/tests/lab/bin:{}", repository().display(), std::env::var("PATH").unwrap());
+        let mut command = self.sandbox.command(tool("nomad"));
+        command.args(["agent", "-config"]).arg(self.config("client", 5646, client));
+        command
+            .arg("-config")
+            .arg(self.path("plugins.hcl"))
+            .env("PATH", path)
+            .env("CONSUL_HTTP_TOKEN", &self.token);
+        self.client = Some(Process::start(&mut command, &self.path("client.log")));
+        within(secs(60), "the client is up", || {
+            traffic::get("http://127.0.0.1:5646/v1/agent/health").is_some()
+        });
+        within(secs(60), "the node is ready", || self.get("/v1/nodes")[0]["Status"] == "ready");
+    }
+
+    /// Restarts the Nomad client on a new agent token, and returns the old one, still valid.
+    pub fn rotate_agent_token(&mut self) -> String {
+        let mut client = self.client.take().unwrap();
+        process::signal(process::children(client.pid())[0], Signal::SIGINT);
+        client.exit_code(secs(30));
+        let old = std::mem::replace(&mut self.token, self.consul.token());
+        self.start_client();
+        old
+    }
+
+    pub fn get(&self, path: &str) -> Value {
+        traffic::get(&format!("{API}{path}"))
+            .and_then(|(_, body)| serde_json::from_str(&body).ok())
+            .unwrap_or_default()
+    }
+
+    pub fn nomad(&self) -> Command {
+        let mut command = Command::new(tool("nomad"));
+        command.env_clear().env("NOMAD_ADDR", API);
+        command
+    }
+
+    /// Submits a job named `web`.
+    pub fn submit(&self, hcl: &str) {
+        fs::write(self.path("job.nomad.hcl"), hcl).unwrap();
+        process::run(self.nomad().args(["job", "run", "-detach"]).arg(self.path("job.nomad.hcl")));
+    }
+
+    pub fn stop_job(&self) {
+        process::run(self.nomad().args(["job", "stop", "-detach", "web"]));
+        within(secs(60), "the allocation ends", || self.allocation()["ClientStatus"] == "complete");
+    }
+
+    pub fn allocation(&self) -> Value {
+        let id = await_some("there is an allocation", secs(60), || {
+            self.get("/v1/job/web/allocations")[0]["ID"].as_str().map(String::from)
+        });
+        self.get(&format!("/v1/allocation/{id}"))
+    }
+
+    pub fn task(&self, name: &str) -> Value {
+        self.allocation()["TaskStates"][name].clone()
+    }
+
+    pub fn restarts(&self) -> u64 {
+        let allocation = self.allocation();
+        allocation["TaskStates"]
+            .as_object()
+            .unwrap()
+            .values()
+            .map(|task| task["Restarts"].as_u64().unwrap())
+            .sum()
+    }
+
+    pub fn allocation_dir(&self) -> PathBuf {
+        self.path("client/alloc").join(self.allocation()["ID"].as_str().unwrap())
+    }
+
+    pub fn sidecar_log(&self) -> String {
+        fs::read_to_string(self.allocation_dir().join("alloc/logs/connect-proxy-web.stderr.0"))
+            .unwrap_or_default()
+    }
+
+    /// The node's end of a port of the allocation.
+    pub fn port(&self, label: &str) -> SocketAddr {
+        let allocation = self.allocation();
+        let ports = allocation["AllocatedResources"]["Shared"]["Ports"].as_array().unwrap();
+        (
+            NODE,
+            ports.iter().find(|port| port["Label"] == label).unwrap()["Value"].as_u64().unwrap()
+                as u16,
+        )
+            .into()
+    }
+
+    pub fn keeper(&self) -> Routes {
+        Routes(self.port("keeper"))
+    }
+
+    /// Waits until requests reach the application through the sidecar, and returns where they go.
+    #[track_caller]
+    pub fn await_serving(&self) -> SocketAddr {
+        let proxy = self.port("connect-proxy-web");
+        within(secs(90), "the sidecar serves", || traffic::edition(proxy).is_some());
+        proxy
+    }
+
+    #[track_caller]
+    pub fn assert_updates_arrive(&self) {
+        let (edition, proxy) = (self.xds.publish(), self.port("connect-proxy-web"));
+        soon("an xDS update arrives", || traffic::edition(proxy) == Some(edition));
+    }
+
+    /// The ID under which Nomad has registered the service.
+    pub fn service_id(&self) -> String {
+        await_some("the service is registered", secs(60), || {
+            let services = self.consul.get("agent/services");
+            services
+                .as_object()?
+                .iter()
+                .find(|(_, service)| service["Service"] == "web")
+                .map(|(id, _)| id.clone())
+        })
+    }
+
+    /// Whether the catalog offers the instance to the mesh.
+    pub fn is_in_mesh(&self) -> bool {
+        self.consul.get("health/connect/web?passing")[0].is_object()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.get("/v1/job/web/allocations")[0].is_object() {
+            let log = self.sidecar_log();
+            let lines: Vec<&str> = log.lines().filter(|line| !line.contains("][info][")).collect();
+            eprintln!("--- sidecar\n{}", lines.join("\n"));
+            for (name, task) in self.allocation()["TaskStates"].as_object().into_iter().flatten() {
+                let events = task["Events"].as_array().into_iter().flatten();
+                events.for_each(|event| eprintln!("{name}: {}", event["DisplayMessage"]));
+            }
+        }
+    }
+}

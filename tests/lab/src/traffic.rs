@@ -1,0 +1,188 @@
+//! An application, and clients that notice every failed request.
+
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use reqwest::blocking::Client;
+
+use crate::{SOON, secs, soon};
+
+const LONGEST_LOAD: Duration = secs(3600);
+
+pub fn client() -> Client {
+    Client::builder().no_proxy().tls_certs_only([]).timeout(secs(10)).build().unwrap()
+}
+
+/// The status and the body, or nothing if nobody answers.
+pub fn get(url: &str) -> Option<(u16, String)> {
+    let response = client().get(url).send().ok()?;
+    Some((response.status().as_u16(), response.text().ok()?))
+}
+
+/// Which xDS update the proxy is on, as its answers show.
+pub fn edition(proxy: SocketAddr) -> Option<u64> {
+    Connection::open(proxy).ok()?.request().ok()?.edition
+}
+
+/// Answers every request with 200.
+pub struct App {
+    address: SocketAddr,
+    stopped: Arc<AtomicBool>,
+}
+
+impl App {
+    pub fn start(address: SocketAddr) -> Self {
+        let listener = TcpListener::bind(address).unwrap();
+        let stopped = Arc::new(AtomicBool::new(false));
+        let stop = stopped.clone();
+        thread::spawn(move || {
+            for socket in listener.incoming().flatten().take_while(|_| !stop.load(Relaxed)) {
+                thread::spawn(move || {
+                    for _ in BufReader::new(&socket)
+                        .lines()
+                        .map_while(Result::ok)
+                        .filter(String::is_empty)
+                    {
+                        let _ =
+                            (&socket).write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok");
+                    }
+                });
+            }
+        });
+        Self { address, stopped }
+    }
+}
+
+impl Drop for App {
+    fn drop(&mut self) {
+        self.stopped.store(true, Relaxed);
+        let _ = TcpStream::connect(self.address);
+    }
+}
+
+/// One connection, which is never opened again behind the caller's back.
+pub struct Connection(BufReader<TcpStream>);
+
+pub struct Answer {
+    /// The server asked the client to leave.
+    pub closing: bool,
+    pub edition: Option<u64>,
+}
+
+impl Connection {
+    pub fn open(address: SocketAddr) -> io::Result<Self> {
+        let socket = TcpStream::connect_timeout(&address, SOON)?;
+        socket.set_read_timeout(Some(SOON))?;
+        socket.set_nodelay(true)?;
+        Ok(Self(BufReader::new(socket)))
+    }
+
+    /// A connection that has carried a request, so that Envoy has surely accepted it.
+    #[track_caller]
+    pub fn established(address: SocketAddr) -> Self {
+        let mut connection = Self::open(address).unwrap();
+        connection.request().unwrap();
+        connection
+    }
+
+    pub fn request(&mut self) -> io::Result<Answer> {
+        self.get("/")
+    }
+
+    /// An error unless the answer is 200.
+    pub fn get(&mut self, path: &str) -> io::Result<Answer> {
+        self.0
+            .get_mut()
+            .write_all(format!("GET {path} HTTP/1.1\r\nhost: web\r\n\r\n").as_bytes())?;
+        let lines =
+            (&mut self.0).lines().take_while(|line| !line.as_ref().is_ok_and(String::is_empty));
+        let head = lines.collect::<io::Result<Vec<_>>>()?;
+        if !head.first().is_some_and(|status| status.contains(" 200")) {
+            return Err(io::Error::other(format!("answered {:?}", head.first())));
+        }
+        let header = |name: &str| {
+            head.iter().find_map(|line| Some(line.to_lowercase().strip_prefix(name)?.to_owned()))
+        };
+        let number = |name| header(name).and_then(|value| value.parse::<u64>().ok());
+        self.0.read_exact(&mut vec![0; number("content-length: ").unwrap_or(0) as usize])?;
+        Ok(Answer {
+            closing: header("connection: close").is_some(),
+            edition: number("x-edition: "),
+        })
+    }
+}
+
+/// One client that keeps its connection, and one that opens a new one for each request.
+pub struct Load {
+    stopped: Arc<AtomicBool>,
+    served: Arc<AtomicU64>,
+    clients: Vec<JoinHandle<Vec<String>>>,
+}
+
+impl Load {
+    #[track_caller]
+    pub fn start(address: SocketAddr) -> Self {
+        let (stopped, served) = (Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
+        let client = |keep_alive: bool| {
+            let (stopped, served, start) = (stopped.clone(), served.clone(), Instant::now());
+            thread::spawn(move || {
+                let (mut failures, mut kept) = (Vec::new(), None);
+                while !stopped.load(Relaxed) && start.elapsed() < LONGEST_LOAD {
+                    let connection = kept.take().map_or_else(|| Connection::open(address), Ok);
+                    match connection.and_then(|mut it| Ok((it.request()?, it))) {
+                        Ok((answer, connection)) => {
+                            served.fetch_add(1, Relaxed);
+                            kept = (keep_alive && !answer.closing).then_some(connection);
+                        }
+                        Err(error) => failures.push(format!("at {:?}: {error}", start.elapsed())),
+                    }
+                    thread::sleep(Duration::from_millis(4));
+                }
+                failures
+            })
+        };
+        let load = Self { clients: vec![client(true), client(false)], stopped, served };
+        load.await_more();
+        load
+    }
+
+    pub fn served(&self) -> u64 {
+        self.served.load(Relaxed)
+    }
+
+    #[track_caller]
+    pub fn await_more(&self) {
+        let before = self.served();
+        soon("requests are served", || self.served() >= before + 10);
+    }
+
+    /// How many requests were served, and why the others failed.
+    #[track_caller]
+    pub fn finish(mut self) -> (u64, Vec<String>) {
+        self.await_more();
+        self.stopped.store(true, Relaxed);
+        let failures = self.clients.drain(..).flat_map(|client| client.join().unwrap()).collect();
+        (self.served(), failures)
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_lost(self) {
+        let (served, failures) = self.finish();
+        assert!(
+            failures.is_empty(),
+            "{} failed, {served} served; first {}",
+            failures.len(),
+            failures[0]
+        );
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.stopped.store(true, Relaxed);
+    }
+}

@@ -1,0 +1,328 @@
+//! The one stand-in: a delta ADS v3 server that treats tokens and streams as Consul does.
+//!
+//! The only Consul that can be had as a package speaks xDS v2, which Envoy has dropped.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
+
+use envoy_types::pb::envoy::service::discovery::v3::aggregated_discovery_service_server::{
+    AggregatedDiscoveryService, AggregatedDiscoveryServiceServer,
+};
+use envoy_types::pb::envoy::service::discovery::v3::{
+    DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse, Resource,
+};
+use envoy_types::pb::google::protobuf::Any;
+use tokio::runtime::Runtime;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::server::TcpIncoming;
+pub use tonic::{Code, Status};
+use tonic::{Request, Response, Streaming};
+
+use crate::consul::Api;
+use crate::resources::{Layout, resources};
+
+pub const ABORTED: &str = "xDS stream terminated due to an irrecoverable error, please try again";
+
+/// What the stand-in believes. Every edit is a new snapshot, at which tokens are checked again.
+#[derive(Default, Clone)]
+pub struct Mesh {
+    pub proxies: HashMap<String, Layout>,
+    pub acls_off: bool,
+    /// Asked about tokens, and about proxies that are not in `proxies`.
+    pub consul: Option<Api>,
+    /// As newer agents do, end streams with code 10 while the registration's token is dead.
+    pub abort_on_dead_registration: bool,
+    /// Ends every stream that a valid token opens.
+    pub fault: Option<Status>,
+    /// Streams from this number on get no resources of this kind.
+    pub withhold: Option<(usize, &'static str)>,
+    /// Stop reading requests.
+    pub deaf: bool,
+    pub bad_listener: bool,
+    /// Bytes to add to the routes.
+    pub ballast: usize,
+    pub edition: u64,
+}
+
+#[derive(Debug, Clone)]
+pub struct Seen {
+    pub opened: Instant,
+    /// Every value of `x-consul-token`.
+    pub tokens: Vec<String>,
+    pub answered: bool,
+    pub rechecks: usize,
+    pub open: bool,
+    /// The status with which the stand-in ended it.
+    pub ending: Option<Code>,
+}
+
+#[derive(Clone, Default)]
+struct Shared {
+    mesh: watch::Sender<Mesh>,
+    /// Whether each token has `service:write`. Changes here wake no stream, as in Consul.
+    tokens: Arc<Mutex<HashMap<String, bool>>>,
+    seen: Arc<Mutex<Vec<Seen>>>,
+}
+
+pub struct Xds {
+    pub address: SocketAddr,
+    pub(crate) runtime: tokio::runtime::Handle,
+    owned: Option<Runtime>,
+    shared: Shared,
+}
+
+impl Xds {
+    pub fn start(address: SocketAddr) -> Self {
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(2)
+            .enable_all()
+            .build()
+            .unwrap();
+        let shared = Shared::default();
+        let incoming = runtime
+            .block_on(async { TcpIncoming::bind(address).unwrap().with_nodelay(Some(true)) });
+        let service = AggregatedDiscoveryServiceServer::new(shared.clone());
+        runtime.spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
+        Self { address, runtime: runtime.handle().clone(), owned: Some(runtime), shared }
+    }
+
+    pub fn edit(&self, edit: impl FnOnce(&mut Mesh)) {
+        self.shared.mesh.send_modify(edit);
+    }
+
+    /// Changes the routes, and returns the number that answers will carry once Envoy has them.
+    pub fn publish(&self) -> u64 {
+        self.edit(|mesh| mesh.edition += 1);
+        self.shared.mesh.borrow().edition
+    }
+
+    pub fn grant(&self, token: &str) {
+        self.shared.tokens.lock().unwrap().insert(token.into(), true);
+    }
+
+    /// Makes a token that exists but lacks `service:write`.
+    pub fn restrict(&self, token: &str) {
+        self.shared.tokens.lock().unwrap().insert(token.into(), false);
+    }
+
+    pub fn revoke(&self, token: &str) {
+        self.shared.tokens.lock().unwrap().remove(token);
+    }
+
+    pub fn streams(&self) -> Vec<Seen> {
+        self.shared.seen.lock().unwrap().clone()
+    }
+
+    pub fn streams_ended_with(&self, code: Code) -> usize {
+        self.streams().iter().filter(|stream| stream.ending == Some(code)).count()
+    }
+
+    /// Whether some stream is being fed, and all that are carry `token` alone.
+    pub fn feeds_only(&self, token: &str) -> bool {
+        let seen = self.shared.seen.lock().unwrap();
+        let mut fed = seen.iter().filter(|stream| stream.open && stream.answered).peekable();
+        fed.peek().is_some() && fed.all(|stream| stream.tokens == [token])
+    }
+}
+
+impl Drop for Xds {
+    fn drop(&mut self) {
+        self.owned.take().unwrap().shutdown_background();
+    }
+}
+
+type Replies<T> = ReceiverStream<Result<T, Status>>;
+
+#[tonic::async_trait]
+impl AggregatedDiscoveryService for Shared {
+    type StreamAggregatedResourcesStream = Replies<DiscoveryResponse>;
+    type DeltaAggregatedResourcesStream = Replies<DeltaDiscoveryResponse>;
+
+    async fn stream_aggregated_resources(
+        &self,
+        _: Request<Streaming<DiscoveryRequest>>,
+    ) -> Result<Response<Self::StreamAggregatedResourcesStream>, Status> {
+        Err(Status::unimplemented("only delta"))
+    }
+
+    async fn delta_aggregated_resources(
+        &self,
+        request: Request<Streaming<DeltaDiscoveryRequest>>,
+    ) -> Result<Response<Self::DeltaAggregatedResourcesStream>, Status> {
+        let tokens = request.metadata().get_all("x-consul-token");
+        let tokens: Vec<String> =
+            tokens.iter().map(|token| token.to_str().unwrap().to_owned()).collect();
+        let token = tokens.first().cloned().unwrap_or_default();
+        let number = {
+            let mut seen = self.seen.lock().unwrap();
+            seen.push(Seen {
+                opened: Instant::now(),
+                tokens,
+                answered: false,
+                rechecks: 0,
+                open: true,
+                ending: None,
+            });
+            seen.len() - 1
+        };
+        let (replies, outgoing) = mpsc::channel(1);
+        let (verdict, first) = tokio::sync::oneshot::channel();
+        let mut stream = Stream {
+            shared: self.clone(),
+            number,
+            token,
+            node: None,
+            kinds: BTreeMap::new(),
+            replies,
+            verdict: Some(verdict),
+        };
+        tokio::spawn(async move {
+            let ending = stream.run(request.into_inner()).await.err();
+            stream
+                .note(|seen| (seen.open, seen.ending) = (false, ending.as_ref().map(Status::code)));
+            match (ending, stream.verdict.take()) {
+                (Some(status), Some(verdict)) => drop(verdict.send(Err(status))),
+                (Some(status), None) => drop(stream.replies.send(Err(status)).await),
+                (None, _) => {}
+            }
+        });
+        // Like Consul, send no headers before the first response.
+        first.await.unwrap_or_else(|_| Err(Status::cancelled("the client left")))?;
+        Ok(Response::new(ReceiverStream::new(outgoing)))
+    }
+}
+
+#[derive(Default)]
+struct Subscription {
+    versions: HashMap<String, String>,
+    /// Envoy has asked, and is owed an answer even if nothing has changed.
+    owed: bool,
+}
+
+struct Stream {
+    shared: Shared,
+    number: usize,
+    token: String,
+    node: Option<String>,
+    kinds: BTreeMap<String, Subscription>,
+    replies: mpsc::Sender<Result<DeltaDiscoveryResponse, Status>>,
+    verdict: Option<tokio::sync::oneshot::Sender<Result<(), Status>>>,
+}
+
+impl Stream {
+    fn note(&self, note: impl FnOnce(&mut Seen)) {
+        note(&mut self.shared.seen.lock().unwrap()[self.number]);
+    }
+
+    async fn run(&mut self, mut requests: Streaming<DeltaDiscoveryRequest>) -> Result<(), Status> {
+        let mut snapshots = self.shared.mesh.subscribe();
+        loop {
+            let mesh = snapshots.borrow_and_update().clone();
+            if let Some(layout) = tokio::task::block_in_place(|| self.authorize(&mesh))? {
+                self.push(&layout, &mesh).await;
+            }
+            tokio::select! {
+                _ = snapshots.changed() => {}
+                request = requests.message(), if !mesh.deaf => match request {
+                    Ok(Some(request)) => self.take(request)?,
+                    _ => return Ok(()),
+                },
+            }
+        }
+    }
+
+    /// The proxy's layout, or `None` while there is nothing to send.
+    fn authorize(&self, mesh: &Mesh) -> Result<Option<Layout>, Status> {
+        let may_write = match &mesh.consul {
+            _ if mesh.acls_off => Some(true),
+            _ if self.token.is_empty() => Some(false),
+            Some(consul) => consul.knows(&self.token).then_some(true),
+            None => self.shared.tokens.lock().unwrap().get(&self.token).copied(),
+        };
+        let may_write =
+            may_write.ok_or_else(|| Status::unauthenticated("unauthenticated: ACL not found"))?;
+        if let Some(fault) = &mesh.fault {
+            return Err(fault.clone());
+        }
+        let Some(node) = &self.node else { return Ok(None) };
+        if let Some(consul) = mesh.consul.as_ref().filter(|_| mesh.abort_on_dead_registration)
+            && consul.registration_token(node).is_some_and(|token| !consul.knows(&token))
+        {
+            return Err(Status::aborted(ABORTED));
+        }
+        let layout = mesh.proxies.get(node).copied().or_else(|| mesh.consul.as_ref()?.layout(node));
+        if layout.is_some() && !may_write {
+            return Err(Status::permission_denied(
+                "Permission denied: lacks service:write on \"web\"",
+            ));
+        }
+        Ok(layout)
+    }
+
+    fn take(&mut self, request: DeltaDiscoveryRequest) -> Result<(), Status> {
+        const KNOWN: [&str; 4] =
+            ["Cluster", "ClusterLoadAssignment", "Listener", "RouteConfiguration"];
+        self.node = self.node.take().or(request.node.map(|node| node.id));
+        if request.type_url.is_empty() {
+            return Err(Status::invalid_argument("type URL is required for ADS"));
+        }
+        if !KNOWN.contains(&kind(&request.type_url)) {
+            self.note(|seen| seen.rechecks += 1);
+            return Ok(());
+        }
+        let first = || Subscription { versions: request.initial_resource_versions, owed: true };
+        let subscription = self.kinds.entry(request.type_url).or_insert_with(first);
+        subscription.owed |= !request.resource_names_subscribe.is_empty();
+        Ok(())
+    }
+
+    async fn push(&mut self, layout: &Layout, mesh: &Mesh) {
+        for (type_url, subscription) in &mut self.kinds {
+            if mesh
+                .withhold
+                .is_some_and(|(from, withheld)| self.number >= from && withheld == kind(type_url))
+            {
+                continue;
+            }
+            let current = resources(kind(type_url), layout, mesh).unwrap_or_default();
+            let names: HashSet<String> = current.iter().map(|(name, _)| name.clone()).collect();
+            let gone = subscription.versions.extract_if(|name, _| !names.contains(name));
+            let mut response = DeltaDiscoveryResponse {
+                removed_resources: gone.map(|(name, _)| name).collect(),
+                type_url: type_url.clone(),
+                nonce: fastrand::u64(..).to_string(),
+                ..Default::default()
+            };
+            for (name, value) in current {
+                let head = &value[..value.len().min(4096)];
+                let version =
+                    BuildHasherDefault::<DefaultHasher>::default().hash_one(head).to_string();
+                if subscription.versions.insert(name.clone(), version.clone()).as_ref()
+                    != Some(&version)
+                {
+                    let resource = Some(Any { type_url: type_url.clone(), value });
+                    response.resources.push(Resource {
+                        name,
+                        version,
+                        resource,
+                        ..Default::default()
+                    });
+                }
+            }
+            let news = !response.resources.is_empty() || !response.removed_resources.is_empty();
+            if std::mem::take(&mut subscription.owed) || news {
+                self.verdict.take().map(|verdict| verdict.send(Ok(())));
+                self.shared.seen.lock().unwrap()[self.number].answered = true;
+                let _ = self.replies.send(Ok(response)).await;
+            }
+        }
+    }
+}
+
+fn kind(type_url: &str) -> &str {
+    type_url.rsplit('.').next().unwrap_or_default()
+}
