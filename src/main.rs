@@ -35,6 +35,7 @@ mod exit {
 
 fn main() -> std::io::Result<ExitCode> {
     let command = cli::parse();
+    net::use_built_in_resolver();
     // The few other threads look up names and read `/proc`.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(8)

@@ -11,7 +11,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 use crate::health::Reason;
 use crate::report::Report;
-use crate::supervisor::settings::SourceKind;
+use crate::supervisor::settings::{Source, SourceKind};
 use crate::xds::Code;
 
 type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
@@ -24,6 +24,20 @@ pub enum Count {
     Login { succeeded: bool },
     Restart { succeeded: bool },
     Crash,
+}
+
+impl Count {
+    fn expected(sources: &[Source]) -> impl Iterator<Item = Self> {
+        let rotations = sources.iter().flat_map(|source| {
+            ["succeeded", "refused", "inconclusive"]
+                .map(|outcome| Self::Rotation { source: source.kind, outcome })
+        });
+        let codes = [Code::PERMISSION_DENIED, Code::ABORTED, Code::UNAUTHENTICATED];
+        let endings = codes.map(Some).into_iter().chain([None]).map(Self::StreamEnding);
+        let attempts =
+            [true, false].map(|succeeded| [Self::Login { succeeded }, Self::Restart { succeeded }]);
+        rotations.chain(endings).chain(attempts.into_iter().flatten())
+    }
 }
 
 pub struct Metrics {
@@ -41,7 +55,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> Self {
+    pub fn new(sources: &[Source]) -> Self {
         fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
             let metric = M::default();
             registry.register(name, help, metric.clone());
@@ -78,28 +92,35 @@ impl Metrics {
             registry,
         };
         // A series that first appears as 1 hides that first event from `increase()`.
-        for succeeded in [true, false] {
-            metrics.logins.get_or_create(&outcome(succeeded)).inc_by(0);
-            metrics.restarts.get_or_create(&outcome(succeeded)).inc_by(0);
+        for count in Count::expected(sources) {
+            metrics.add(count, 0);
         }
         metrics
     }
 
     pub fn count(&self, count: Count) {
-        match count {
+        self.add(count, 1);
+    }
+
+    fn add(&self, count: Count, times: u64) {
+        let (family, labels) = match count {
             Count::RotationTime(took) => return self.rotation_time.observe(took.as_secs_f64()),
-            Count::Rotation { source, outcome } => {
-                let labels = vec![("source", source.label().into()), ("outcome", outcome.into())];
-                self.rotations.get_or_create(&labels).inc()
-            }
+            Count::Rotation { source, outcome } => (
+                &self.rotations,
+                vec![("source", source.label().into()), ("outcome", outcome.into())],
+            ),
             Count::StreamEnding(code) => {
                 let code = code.map_or("none".into(), |Code(code)| code.to_string());
-                self.stream_endings.get_or_create(&vec![("code", code)]).inc()
+                (&self.stream_endings, vec![("code", code)])
             }
-            Count::Login { succeeded } => self.logins.get_or_create(&outcome(succeeded)).inc(),
-            Count::Restart { succeeded } => self.restarts.get_or_create(&outcome(succeeded)).inc(),
-            Count::Crash => self.crashes.inc(),
+            Count::Login { succeeded } => (&self.logins, outcome(succeeded)),
+            Count::Restart { succeeded } => (&self.restarts, outcome(succeeded)),
+            Count::Crash => {
+                self.crashes.inc_by(times);
+                return;
+            }
         };
+        family.get_or_create(&labels).inc_by(times);
     }
 
     pub fn render(&self, report: &Report) -> String {

@@ -46,8 +46,8 @@ pub async fn run(config: Config, listener: Option<std::net::TcpListener>) -> io:
     }
     let mut driver = Driver {
         machine: Machine::new(config.settings.clone(), Instant::now(), fastrand::u64(..), first),
+        metrics: Metrics::new(&config.settings.sources),
         edges: Edges::start(config, events)?,
-        metrics: Metrics::new(),
         journal: Journal::default(),
         systemd: Systemd::new(),
     };

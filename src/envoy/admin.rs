@@ -28,7 +28,8 @@ impl Admin {
         }
         let info = self.json("server_info").await?;
         let options = &info["command_line_options"];
-        let same = options["restart_epoch"] == epoch && options["base_id"] == base_id.to_string();
+        let same = options["restart_epoch"] == epoch
+            && options["base_id"].as_str() == Some(&base_id.to_string());
         Some(same && info["state"] == "LIVE")
     }
 

@@ -1,7 +1,8 @@
 //! Follows each Envoy from its start to its end, and reports what happens to it.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::future::pending;
+use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use super::admin::Admin;
 use super::hot_restart::{Lineage, dismissed};
 use super::launch::{Flushed, Launcher};
 use super::memory::Cgroups;
-use super::sockets::{Census, census};
+use super::sockets::Sockets;
 use crate::bootstrap::Bootstrap;
 use crate::locked;
 use crate::process::{Child, Exit};
@@ -34,8 +35,7 @@ struct Member {
     epoch: u32,
     lineage: Arc<Lineage>,
     admin: Admin,
-    /// Every port that it was seen to listen on.
-    ports: Mutex<HashSet<u16>>,
+    sockets: Arc<tokio::sync::Mutex<Sockets>>,
     /// Rung on xDS traffic, after which a starting Envoy may be live.
     stirred: Notify,
 }
@@ -58,7 +58,7 @@ impl Fleet {
     }
 
     pub async fn connections(&self, id: EnvoyId) -> Option<usize> {
-        Some(self.member(id)?.census().await?.connections)
+        timeout(SLOW, self.member(id)?.ask(Sockets::connections)).await.ok()?
     }
 
     /// Whether `serving` can be replaced by an Envoy on `bootstrap`.
@@ -66,7 +66,7 @@ impl Fleet {
         let serving = self.member(serving).ok_or("the serving Envoy has ended")?;
         self.cgroups.check_room(serving.child.pid)?;
         // Its ports must be noted while it still listens on them.
-        tokio::join!(self.launcher.validate(bootstrap), serving.census()).0
+        tokio::join!(self.launcher.validate(bootstrap), serving.has_stopped_listening()).0
     }
 
     pub async fn spawn(self: &Arc<Self>, Spawn { id, parent, bootstrap, token }: Spawn) {
@@ -79,8 +79,15 @@ impl Fleet {
             Ok((child, flushed)) => {
                 self.report(id, EnvoyEvent::Spawned { pid: child.pid, epoch });
                 let admin = Admin(bootstrap.admin.reachable());
-                let (ports, stirred) = Default::default();
-                let member = Arc::new(Member { child, epoch, lineage, admin, ports, stirred });
+                let sockets = Arc::new(Sockets::new(child.pid, admin.0.clone()).into());
+                let member = Arc::new(Member {
+                    child,
+                    epoch,
+                    lineage,
+                    admin,
+                    sockets,
+                    stirred: Notify::new(),
+                });
                 locked(&self.members).insert(id, member.clone());
                 tokio::spawn(self.clone().follow(id, member, parent, flushed));
             }
@@ -100,11 +107,7 @@ impl Fleet {
     ) {
         let oom_kills = self.cgroups.oom_kills();
         let start = async {
-            self.await_live(id, &member).await;
-            if let Some((_, parent)) = &parent {
-                // Some sandboxes do not show pending signals. There the time limit has to do.
-                patiently(2 * SLOW, async || dismissed(parent.child.pid)).await;
-            }
+            self.await_live(id, &member, parent.as_ref().map(|(_, parent)| parent.as_ref())).await;
             parent = None;
             self.report(id, EnvoyEvent::Live);
             pending().await
@@ -119,24 +122,36 @@ impl Fleet {
         locked(&self.members).remove(&id);
         drop(member);
         self.report(id, EnvoyEvent::Exited(self.death(exit, oom_kills)));
+        // It may have told its parent to drain just before it died.
         if let Some((id, parent)) = parent
-            && patiently(2 * SLOW, async || parent.has_stopped_listening().await).await
+            && patiently(15 * SLOW, || parent.has_stopped_listening()).await
         {
             self.report(id, EnvoyEvent::Displaced);
         }
     }
 
-    async fn await_live(&self, id: EnvoyId, member: &Member) {
+    async fn await_live(&self, id: EnvoyId, member: &Member, parent: Option<&Member>) {
         let mut pause = SLOW;
         loop {
             let stirred = timeout(pause, member.stirred.notified()).await.is_ok();
             pause = if stirred { QUICK } else { SLOW.min(pause * 3 / 2) };
             match member.admin.is_live(member.lineage.base_id, member.epoch).await {
-                Some(true) => return,
+                Some(true) => break,
                 // Name lookups can keep a sound Envoy from the relay for a long time.
                 Some(false) => self.report(id, EnvoyEvent::Pulse),
                 None => {}
             }
+            // Whatever its admin port says, one that has taken over must not be killed as late.
+            if let Some(parent) = parent
+                && dismissed(parent.child.pid)
+                && parent.has_stopped_listening().await
+            {
+                return;
+            }
+        }
+        if let Some(parent) = parent {
+            // Some sandboxes do not show pending signals. There the time limit has to do.
+            patiently(2 * SLOW, async || dismissed(parent.child.pid)).await;
         }
     }
 
@@ -180,7 +195,7 @@ impl Fleet {
                     }
                 }
                 Order::CountConnections => {
-                    let count = member.census().await.map(|census| census.connections);
+                    let count = member.ask(Sockets::connections).await;
                     fleet.report(id, EnvoyEvent::Connections(count));
                 }
             }
@@ -189,19 +204,17 @@ impl Fleet {
 }
 
 impl Member {
-    async fn census(&self) -> Option<Census> {
-        let (pid, admin, former) =
-            (self.child.pid, self.admin.0.clone(), locked(&self.ports).clone());
-        let taken = tokio::task::spawn_blocking(move || census(pid, &admin, &former));
-        let taken = taken.await.ok()?.ok()?;
-        locked(&self.ports).extend(&taken.ports);
-        Some(taken)
+    async fn has_stopped_listening(&self) -> bool {
+        self.ask(Sockets::has_stopped_listening).await == Some(true)
     }
 
-    /// True if a child told it to drain just before that child died.
-    async fn has_stopped_listening(&self) -> bool {
-        let listened = !locked(&self.ports).is_empty();
-        listened && self.census().await.is_some_and(|census| census.ports.is_empty())
+    /// Reads `/proc` off the loop's thread, one reading at a time.
+    async fn ask<T: Send + 'static>(
+        &self,
+        question: fn(&mut Sockets) -> io::Result<T>,
+    ) -> Option<T> {
+        let mut sockets = self.sockets.clone().lock_owned().await;
+        tokio::task::spawn_blocking(move || question(&mut sockets)).await.ok()?.ok()
     }
 }
 

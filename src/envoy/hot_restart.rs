@@ -8,7 +8,9 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
+use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -16,7 +18,7 @@ use std::sync::Mutex;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
-use tokio::net::UnixDatagram;
+
 use tokio::task::JoinSet;
 
 use crate::locked;
@@ -91,9 +93,12 @@ impl Lineage {
     /// Takes the socket of a child that died, until the next one starts. A parent that owes it a
     /// reply tries once a second, and aborts if ten tries find nobody there.
     pub fn stand_in_for(&self, epoch: u32) -> io::Result<()> {
-        let name = format!("\0envoy_domain_socket_child_{}", self.base_id * 10 + epoch % 3);
+        let name = format!("envoy_domain_socket_child_{}", self.base_id * 10 + epoch % 3);
         // Envoy binds the whole address, padding included.
-        let socket = UnixDatagram::bind(format!("{name:\0<108}"))?;
+        let socket =
+            UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("{name:\0<107}"))?)?;
+        socket.set_nonblocking(true)?;
+        let socket = tokio::net::UnixDatagram::from_std(socket)?;
         locked(&self.stand_in).spawn(async move { while socket.recv(&mut [0]).await.is_ok() {} });
         Ok(())
     }

@@ -1,8 +1,12 @@
 //! Counts an Envoy's client connections through `/proc`. Its own gauge lags, and a replaced
 //! Envoy has no admin port to ask.
+//!
+//! The kernel's tables list the whole network namespace, and are slow to read on a busy one. So
+//! they are read only as far as needed, and what they said of a socket is remembered.
 
 use std::collections::HashSet;
-use std::{fs, io};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
 
 use nix::unistd::Pid;
 
@@ -12,52 +16,105 @@ const TCP_LISTEN: &str = "0A";
 const UNIX_STREAM: &str = "0001";
 const UNIX_CONNECTED: &str = "03";
 
-#[derive(Debug, Default)]
-pub struct Census {
-    /// Accepted connections, which leaves out the xDS stream and pooled upstream connections.
-    pub connections: usize,
-    /// The TCP ports that this process listens on.
-    pub ports: HashSet<u16>,
+type Inodes = HashSet<u64>;
+
+pub struct Sockets {
+    pid: Pid,
+    admin: Address,
+    /// Every TCP port that it was seen to listen on, and may still have connections from.
+    ports: HashSet<u16>,
+    /// Its sockets at the last reading of the tables.
+    seen: Inodes,
+    /// Those that it accepted, which leaves out the xDS stream and pooled upstream connections.
+    accepted: Inodes,
 }
 
-/// `former` are ports that it once listened on, and may still have connections from.
-pub fn census(pid: Pid, admin: &Address, former: &HashSet<u16>) -> io::Result<Census> {
-    let owned: HashSet<String> = fs::read_dir(format!("/proc/{pid}/fd"))?
-        .filter_map(|entry| {
-            let target = fs::read_link(entry.ok()?.path()).ok()?;
-            Some(target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.to_owned())
+struct TcpRow {
+    port: u16,
+    listens: bool,
+    inode: u64,
+}
+
+impl Sockets {
+    pub fn new(pid: Pid, admin: Address) -> Self {
+        Self { pid, admin, ports: HashSet::new(), seen: Inodes::new(), accepted: Inodes::new() }
+    }
+
+    /// Notes its ports, and tells whether it has closed all that it once had.
+    pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
+        let owned = self.owned()?;
+        let mut ports = Vec::new();
+        for table in self.tcp_tables()? {
+            // Listeners come first.
+            let listeners = table.take_while(|row| row.listens);
+            ports.extend(listeners.filter(|row| owned.contains(&row.inode)).map(|row| row.port));
+        }
+        self.ports.extend(&ports);
+        Ok(ports.is_empty() && !self.ports.is_empty())
+    }
+
+    pub fn connections(&mut self) -> io::Result<usize> {
+        let owned = self.owned()?;
+        self.accepted.retain(|inode| owned.contains(inode));
+        if !self.accepted.is_empty() && owned.is_subset(&self.seen) {
+            return Ok(self.accepted.len());
+        }
+        // Its successor's listeners count too, since they were its own.
+        let mut listening = self.ports.clone();
+        for row in self.tcp_tables()?.into_iter().flatten() {
+            if row.listens {
+                listening.insert(row.port);
+            } else if listening.contains(&row.port) && owned.contains(&row.inode) {
+                self.accepted.insert(row.inode);
+            }
+        }
+        // Only the accepting end of a unix connection has a path.
+        for line in self.table("unix")? {
+            let row: Vec<&str> = line.split_ascii_whitespace().collect();
+            if let [_, _, _, _, UNIX_STREAM, UNIX_CONNECTED, inode, path, ..] = row[..]
+                && self.admin != Address::Unix(path.into())
+            {
+                self.accepted
+                    .extend(inode.parse().ok().filter(|inode: &u64| owned.contains(inode)));
+            }
+        }
+        self.seen = owned;
+        Ok(self.accepted.len())
+    }
+
+    fn owned(&self) -> io::Result<Inodes> {
+        let inode = |entry: fs::DirEntry| {
+            let target = fs::read_link(entry.path()).ok()?;
+            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u64>().ok()
+        };
+        Ok(fs::read_dir(format!("/proc/{}/fd", self.pid))?.flatten().filter_map(inode).collect())
+    }
+
+    fn table(&self, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
+        let lines =
+            BufReader::new(File::open(format!("/proc/{}/net/{name}", self.pid))?).split(b'\n');
+        Ok(lines.map_while(Result::ok).filter_map(|line| String::from_utf8(line).ok()))
+    }
+
+    /// Without the admin port. There is no `tcp6` where IPv6 is off.
+    fn tcp_tables(&self) -> io::Result<Vec<impl Iterator<Item = TcpRow> + use<>>> {
+        let admin = match self.admin {
+            Address::Tcp { port, .. } => Some(port),
+            Address::Unix(_) => None,
+        };
+        let tables = [self.table("tcp")?].into_iter().chain(self.table("tcp6"));
+        let row = move |line: String| TcpRow::parse(&line).filter(|row| Some(row.port) != admin);
+        Ok(tables.map(|table| table.filter_map(row)).collect())
+    }
+}
+
+impl TcpRow {
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.split_ascii_whitespace();
+        Some(Self {
+            port: u16::from_str_radix(fields.nth(1)?.rsplit_once(':')?.1, 16).ok()?,
+            listens: fields.nth(1)? == TCP_LISTEN,
+            inode: fields.nth(5)?.parse().ok()?,
         })
-        .collect();
-    let table = |name| fs::read(format!("/proc/{pid}/net/{name}"));
-    // There is no `tcp6` where IPv6 is off.
-    let tcp = [table("tcp")?, table("tcp6").unwrap_or_default()].concat();
-    let mut census = Census::default();
-    let (mut listening, mut connected) = (former.clone(), Vec::new());
-    for row in rows(&String::from_utf8_lossy(&tcp)) {
-        let [_, local, _, state, _, _, _, _, _, inode, ..] = row[..] else { continue };
-        let port = local.rsplit(':').next().and_then(|port| u16::from_str_radix(port, 16).ok());
-        let Some(port) = port else { continue };
-        if matches!(admin, Address::Tcp { port: admin, .. } if *admin == port) {
-            continue;
-        }
-        if state == TCP_LISTEN {
-            listening.insert(port);
-            census.ports.extend(owned.contains(inode).then_some(port));
-        } else if owned.contains(inode) {
-            connected.push(port);
-        }
     }
-    census.connections = connected.iter().filter(|port| listening.contains(port)).count();
-    // Only the accepting end of a unix connection has a path.
-    for row in rows(&String::from_utf8_lossy(&table("unix")?)) {
-        if let [_, _, _, _, UNIX_STREAM, UNIX_CONNECTED, inode, path, ..] = row[..] {
-            census.connections +=
-                usize::from(owned.contains(inode) && *admin != Address::Unix(path.into()));
-        }
-    }
-    Ok(census)
-}
-
-fn rows(table: &str) -> impl Iterator<Item = Vec<&str>> {
-    table.lines().map(|line| line.split_whitespace().collect())
 }

@@ -26,7 +26,7 @@ impl Agent {
     }
 
     pub fn failed(&mut self, cx: &mut Context, cause: &str) {
-        self.busy = false;
+        (self.busy, self.servers_lost) = (false, None);
         self.retry.fail_aloud(cx, "Consul's HTTP API does not answer", cause);
     }
 

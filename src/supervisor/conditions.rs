@@ -3,9 +3,10 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use super::generations::Beside;
+use super::Machine;
+use super::advance::wanted;
+use super::generations::{Beside, Wanted};
 use super::settings::Reregister;
-use super::{Machine, wanted};
 use crate::health::Status::{Critical, Warning};
 use crate::health::{Condition, Reason, Status};
 
@@ -82,7 +83,15 @@ impl Machine {
         }
     }
 
+    /// Why there is no token to be had, if the keeper's own login should supply it.
+    fn login_fault(&self) -> Option<&String> {
+        self.login.retry.cause.as_ref().filter(|_| self.tokens.usable().is_none())
+    }
+
     fn awaited(&self) -> String {
+        if let Some(cause) = self.login_fault() {
+            return format!("a login: {cause}");
+        }
         let link = self.generations.serving.as_ref().map(|envoy| &envoy.link);
         match (
             &self.supply.current,
@@ -108,12 +117,15 @@ impl Machine {
         // Code 10 shows that a later token got in, so the registration is then the fault to name.
         let outlived = matches!(stale, Some((Critical, _))) && self.tokens.usable().is_some();
         if let Some(words) = feed.not_found.as_ref().filter(|_| !outlived) {
-            let detail = format!(
-                "Consul says: {words}. Envoy gets no updates until a valid token is supplied."
-            );
+            let remedy = self.login_fault().map_or("a valid token is supplied".into(), |cause| {
+                format!("the login works: {cause}")
+            });
+            let detail = format!("Consul says: {words}. Envoy gets no updates until {remedy}.");
             found.add(Critical, Reason::AclNotFound, detail);
         }
-        if let Some(denied) = &feed.denied {
+        // Once Consul holds a stream open in silence, the last one's ending is out of date.
+        let silent_since = feed.silent_since.filter(|since| self.cx.now - *since >= PATIENCE);
+        if let Some(denied) = feed.denied.as_ref().filter(|_| silent_since.is_none()) {
             let detail =
                 format!("Consul says: {}. Supply a token with service:write.", denied.words);
             found.add(
@@ -141,7 +153,9 @@ impl Machine {
             );
             found.add(status, Reason::RegistrationStale, detail);
         }
-        for outage in feed.outage.iter().chain(&self.agent.servers_lost) {
+        for outage in
+            feed.outage.iter().filter(|_| silent_since.is_none()).chain(&self.agent.servers_lost)
+        {
             let detail = format!(
                 "{}. Envoy keeps its last configuration; check Consul and the way to it.",
                 outage.words
@@ -152,7 +166,8 @@ impl Machine {
                 detail,
             );
         }
-        if let Some(since) = feed.silent_since.filter(|since| self.cx.now - *since >= PATIENCE) {
+        if let Some(since) = silent_since {
+            let since = feed.outage.as_ref().map_or(since, |outage| outage.since);
             let detail = "Consul does not answer the stream; check that the proxy is registered with this agent.";
             found.add(self.after(since, settings.outage_grace), Reason::NoConfig, detail);
         }
@@ -201,7 +216,9 @@ impl Machine {
                 // An ordinary restart takes a moment, and is no news.
                 Beside::Newcomer(envoy) => (self.cx.now - envoy.started >= PATIENCE)
                     .then(|| "the new Envoy is slow to start".into()),
-                _ => generations.obstacle(&self.cx, &super::Wanted { hindrance: None, ..wanted }),
+                // The stream is only resuming with a new token.
+                _ if self.feed.failures == 0 && !generations.is_fed() => None,
+                _ => generations.obstacle(&self.cx, &Wanted { hindrance: None, ..wanted }),
             };
             if let Some(cause) = hindered.or_else(|| generations.restart.cause.clone()) {
                 found.add(

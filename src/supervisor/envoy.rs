@@ -95,17 +95,16 @@ impl Envoy {
         self.empty_counts = if connections == Some(0) { self.empty_counts + 1 } else { 0 };
         self.count_pause = SLOWEST_COUNT.min(self.count_pause * 3 / 2);
         self.next_count =
-            Some(now + if self.empty_counts > 0 { FIRST_COUNT } else { self.count_pause });
+            Some(now + if self.empty_counts == 1 { FIRST_COUNT } else { self.count_pause });
     }
 
     /// Keeps counting its connections, and tells whether none is left. One reading of `/proc`
-    /// can miss a socket while others open and close, so it takes three.
+    /// can miss a socket while others open and close, so it takes two.
     pub fn is_empty(&mut self, cx: &mut Context) -> bool {
-        let empty = self.empty_counts >= 3;
-        if !empty && self.next_count.is_some_and(|at| cx.due(at)) {
+        if self.next_count.is_some_and(|at| cx.due(at)) {
             self.next_count = None;
             self.order(cx, Order::CountConnections);
         }
-        empty
+        self.empty_counts >= 2
     }
 }

@@ -23,8 +23,15 @@ pub enum Stream {
     Open {
         id: StreamId,
         token: Option<Token>,
-        answered: bool,
+        progress: Progress,
     },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Progress {
+    Dialling,
+    Connected,
+    Answered,
 }
 
 /// One Envoy's way to Consul.
@@ -45,13 +52,19 @@ impl Link {
     }
 
     pub fn is_fed(&self) -> bool {
-        matches!(self.stream, Stream::Open { answered: true, .. })
+        matches!(self.stream, Stream::Open { progress: Progress::Answered, .. })
     }
 
     pub fn token(&self) -> Option<&Token> {
         match &self.stream {
             Stream::Open { token, .. } => token.as_ref(),
             _ => None,
+        }
+    }
+
+    pub fn reach(&mut self, stage: Progress) {
+        if let Stream::Open { progress, .. } = &mut self.stream {
+            *progress = stage;
         }
     }
 
@@ -71,7 +84,7 @@ impl Link {
         if let Stream::Waiting(id) = self.stream
             && self.retry.due(cx)
         {
-            self.stream = Stream::Open { id, token: token.cloned(), answered: false };
+            self.stream = Stream::Open { id, token: token.cloned(), progress: Progress::Dialling };
             cx.act(Action::Admit { stream: id, token: token.cloned(), via });
         }
     }
@@ -95,7 +108,7 @@ pub struct Feed {
     pub not_found: Option<String>,
     pub denied: Option<Lasting>,
     pub outage: Option<Lasting>,
-    /// Since when a stream has been open without an answer.
+    /// Since when nothing has come although nothing has failed.
     pub silent_since: Option<Instant>,
     /// Failures in a row to get configuration.
     pub failures: u32,
@@ -106,11 +119,12 @@ pub struct Feed {
 
 impl Feed {
     pub fn observe(&mut self, cx: &mut Context, link: Option<&Link>) {
-        let (fed, open) = match link.map(|link| &link.stream) {
-            Some(Stream::Open { answered, .. }) => (*answered, true),
-            _ => (false, false),
-        };
-        self.silent_since = (open && !fed).then(|| self.silent_since.unwrap_or(cx.now));
+        let fed = link.is_some_and(Link::is_fed);
+        let silent = link.is_some_and(|link| match link.stream {
+            Stream::Open { progress, .. } => progress == Progress::Connected,
+            Stream::Waiting(_) | Stream::Closed => link.retry.failures == 0,
+        });
+        self.silent_since = silent.then(|| self.silent_since.unwrap_or(cx.now));
         self.fed_since = fed.then(|| self.fed_since.unwrap_or(cx.now));
         if let Some(since) = self.fed_since {
             self.clear();

@@ -15,6 +15,9 @@ use crate::token::Token;
 const NEWCOMER_DEADLINE: Duration = Duration::from_secs(12);
 /// A parent sends a lost reply again after a second, and the next child must not get it.
 const AFTER_FAILED_NEWCOMER: Duration = Duration::from_millis(1500);
+/// The kill of a newcomer that refuses its configuration can lose the race with its handover, so
+/// it is not risked again soon unless something changes.
+const AFTER_REFUSAL: Duration = Duration::from_secs(3600);
 const CRASH_WINDOW: Duration = Duration::from_secs(60);
 const MAX_CRASHES: usize = 5;
 const LISTENER_POLL: Duration = Duration::from_millis(250);
@@ -46,8 +49,8 @@ pub struct Generations {
     pub beside: Beside,
     /// The last bootstrap that an Envoy served on.
     good: Option<Arc<Bootstrap>>,
-    /// A reason for a restart that the bootstrap and the token do not show.
-    owed: Option<&'static str>,
+    /// A reason to replace every Envoy up to this one, which bootstrap and token do not show.
+    owed: Option<(EnvoyId, &'static str)>,
     pub restart: Retry,
     /// Why the last serving Envoy ended, until another serves.
     pub cold_start: Retry,
@@ -98,7 +101,7 @@ impl Generations {
     }
 
     pub fn reload(&mut self) {
-        self.owed = Some("SIGHUP asked for it");
+        self.owed = Some((EnvoyId(self.spawned), "SIGHUP asked for it"));
         self.restart.hurry();
     }
 
@@ -114,7 +117,7 @@ impl Generations {
         {
             Some("the token changed")
         } else {
-            self.owed
+            self.owed.filter(|(last, _)| serving.id <= *last).map(|(_, why)| why)
         }
     }
 
@@ -250,7 +253,10 @@ impl Generations {
         let consul = newcomer.link.retry.cause.map(|it| format!(" ({it})")).unwrap_or_default();
         self.restart_failed(cx, &format!("the new Envoy {why}{consul}"));
         self.calm_at = cx.now + AFTER_FAILED_NEWCOMER;
-        self.owed = Some("a failed restart took the admin port");
+        if !newcomer.link.rejections.is_empty() {
+            self.restart.hold_until(cx.now + AFTER_REFUSAL);
+        }
+        self.owed = Some((newcomer.id, "a failed restart took the admin port"));
     }
 
     /// Keeps an eye on the Envoys that exist.
@@ -258,10 +264,8 @@ impl Generations {
         self.all_mut().for_each(|envoy| envoy.take_pulse(cx));
         match &mut self.beside {
             Beside::Newcomer(envoy) => {
-                // By the time it refuses a listener it is taking over, and a kill would do harm.
-                let early = ["Cluster", "ClusterLoadAssignment"];
-                if let Some(error) = early.iter().find_map(|kind| envoy.link.rejections.get(*kind))
-                {
+                // It would take over without what it refused, and within moments.
+                if let Some(error) = envoy.link.rejections.values().next() {
                     let why = format!("refused its configuration: {error}");
                     envoy.dismiss(cx, Order::Kill, &why);
                 } else if cx.due(envoy.started + NEWCOMER_DEADLINE) {
@@ -333,7 +337,6 @@ impl Generations {
         token: Option<&Token>,
     ) -> Envoy {
         self.spawned += 1;
-        self.owed = None;
         let (id, token) = (EnvoyId(self.spawned), token.cloned());
         cx.act(Action::Spawn(Spawn {
             id,

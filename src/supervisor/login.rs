@@ -12,6 +12,9 @@ use crate::xds::Code;
 /// How long Consul's followers may go on refusing a token that was just made.
 const REPLICATION: Duration = Duration::from_secs(30);
 
+/// Between logins, so that tokens which die at once cause no storm.
+const LEAST_GAP: Duration = Duration::from_millis(500);
+
 pub struct Session {
     pub token: Token,
     began: Instant,
@@ -24,6 +27,7 @@ pub struct Login {
     pub session: Option<Session>,
     pub retry: Retry,
     pub busy: bool,
+    wanted: bool,
     /// Every token that the keeper made and has not logged out.
     pub owned: Vec<Token>,
     leaving: Option<Token>,
@@ -31,19 +35,19 @@ pub struct Login {
 }
 
 impl Login {
-    /// A first attempt is under way, and is worth waiting for before a lesser token is used.
+    /// A first attempt is due or under way, and is worth waiting for before a lesser token is used.
     pub fn is_promising(&self) -> bool {
-        self.busy && self.retry.failures == 0
+        self.wanted && self.retry.failures == 0
     }
 
     pub fn logged_in(&mut self, cx: &mut Context, result: Result<Grant, String>) -> Option<Token> {
-        self.busy = false;
+        (self.busy, self.wanted) = (false, false);
         cx.count(Count::Login { succeeded: result.is_ok() });
         let Grant { token, life } =
             result.inspect_err(|cause| self.retry.fail_aloud(cx, "cannot log in", cause)).ok()?;
         cx.info(format!("logged in, and got token {token}"));
         self.retry.reset();
-        self.retry.hold_until(cx.now + cx.settings.retry_backoff);
+        self.retry.hold_until(cx.now + LEAST_GAP);
         let share = 0.62 + cx.rng.f64() / 10.0;
         self.session = Some(Session {
             token: token.clone(),
@@ -56,7 +60,8 @@ impl Login {
     }
 
     pub fn renew(&mut self, cx: &mut Context, tokens: &Tokens) {
-        if !self.busy && self.needs_token(cx, tokens) && self.retry.due(cx) {
+        self.wanted = self.busy || self.needs_token(cx, tokens);
+        if self.wanted && !self.busy && self.retry.due(cx) {
             self.busy = true;
             cx.act(Action::LogIn);
         }

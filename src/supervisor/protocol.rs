@@ -101,6 +101,7 @@ pub enum SupplyFault {
 #[derive(Debug, Clone)]
 pub enum StreamEvent {
     Opened,
+    Connected,
     Answered,
     /// Envoy took, or refused, an update of this kind of resource.
     Verdict {

@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use super::Machine;
 use super::envoy::Envoy;
-use super::feed::Stream;
+use super::feed::{Progress, Stream};
 use super::protocol::Standing;
 use super::registration::Ask;
 use super::settings::{Reregister, Rotation, SourceKind};
@@ -91,7 +91,7 @@ impl Machine {
 
     fn stream_report(&self) -> report::Stream {
         let state = match self.generations.serving.as_ref().map(|envoy| &envoy.link.stream) {
-            Some(Stream::Open { answered: true, .. }) => "answered",
+            Some(Stream::Open { progress: Progress::Answered, .. }) => "answered",
             Some(Stream::Open { .. }) => "unanswered",
             Some(Stream::Waiting(_)) => "retrying",
             Some(Stream::Closed) | None => "closed",

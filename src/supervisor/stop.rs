@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::context::Context;
-use super::generations::Generations;
+use super::generations::{Beside, Generations};
 use super::protocol::{EnvoyId, Order};
 
 pub struct Stop {
@@ -33,8 +33,10 @@ impl Stop {
             envoy.order(cx, Order::DrainInbound);
         }
         let delay_over = cx.due(self.since + cx.settings.shutdown_delay);
+        // A draining Envoy ends by itself, and only then is the serving one's count worth taking.
+        let alone = !matches!(generations.beside, Beside::Draining { .. });
         if self.out_of_time(cx)
-            || delay_over && generations.all_mut().all(|envoy| envoy.is_empty(cx))
+            || delay_over && alone && generations.all_mut().all(|envoy| envoy.is_empty(cx))
         {
             for envoy in generations.all_mut() {
                 let order = if envoy.live { Order::End } else { Order::Kill };

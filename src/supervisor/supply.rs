@@ -18,6 +18,8 @@ pub struct Supply {
     busy: bool,
     /// The command has done its work for the token in `asked_with`.
     done: bool,
+    /// The bootstrap's own token.
+    printed: Option<Token>,
     version: Option<Version>,
 }
 
@@ -28,10 +30,7 @@ impl Supply {
         if changed {
             self.current = Some(supplied.bootstrap);
         }
-        // A command that makes its own token must not be run again for that token.
-        if cx.settings.supplier == Supplier::Command && self.asked_with.is_none() {
-            self.asked_with = supplied.token;
-        }
+        self.printed = supplied.token;
         (self.busy, self.done, self.fault, self.version) = (false, true, None, supplied.version);
         self.retry.reset();
         if cx.settings.supplier == Supplier::Consul {
@@ -70,8 +69,13 @@ impl Supply {
         if cx.settings.supplier == Supplier::File {
             return;
         }
+        // A command that makes its own token must not be run again for that token, without end.
+        let its_own = token.is_some() && token == self.printed.as_ref();
         if self.asked_with.as_ref() != token {
-            (self.asked_with, self.busy, self.done) = (token.cloned(), false, false);
+            self.asked_with = token.cloned();
+            if !its_own {
+                (self.busy, self.done) = (false, false);
+            }
         }
         let wanted = cx.settings.supplier == Supplier::Consul || !self.done;
         if wanted && !self.busy && self.retry.due(cx) {

@@ -42,8 +42,8 @@ pub struct Record {
     pub worked: bool,
     /// It was refused while it was active.
     pub died: bool,
-    /// When it was written, if it has not been tried since.
-    fresh: Option<Instant>,
+    /// It has been written since it was last tried.
+    fresh: bool,
     /// When the attempt began that would make it the working token.
     attempt_began: Instant,
     retry: Retry,
@@ -129,7 +129,7 @@ impl Tokens {
         for token in &tokens {
             let now = cx.now;
             match self.record_mut(token) {
-                Some(record) => record.fresh = Some(now),
+                Some(record) => record.fresh = true,
                 None => self.records.push(Record {
                     token: token.clone(),
                     fate: Fate::Untried,
@@ -137,7 +137,7 @@ impl Tokens {
                     standing: None,
                     worked: false,
                     died: false,
-                    fresh: Some(now),
+                    fresh: true,
                     attempt_began: now,
                     retry: Retry::default(),
                 }),
@@ -166,7 +166,7 @@ impl Tokens {
         };
         let Some(record) = self.record_mut(token) else { return false };
         (record.fate, record.worked, record.died, record.fresh) =
-            (Fate::Accepted, true, false, None);
+            (Fate::Accepted, true, false, false);
         record.retry.reset();
         let took = cx.now - record.attempt_began;
         let source = cx.settings.sources[active.rank.0].clone();
@@ -190,7 +190,7 @@ impl Tokens {
     /// Tells whether another token is still to be tried at once.
     pub fn refused(&mut self, cx: &mut Context, token: &Token, ending: &Ending) -> bool {
         let Some(record) = self.record_mut(token) else { return false };
-        (record.died, record.fresh) = (true, None);
+        (record.died, record.fresh) = (true, false);
         record.fate = Fate::Refused { ending: ending.clone(), at: cx.now };
         record.retry.fail(cx, ending);
         if self.untried().is_some() {
@@ -258,12 +258,11 @@ impl Tokens {
         let next = match self.active().and_then(|token| self.record(token)).map(|it| &it.fate) {
             Some(Fate::Accepted) => None,
             Some(Fate::Refused { .. }) | None => self.untried(),
-            Some(_) => self.contenders().find(|(_, it)| it.fresh.is_some()).map(|(it, _)| it),
+            Some(_) => self.contenders().find(|(_, it)| it.fresh).map(|(it, _)| it),
         };
         let Some(next) = next else { return false };
         if let Some(record) = self.record_mut(&next.token) {
-            (record.fate, record.attempt_began) =
-                (Fate::Untried, record.fresh.take().unwrap_or(now));
+            (record.fate, record.fresh, record.attempt_began) = (Fate::Untried, false, now);
         }
         self.active = Some(next);
         true
@@ -274,9 +273,9 @@ impl Tokens {
         if self.proving.is_some() {
             return None;
         }
-        let (due, _) = self.contenders().find(|(_, it)| it.fresh.is_some() || it.retry.due(cx))?;
+        let (due, _) = self.contenders().find(|(_, it)| it.fresh || it.retry.due(cx))?;
         let record = self.record_mut(&due.token)?;
-        record.attempt_began = record.fresh.take().unwrap_or(cx.now);
+        (record.fresh, record.attempt_began) = (false, cx.now);
         self.proving = Some(due.token);
         self.proving.clone()
     }
@@ -301,6 +300,6 @@ impl Tokens {
 
     fn untried(&self) -> Option<Candidate> {
         let mut choices = self.choices();
-        choices.find(|(_, it)| it.fresh.is_some() || it.refusal().is_none()).map(|(it, _)| it)
+        choices.find(|(_, it)| it.fresh || it.refusal().is_none()).map(|(it, _)| it)
     }
 }

@@ -65,11 +65,13 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, NoToken> {
 }
 
 fn is_comment(text: &str) -> bool {
-    text.starts_with(['#', ';']) || text.starts_with("// ")
+    text.starts_with(['#', ';']) || text.starts_with("// ") || text.starts_with("```")
 }
 
 fn from_json(text: &str) -> Result<Vec<Token>, NoToken> {
-    let json: Value = serde_json::from_str(text).map_err(|error| match error.is_eof() {
+    let without_last_commas = || text.replace(",\n}", "\n}").replace(",}", "}");
+    let json = serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_last_commas()));
+    let json: Value = json.map_err(|error| match error.is_eof() {
         true => NoToken::CutOff,
         false => NoToken::BadJson(error.line()),
     })?;
@@ -97,9 +99,14 @@ fn from_json(text: &str) -> Result<Vec<Token>, NoToken> {
 fn from_lines(lines: &[&str]) -> Result<Token, NoToken> {
     let pairs: Vec<(&str, &str)> = lines.iter().copied().filter_map(assignment).collect();
     for name in NAMES {
-        if let Some((_, value)) = pairs.iter().rfind(|(key, _)| key.eq_ignore_ascii_case(name)) {
-            return checked(unquote(value)?);
+        let mut values =
+            pairs.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
+        let Some(last) = values.next_back() else { continue };
+        // In a configuration file another `token` may be Vault's, and must not go to Consul.
+        if name == "token" && values.any(|other| other != last) {
+            return Err(NoToken::Ambiguous);
         }
+        return checked(unquote(last)?);
     }
     match lines {
         _ if !pairs.is_empty() => Err(NoToken::Unnamed),
@@ -158,7 +165,7 @@ mod tests {
 
     const SECRET: &str = "6a0d4e1b-93c7-4f52-b8e6-17d9c0a5f324";
     /// `@` stands for the token.
-    const FORMS: [&str; 25] = [
+    const FORMS: [&str; 27] = [
         "@",
         "@\n\n",
         "  \"@\"\n",
@@ -184,6 +191,8 @@ mod tests {
         "{\"acl\":{\"tokens\":{\"default\":\"@\"}}}",
         "// rendered\n{\"CONSUL_HTTP_TOKEN\":\"@\"}",
         "@\0",
+        "```json\n{\"SecretID\":\"@\",}\n```",
+        "{\n\"SecretID\":\"@\",\n}",
     ];
 
     fn secrets(bytes: &[u8]) -> Result<Vec<String>, NoToken> {
@@ -225,6 +234,7 @@ mod tests {
             ("CONSUL_HTTP_TOKEN=\"6a0d", NoToken::CutOff),
             ("{\"SecretID\": 6a0d}", NoToken::BadJson(1)),
             ("one\ntwo\n", NoToken::Ambiguous),
+            ("consul {\ntoken = \"a\"\n}\nvault {\ntoken = \"b\"\n}", NoToken::Ambiguous),
             ("Permission denied\n", NoToken::Malformed),
         ] {
             assert_eq!(secrets(text.as_bytes()), Err(cause), "{text:?}");

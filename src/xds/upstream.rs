@@ -64,9 +64,9 @@ impl Dialer {
         Err(Ending::broken(faults.join("; ")))
     }
 
-    /// Makes the next stream start at another address.
-    pub fn move_on(&self) {
-        self.first.fetch_add(1, Relaxed);
+    /// Makes the next stream start at another address, unless it was the token that failed.
+    pub fn learn(&self, ending: &Ending) {
+        self.first.fetch_add(usize::from(!ending.is_refusal()), Relaxed);
     }
 }
 

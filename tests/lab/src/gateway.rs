@@ -3,13 +3,14 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncWrite, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::task::{JoinHandle, JoinSet};
-pub use tokio_rustls::TlsAcceptor;
+use tokio_rustls::TlsAcceptor;
 
 use crate::xds::Xds;
 
@@ -24,6 +25,7 @@ pub enum Mode {
 /// Dropping it closes the listener and every connection, and leaves a socket's file behind.
 pub struct Gateway {
     accepted: Arc<AtomicUsize>,
+    lifetimes: Arc<Mutex<Vec<Duration>>>,
     task: Option<JoinHandle<()>>,
     runtime: tokio::runtime::Handle,
 }
@@ -38,19 +40,25 @@ enum Listener {
 
 impl Gateway {
     pub fn tcp(xds: &Xds, at: impl Display, mode: Mode) -> Self {
+        Self::tcp_to(xds, at, xds.address, mode)
+    }
+
+    /// Leads to another server than the stand-in.
+    pub fn tcp_to(xds: &Xds, at: impl Display, to: SocketAddr, mode: Mode) -> Self {
         let listener = xds.runtime.block_on(TcpListener::bind(at.to_string())).unwrap();
-        Self::start(xds, Listener::Tcp(listener), mode)
+        Self::start(xds, Listener::Tcp(listener), to, mode)
     }
 
     pub fn unix(xds: &Xds, path: &Path, mode: Mode) -> Self {
         let _ = std::fs::remove_file(path);
         let _inside = xds.runtime.enter();
-        Self::start(xds, Listener::Unix(UnixListener::bind(path).unwrap()), mode)
+        Self::start(xds, Listener::Unix(UnixListener::bind(path).unwrap()), xds.address, mode)
     }
 
-    fn start(xds: &Xds, listener: Listener, mode: Mode) -> Self {
+    fn start(xds: &Xds, listener: Listener, to: SocketAddr, mode: Mode) -> Self {
         let accepted = Arc::<AtomicUsize>::default();
-        let (count, to) = (accepted.clone(), xds.address);
+        let lifetimes = Arc::<Mutex<Vec<Duration>>>::default();
+        let (count, ended) = (accepted.clone(), lifetimes.clone());
         let task = xds.runtime.spawn(async move {
             let mut pipes = JoinSet::new();
             loop {
@@ -59,10 +67,20 @@ impl Gateway {
                     Listener::Unix(listener) => Box::new(listener.accept().await.unwrap().0),
                 };
                 count.fetch_add(1, Relaxed);
-                pipes.spawn(pipe(client, to, mode.clone()));
+                let (pipe, ended, start) =
+                    (pipe(client, to, mode.clone()), ended.clone(), Instant::now());
+                pipes.spawn(async move {
+                    let _ = pipe.await;
+                    ended.lock().unwrap().push(start.elapsed());
+                });
             }
         });
-        Self { accepted, task: Some(task), runtime: xds.runtime.clone() }
+        Self { accepted, lifetimes, task: Some(task), runtime: xds.runtime.clone() }
+    }
+
+    /// How long each connection that has ended was open.
+    pub fn lifetimes(&self) -> Vec<Duration> {
+        self.lifetimes.lock().unwrap().clone()
     }
 
     pub fn accepted(&self) -> usize {

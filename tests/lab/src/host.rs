@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 
-use crate::process::{Process, children, sh};
+use crate::process::{Process, children, outcome, sh};
 use crate::{SOON, await_some};
 
 /// Moves this thread, and all that it starts from now on, into new network and mount namespaces.
@@ -24,7 +24,7 @@ pub struct Sandbox {
 impl Sandbox {
     pub fn new(log: &Path) -> Self {
         // The first process must reap the orphans, and a waiting shell does.
-        let setup = "mount --make-rshared / && mount -t tmpfs none /run && mount -t tmpfs none /var/lib && \
+        let setup = "mount --make-rshared / && for at in /run /var/lib /dev/shm; do mount -t tmpfs none $at; done && \
                      touch /run/ready && sleep 3600 & wait";
         let mut command = Command::new("unshare");
         command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-c", setup]);
@@ -48,6 +48,22 @@ impl Sandbox {
 impl Drop for Sandbox {
     fn drop(&mut self) {
         self.holder.kill();
+    }
+}
+
+/// A name for the cgroups that daemons make, which are removed with it.
+pub struct CgroupParent(pub String);
+
+impl Drop for CgroupParent {
+    fn drop(&mut self) {
+        let remove = format!("find /sys/fs/cgroup -depth -type d -path '*/{}*' -delete", self.0);
+        // Processes that are still dying keep their groups busy for a moment.
+        for _ in 0..20 {
+            if outcome(Command::new("sh").args(["-c", &remove])).0 == 0 {
+                return;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
     }
 }
 

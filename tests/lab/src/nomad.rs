@@ -8,7 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::consul::Consul;
-use crate::host::{Sandbox, isolate};
+use crate::host::{CgroupParent, Sandbox, isolate};
 use crate::keeper::Routes;
 use crate::process::{self, Process, sh};
 use crate::xds::Xds;
@@ -26,13 +26,27 @@ pub struct Cluster {
     pub xds: Xds,
     /// The agent token that the Nomad client was last started with.
     pub token: String,
-    cgroup: String,
+    /// Give it in Nomad's configuration, from where it does not reach the bootstrap.
+    pub hide_token: bool,
+    cgroup: CgroupParent,
     dir: tempfile::TempDir,
 }
 
 impl Cluster {
-    /// `images` is an archive for `docker load`; without one there is no Docker.
-    pub fn start(images: Option<PathBuf>) -> Self {
+    pub fn start() -> Self {
+        Self::start_with(None)
+    }
+
+    /// With a Docker engine of its own, which has the keeper's image and one for an application.
+    pub fn with_docker() -> Self {
+        static BUILT: std::sync::Once = std::sync::Once::new();
+        BUILT.call_once(|| {
+            drop(process::run(&mut Command::new(repository().join("tests/lab/images"))))
+        });
+        Self::start_with(Some(repository().join("target/lab/images.tar")))
+    }
+
+    fn start_with(images: Option<PathBuf>) -> Self {
         let nomad = [tool("consul"), tool("nomad")][1].clone();
         isolate();
         sh(&format!(
@@ -45,12 +59,22 @@ impl Cluster {
         let xds = Xds::start((NODE, 8502).into());
         xds.edit(|mesh| mesh.consul = Some(consul.clone()));
         let sandbox = Sandbox::new(&dir.path().join("sandbox.log"));
-        let (token, cgroup) = (consul.token(), format!("nomad-test-{}", fastrand::u32(..)));
-        let mut cluster =
-            Self { sandbox, client: None, daemons: Vec::new(), consul, xds, token, cgroup, dir };
+        let (token, cgroup) =
+            (consul.token(), CgroupParent(format!("nomad-test-{:08x}", fastrand::u32(..))));
+        let mut cluster = Self {
+            sandbox,
+            client: None,
+            daemons: Vec::new(),
+            consul,
+            xds,
+            token,
+            hide_token: false,
+            cgroup,
+            dir,
+        };
 
         let server = json!({"server": {"enabled": true, "bootstrap_expect": 1}, "consul": {"auto_advertise": false,
-            "server_auto_join": false, "address": cluster.consul.address}});
+            "server_auto_join": false, "address": cluster.consul.address, "token": cluster.consul.token()}});
         let mut command = cluster.sandbox.command(nomad);
         command.args(["agent", "-config"]).arg(cluster.config("server", 4646, server));
         cluster.daemons.push(Process::start(&mut command, &cluster.path("server.log")));
@@ -90,12 +114,14 @@ impl Cluster {
             "--iptables=false",
             "--log-level=warn",
             "--cgroup-parent",
-            &self.cgroup,
+            &self.cgroup.0,
         ]);
         command.arg("--config-file").arg(self.path("daemon.json"));
         self.daemons.push(Process::start(&mut command, &self.path("docker.log")));
         within(secs(60), "Docker is up", || process::outcome(self.docker().arg("info")).0 == 0);
         process::run(self.docker().args(["load", "--input"]).arg(images));
+        process::run(self.docker().args(["tag", "envoy-keeper-test:dev", "envoy-keeper:dev"]));
+        process::run(self.docker().args(["tag", "envoy-keeper-test-app:dev", "busybox:1.36"]));
     }
 
     pub fn docker(&self) -> Command {
@@ -109,7 +135,7 @@ impl Cluster {
                 "servers": ["127.0.0.1:4647"],
                 "network_interface": "node",
                 "cni_path": "/usr/lib/cni",
-                "cgroup_parent": self.cgroup,
+                "cgroup_parent": self.cgroup.0,
                 "cpu_total_compute": 8000,
                 "gc_disk_usage_threshold": 100,
                 "options": {"fingerprint.denylist": "env_aws,env_gce,env_azure,env_digitalocean"},
@@ -118,6 +144,7 @@ impl Cluster {
             "consul": {
                 "address": self.consul.address,
                 "grpc_address": self.xds.address,
+                "token": if self.hide_token { &self.token } else { "" },
                 "auto_advertise": false,
                 "client_auto_join": false,
             },
@@ -139,7 +166,7 @@ impl Cluster {
             .arg("-config")
             .arg(self.path("plugins.hcl"))
             .env("PATH", path)
-            .env("CONSUL_HTTP_TOKEN", &self.token);
+            .env("CONSUL_HTTP_TOKEN", if self.hide_token { "" } else { &self.token });
         self.client = Some(Process::start(&mut command, &self.path("client.log")));
         within(secs(60), "the client is up", || {
             traffic::get("http://127.0.0.1:5646/v1/agent/health").is_some()
@@ -167,6 +194,20 @@ impl Cluster {
         let mut command = Command::new(tool("nomad"));
         command.env_clear().env("NOMAD_ADDR", API);
         command
+    }
+
+    /// Makes an auth method that turns Nomad's identities for `audience` into service identities.
+    pub fn trust_identities(&self, method: &str, audience: &str, selector: &str, service: &str) {
+        let claims = ["nomad_job_id", "nomad_task", "nomad_service"]
+            .map(|claim| (claim.to_owned(), json!(claim)));
+        let config = json!({
+            "JWKSURL": format!("{API}/.well-known/jwks.json"),
+            "JWTSupportedAlgs": ["RS256"],
+            "BoundAudiences": [audience],
+            "ClaimMappings": Value::from_iter(claims),
+        });
+        self.consul.auth_method(method, "", config);
+        self.consul.bind(method, selector, service);
     }
 
     /// Submits a job named `web`.
@@ -263,7 +304,7 @@ impl Drop for Cluster {
         if std::thread::panicking() && self.get("/v1/job/web/allocations")[0].is_object() {
             let log = self.sidecar_log();
             let lines: Vec<&str> = log.lines().filter(|line| !line.contains("][info][")).collect();
-            eprintln!("--- sidecar\n{}", lines.join("\n"));
+            eprintln!("--- sidecar\n{}", lines[..lines.len().min(30)].join("\n"));
             for (name, task) in self.allocation()["TaskStates"].as_object().into_iter().flatten() {
                 let events = task["Events"].as_array().into_iter().flatten();
                 events.for_each(|event| eprintln!("{name}: {}", event["DisplayMessage"]));

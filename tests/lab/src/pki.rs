@@ -87,7 +87,7 @@ pub struct Issuer(KeyPair);
 
 impl Default for Issuer {
     fn default() -> Self {
-        Self(KeyPair::generate().unwrap())
+        Self(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
     }
 }
 

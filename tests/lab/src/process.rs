@@ -76,7 +76,7 @@ impl Drop for Process {
             eprintln!(
                 "--- {}\n{}",
                 self.log.display(),
-                lines[lines.len().saturating_sub(40)..].join("\n")
+                lines[lines.len().saturating_sub(15)..].join("\n")
             );
         }
         // Two different signals, so that a keeper clears up and leaves at once.

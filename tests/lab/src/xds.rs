@@ -40,8 +40,7 @@ pub struct Mesh {
     pub fault: Option<Status>,
     /// Streams from this number on get no resources of this kind.
     pub withhold: Option<(usize, &'static str)>,
-    /// Stop reading requests.
-    pub deaf: bool,
+
     pub bad_listener: bool,
     /// Bytes to add to the routes.
     pub ballast: usize,
@@ -227,7 +226,7 @@ impl Stream {
             }
             tokio::select! {
                 _ = snapshots.changed() => {}
-                request = requests.message(), if !mesh.deaf => match request {
+                request = requests.message() => match request {
                     Ok(Some(request)) => self.take(request)?,
                     _ => return Ok(()),
                 },

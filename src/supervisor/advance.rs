@@ -1,0 +1,183 @@
+//! The second half of a step: ask for whatever is missing and due.
+
+use std::sync::Arc;
+
+use super::Machine;
+use super::context::Context;
+use super::generations::{Beside, Wanted};
+use super::protocol::{Action, Farewell, Order, Written};
+use super::registration::{Registration, Situation};
+use super::settings::{Reregister, SourceKind, Supplier};
+use super::supply::Supply;
+use crate::bootstrap::Bootstrap;
+use crate::token::Token;
+
+impl Machine {
+    pub(super) fn advance(&mut self) {
+        self.note_answer();
+        let stopping = self.stop.is_some();
+        if self.rank(SourceKind::Login).is_some() && (!stopping || self.login.session.is_some()) {
+            self.login.renew(&mut self.cx, &self.tokens);
+        }
+        self.choose_token();
+        self.tokens.forget(&mut self.cx);
+        // Envoy's first bootstrap, and a stream after a refusal, wait for a login that is under way.
+        let token_is_coming = self.login.is_promising() && self.tokens.usable().is_none();
+        if !stopping && !token_is_coming {
+            self.start_envoy();
+        }
+        self.generations.supervise(&mut self.cx);
+        self.tend_streams(token_is_coming);
+        if !stopping {
+            self.tend_consul();
+        }
+        let (tokens, holders) = (&self.tokens, &self.registration.holders);
+        self.login.retire(&mut self.cx, |token| tokens.in_use(token) || holders.contains(token));
+        if let Some(stop) = &mut self.stop
+            && stop.advance(&mut self.cx, &mut self.generations)
+            // Leaving during a login would leave its token behind.
+            && (!self.login.busy || stop.out_of_time(&mut self.cx))
+        {
+            let status = stop.status;
+            self.cx.act(Action::Exit(status, self.farewell()));
+        }
+    }
+
+    /// Learns from the serving Envoy's stream, whether it was just answered or just inherited.
+    fn note_answer(&mut self) {
+        let link = self.generations.serving.as_ref().map(|envoy| &envoy.link);
+        self.feed.observe(&mut self.cx, link);
+        let Some(token) = link.filter(|link| link.is_fed()).and_then(|link| link.token()) else {
+            return;
+        };
+        let first = self.tokens.working.is_none();
+        if self.tokens.answered(&mut self.cx, token) {
+            self.registration.want_nomad();
+            self.supply.retry.hurry();
+            self.generations.restart.hurry();
+            self.agent.retry.hurry();
+        } else if first
+            && self.cx.settings.reregister == Reregister::Always
+            && !self.login.owned.contains(token)
+        {
+            // `always` says that the service was registered with the rotating token.
+            self.registration.checks_token = Some(token.clone());
+        }
+    }
+
+    fn choose_token(&mut self) {
+        if !self.login.is_promising() && self.tokens.switch_blind(self.cx.now) {
+            self.generations.all_mut().for_each(|envoy| envoy.link.retry.hurry());
+            self.supply.retry.hurry();
+        }
+        if let Some(serving) = self.generations.serving.as_ref().filter(|it| it.link.is_fed())
+            && self.tokens.settled()
+            && let Some(token) = self.tokens.next_proof(&mut self.cx)
+        {
+            let via = routes(&serving.bootstrap, &self.supply);
+            self.cx.act(Action::Prove { token, via });
+        }
+    }
+
+    /// The working token. Before there is one, the one that is being tried.
+    pub(super) fn settled_token(&self) -> Option<Token> {
+        self.tokens.working.as_ref().or(self.tokens.active.as_ref()).map(|it| it.token.clone())
+    }
+
+    fn start_envoy(&mut self) {
+        let token = self.settled_token();
+        // A blocking query can follow every change of token; a command is worth running once.
+        let for_supply = match self.cx.settings.supplier {
+            Supplier::Consul => self.tokens.active(),
+            _ if self.supply.current.is_some() && self.tokens.working.is_none() => {
+                self.supply.asked_with.as_ref()
+            }
+            _ => token.as_ref(),
+        };
+        let for_supply = for_supply.cloned();
+        self.supply.advance(&mut self.cx, for_supply.as_ref());
+        if let Some(wanted) = wanted(&self.cx, &self.supply, token.as_ref()) {
+            self.generations.start(&mut self.cx, &wanted);
+        }
+    }
+
+    fn tend_streams(&mut self, token_is_coming: bool) {
+        let active = self.tokens.active();
+        let fed = self.generations.is_fed();
+        let (newcomer, draining) = match &self.generations.beside {
+            Beside::Newcomer(envoy) => (Some(envoy.id), None),
+            Beside::Draining { envoy, .. } => (None, Some(envoy.id)),
+            _ => (None, None),
+        };
+        for envoy in self.generations.all_mut() {
+            envoy.link.follow(&mut self.cx, active);
+            // Through an outage, only the serving Envoy keeps knocking.
+            if token_is_coming || draining == Some(envoy.id) && !fed {
+                continue;
+            }
+            // A newcomer must show that its own bootstrap's address works.
+            let via = match newcomer == Some(envoy.id) {
+                true => vec![envoy.bootstrap.clone()],
+                false => routes(&envoy.bootstrap, &self.supply),
+            };
+            envoy.link.admit(&mut self.cx, active, via);
+        }
+        self.feed.observe(&mut self.cx, self.generations.serving.as_ref().map(|envoy| &envoy.link));
+    }
+
+    fn tend_consul(&mut self) {
+        let cx = &mut self.cx;
+        let unknown = self.tokens.records().iter().filter(|record| record.standing.is_none());
+        let about = unknown
+            .map(|record| record.token.clone())
+            .chain(self.registration.checks_token.clone());
+        self.agent.advance(cx, about);
+
+        let Some(serving) = &self.generations.serving else { return };
+        if serving.live && cx.every(&mut self.next_leaf_reading, cx.settings.recheck_interval * 6) {
+            serving.order(cx, Order::ReadLeaf);
+        }
+        let fed = serving.link.is_fed();
+        let evidence = if self.feed.keeps_aborting() {
+            Some("Consul ends every stream with code 10")
+        } else {
+            // An outage, too, keeps a certificate from being renewed.
+            let reachable =
+                fed && self.agent.servers_lost.is_none() || self.registration.stale.is_some();
+            (self.leaf_expiring && reachable).then_some("the certificate is about to expire")
+        };
+        let (proxy, calm) = (&serving.bootstrap.proxy, fed && self.tokens.settled());
+        self.registration
+            .advance(cx, &Situation { proxy, token: self.tokens.usable(), calm, evidence });
+    }
+
+    fn farewell(&self) -> Farewell {
+        let Registration { holders, parent_id, .. } = &self.registration;
+        let (holds, log_out) =
+            self.login.owned.iter().cloned().partition(|it| holders.contains(it));
+        let written =
+            self.supply.current.as_ref().zip(self.tokens.active()).filter(|_| !holders.is_empty());
+        let registration = written.map(|(bootstrap, token)| Written {
+            proxy: bootstrap.proxy.clone(),
+            parent_id: parent_id.clone(),
+            token: token.clone(),
+            holds,
+        });
+        Farewell { log_out, registration }
+    }
+}
+
+pub(super) fn wanted<'a>(
+    cx: &Context,
+    supply: &'a Supply,
+    token: Option<&'a Token>,
+) -> Option<Wanted<'a>> {
+    let hindrance =
+        supply.is_behind(cx).then_some("--bootstrap-command has not printed a bootstrap yet");
+    Some(Wanted { bootstrap: supply.current.as_ref()?, token, hindrance })
+}
+
+/// An Envoy's own way to Consul, and the newest bootstrap's in case Consul has moved.
+fn routes(own: &Arc<Bootstrap>, supply: &Supply) -> Vec<Arc<Bootstrap>> {
+    std::iter::once(own).chain(&supply.current).cloned().collect()
+}

@@ -1,0 +1,12 @@
+//! The keeper with real Envoy and the xDS stand-in. It needs no root.
+
+mod commands;
+mod crashes;
+mod outages;
+mod relay;
+mod restarts;
+mod rotation;
+mod secrets;
+mod sources;
+mod stopping;
+mod tls;

@@ -1,0 +1,218 @@
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::time::Duration;
+
+use lab::process::{argument, is_running, signal};
+use lab::traffic::Connection;
+use lab::*;
+
+/// Keeps every Envoy that starts from now on from getting resources of this kind.
+fn withhold(lab: &Lab, kind: &'static str) {
+    let from = lab.xds.streams().len();
+    lab.xds.edit(|mesh| mesh.withhold = Some((from, kind)));
+}
+
+#[track_caller]
+fn assert_a_later_restart_succeeds(lab: &Lab, keeper: &Keeper, old: u32) {
+    lab.xds.edit(|mesh| mesh.withhold = None);
+    keeper.await_successor(old);
+    keeper.await_health(200, "ok");
+    assert_eq!(lab.admin("/ready").unwrap().trim(), "LIVE");
+    assert_eq!(keeper.metric("crashes_total"), Some(0.0));
+    lab.assert_updates_arrive();
+}
+
+#[test]
+fn a_replaced_envoy_keeps_its_connections_while_later_restarts_merge() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        let (load, first) = (lab.load(), keeper.envoy());
+        let mut long = Connection::established(lab.layout.tcp);
+        lab.supply("one");
+        let second = keeper.await_successor(first);
+        for token in ["two", "three", "four"] {
+            lab.supply(token);
+            keeper.await_token(token);
+        }
+        assert!(keeper.await_health(200, "restart_pending").contains("still draining"));
+        throughout(secs(3), "the connection lives", || {
+            long.request().is_ok() && keeper.envoy() == second
+        });
+        assert_eq!(keeper.generations()[1]["connections"], 1, "busy clients have moved over");
+
+        drop(long);
+        within(secs(5), "the old Envoy is gone", || !is_running(first));
+        let third = keeper.await_successor(second);
+        keeper.await_one_generation();
+        throughout(secs(1), "one restart did for all", || {
+            keeper.envoy() == third && keeper.has_health(200, "ok")
+        });
+        assert!(lab.admin("/config_dump").unwrap().contains("\"four\""));
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
+fn the_drain_timeout_ends_a_replaced_envoy() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().args("--drain-timeout 4s").start();
+        let old = keeper.envoy();
+        let mut long = Connection::established(lab.layout.tcp);
+        keeper.signal(Signal::SIGHUP);
+        keeper.await_successor(old);
+        throughout(secs(1), "the connection lives", || long.request().is_ok());
+        soon("the old Envoy is gone", || !is_running(old));
+        assert!(long.request().is_err());
+    });
+}
+
+#[test]
+fn a_bad_bootstrap_costs_no_request() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["no_such_field"] = 1.into());
+        keeper.await_condition("restart_pending", "no_such_field");
+        // This one passes Envoy's check, and fails only when it is started.
+        let taken = json!([{"address": socket_address(lab.layout.app), "filter_chains": [{}]}]);
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = taken);
+        keeper.await_condition("restart_pending", "the new Envoy exited with status 1");
+        assert!(keeper.is_ready() && keeper.envoy() == old);
+        lab.write_bootstrap(FIRST, |_| {});
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
+fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        // Left alone, Envoy would stop waiting for these, and take over with no endpoints.
+        withhold(&lab, "ClusterLoadAssignment");
+        keeper.signal(Signal::SIGHUP);
+        let starved = keeper.await_newcomer(old);
+        keeper.await_condition("restart_pending", "was not ready");
+        assert!(!is_running(starved));
+
+        let hung = keeper.await_newcomer(old);
+        signal(hung, Signal::SIGSTOP);
+        soon("the hung Envoy is ended", || !is_running(hung));
+        assert!(keeper.has_health(200, "restart_pending") && keeper.is_ready());
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
+fn a_newcomer_killed_at_any_moment_before_the_handover_costs_no_request() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().args("--retry-max-backoff 100ms").start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        // It gets as far as holding the listeners' sockets, one message short of the handover.
+        withhold(&lab, "RouteConfiguration");
+        keeper.signal(Signal::SIGHUP);
+        for millis in [0, 10, 20, 35, 50, 65, 80, 100, 125, 150, 200, 300, 500, 1000] {
+            let newcomer = keeper.await_newcomer(old);
+            std::thread::sleep(Duration::from_millis(millis));
+            signal(newcomer, Signal::SIGKILL);
+            soon("it is gone", || !is_running(newcomer));
+            keeper.await_health(200, "restart_pending");
+        }
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
+fn a_parent_that_owes_a_dead_child_a_reply_does_not_abort() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().args("--retry-backoff 1m --retry-max-backoff 1m").start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        signal(old, Signal::SIGSTOP);
+        keeper.signal(Signal::SIGHUP);
+        let newcomer = keeper.await_newcomer(old);
+        soon("the child awaits its parent", || {
+            process::proc_file(newcomer, "wchan").contains("wait_for_more_packets")
+        });
+        signal(newcomer, Signal::SIGKILL);
+        keeper.await_condition("restart_pending", "was killed");
+        signal(old, Signal::SIGCONT);
+        throughout(secs(13), "the parent lives", || is_running(old));
+        keeper.signal(Signal::SIGHUP);
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
+fn a_changed_bootstrap_restarts_envoy_in_place_too() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().args("--rotation in-place").start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
+        keeper.await_successor(old);
+        assert!(lab.admin("/server_info").unwrap().contains("renamed"));
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
+fn sighup_upgrades_envoy_under_load() {
+    let lab = Lab::new();
+    symlink(tool(ENVOYS[0]), lab.path("envoy")).unwrap();
+    let keeper = lab.keeper().option("ENVOY", lab.arg("envoy")).start();
+    let (load, old) = (lab.load(), keeper.envoy());
+    let mut long = Connection::established(lab.layout.tcp);
+    assert!(lab.admin("/server_info").unwrap().contains("/1.36.4/"));
+    fs::remove_file(lab.path("envoy")).unwrap();
+    symlink(tool(ENVOYS[1]), lab.path("envoy")).unwrap();
+    keeper.signal(Signal::SIGHUP);
+    assert_eq!(argument(keeper.await_successor(old), "--restart-epoch").unwrap(), "1");
+    assert!(lab.admin("/server_info").unwrap().contains("/1.40.2/"));
+    long.request().unwrap();
+    load.assert_nothing_lost();
+}
+
+#[test]
+fn sigusr1_makes_envoy_reopen_its_logs() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        keeper.signal(Signal::SIGUSR1);
+        keeper.await_log("caught SIGUSR1");
+    });
+}
+
+#[test]
+fn a_refused_update_shows_and_holds_restarts_back() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        let old = keeper.envoy();
+        lab.xds.edit(|mesh| mesh.bad_listener = true);
+        assert!(keeper.await_health(200, "config_rejected").contains("tcp_listener"));
+        // A new Envoy would have no last good version of that listener.
+        lab.supply("second");
+        keeper.await_condition("restart_pending", "refused");
+        throughout(secs(1), "it is not replaced", || keeper.envoy() == old);
+        Connection::established(lab.layout.tcp);
+        lab.xds.edit(|mesh| mesh.bad_listener = false);
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+    });
+}
+
+#[test]
+fn a_newcomer_that_refuses_a_listener_does_not_take_over_without_it() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        let clash = json!([{"address": socket_address(lab.layout.tcp), "filter_chains": [{}]}]);
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = clash);
+        keeper.await_condition("restart_pending", "refused its configuration");
+        throughout(secs(3), "it is not tried again", || keeper.generations().len() == 1);
+        Connection::established(lab.layout.tcp);
+        lab.write_bootstrap(FIRST, |_| {});
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+        load.assert_nothing_lost();
+    });
+}

@@ -1,0 +1,58 @@
+use std::fs;
+
+use lab::process::{proc_file, sh};
+use lab::xds::Status;
+use lab::*;
+
+const MARK: &str = "marker";
+
+#[test]
+fn no_token_shows_in_logs_arguments_routes_or_files_even_at_trace_level() {
+    for rotation in ["hot-restart", "in-place"] {
+        let lab = Lab::new();
+        lab.write("tmp/empty", "");
+        let launch =
+            || lab.keeper().env("CONSUL_HTTP_TOKEN", "env-marker").env("TMPDIR", lab.arg("tmp"));
+        let keeper = (launch().env("NOMAD_TOKEN_keeper", "jwt-marker").envoy_args("-l trace"))
+            .args(format!("--log-level trace --rotation {rotation} --recheck-interval 100ms --retry-max-backoff 200ms"))
+            .start();
+        lab.write("token", "refused-marker");
+        keeper.await_health(200, "candidate_rejected");
+        lab.write("token", "{\"SecretID\": cut-marker");
+        keeper.await_log("not valid JSON");
+        lab.supply("second-marker");
+        keeper.await_token("second-marker");
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["unknown_field"] = true.into());
+        keeper.await_condition("restart_pending", "unknown_field");
+        lab.xds.edit(|mesh| mesh.fault = Some(Status::internal("cannot resolve second-marker")));
+        keeper.await_condition("consul_unreachable", "cannot resolve [redacted]");
+
+        let mut shown = vec![keeper.log(), launch().doctor().1, proc_file(keeper.pid(), "cmdline")];
+        shown.extend(
+            ["/health", "/ready", "/live", "/status", "/metrics"].map(|route| keeper.get(route).1),
+        );
+        shown.extend(["cmdline", "environ"].map(|name| proc_file(keeper.envoy(), name)));
+        shown.extend((rotation == "in-place").then(|| lab.admin("/config_dump").unwrap()));
+        for text in shown {
+            assert!(!text.is_empty());
+            assert_eq!(text.lines().find(|line| line.contains(MARK)), None);
+        }
+        assert!(keeper.log().contains("][trace]["), "Envoy's own output passes through");
+        assert_eq!(
+            sh(&format!("cd {}; grep -rl {MARK} . | sort", lab.arg(""))),
+            "./bootstrap.json\n./token"
+        );
+        assert_eq!(fs::read_dir(lab.path("tmp")).unwrap().count(), 1);
+    }
+}
+
+#[test]
+fn a_first_bootstrap_that_envoy_refuses_does_not_spill_its_token() {
+    let lab = Lab::new();
+    lab.write_bootstrap(FIRST, |bootstrap| {
+        bootstrap["stats_flush_interval"] = json!({"not": "a duration"})
+    });
+    let mut keeper = lab.keeper().args("--retry-backoff 10ms").spawn();
+    assert_eq!(keeper.process.exit_code(SOON), Some(1));
+    assert!(keeper.log().contains("stats_flush_interval") && !keeper.log().contains(MARK));
+}

@@ -1,0 +1,84 @@
+use lab::gateway::Gateway;
+use lab::pki::Ca;
+use lab::*;
+
+const BRISK: &str = "--retry-backoff 50ms --retry-max-backoff 200ms";
+
+fn write_tls_bootstrap(lab: &Lab, address: Value, pem: String) {
+    lab.write_bootstrap(FIRST, |bootstrap| {
+        *agent_address(bootstrap) = address;
+        bootstrap["static_resources"]["clusters"][0]["transport_socket"] = json!({"name": "tls", "typed_config": {
+            "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
+            "common_tls_context": {"validation_context": {"trusted_ca": {"inline_string": pem}}},
+        }});
+    });
+}
+
+#[test]
+fn the_inline_ca_checks_the_chain_and_a_name_only_when_asked() {
+    let lab = Lab::new();
+    let ca = Ca::named("ours");
+    let _tcp = Gateway::tcp(&lab.xds, lab.at(8600), ca.server("agent.dc1.consul", None));
+    let _unix =
+        Gateway::unix(&lab.xds, &lab.path("grpc.sock"), ca.server("agent.dc1.consul", None));
+    for address in [socket_address(lab.at(8600)), json!({"pipe": {"path": lab.path("grpc.sock")}})]
+    {
+        write_tls_bootstrap(&lab, address, Ca::named("retired").pem() + &ca.pem());
+        drop(lab.keeper().start());
+        drop(lab.keeper().args("--tls-server-name agent.dc1.consul").start());
+        let keeper = lab.keeper().args("--tls-server-name server.dc1.consul").spawn();
+        keeper.await_condition("consul_unreachable", "not valid for name");
+    }
+}
+
+#[test]
+fn a_server_that_the_ca_did_not_sign_never_gets_the_token() {
+    let lab = Lab::new();
+    let impostor =
+        Gateway::tcp(&lab.xds, lab.at(8600), Ca::named("theirs").server("localhost", None));
+    write_tls_bootstrap(&lab, socket_address(lab.at(8600)), Ca::named("ours").pem());
+    let keeper = lab.keeper().args(BRISK).spawn();
+    keeper.await_condition("consul_unreachable", "TLS failed: invalid peer certificate");
+    soon("it has tried several times", || impostor.accepted() > 3);
+    assert!(lab.xds.streams().is_empty());
+}
+
+#[test]
+fn the_flags_check_the_name_show_a_client_certificate_and_pick_up_renewed_files() {
+    for unix in [false, true] {
+        let lab = Lab::new();
+        let serve = |mode| match unix {
+            true => Gateway::unix(&lab.xds, &lab.path("grpc.sock"), mode),
+            false => Gateway::tcp(&lab.xds, lab.at(8600), mode),
+        };
+        let (address, name) = match unix {
+            true => (format!("unix://{}", lab.arg("grpc.sock")), "localhost".to_owned()),
+            false => (format!("https://{}", lab.at(8600)), lab.ip.to_string()),
+        };
+        let write_client = |ca: &Ca| {
+            let pair = ca.issue("client");
+            lab.write("client.pem", pair.certificate);
+            lab.write("client.key", pair.key);
+        };
+        let (old, new) = (Ca::named("old"), Ca::named("new"));
+        let server = serve(old.server("another.name", Some(&old)));
+        let flags = format!(
+            "--grpc-addr {address} --ca-file ca.pem --client-cert client.pem --client-key client.key"
+        );
+        let keeper = lab.keeper().args(BRISK).args(flags).spawn();
+        keeper.await_condition("consul_unreachable", "ca.pem does not exist");
+        lab.write("ca.pem", old.pem());
+        write_client(&old);
+        keeper.await_condition("consul_unreachable", "not valid for name");
+        drop(server);
+        let server = serve(old.server(&name, Some(&old)));
+        keeper.await_health(200, "ok");
+
+        drop(server);
+        let _server = serve(new.server(&name, Some(&new)));
+        lab.write("ca.pem", format!("\u{feff}{}", new.pem().replace('\n', "\r\n")));
+        keeper.await_condition("consul_unreachable", "client certificate");
+        write_client(&new);
+        keeper.await_health(200, "ok");
+    }
+}
