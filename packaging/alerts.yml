@@ -1,0 +1,46 @@
+# Prometheus alert rules. docs/runbook.md has an entry for each reason.
+groups:
+  - name: envoy-keeper
+    rules:
+      - alert: EnvoyKeeperTokenDead
+        expr: envoy_keeper_health{reason="acl_not_found"} > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Consul no longer knows the token of {{ $labels.instance }}, so its proxy gets no updates."
+
+      - alert: EnvoyKeeperCritical
+        expr: envoy_keeper_health{reason!~"acl_not_found|stopping"} == 2
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "The proxy of {{ $labels.instance }} is critical: {{ $labels.reason }}."
+
+      # Longer than the default --drain-timeout, for which a restart may have to wait.
+      - alert: EnvoyKeeperWarning
+        expr: envoy_keeper_health{reason!="ok"} == 1
+        for: 20m
+        labels: { severity: warning }
+        annotations:
+          summary: "The proxy of {{ $labels.instance }} has a lasting warning: {{ $labels.reason }}."
+
+      # A login's tokens are meant to be short-lived, and have the next rule.
+      - alert: EnvoyKeeperTokenExpiring
+        expr: envoy_keeper_token_expiry_seconds{fate="active", source!="login"} < 600
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "The token of {{ $labels.instance }} expires within ten minutes, and has no successor."
+
+      - alert: EnvoyKeeperLoginFailing
+        expr: increase(envoy_keeper_logins_total{outcome="failed"}[2m]) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot log in; `envoy-keeper status` shows why."
+
+      - alert: EnvoyKeeperEnvoyCrashing
+        expr: increase(envoy_keeper_crashes_total[15m]) > 1
+        labels: { severity: warning }
+        annotations:
+          summary: "The Envoy of {{ $labels.instance }} keeps crashing or freezing."

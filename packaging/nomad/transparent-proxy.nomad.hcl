@@ -1,0 +1,129 @@
+# A service behind a transparent proxy, which is never reported healthy on a node without one.
+
+variable "keeper_image" {
+  description = "The image that `make image` builds, where your nodes can pull it"
+  default     = "envoy-keeper:dev"
+}
+
+variable "app_image" {
+  description = "An image with BusyBox, whose web server stands in for your application"
+  default     = "busybox:1.36"
+}
+
+job "web" {
+  group "web" {
+    # An older client would ignore the transparent_proxy block without a word.
+    constraint {
+      attribute = "${attr.nomad.version}"
+      operator  = "semver"
+      value     = ">= 1.8.0"
+    }
+
+    constraint {
+      attribute = "${attr.plugins.cni.version.consul-cni}"
+      operator  = "semver"
+      value     = ">= 1.4.2"
+    }
+
+    network {
+      mode = "bridge"
+
+      # The keeper finds this port by its label, and serves its health there.
+      port "keeper" {
+        to = 20400
+      }
+    }
+
+    service {
+      name = "web"
+      port = "8080"
+
+      check {
+        name     = "keeper"
+        type     = "http"
+        port     = "keeper"
+        path     = "/health"
+        interval = "5s"
+        timeout  = "2s"
+
+        # This fires even when a dead token keeps the check's result from the catalog.
+        check_restart {
+          limit = 3
+          grace = "60s"
+        }
+      }
+
+      connect {
+        sidecar_service {
+          proxy {
+            transparent_proxy {
+              # Otherwise Consul's check of the keeper would be sent to Envoy.
+              # Nomad takes a label here only for a static port.
+              exclude_inbound_ports = ["20400"]
+            }
+          }
+        }
+
+        sidecar_task {
+          config {
+            image = var.keeper_image
+          }
+
+          env {
+            # Nomad's stock arguments would make the keeper rotate in place.
+            ENVOY_KEEPER_ROTATION = "hot-restart"
+
+            # The keeper needs Consul's HTTP API to renew the registration.
+            CONSUL_HTTP_ADDR = "http://${attr.unique.network.ip-address}:8500"
+
+            ENVOY_KEEPER_REQUIRE_LISTENER = "outbound_listener"
+          }
+        }
+      }
+    }
+
+    # Nomad starts the application when the sidecar runs. This holds it until the mesh is up.
+    task "wait-for-mesh" {
+      driver = "docker"
+
+      lifecycle {
+        hook = "prestart"
+      }
+
+      config {
+        image      = var.keeper_image
+        entrypoint = ["envoy-keeper", "wait", "--timeout", "5m"]
+
+        healthchecks {
+          disable = true
+        }
+      }
+
+      resources {
+        cpu    = 20
+        memory = 32
+      }
+    }
+
+    task "app" {
+      driver = "docker"
+
+      config {
+        image   = var.app_image
+        command = "httpd"
+        args    = ["-f", "-p", "127.0.0.1:8080", "-h", "/local"]
+        init    = true
+      }
+
+      template {
+        destination = "local/index.html"
+        data        = "hello\n"
+      }
+
+      resources {
+        cpu    = 50
+        memory = 32
+      }
+    }
+  }
+}

@@ -1,0 +1,12 @@
+//! The keeper with real Envoy and real Consul. It needs no root.
+
+mod agent;
+mod login;
+mod manual;
+mod registration;
+mod standalone;
+
+/// Flags for a keeper that knows Consul's HTTP API and rechecks each second.
+fn http(lab: &lab::Lab) -> String {
+    format!("--http-addr {} --recheck-interval 1s --retry-max-backoff 1s", lab.at(8500))
+}

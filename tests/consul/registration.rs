@@ -1,0 +1,124 @@
+use lab::consul::Consul;
+use lab::traffic::Connection;
+use lab::*;
+
+/// A registered proxy, with one token for its registration and its stream.
+fn setup() -> (Lab, Consul, String) {
+    let lab = Lab::new();
+    let consul = lab.consul();
+    let token = consul.token();
+    lab.register(&consul, &token, json!({}));
+    lab.write_bootstrap("", |_| {});
+    lab.write("token", &token);
+    (lab, consul, token)
+}
+
+fn add_upstream_instance(consul: &Consul, address: &str) {
+    let proxy = json!({"DestinationServiceName": "db"});
+    let service = json!({"ID": address, "Name": "db-proxy", "Kind": "connect-proxy", "Address": address, "Port": 1, "Proxy": proxy});
+    consul.register(&consul.token(), service);
+}
+
+fn rotate(lab: &Lab, consul: &Consul, keeper: &Keeper) -> String {
+    let token = consul.token();
+    lab.write("token", &token);
+    keeper.await_token(&token);
+    token
+}
+
+#[track_caller]
+fn await_holder(consul: &Consul, token: &str) {
+    let holds = |id| consul.registration_token(id).as_deref() == Some(token);
+    soon("service and proxy are on the token", || holds("web") && holds(PROXY_ID));
+}
+
+#[test]
+fn always_keeps_upstreams_arriving_where_never_shows_the_fault() {
+    for mode in ["always", "never"] {
+        let (lab, consul, old) = setup();
+        let keeper =
+            lab.keeper().args(crate::http(&lab)).args(format!("--reregister {mode}")).start();
+        add_upstream_instance(&consul, "127.9.9.1");
+        soon("Consul's own xDS works", || consul.offers_endpoint(&lab, &old, "127.9.9.1"));
+        let before = consul.get(&format!("agent/service/{PROXY_ID}"));
+
+        let new = rotate(&lab, &consul, &keeper);
+        await_holder(&consul, if mode == "always" { &new } else { &old });
+        consul.revoke(&old);
+        add_upstream_instance(&consul, "127.9.9.2");
+        let arrives = || consul.offers_endpoint(&lab, &new, "127.9.9.2");
+        match mode {
+            "always" => soon("the new instance arrives", arrives),
+            _ => throughout(secs(5), "the new instance is missed", || !arrives()),
+        }
+        assert_eq!(consul.get(&format!("agent/service/{PROXY_ID}"))["Proxy"], before["Proxy"]);
+        keeper.await_health(200, "ok");
+    }
+}
+
+#[test]
+fn auto_takes_over_on_evidence_and_not_before() {
+    for die_together in [false, true] {
+        let (lab, consul, old) = setup();
+        lab.xds.edit(|mesh| mesh.abort_on_dead_registration = true);
+        let keeper = lab.keeper().args(crate::http(&lab)).start();
+        let (load, new) = (lab.load(), consul.token());
+        if die_together {
+            consul.revoke(&old);
+            keeper.await_health(503, "acl_not_found");
+            lab.write("token", &new);
+        } else {
+            lab.write("token", &new);
+            keeper.await_token(&new);
+            throughout(secs(2), "a sound registration is left alone", || {
+                consul.registration_token("web") == Some(old.clone())
+            });
+            consul.revoke(&old);
+        }
+        await_holder(&consul, &new);
+        keeper.await_health(200, "ok");
+        add_upstream_instance(&consul, "127.9.9.3");
+        soon("a new instance arrives", || consul.offers_endpoint(&lab, &new, "127.9.9.3"));
+        await_holder(&consul, &rotate(&lab, &consul, &keeper));
+        load.assert_nothing_lost();
+    }
+}
+
+#[test]
+fn checks_left_on_a_dead_token_are_reported() {
+    let (lab, consul, old) = setup();
+    consul.put_as(
+        &old,
+        "agent/check/register",
+        json!({"Name": "alive", "ServiceID": "web", "TTL": "1h"}),
+    );
+    let keeper = lab.keeper().args(crate::http(&lab)).args("--reregister always").start();
+    await_holder(&consul, &rotate(&lab, &consul, &keeper));
+    throughout(secs(2), "their token still lives", || keeper.has_health(200, "ok"));
+    consul.revoke(&old);
+    keeper.await_health(200, "checks_stale");
+    assert!(consul.get("agent/checks")["alive"].is_object());
+}
+
+#[test]
+fn nothing_is_registered_while_stopping_and_an_orphaned_proxy_is_removed() {
+    let (lab, consul, old) = setup();
+    let mut keeper = lab
+        .keeper()
+        .args(crate::http(&lab))
+        .args("--reregister always --shutdown-timeout 1m")
+        .start();
+    keeper.await_log("moved the registration");
+    let long = Connection::established(lab.layout.tcp);
+    keeper.signal(Signal::SIGTERM);
+    keeper.await_health(503, "stopping");
+    rotate(&lab, &consul, &keeper);
+    throughout(secs(2), "it is not moved", || {
+        consul.registration_token(PROXY_ID) == Some(old.clone())
+    });
+
+    consul.put("agent/service/deregister/web", Value::Null);
+    drop(long);
+    assert_eq!(keeper.process.exit_code(SOON), Some(0));
+    assert_eq!(consul.get("agent/services"), json!({}));
+}

@@ -1,0 +1,140 @@
+use std::net::UdpSocket;
+
+use lab::consul::Consul;
+use lab::gateway::{Gateway, Mode};
+use lab::keeper::Launch;
+use lab::*;
+
+fn setup() -> (Lab, Consul, String) {
+    let lab = Lab::new();
+    let consul = lab.consul();
+    let token = consul.token();
+    lab.write("token", &token);
+    (lab, consul, token)
+}
+
+fn launch(lab: &Lab) -> Launch<'_> {
+    (lab.bare_keeper()
+        .env("CONSUL_HTTP_ADDR", lab.at(8500))
+        .env("CONSUL_GRPC_ADDR", lab.xds.address))
+    .args(format!("--token-file token --admin-bind {} --retry-max-backoff 500ms", lab.at(19000)))
+}
+
+#[test]
+fn a_sidecar_is_waited_for_and_its_changes_are_followed() {
+    let (lab, consul, token) = setup();
+    lab.write("token", "long-dead");
+    let keeper = launch(&lab).args("--sidecar-for web").spawn();
+    keeper.await_health(503, "acl_not_found");
+    lab.write("token", &token);
+    keeper.await_condition("starting", "a sidecar for web is not registered");
+    lab.register(&consul, &token, json!({}));
+    keeper.await_health(200, "ok");
+    let (load, first) = (lab.load(), keeper.envoy());
+
+    lab.register(&consul, &token, json!({"envoy_ready_bind_addr": lab.at(9101)}));
+    let second = keeper.await_successor(first);
+    assert_eq!(traffic::get(&format!("http://{}/ready", lab.at(9101))).unwrap().0, 200);
+
+    lab.register(&consul, &token, json!({"envoy_stats_config_json": "{}"}));
+    let detail = keeper.await_health(200, "restart_pending");
+    assert!(detail.contains("envoy_stats_config_json") && detail.contains("--bootstrap-command"));
+    assert_eq!(keeper.envoy(), second);
+    load.assert_nothing_lost();
+}
+
+#[test]
+fn an_unsupported_setting_is_refused_at_the_start() {
+    let (lab, consul, token) = setup();
+    lab.register(&consul, &token, json!({"envoy_bootstrap_json_tpl": "{}"}));
+    let mut keeper = launch(&lab).args(format!("--proxy-id {PROXY_ID}")).spawn();
+    assert_eq!(keeper.process.exit_code(SOON), Some(78));
+    assert!(
+        keeper.log().contains("envoy_bootstrap_json_tpl")
+            && keeper.log().contains("--bootstrap-command")
+    );
+}
+
+#[test]
+fn every_supported_setting_takes_effect() {
+    on_each_envoy(|lab| {
+        let consul = lab.consul();
+        let token = consul.token();
+        lab.write("token", &token);
+        let sinks = [8125, 8126, 8127].map(|port| UdpSocket::bind(lab.at(port)).unwrap());
+        let upstream = "v2.db.default.dc1.internal.1234.consul";
+        let extra_sink = json!({"name": "extra", "typed_config": {
+            "@type": "type.googleapis.com/envoy.config.metrics.v3.StatsdSink", "prefix": "extra", "address": socket_address(lab.at(8127))}});
+        let tracing = json!({"http": {"name": "zipkin", "typed_config": {
+            "@type": "type.googleapis.com/envoy.config.trace.v3.ZipkinConfig",
+            "collector_cluster": "collector", "collector_endpoint": "/spans", "collector_endpoint_version": "HTTP_JSON"}}});
+        let config = json!({
+            "protocol": "http",
+            "envoy_prometheus_bind_addr": lab.at(9102),
+            "envoy_stats_bind_addr": lab.at(9103),
+            "envoy_statsd_url": format!("udp://{}", lab.at(8125)),
+            "envoy_dogstatsd_url": "$DOGSTATSD",
+            "envoy_stats_tags": ["Team=a\"b", "canary"],
+            "envoy_stats_flush_interval": "0.2s",
+            "envoy_extra_static_clusters_json": format!("{}, {}", json!({"name": "collector"}), json!({"name": upstream})),
+            "envoy_extra_static_listeners_json": json!({"name": "extra", "address": socket_address(lab.at(9104)), "filter_chains": [{}]}).to_string(),
+            "envoy_extra_stats_sinks_json": extra_sink.to_string(),
+            "envoy_tracing_json": tracing.to_string(),
+        });
+        lab.register(&consul, &token, config);
+        let launch = || {
+            launch(&lab)
+                .env("CONNECT_PROXY_ID", PROXY_ID)
+                .env("DOGSTATSD", format!("udp://{}", lab.at(8126)))
+        };
+        let (status, lines) = launch().doctor();
+        assert!(status == 0 && lines.contains("ok   http"), "{lines}");
+        let _keeper = launch().start();
+
+        let get = |port, path| traffic::get(&format!("http://{}{path}", lab.at(port))).unwrap();
+        let metrics = get(9102, "/metrics").1;
+        for label in [
+            r#"team="a\"b""#,
+            r#"canary="1""#,
+            r#"consul_source_service="web""#,
+            r#"consul_destination_service="db""#,
+            r#"consul_destination_service_subset="v2""#,
+            r#"consul_destination_target="v2.db.default.dc1""#,
+            r#"consul_destination_full_target="v2.db.default.dc1.internal.1234""#,
+        ] {
+            assert!(metrics.contains(label), "{label}");
+        }
+        assert!(get(9103, "/stats").1.contains("server.live"));
+        assert_eq!([get(9102, "/config_dump").0, get(9103, "/config_dump").0], [404, 404]);
+        for (sink, mark) in sinks.iter().zip(["envoy.", "|#", "extra."]) {
+            let mut packet = [0; 4096];
+            sink.set_read_timeout(Some(secs(3))).unwrap();
+            let length = sink.recv(&mut packet).unwrap();
+            assert!(String::from_utf8_lossy(&packet[..length]).contains(mark));
+        }
+        assert!(lab.admin("/listeners").unwrap().contains("extra::"));
+        assert!(lab.admin("/config_dump").unwrap().contains("/spans"));
+    });
+}
+
+#[test]
+fn blocking_queries_run_their_full_length() {
+    let (lab, consul, token) = setup();
+    lab.register(&consul, &token, json!({}));
+    let way = Gateway::tcp_to(&lab.xds, lab.at(8600), consul.address, Mode::Pass);
+    // A query waits 30 intervals: here 15 s, which is past the deadline of an ordinary call.
+    let keeper = launch(&lab)
+        .args(format!("--sidecar-for web --recheck-interval 500ms --http-addr {}", lab.at(8600)))
+        .start();
+    let envoy = keeper.envoy();
+    within(secs(60), "Consul has ended two waits", || {
+        way.lifetimes().iter().filter(|it| **it >= secs(15)).count() >= 2
+    });
+    assert!(!keeper.log().contains("keeping the last bootstrap"));
+    assert!(
+        way.lifetimes().iter().all(|it| *it < secs(5) || *it >= secs(15)),
+        "none was cut short"
+    );
+    lab.register(&consul, &token, json!({"envoy_stats_tags": ["late"]}));
+    within(secs(8), "a change still wakes the query", || keeper.envoy() != envoy);
+}
