@@ -1,0 +1,120 @@
+//! What is shipped: the packages, the unit, the jobs and the alert rules. It needs no root.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use lab::process::{outcome, run, sh};
+use lab::*;
+
+fn in_repository(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    command.current_dir(repository());
+    command
+}
+
+fn assert_rotates(lab: &Lab, program: &Path) {
+    let keeper = lab.keeper().program(program).start();
+    let (load, old) = (lab.load(), keeper.envoy());
+    assert_eq!(fs::read_link(format!("/proc/{}/exe", keeper.pid())).unwrap(), program);
+    lab.supply("second");
+    keeper.await_successor(old);
+    lab.xds.revoke(FIRST);
+    lab.assert_updates_arrive();
+    load.assert_nothing_lost();
+}
+
+#[test]
+fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
+    run(in_repository("make").arg("dist"));
+    let (lab, dist) = (Lab::new(), repository().join("target/dist"));
+    let in_dist = |script: &str| sh(&format!("cd {}; {script}", dist.display()));
+    assert_eq!(in_dist("sha256sum --check SHA256SUMS").matches(": OK").count(), 3);
+    for listing in
+        ["tar -tf *.tar.gz", "dpkg --contents *.deb", "rpm --query --list --package *.rpm"]
+    {
+        let files = in_dist(listing);
+        for name in [
+            "envoy-keeper@.service",
+            "envoy-keeper.1",
+            "_envoy-keeper",
+            "envoy-keeper.fish",
+            "systemd/example.env",
+            "LICENSE-MIT",
+        ] {
+            assert!(files.contains(name), "{listing} lacks {name}:\n{files}");
+        }
+    }
+
+    in_dist(&format!("dpkg --extract *.deb {}", lab.arg("root")));
+    let program = lab.path("root/usr/bin/envoy-keeper");
+    let (_, (out, err)) = outcome(Command::new("ldd").arg(&program));
+    assert!(out.contains("statically linked") || err.contains("not a dynamic"), "{out}{err}");
+    assert_rotates(&lab, &program);
+
+    // The unit is checked where it is, but for the folder that the program was unpacked to.
+    let unit =
+        fs::read_to_string(lab.path("root/usr/lib/systemd/system/envoy-keeper@.service")).unwrap();
+    lab.write(
+        "envoy-keeper@.service",
+        unit.replace("/usr/bin/envoy-keeper", program.to_str().unwrap()),
+    );
+    let mut verify = Command::new("systemd-analyze");
+    verify
+        .args(["verify", "--man=no", "--recursive-errors=no"])
+        .arg(lab.path("envoy-keeper@web.service"));
+    assert_eq!(outcome(&mut verify), (0, Default::default()));
+}
+
+#[test]
+fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
+    let lab = Lab::new();
+    // A repository of the files as they are now, committed or not.
+    let copy = format!(
+        "mkdir {0}; git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -x -C {0}; \
+         cd {0}; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm copy",
+        lab.arg("source")
+    );
+    run(in_repository("sh").args(["-ec", &copy]));
+    let mut install = Command::new("cargo");
+    install.args([
+        "install",
+        "--locked",
+        "--debug",
+        "--git",
+        &format!("file://{}", lab.arg("source")),
+    ]);
+    install
+        .arg("--root")
+        .arg(lab.path("installed"))
+        .arg("--target-dir")
+        .arg(repository().join("target/install"));
+    run(install.current_dir(lab.path("")));
+    assert_rotates(&lab, &lab.path("installed/bin/envoy-keeper"));
+}
+
+#[test]
+fn the_jobs_validate_with_no_variables_set() {
+    let jobs: Vec<_> =
+        fs::read_dir(repository().join("packaging/nomad")).unwrap().flatten().collect();
+    assert_eq!(jobs.len(), 3);
+    // With no agent at this address, Nomad validates by itself.
+    let nowhere = format!("http://{}", Lab::new().at(4646));
+    for job in jobs {
+        let mut validate = Command::new(tool("nomad"));
+        let said = run(validate
+            .env_clear()
+            .env("NOMAD_ADDR", &nowhere)
+            .args(["job", "validate"])
+            .arg(job.path()));
+        assert!(said.contains("Job validation successful"), "{said}");
+    }
+}
+
+#[test]
+fn the_alert_rules_are_valid() {
+    assert!(
+        run(in_repository(tool("promtool")).args(["check", "rules", "packaging/alerts.yml"]))
+            .contains("SUCCESS")
+    );
+}
