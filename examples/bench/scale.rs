@@ -40,7 +40,7 @@ fn volume(mib: usize) -> Cost {
     cost(&keeper)
 }
 
-/// All of them together, through ten idle seconds and a rotation. Shared memory counts once.
+/// All of them together, through twelve idle seconds and a rotation. Shared memory counts once.
 fn keepers(count: usize) -> Cost {
     let labs: Vec<Lab> = (0..count).map(|_| Lab::new()).collect();
     let start = |lab: &Lab| {
@@ -49,11 +49,15 @@ fn keepers(count: usize) -> Cost {
         keeper
     };
     let keepers: Vec<Keeper> = labs.iter().map(start).collect();
-    // Each is charged for the same idle time, however long the others took to start.
-    let before: f64 = keepers.iter().map(|keeper| cost(keeper).0).sum();
-    std::thread::sleep(secs(10));
-    for lab in &labs {
+    let cpu = |keepers: &[Keeper]| keepers.iter().map(|keeper| cost(keeper).0).sum::<f64>();
+    let mut spent = -cpu(&keepers);
+    std::thread::sleep(secs(12));
+    spent += cpu(&keepers);
+    // Each is charged for its own rotation, not for the time that the others' take.
+    for (lab, keeper) in labs.iter().zip(&keepers) {
+        spent -= cost(keeper).0;
         rotate_in_place(lab, "second");
+        spent += cost(keeper).0;
     }
     let shared_out = |keeper: &Keeper| {
         let rollup = process::proc_file(keeper.pid(), "smaps_rollup");
@@ -62,10 +66,7 @@ fn keepers(count: usize) -> Cost {
         });
         pss.unwrap() / 1024.0
     };
-    (
-        keepers.iter().map(|keeper| cost(keeper).0).sum::<f64>() - before,
-        keepers.iter().map(shared_out).sum(),
-    )
+    (spent, keepers.iter().map(shared_out).sum())
 }
 
 pub fn compare() -> Vec<bool> {

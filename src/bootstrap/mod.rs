@@ -47,7 +47,7 @@ impl Fault {
 }
 
 /// How the bootstrap would have Envoy reach Consul.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Security {
     Plain,
     Tls(Trust),
@@ -55,10 +55,11 @@ pub enum Security {
     Custom,
 }
 
-/// A bootstrap without its token.
-#[derive(PartialEq)]
+/// A bootstrap without its token. `Eq` lets two handles to one of them compare at no cost.
+#[derive(PartialEq, Eq)]
 pub struct Bootstrap {
-    document: Value,
+    /// As compact text with sorted keys, which is a small part of the tree's size.
+    document: String,
     cluster: String,
     pub proxy: ProxyId,
     pub admin: Address,
@@ -135,7 +136,7 @@ impl Bootstrap {
             consul,
             cluster,
             repeats_token,
-            document,
+            document: document.to_string(),
         };
         Ok((bootstrap, token))
     }
@@ -148,7 +149,7 @@ impl Bootstrap {
         token: Option<&Token>,
         stream_token: Option<&Token>,
     ) -> String {
-        let mut document = self.document.clone();
+        let mut document: Value = serde_json::from_str(&self.document).expect("its own JSON");
         let mut mentions = 0;
         each_string(&mut document, &mut |text| {
             if self.repeats_token {

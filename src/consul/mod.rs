@@ -18,7 +18,7 @@ use crate::token::{self, Token, quote};
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A proxy as its agent knows it. `None` is the default namespace or partition.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ProxyId {
     pub id: String,
     pub namespace: Option<String>,

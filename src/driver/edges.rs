@@ -84,7 +84,9 @@ impl Edges {
                 });
             }
             Action::Vet { serving, bootstrap } => {
-                self.task(async move { Event::Vetted(fleet.vet(serving, &bootstrap).await) });
+                self.task(
+                    async move { Event::Vetted(fleet.vet(serving, bootstrap.as_deref()).await) },
+                );
             }
             Action::Spawn(spawn) => fleet.spawn(spawn).await,
             Action::Envoy(id, order) => fleet.order(id, order),

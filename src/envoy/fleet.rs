@@ -61,12 +61,16 @@ impl Fleet {
         timeout(SLOW, self.member(id)?.ask(Sockets::connections)).await.ok()?
     }
 
-    /// Whether `serving` can be replaced by an Envoy on `bootstrap`.
-    pub async fn vet(&self, serving: EnvoyId, bootstrap: &Bootstrap) -> Result<(), String> {
+    /// Whether `serving` can be replaced.
+    pub async fn vet(&self, serving: EnvoyId, bootstrap: Option<&Bootstrap>) -> Result<(), String> {
         let serving = self.member(serving).ok_or("the serving Envoy has ended")?;
         self.cgroups.check_room(serving.child.pid)?;
         // Its ports must be noted while it still listens on them.
-        tokio::join!(self.launcher.validate(bootstrap), serving.has_stopped_listening()).0
+        serving.has_stopped_listening().await;
+        match bootstrap {
+            Some(bootstrap) => self.launcher.validate(bootstrap).await,
+            None => Ok(()),
+        }
     }
 
     pub async fn spawn(self: &Arc<Self>, Spawn { id, parent, bootstrap, token }: Spawn) {

@@ -45,9 +45,7 @@ impl<T> Watched<T> {
 
     /// Takes the file's stamp, and tells whether it differs from the last.
     fn restamp(&mut self) -> bool {
-        let stamp = fs::metadata(&self.path)
-            .map(|file| (file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
-            .ok();
+        let stamp = stamp(&self.path);
         std::mem::replace(&mut self.stamp, stamp) != stamp
     }
 
@@ -69,6 +67,11 @@ impl<T> Watched<T> {
     }
 }
 
+fn stamp(path: &Path) -> Option<Stamp> {
+    let file = fs::metadata(path).ok()?;
+    Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+}
+
 /// Returns what each file holds now, and reports every later writing of one.
 pub fn watch<T: 'static>(
     mut files: Vec<Watched<T>>,
@@ -85,15 +88,20 @@ pub fn watch<T: 'static>(
     }
     let mut alarm = Alarm::new();
     thread::Builder::new().name("watch".into()).spawn(move || {
-        let mut written = HashSet::new();
+        let (mut written, mut complete, mut stirred) = (HashSet::new(), false, true);
         loop {
-            // Armed before reading, so that no write falls between the two.
-            let complete = alarm.arm(files.iter().map(|file| file.path.as_path()));
+            // Armed before reading, so that no write falls between the two, and only after a
+            // change: watching a folder costs the more, the more keepers watch it.
+            if stirred || !complete {
+                complete = alarm.arm(files.iter().map(|file| file.path.as_path()));
+            }
             for (index, file) in files.iter_mut().enumerate() {
                 file.look(written.contains(&index)).into_iter().for_each(&report);
             }
             let calm = complete && files.iter().all(|file| file.faulty_since.is_none());
             written = alarm.wait(if calm { SLOW_POLL } else { FAST_POLL });
+            stirred =
+                !written.is_empty() || files.iter().any(|file| stamp(&file.path) != file.stamp);
         }
     })?;
     Ok(first)

@@ -12,7 +12,7 @@ use hyper::http::uri::Authority;
 
 const MAX_SOCKET_PATH: usize = 107;
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Address {
     Tcp { host: String, port: u16 },
     Unix(PathBuf),

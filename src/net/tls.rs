@@ -19,7 +19,7 @@ const MAX_PEM: u64 = 4 * 1024 * 1024;
 static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Trust {
     System,
     Inline(String),

@@ -3,14 +3,13 @@
 use std::sync::Arc;
 
 use super::Machine;
-use super::context::Context;
-use super::generations::{Beside, Wanted};
+
+use super::generations::Beside;
 use super::protocol::{Action, Farewell, Order, Written};
 use super::registration::{Registration, Situation};
 use super::settings::{Reregister, SourceKind, Supplier};
 use super::supply::Supply;
 use crate::bootstrap::Bootstrap;
-use crate::token::Token;
 
 impl Machine {
     pub(super) fn advance(&mut self) {
@@ -79,24 +78,16 @@ impl Machine {
         }
     }
 
-    /// The working token. Before there is one, the one that is being tried.
-    pub(super) fn settled_token(&self) -> Option<Token> {
-        self.tokens.working.as_ref().or(self.tokens.active.as_ref()).map(|it| it.token.clone())
-    }
-
     fn start_envoy(&mut self) {
-        let token = self.settled_token();
-        // A blocking query can follow every change of token; a command is worth running once.
-        let for_supply = match self.cx.settings.supplier {
-            Supplier::Consul => self.tokens.active(),
-            _ if self.supply.current.is_some() && self.tokens.working.is_none() => {
-                self.supply.asked_with.as_ref()
-            }
-            _ => token.as_ref(),
+        // A blocking query can follow every try of a token, but a command is run only for one that works.
+        let token = match (&self.tokens.working, &self.supply.current) {
+            _ if self.cx.settings.supplier == Supplier::Consul => self.tokens.active().cloned(),
+            (Some(working), _) => Some(working.token.clone()),
+            (None, None) => self.tokens.active().cloned(),
+            (None, Some(_)) => self.supply.asked_with.clone(),
         };
-        let for_supply = for_supply.cloned();
-        self.supply.advance(&mut self.cx, for_supply.as_ref());
-        if let Some(wanted) = wanted(&self.cx, &self.supply, token.as_ref()) {
+        self.supply.advance(&mut self.cx, token.as_ref());
+        if let Some(wanted) = self.supply.wanted(&self.cx, &self.tokens) {
             self.generations.start(&mut self.cx, &wanted);
         }
     }
@@ -165,16 +156,6 @@ impl Machine {
         });
         Farewell { log_out, registration }
     }
-}
-
-pub(super) fn wanted<'a>(
-    cx: &Context,
-    supply: &'a Supply,
-    token: Option<&'a Token>,
-) -> Option<Wanted<'a>> {
-    let hindrance =
-        supply.is_behind(cx).then_some("--bootstrap-command has not printed a bootstrap yet");
-    Some(Wanted { bootstrap: supply.current.as_ref()?, token, hindrance })
 }
 
 /// An Envoy's own way to Consul, and the newest bootstrap's in case Consul has moved.

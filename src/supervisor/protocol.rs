@@ -186,9 +186,10 @@ pub enum Action {
         token: Option<Token>,
         after: Option<Version>,
     },
+    /// See if a second Envoy fits beside `serving`, and have Envoy check a bootstrap.
     Vet {
         serving: EnvoyId,
-        bootstrap: Arc<Bootstrap>,
+        bootstrap: Option<Arc<Bootstrap>>,
     },
     Spawn(Spawn),
     Envoy(EnvoyId, Order),

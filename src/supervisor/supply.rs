@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use super::context::{Context, Retry};
+use super::generations::Wanted;
 use super::protocol::{Action, Supplied, SupplyFault, Version};
 use super::settings::Supplier;
+use super::tokens::Tokens;
 use crate::bootstrap::Bootstrap;
 use crate::token::Token;
 
@@ -54,8 +56,14 @@ impl Supply {
         self.retry.hurry();
     }
 
+    /// What a new Envoy would start with: the working token, or before there is one, the active.
+    pub fn wanted<'a>(&'a self, cx: &Context, tokens: &'a Tokens) -> Option<Wanted<'a>> {
+        let token = tokens.working.as_ref().map(|working| &working.token).or(tokens.active());
+        Some(Wanted { bootstrap: self.current.as_ref()?, token, outdated: self.is_behind(cx) })
+    }
+
     /// A restart now would be followed by another, or would use a bootstrap for the wrong token.
-    pub fn is_behind(&self, cx: &Context) -> bool {
+    fn is_behind(&self, cx: &Context) -> bool {
         cx.settings.supplier == Supplier::Command && !self.done
     }
 

@@ -8,6 +8,7 @@ use self::world::{World, settings, token};
 use super::protocol::{Action, Chore, Event, Rank};
 use super::settings::SourceKind::{Environment, Login, TokenFile};
 use super::settings::{Reregister, Rotation};
+use crate::bootstrap::tests::sample;
 use crate::health::Reason;
 use crate::health::Status::{Critical, Passing, Warning};
 use crate::xds::Code;
@@ -256,4 +257,13 @@ fn a_login_whose_tokens_lack_rights_is_repeated_only_every_30_seconds() {
     world.fault = Some(Code::PERMISSION_DENIED);
     world.run(secs(299));
     assert_eq!((world.logins.len(), world.valid.len()), (10, 1));
+}
+
+#[test]
+fn a_crash_does_not_fall_back_on_the_bootstrap_of_a_proxy_that_is_gone() {
+    let mut world = healthy();
+    world.send(Event::Bootstrap(Ok((sample("renamed", 0), None).into())));
+    world.kill(0);
+    let serving = world.machine.generations.serving.as_ref().unwrap();
+    assert_eq!(serving.bootstrap.proxy.id, "renamed");
 }

@@ -6,6 +6,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
+use nix::time::ClockId;
 use nix::unistd::Pid;
 
 use crate::{await_some, secs};
@@ -136,8 +137,5 @@ pub fn descriptors(pid: u32) -> usize {
 }
 
 pub fn cpu_time(pid: u32) -> Duration {
-    let threads = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let nanos =
-        |path: PathBuf| fs::read_to_string(path).ok()?.split(' ').next()?.parse::<u64>().ok();
-    Duration::from_nanos(threads.filter_map(|thread| nanos(thread.path().join("schedstat"))).sum())
+    ClockId::pid_cpu_clock_id(Pid::from_raw(pid.cast_signed())).unwrap().now().unwrap().into()
 }

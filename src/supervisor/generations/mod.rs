@@ -1,23 +1,20 @@
 //! The Envoy generations: one serves, and at most one other starts or drains beside it.
 
+mod start;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::start::Cause;
+pub use self::start::Wanted;
 use super::context::{Context, Retry};
 use super::envoy::Envoy;
-use super::protocol::{Action, Death, EnvoyEvent, EnvoyId, Order, Spawn};
-use super::settings::Rotation;
+use super::protocol::{Death, EnvoyEvent, EnvoyId, Order};
 use crate::bootstrap::Bootstrap;
 use crate::metrics::Count;
-use crate::token::Token;
 
 /// After 15 s Envoy stops waiting for its endpoints, and would take over without them.
 const NEWCOMER_DEADLINE: Duration = Duration::from_secs(12);
-/// A parent sends a lost reply again after a second, and the next child must not get it.
-const AFTER_FAILED_NEWCOMER: Duration = Duration::from_millis(1500);
-/// The kill of a newcomer that refuses its configuration can lose the race with its handover, so
-/// it is not risked again soon unless something changes.
-const AFTER_REFUSAL: Duration = Duration::from_secs(3600);
 const CRASH_WINDOW: Duration = Duration::from_secs(60);
 const MAX_CRASHES: usize = 5;
 const LISTENER_POLL: Duration = Duration::from_millis(250);
@@ -36,21 +33,13 @@ pub enum Beside {
     },
 }
 
-/// What a new Envoy would start with.
-pub struct Wanted<'a> {
-    pub bootstrap: &'a Arc<Bootstrap>,
-    pub token: Option<&'a Token>,
-    /// Why no restart should begin just now.
-    pub hindrance: Option<&'a str>,
-}
-
 pub struct Generations {
     pub serving: Option<Envoy>,
     pub beside: Beside,
     /// The last bootstrap that an Envoy served on.
     good: Option<Arc<Bootstrap>>,
     /// A reason to replace every Envoy up to this one, which bootstrap and token do not show.
-    owed: Option<(EnvoyId, &'static str)>,
+    owed: Option<(EnvoyId, Cause)>,
     pub restart: Retry,
     /// Why the last serving Envoy ended, until another serves.
     pub cold_start: Retry,
@@ -100,67 +89,6 @@ impl Generations {
         self.serving.as_ref().is_some_and(|envoy| envoy.link.is_fed())
     }
 
-    pub fn reload(&mut self) {
-        self.owed = Some((EnvoyId(self.spawned), "SIGHUP asked for it"));
-        self.restart.hurry();
-    }
-
-    /// Why the serving Envoy should be replaced. Waiting restarts merge because this is derived.
-    pub fn why_restart(&self, cx: &Context, wanted: &Wanted) -> Option<&'static str> {
-        let serving = self.serving.as_ref().filter(|envoy| envoy.live)?;
-        if !Arc::ptr_eq(&serving.bootstrap, wanted.bootstrap)
-            && serving.bootstrap != *wanted.bootstrap
-        {
-            Some("the bootstrap changed")
-        } else if cx.settings.rotation == Rotation::HotRestart
-            && serving.token.as_ref() != wanted.token
-        {
-            Some("the token changed")
-        } else {
-            self.owed.filter(|(last, _)| serving.id <= *last).map(|(_, why)| why)
-        }
-    }
-
-    /// Why a restart that is wanted cannot begin.
-    pub fn obstacle(&self, cx: &Context, wanted: &Wanted) -> Option<String> {
-        let serving = self.serving.as_ref()?;
-        if let Some(cause) = &cx.settings.no_hot_restart {
-            return Some(cause.clone());
-        }
-        if let Beside::Draining { envoy, .. } = &self.beside {
-            return Some(format!("{} is still draining; it starts once that has ended", envoy.id));
-        }
-        // What Consul says of one proxy tells nothing about another.
-        if serving.bootstrap.proxy == wanted.bootstrap.proxy {
-            if !serving.link.is_fed() {
-                return Some("Consul does not answer; it starts once Consul does".into());
-            }
-            // The serving Envoy still has the last good version of what it refused.
-            if !serving.link.rejections.is_empty() && serving.bootstrap == *wanted.bootstrap {
-                return Some(
-                    "a new Envoy would lack what this one refused; mend that first".into(),
-                );
-            }
-        }
-        wanted.hindrance.map(str::to_owned)
-    }
-
-    pub fn vetted(&mut self, cx: &mut Context, result: Result<(), String>) {
-        let Beside::Vetting(bootstrap) = &self.beside else { return };
-        self.beside = match result {
-            Ok(()) => Beside::Vetted(bootstrap.clone()),
-            Err(cause) => {
-                self.restart_failed(cx, &cause);
-                Beside::Nothing
-            }
-        };
-    }
-
-    fn restart_failed(&mut self, cx: &mut Context, cause: &str) {
-        self.restart.fail_aloud(cx, "Envoy was not hot-restarted, and serves on", cause);
-        cx.count(Count::Restart { succeeded: false });
-    }
-
     /// Returns the last death once Envoy has crashed too often.
     pub fn handle(&mut self, cx: &mut Context, id: EnvoyId, event: EnvoyEvent) -> Option<Death> {
         // Envoy's admin port answers for the newcomer while there is one.
@@ -208,11 +136,8 @@ impl Generations {
         if self.other().is_none()
             && let Some(envoy) = self.serving.take_if(|envoy| envoy.id == id)
         {
-            self.cold_start.fail_aloud(
-                cx,
-                "starting another Envoy",
-                "the new Envoy died as it took over",
-            );
+            let cause = "the new Envoy died as it took over";
+            self.cold_start.fail_aloud(cx, "starting another Envoy", cause);
             self.cold_start.hurry();
             self.beside = Beside::Draining { envoy, since: cx.now };
         }
@@ -248,17 +173,6 @@ impl Generations {
         (self.crashes.len() >= MAX_CRASHES).then_some(death)
     }
 
-    fn newcomer_failed(&mut self, cx: &mut Context, newcomer: Envoy, death: Death) {
-        let why = newcomer.doom.unwrap_or(death.words);
-        let consul = newcomer.link.retry.cause.map(|it| format!(" ({it})")).unwrap_or_default();
-        self.restart_failed(cx, &format!("the new Envoy {why}{consul}"));
-        self.calm_at = cx.now + AFTER_FAILED_NEWCOMER;
-        if !newcomer.link.rejections.is_empty() {
-            self.restart.hold_until(cx.now + AFTER_REFUSAL);
-        }
-        self.owed = Some((newcomer.id, "a failed restart took the admin port"));
-    }
-
     /// Keeps an eye on the Envoys that exist.
     pub fn supervise(&mut self, cx: &mut Context) {
         self.all_mut().for_each(|envoy| envoy.take_pulse(cx));
@@ -289,61 +203,5 @@ impl Generations {
                 envoy.order(cx, Order::ListListeners);
             }
         }
-    }
-
-    /// Starts an Envoy if none serves, or if the serving one should be replaced.
-    pub fn start(&mut self, cx: &mut Context, wanted: &Wanted) {
-        let vetted = match std::mem::take(&mut self.beside) {
-            Beside::Vetted(bootstrap) => Some(bootstrap),
-            beside => {
-                self.beside = beside;
-                None
-            }
-        };
-        let Some(serving) = &mut self.serving else { return self.start_cold(cx, wanted) };
-        if self.good.is_none() && serving.bootstrap != *wanted.bootstrap {
-            return serving.dismiss(cx, Order::Kill, "never served, and has a newer bootstrap");
-        }
-        let serving = serving.id;
-        let Some(why) = self.why_restart(cx, wanted) else { return self.restart.reset() };
-        if !matches!(self.beside, Beside::Nothing) || self.obstacle(cx, wanted).is_some() {
-            return;
-        }
-        if vetted.as_ref() == Some(wanted.bootstrap) {
-            let newcomer = self.spawn(cx, Some(serving), wanted.bootstrap, wanted.token);
-            cx.info(format!("hot-restarting into {}, because {why}", newcomer.id));
-            self.beside = Beside::Newcomer(newcomer);
-        } else if self.restart.due(cx) && cx.due(self.calm_at) {
-            self.beside = Beside::Vetting(wanted.bootstrap.clone());
-            cx.act(Action::Vet { serving, bootstrap: wanted.bootstrap.clone() });
-        }
-    }
-
-    fn start_cold(&mut self, cx: &mut Context, wanted: &Wanted) {
-        // A dying newcomer still holds the admin port.
-        if matches!(self.beside, Beside::Newcomer(_)) || !self.cold_start.due(cx) {
-            return;
-        }
-        // After a crash is no time to try a bootstrap that has never served.
-        let bootstrap = self.good.clone().unwrap_or_else(|| wanted.bootstrap.clone());
-        self.serving = Some(self.spawn(cx, None, &bootstrap, wanted.token));
-    }
-
-    fn spawn(
-        &mut self,
-        cx: &mut Context,
-        parent: Option<EnvoyId>,
-        bootstrap: &Arc<Bootstrap>,
-        token: Option<&Token>,
-    ) -> Envoy {
-        self.spawned += 1;
-        let (id, token) = (EnvoyId(self.spawned), token.cloned());
-        cx.act(Action::Spawn(Spawn {
-            id,
-            parent,
-            bootstrap: bootstrap.clone(),
-            token: token.clone(),
-        }));
-        Envoy::new(cx.now, id, bootstrap.clone(), token)
     }
 }
