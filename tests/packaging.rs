@@ -30,9 +30,8 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
     let (lab, dist) = (Lab::new(), repository().join("target/dist"));
     let in_dist = |script: &str| sh(&format!("cd {}; {script}", dist.display()));
     assert_eq!(in_dist("sha256sum --check SHA256SUMS").matches(": OK").count(), 3);
-    for listing in
-        ["tar -tf *.tar.gz", "dpkg --contents *.deb", "rpm --query --list --package *.rpm"]
-    {
+    let rpm = format!("{} rpm -qpl *.rpm", tool("busybox").display());
+    for listing in ["tar -tf *.tar.gz", "dpkg --contents *.deb", &rpm] {
         let files = in_dist(listing);
         for name in [
             "envoy-keeper@.service",

@@ -25,6 +25,9 @@ use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
 use crate::supervisor::settings::{Reregister, Rotation, Settings, Source, SourceKind, Supplier};
 use crate::token::Token;
 
+const DISABLED: &str =
+    "Envoy's arguments have --disable-hot-restart; set --rotation to override that";
+
 /// An empty variable counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
@@ -83,12 +86,10 @@ impl Config {
             } else {
                 Rotation::HotRestart
             }),
-            no_hot_restart: match disabled {
-                true => Some(
-                    "Envoy's arguments have --disable-hot-restart; set --rotation to override that"
-                        .into(),
-                ),
-                false => check_shared_memory().err(),
+            no_hot_restart: if disabled {
+                Some(DISABLED.into())
+            } else {
+                check_shared_memory().err()
             },
             reregister: options.reregister,
             has_http: consul.is_some(),
@@ -108,20 +109,18 @@ impl Config {
             Listen::default()
         });
         let envoy = options.envoy.clone();
-        (
-            Self {
-                settings,
-                origins,
-                bootstrap,
-                envoy,
-                envoy_args,
-                grpc,
-                consul,
-                needs_http,
-                listen,
-            },
-            faults,
-        )
+        let config = Self {
+            settings,
+            origins,
+            bootstrap,
+            envoy,
+            envoy_args,
+            grpc,
+            consul,
+            needs_http,
+            listen,
+        };
+        (config, faults)
     }
 
     /// Faults in files that will not go away by waiting.

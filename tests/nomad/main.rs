@@ -19,6 +19,7 @@ fn run_job(cluster: &Cluster, command: &str, identity: &str) -> SocketAddr {
         .replace("@COMMAND@", command)
         .replace("@OPTIONS@", &options)
         .replace("@IDENTITY@", identity)
+        .replace("@BUSYBOX@", tool("busybox").to_str().unwrap())
         .replace("@SITE@", cluster.path("site").to_str().unwrap());
     cluster.submit(&job);
     cluster.await_serving()

@@ -41,7 +41,7 @@ job "web" {
       driver = "raw_exec"
 
       config {
-        command = "busybox"
+        command = "@BUSYBOX@"
         args    = ["httpd", "-f", "-p", "8080", "-h", "@SITE@"]
       }
     }

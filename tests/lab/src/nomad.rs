@@ -12,7 +12,7 @@ use crate::host::{CgroupParent, Sandbox, isolate};
 use crate::keeper::Routes;
 use crate::process::{self, Process, sh};
 use crate::xds::Xds;
-use crate::{Signal, await_some, repository, secs, soon, tool, traffic, within};
+use crate::{ENVOYS, Signal, await_some, repository, secs, soon, tool, traffic, within};
 
 /// The node's address, on a veth that leads nowhere.
 pub const NODE: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
@@ -47,7 +47,8 @@ impl Cluster {
     }
 
     fn start_with(images: Option<PathBuf>) -> Self {
-        let nomad = [tool("consul"), tool("nomad")][1].clone();
+        // Nothing can be fetched from inside the namespace.
+        let [nomad, ..] = ["nomad", "consul", "portmap", "busybox", ENVOYS[1]].map(tool);
         isolate();
         sh(&format!(
             "ip link add node type veth peer name void && ip addr add {NODE}/24 dev node && \
@@ -134,7 +135,7 @@ impl Cluster {
                 "enabled": true,
                 "servers": ["127.0.0.1:4647"],
                 "network_interface": "node",
-                "cni_path": "/usr/lib/cni",
+                "cni_path": tool("portmap").parent(),
                 "cgroup_parent": self.cgroup.0,
                 "cpu_total_compute": 8000,
                 "gc_disk_usage_threshold": 100,
