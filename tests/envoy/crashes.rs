@@ -142,7 +142,7 @@ fn no_envoy_outlives_a_killed_keeper() {
 
 #[test]
 fn two_keepers_share_a_network_and_shared_memory() {
-    let labs = [Lab::new(), Lab::new()];
+    let labs = ENVOYS.map(Lab::with_envoy);
     let keepers = labs.each_ref().map(|lab| lab.keeper().envoy_args("--base-id 0").start());
     let (loads, envoys) = (labs.each_ref().map(Lab::load), keepers.each_ref().map(|it| it.envoy()));
     labs.iter().for_each(|lab| lab.supply("second"));

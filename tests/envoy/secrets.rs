@@ -49,10 +49,8 @@ fn no_token_shows_in_logs_arguments_routes_or_files_even_at_trace_level() {
 #[test]
 fn a_first_bootstrap_that_envoy_refuses_does_not_spill_its_token() {
     let lab = Lab::new();
-    lab.write_bootstrap(FIRST, |bootstrap| {
-        bootstrap["stats_flush_interval"] = json!({"not": "a duration"})
-    });
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["stats_flush_interval"] = "0s".into());
     let mut keeper = lab.keeper().args("--retry-backoff 10ms").spawn();
     assert_eq!(keeper.process.exit_code(SOON), Some(1));
-    assert!(keeper.log().contains("stats_flush_interval") && !keeper.log().contains(MARK));
+    assert!(keeper.log().contains("[redacted]") && !keeper.log().contains(MARK));
 }

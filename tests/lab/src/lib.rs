@@ -87,7 +87,7 @@ pub fn on_each_envoy(test: impl Fn(Lab) + Sync) {
     std::thread::scope(|scope| {
         for name in ENVOYS {
             let test = &test;
-            let run = move || test(Lab { envoy: tool(name), ..Lab::new() });
+            let run = move || test(Lab::with_envoy(name));
             std::thread::Builder::new().name(name.into()).spawn_scoped(scope, run).unwrap();
         }
     });
@@ -111,6 +111,10 @@ impl Default for Lab {
 
 impl Lab {
     pub fn new() -> Self {
+        Self::with_envoy(ENVOYS[1])
+    }
+
+    pub fn with_envoy(name: &str) -> Self {
         let ip = Ipv4Addr::new(127, fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
         let at = |port| SocketAddr::from((ip, port));
         let layout =
@@ -119,8 +123,7 @@ impl Lab {
         xds.grant(FIRST);
         xds.edit(|mesh| mesh.proxies = [(PROXY_ID.into(), layout)].into());
         let dir = tempfile::tempdir().unwrap();
-        let lab =
-            Self { ip, envoy: tool(ENVOYS[1]), xds, layout, _app: App::start(layout.app), dir };
+        let lab = Self { ip, envoy: tool(name), xds, layout, _app: App::start(layout.app), dir };
         lab.write_bootstrap(FIRST, |_| {});
         lab
     }
