@@ -32,6 +32,20 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
+/// Envoy's reason for refusing a configuration. It can come behind a dump of that configuration,
+/// which would crowd it out and can hold a private key.
+pub fn without_dump(complaint: &str) -> String {
+    let Some(at) = complaint.rfind("Proto constraint validation failed") else {
+        return complaint.to_owned();
+    };
+    match complaint[..at].split_once(": ") {
+        Some((subject, _)) if subject.starts_with("Error") => {
+            format!("{subject}: {}", &complaint[at..])
+        }
+        _ => complaint[at..].to_owned(),
+    }
+}
+
 /// The innermost cause, which is where libraries keep the words that an operator can act on.
 pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {

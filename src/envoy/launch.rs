@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 use super::hot_restart::Lineage;
 use crate::bootstrap::Bootstrap;
 use crate::process::{Child, Exit, Reaper};
-use crate::text::one_line;
+use crate::text::{one_line, without_dump};
 use crate::token::Token;
 
 const CHECK_DEADLINE: Duration = Duration::from_secs(30);
@@ -84,7 +84,11 @@ impl Launcher {
         let log = output.stderr.replace(&json, "...");
         let words = log.rsplit_once("[critical]").map_or(log.as_str(), |(_, last)| last);
         let words = words.rsplit_once("': ").map_or(words, |(_, cause)| cause);
-        Err(format!("Envoy's check of the bootstrap {}: {}", output.exit, one_line(words)))
+        Err(format!(
+            "Envoy's check of the bootstrap {}: {}",
+            output.exit,
+            one_line(&without_dump(words))
+        ))
     }
 
     /// Such as `1.40.2`.

@@ -26,6 +26,7 @@ use crate::locked;
 use crate::supervisor::protocol::{
     EnvoyEvent, EnvoyId, Event, Events, PULSE, StreamEvent, StreamId,
 };
+use crate::text::without_dump;
 use crate::token::{Token, quote};
 
 /// Consul ignores a type that it does not know, but checks the token as for any request.
@@ -248,7 +249,8 @@ impl Stream {
         let Some(request) = Request::from_frame(&frame) else { return };
         if !request.response_nonce.is_empty() {
             let kind = quote(request.type_url.rsplit('.').next().unwrap_or_default(), None);
-            let error = request.error_detail.map(|status| quote(&status.message, token));
+            let error =
+                request.error_detail.map(|status| quote(&without_dump(&status.message), token));
             self.report(StreamEvent::Verdict { kind, error });
         } else if first {
             *locked(&self.relay.first_request) = frame;

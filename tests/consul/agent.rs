@@ -25,7 +25,7 @@ fn an_agent_that_has_lost_its_servers_shows_with_consuls_words() {
 }
 
 #[test]
-fn the_http_api_is_reached_over_tls_and_over_a_unix_socket() {
+fn real_consul_is_reached_over_tls_and_over_a_unix_socket() {
     let lab = Lab::new();
     let ca = Ca::named("consul");
     for (name, pair) in [("server", ca.issue("server.dc1.consul")), ("client", ca.issue("client"))]
@@ -73,6 +73,14 @@ fn the_http_api_is_reached_over_tls_and_over_a_unix_socket() {
         .env("CONSUL_CACERT", "cas/ca.pem")
         .spawn()
         .await_condition("starting", "not valid for name");
+
+    // Consul 1.8 has no xDS v3, but it says so only after TLS and HTTP/2 have worked.
+    let grpc = format!(
+        "--grpc-addr https://{} --ca-file cas/ca.pem --tls-server-name server.dc1.consul",
+        lab.at(8503)
+    );
+    let keeper = lab.keeper().args(grpc).spawn();
+    keeper.await_condition("consul_unreachable", "AggregatedDiscoveryService (code 12)");
 }
 
 /// Namespaces and partitions need Consul Enterprise, so this looks at the request itself.

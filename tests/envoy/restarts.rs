@@ -73,6 +73,8 @@ fn a_bad_bootstrap_costs_no_request() {
         let (load, old) = (lab.load(), keeper.envoy());
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["no_such_field"] = 1.into());
         keeper.await_condition("restart_pending", "no_such_field");
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["stats_flush_interval"] = "0s".into());
+        keeper.await_condition("restart_pending", "StatsFlushInterval: value must be");
         // This one passes Envoy's check, and fails only when it is started.
         let taken = json!([{"address": socket_address(lab.layout.app), "filter_chains": [{}]}]);
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = taken);
@@ -190,7 +192,9 @@ fn a_refused_update_shows_and_holds_restarts_back() {
         let keeper = lab.keeper().start();
         let old = keeper.envoy();
         lab.xds.edit(|mesh| mesh.bad_listener = true);
-        assert!(keeper.await_health(200, "config_rejected").contains("tcp_listener"));
+        let detail = keeper.await_health(200, "config_rejected");
+        assert!(detail.contains("tcp_listener") && detail.contains("StatPrefix"), "{detail}");
+        assert!(!detail.contains("\"app\""), "the configuration itself is not shown: {detail}");
         // A new Envoy would have no last good version of that listener.
         lab.supply("second");
         keeper.await_condition("restart_pending", "refused");
