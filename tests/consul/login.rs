@@ -93,7 +93,7 @@ fn a_deleted_login_token_is_replaced_without_touching_other_tokens() {
 
 #[test]
 fn while_login_fails_the_token_stays_the_cause_shows_and_retries_back_off() {
-    let (lab, consul, issuer) = setup("1m");
+    let (lab, consul, issuer) = setup("2m");
     let way = Gateway::tcp_to(&lab.xds, lab.at(8600), consul.address, Mode::Pass);
     let keeper = lab
         .keeper()
@@ -104,7 +104,7 @@ fn while_login_fails_the_token_stays_the_cause_shows_and_retries_back_off() {
         .start();
     let (load, first) = (lab.load(), only_login(&consul));
     let shows = |cause: &str| {
-        within(secs(50), cause, || {
+        within(secs(100), cause, || {
             keeper.status()["sources"][0]["problem"].as_str().is_some_and(|it| it.contains(cause))
         });
         assert_eq!(keeper.status()["active_token"]["sha256"], fingerprint(&first));

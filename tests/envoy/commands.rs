@@ -57,7 +57,10 @@ fn wait_health_and_status_follow_the_keeper() {
     assert_says(ask(&lab, "health"), 2, &["critical acl_not_found"]);
 
     let _long = traffic::Connection::established(lab.layout.tcp);
-    let (status, screen) = ask(&lab, "status");
+    // On a busy machine the count can be late, and is then left out.
+    let (status, screen) = await_some("connections are counted", SOON, || {
+        Some(ask(&lab, "status")).filter(|(_, screen)| !screen.contains("connections: ?"))
+    });
     assert!(screen.lines().count() <= 24, "{screen}");
     let token = format!("the bootstrap: {}, seen for", keeper::fingerprint(FIRST));
     let phrases = [

@@ -38,13 +38,13 @@ fn a_crash_falls_back_on_the_bootstrap_that_served() {
     lab.assert_updates_arrive();
 }
 
-/// Starts a newcomer that takes over by itself once it has waited four seconds for some routes.
+/// Starts a newcomer that takes over by itself once it has waited six seconds for some routes.
 fn start_a_slow_newcomer(lab: &Lab, keeper: &Keeper) -> u32 {
     let old = keeper.envoy();
     let manager = json!({
         "@type": "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
         "stat_prefix": "slow",
-        "rds": {"route_config_name": "absent", "config_source": {"ads": {}, "initial_fetch_timeout": "4s"}},
+        "rds": {"route_config_name": "absent", "config_source": {"ads": {}, "initial_fetch_timeout": "6s"}},
     });
     let filters = json!([{"name": "http", "typed_config": manager}]);
     let slow = json!([{"address": socket_address(lab.at(21009)), "filter_chains": [{"filters": filters}]}]);

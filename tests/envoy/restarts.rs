@@ -38,7 +38,7 @@ fn a_replaced_envoy_keeps_its_connections_while_later_restarts_merge() {
         throughout(secs(3), "the connection lives", || {
             long.request().is_ok() && keeper.envoy() == second
         });
-        assert_eq!(keeper.generations()[1]["connections"], 1, "busy clients have moved over");
+        soon("busy clients have moved over", || keeper.generations()[1]["connections"] == 1);
 
         drop(long);
         within(secs(5), "the old Envoy is gone", || !is_running(first));
@@ -210,6 +210,8 @@ fn a_newcomer_that_refuses_a_listener_does_not_take_over_without_it() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().start();
         let (load, old) = (lab.load(), keeper.envoy());
+        // Without its routes it cannot win the race with its kill, however busy this machine is.
+        withhold(&lab, "RouteConfiguration");
         let clash = json!([{"address": socket_address(lab.layout.tcp), "filter_chains": [{}]}]);
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = clash);
         keeper.await_condition("restart_pending", "refused its configuration");

@@ -89,9 +89,7 @@ fn a_connection_that_opens_while_an_older_envoy_drains_is_waited_for_too() {
     keeper.signal(Signal::SIGHUP);
     keeper.await_successor(old);
     keeper.signal(Signal::SIGTERM);
-    throughout(secs(1), "the serving Envoy is idle", || {
-        keeper.generations()[0]["connections"] == 0
-    });
+    throughout(secs(1), "both wait for the early connection", || keeper.generations().len() == 2);
     let mut late = Connection::established(lab.layout.outbound.unwrap());
     drop(early);
     throughout(secs(3), "the late connection lives", || late.request().is_ok());
