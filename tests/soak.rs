@@ -20,8 +20,7 @@ fn spoil(lab: &Lab, how: u8) {
 }
 
 fn kill_a_newcomer(lab: &Lab, keeper: &Keeper, serving: u32, after_millis: u64) {
-    let from = lab.xds.streams().len();
-    lab.xds.edit(|mesh| mesh.withhold = Some((from, "RouteConfiguration")));
+    lab.xds.withhold("RouteConfiguration");
     keeper.signal(Signal::SIGHUP);
     let newcomer = keeper.await_newcomer(serving);
     std::thread::sleep(std::time::Duration::from_millis(after_millis));

@@ -10,3 +10,6 @@ mod secrets;
 mod sources;
 mod stopping;
 mod tls;
+
+/// A retry schedule that keeps a test from waiting.
+const BRISK: &str = "--retry-backoff 50ms --retry-max-backoff 200ms";

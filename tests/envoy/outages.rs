@@ -5,7 +5,7 @@ use lab::traffic::Connection;
 use lab::xds::{ABORTED, Code, Status, Xds};
 use lab::*;
 
-const BRISK: &str = "--retry-backoff 50ms --retry-max-backoff 200ms";
+use crate::BRISK;
 
 fn fail_with(lab: &Lab, status: Status) {
     lab.xds.edit(|mesh| mesh.fault = Some(status));

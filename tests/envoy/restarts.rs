@@ -6,12 +6,6 @@ use lab::process::{argument, is_running, signal};
 use lab::traffic::Connection;
 use lab::*;
 
-/// Keeps every Envoy that starts from now on from getting resources of this kind.
-fn withhold(lab: &Lab, kind: &'static str) {
-    let from = lab.xds.streams().len();
-    lab.xds.edit(|mesh| mesh.withhold = Some((from, kind)));
-}
-
 #[track_caller]
 fn assert_a_later_restart_succeeds(lab: &Lab, keeper: &Keeper, old: u32) {
     lab.xds.edit(|mesh| mesh.withhold = None);
@@ -92,7 +86,7 @@ fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
         let keeper = lab.keeper().start();
         let (load, old) = (lab.load(), keeper.envoy());
         // Left alone, Envoy would stop waiting for these, and take over with no endpoints.
-        withhold(&lab, "ClusterLoadAssignment");
+        lab.xds.withhold("ClusterLoadAssignment");
         keeper.signal(Signal::SIGHUP);
         let starved = keeper.await_newcomer(old);
         keeper.await_condition("restart_pending", "was not ready");
@@ -113,7 +107,7 @@ fn a_newcomer_killed_at_any_moment_before_the_handover_costs_no_request() {
         let keeper = lab.keeper().args("--retry-max-backoff 100ms").start();
         let (load, old) = (lab.load(), keeper.envoy());
         // It gets as far as holding the listeners' sockets, one message short of the handover.
-        withhold(&lab, "RouteConfiguration");
+        lab.xds.withhold("RouteConfiguration");
         keeper.signal(Signal::SIGHUP);
         for millis in [0, 10, 20, 35, 50, 65, 80, 100, 125, 150, 200, 300, 500, 1000] {
             let newcomer = keeper.await_newcomer(old);
@@ -211,7 +205,7 @@ fn a_newcomer_that_refuses_a_listener_does_not_take_over_without_it() {
         let keeper = lab.keeper().start();
         let (load, old) = (lab.load(), keeper.envoy());
         // Without its routes it cannot win the race with its kill, however busy this machine is.
-        withhold(&lab, "RouteConfiguration");
+        lab.xds.withhold("RouteConfiguration");
         let clash = json!([{"address": socket_address(lab.layout.tcp), "filter_chains": [{}]}]);
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = clash);
         keeper.await_condition("restart_pending", "refused its configuration");

@@ -2,7 +2,7 @@ use lab::gateway::Gateway;
 use lab::pki::Ca;
 use lab::*;
 
-const BRISK: &str = "--retry-backoff 50ms --retry-max-backoff 200ms";
+use crate::BRISK;
 
 fn write_tls_bootstrap(lab: &Lab, address: Value, pem: String) {
     lab.write_bootstrap(FIRST, |bootstrap| {

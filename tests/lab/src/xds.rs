@@ -99,6 +99,12 @@ impl Xds {
         self.shared.mesh.borrow().edition
     }
 
+    /// Keeps every stream that opens from now on from getting resources of this kind.
+    pub fn withhold(&self, kind: &'static str) {
+        let from = self.streams().len();
+        self.edit(|mesh| mesh.withhold = Some((from, kind)));
+    }
+
     pub fn grant(&self, token: &str) {
         self.shared.tokens.lock().unwrap().insert(token.into(), true);
     }
