@@ -219,17 +219,15 @@ pub fn parse() -> Command {
     Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
-/// clap would take an empty variable as a value, and would split flags at commas as well.
+/// Makes an option's variable its default. clap's own way would keep stray spaces and empty
+/// values, and would split flags at commas as well.
 fn with_variable(arg: clap::Arg) -> clap::Arg {
-    let Some(long) = arg.get_long() else { return arg };
-    let name = format!("ENVOY_KEEPER_{}", long.to_uppercase().replace('-', "_"));
-    match (variable(&name), arg.get_action()) {
-        (None, _) => arg,
-        (Some(list), ArgAction::Append) => {
-            let items = list.split(',').map(str::trim).filter(|item| !item.is_empty());
-            arg.default_values(items.map(str::to_owned).collect::<Vec<_>>())
-                .hide_default_value(true)
-        }
-        (Some(_), _) => arg.env(name).hide_env_values(true),
-    }
+    let name = |long: &str| format!("ENVOY_KEEPER_{}", long.to_uppercase().replace('-', "_"));
+    let Some(value) = arg.get_long().and_then(|long| variable(&name(long))) else { return arg };
+    let values: Vec<&str> = match arg.get_action() {
+        ArgAction::Append => value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect(),
+        _ => vec![&value],
+    };
+    let shown_in_help = arg.get_action().takes_values();
+    arg.default_values(values.into_iter().map(str::to_owned)).hide_default_value(shown_in_help)
 }

@@ -121,6 +121,18 @@ fn a_flag_beats_its_variable_which_beats_consuls() {
 }
 
 #[test]
+fn spaces_and_line_ends_around_a_variable_do_not_count() {
+    let lab = Lab::new();
+    let launch = lab.keeper().option("BOOTSTRAP", " bootstrap.json\r");
+    let keeper = launch.option("ROTATION", "in-place ").option("RETRY_ATTEMPTS", "9\r").start();
+    assert_eq!(keeper.status()["rotation"], "in-place");
+    let (status, (report, _)) = outcome(command(&lab, "status").env("ENVOY_KEEPER_JSON", "1\r"));
+    assert_says((status, report), 0, &["\"reason\": \"ok\""]);
+    let (status, (_, error)) = outcome(&mut lab.keeper().option("ROTATION", "x").command("run"));
+    assert_says((status, error), 2, &["--rotation", "hot-restart"]);
+}
+
+#[test]
 fn the_json_log_has_one_object_for_each_of_the_keepers_lines() {
     let lab = Lab::new();
     let keeper = lab.keeper().args("--log-format json").envoy_args("-l off").start();
