@@ -141,6 +141,11 @@ impl Bootstrap {
         Ok((bootstrap, token))
     }
 
+    /// Whether Envoy loads something, such as a certificate, from a file that it names.
+    pub fn reads_files(&self) -> bool {
+        self.document.contains("\"filename\":")
+    }
+
     /// The JSON for an Envoy that talks to the relay at `socket`. `stream_token` goes into the
     /// stream's metadata, and `token` wherever else a custom template had it.
     pub fn render(

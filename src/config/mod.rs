@@ -5,9 +5,7 @@ pub mod listen;
 
 use std::env;
 use std::net::ToSocketAddrs;
-use std::path::{Path, PathBuf};
-
-use nix::unistd::{AccessFlags, access};
+use std::path::PathBuf;
 
 use self::consul::Grpc;
 use self::listen::Listen;
@@ -18,7 +16,7 @@ use crate::consul::acl::Credentials;
 use crate::consul::proxy::{MAX_WAIT, Recipe, Wanted};
 use crate::envoy::args::Args;
 use crate::envoy::hot_restart::check_shared_memory;
-use crate::envoy::launch::Launcher;
+use crate::envoy::launch::{Launcher, locate};
 use crate::nomad;
 use crate::process::Reaper;
 use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
@@ -126,7 +124,7 @@ impl Config {
     /// Faults in files that will not go away by waiting.
     pub fn file_faults(&self) -> Vec<String> {
         let mut faults = Vec::new();
-        if !is_program(&self.envoy) {
+        if locate(&self.envoy).is_none() {
             faults.push(format!(
                 "{} is not a program that can be run; install Envoy, or set --envoy",
                 self.envoy.display()
@@ -180,15 +178,6 @@ impl Config {
             }
         }
     }
-}
-
-fn is_program(program: &Path) -> bool {
-    let runs = |path: &Path| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
-    if program.components().count() > 1 {
-        return runs(program);
-    }
-    let folders = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
-    env::split_paths(&folders).any(|folder| runs(&folder.join(program)))
 }
 
 fn bootstrap_from(options: &Options, envoy_args: &Args, faults: &mut Vec<String>) -> BootstrapFrom {

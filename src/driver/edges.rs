@@ -83,10 +83,10 @@ impl Edges {
                     Event::Bootstrap(config.fetch_bootstrap(&reaper, token.as_ref(), after).await)
                 });
             }
-            Action::Vet { serving, bootstrap } => {
-                self.task(
-                    async move { Event::Vetted(fleet.vet(serving, bootstrap.as_deref()).await) },
-                );
+            Action::Vet { serving, bootstrap, token_only } => {
+                self.task(async move {
+                    Event::Vetted(fleet.vet(serving, &bootstrap, token_only).await)
+                });
             }
             Action::Spawn(spawn) => fleet.spawn(spawn).await,
             Action::Envoy(id, order) => fleet.order(id, order),

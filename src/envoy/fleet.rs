@@ -62,15 +62,22 @@ impl Fleet {
     }
 
     /// Whether `serving` can be replaced.
-    pub async fn vet(&self, serving: EnvoyId, bootstrap: Option<&Bootstrap>) -> Result<(), String> {
+    pub async fn vet(
+        &self,
+        serving: EnvoyId,
+        bootstrap: &Bootstrap,
+        token_only: bool,
+    ) -> Result<(), String> {
         let serving = self.member(serving).ok_or("the serving Envoy has ended")?;
         self.cgroups.check_room(serving.child.pid)?;
         // Its ports must be noted while it still listens on them.
         serving.has_stopped_listening().await;
-        match bootstrap {
-            Some(bootstrap) => self.launcher.validate(bootstrap).await,
-            None => Ok(()),
+        // Envoy's check takes as long as the restart. It is left out only where `serving` shows
+        // that it would pass: the same program, on the same bootstrap, with no file to lose.
+        if token_only && !bootstrap.reads_files() && self.launcher.is_run_by(serving.child.pid) {
+            return Ok(());
         }
+        self.launcher.validate(bootstrap).await
     }
 
     pub async fn spawn(self: &Arc<Self>, Spawn { id, parent, bootstrap, token }: Spawn) {

@@ -1,15 +1,17 @@
 //! Builds Envoy's command line, environment and bootstrap, and keeps the token out of its log.
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 use std::{env, thread};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::unistd::{AccessFlags, Pid, access};
 use tokio::sync::oneshot;
 
 use super::hot_restart::Lineage;
@@ -103,6 +105,13 @@ impl Launcher {
         version.map(one_line).ok_or_else(|| format!("{program} is not Envoy; correct --envoy"))
     }
 
+    /// Whether `pid` runs the very file that a new Envoy would. Behind a wrapper it never does.
+    pub fn is_run_by(&self, pid: Pid) -> bool {
+        let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        let running = identity(format!("/proc/{pid}/exe").into());
+        running.is_some() && running == locate(&self.program).and_then(identity)
+    }
+
     pub fn failed(&self, error: &io::Error) -> String {
         format!("cannot run {}: {error}; check --envoy", self.program.display())
     }
@@ -121,6 +130,16 @@ impl Launcher {
         }
         Ok((command, file))
     }
+}
+
+/// The file that a shell would run for `program`.
+pub fn locate(program: &Path) -> Option<PathBuf> {
+    let runs = |path: &PathBuf| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
+    if program.components().count() > 1 {
+        return Some(program.to_owned()).filter(runs);
+    }
+    let folders = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
+    env::split_paths(&folders).map(|folder| folder.join(program)).find(runs)
 }
 
 /// Envoy prints its token in debug logs, and with a bootstrap that it refuses.

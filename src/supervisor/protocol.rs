@@ -186,10 +186,12 @@ pub enum Action {
         token: Option<Token>,
         after: Option<Version>,
     },
-    /// See if a second Envoy fits beside `serving`, and have Envoy check a bootstrap.
+    /// See if a second Envoy fits beside `serving`, and would start on `bootstrap`.
     Vet {
         serving: EnvoyId,
-        bootstrap: Option<Arc<Bootstrap>>,
+        bootstrap: Arc<Bootstrap>,
+        /// `serving` runs on this very bootstrap, and only its token is old.
+        token_only: bool,
     },
     Spawn(Spawn),
     Envoy(EnvoyId, Order),

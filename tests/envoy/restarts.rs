@@ -80,6 +80,48 @@ fn a_bad_bootstrap_costs_no_request() {
     });
 }
 
+/// A cluster that Envoy loads only after it has taken its parent's admin port.
+fn cluster_that_reads(file: &str) -> Value {
+    let context = json!({
+        "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
+        "common_tls_context": {"validation_context": {"trusted_ca": {"filename": file}}},
+    });
+    json!({"name": "traces", "transport_socket": {"name": "tls", "typed_config": context}})
+}
+
+#[track_caller]
+fn assert_a_rotation_spares_the_admin_port(lab: &Lab, keeper: &Keeper) {
+    lab.supply("second");
+    keeper.await_condition("restart_pending", "ca.pem");
+    assert_eq!(lab.admin("/ready").as_deref(), Some("LIVE\n"));
+}
+
+#[test]
+fn a_rotation_checks_a_bootstrap_whose_file_has_gone() {
+    on_each_envoy(|lab| {
+        lab.write("ca.pem", pki::Ca::named("traces").pem());
+        lab.write_bootstrap(FIRST, |bootstrap| {
+            let clusters = bootstrap["static_resources"]["clusters"].as_array_mut().unwrap();
+            clusters.push(cluster_that_reads("ca.pem"));
+        });
+        let keeper = lab.keeper().start();
+        fs::remove_file(lab.path("ca.pem")).unwrap();
+        assert_a_rotation_spares_the_admin_port(&lab, &keeper);
+    });
+}
+
+#[test]
+fn a_rotation_checks_an_envoy_that_was_replaced_meanwhile() {
+    on_each_envoy(|lab| {
+        symlink(&lab.envoy, lab.path("envoy")).unwrap();
+        let keeper = lab.keeper().option("ENVOY", lab.arg("envoy")).start();
+        let extra = json!({"static_resources": {"clusters": [cluster_that_reads("ca.pem")]}});
+        fs::remove_file(lab.path("envoy")).unwrap();
+        lab.script("envoy", &format!("exec {:?} \"$@\" --config-yaml '{extra}'", lab.envoy));
+        assert_a_rotation_spares_the_admin_port(&lab, &keeper);
+    });
+}
+
 #[test]
 fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
     on_each_envoy(|lab| {

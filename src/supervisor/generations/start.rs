@@ -78,10 +78,9 @@ impl Generations {
             cx.info(format!("hot-restarting into {}, because {why}", newcomer.id));
             self.beside = Beside::Newcomer(newcomer);
         } else if self.restart.due(cx) && cx.due(self.calm_at) {
-            self.beside = Beside::Vetting(wanted.bootstrap.clone());
-            // The check takes as long as the restart, and never sees the token.
-            let bootstrap = (why != Cause::Token).then(|| wanted.bootstrap.clone());
-            cx.act(Action::Vet { serving, bootstrap });
+            let bootstrap = wanted.bootstrap.clone();
+            self.beside = Beside::Vetting(bootstrap.clone());
+            cx.act(Action::Vet { serving, bootstrap, token_only: why == Cause::Token });
         }
     }
 
