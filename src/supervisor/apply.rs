@@ -38,8 +38,7 @@ impl Machine {
             Event::Vetted(result) => self.generations.vetted(cx, result),
             Event::Envoy(id, event) => {
                 if let Some(Death { status, words }) = self.generations.handle(cx, id, event) {
-                    let why = format!("Envoy crashed five times in a minute; the last one {words}");
-                    self.begin_stop(status, Level::Error, why);
+                    self.begin_stop(status, Level::Error, words);
                 }
             }
             Event::Leaf { expiring } => self.leaf_expiring = expiring,

@@ -119,6 +119,8 @@ pub enum EnvoyEvent {
         epoch: u32,
     },
     Pulse,
+    /// The process is a wrapper, and Envoy is its child.
+    Wrapped,
     /// It serves, and no longer needs its parent.
     Live,
     Listeners(Vec<String>),

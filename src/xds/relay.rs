@@ -14,7 +14,7 @@ use h2::server::SendResponse;
 use h2::{Ping, RecvStream, SendStream};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{HeaderMap, Response};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -102,11 +102,18 @@ impl Relay {
                 continue;
             };
             let pid = socket.peer_cred().ok().and_then(|peer| peer.pid()).map(Pid::from_raw);
-            match pid.and_then(|pid| locked(&self.guests).get(&pid).copied()) {
-                Some(envoy) => drop(tokio::spawn(self.clone().serve(envoy, socket))),
-                None => tracing::debug!("the relay turned away process {pid:?}"),
+            if let Some(envoy) = self.guest(pid) {
+                tokio::spawn(self.clone().serve(envoy, socket));
+            } else if let Some(wrapper) = self.guest(pid.and_then(|pid| getpgid(Some(pid)).ok())) {
+                self.events.send(Event::Envoy(wrapper, EnvoyEvent::Wrapped));
+            } else {
+                tracing::debug!("the relay turned away process {pid:?}");
             }
         }
+    }
+
+    fn guest(&self, pid: Option<Pid>) -> Option<EnvoyId> {
+        locked(&self.guests).get(&pid?).copied()
     }
 
     async fn serve(self: Arc<Self>, envoy: EnvoyId, socket: UnixStream) {

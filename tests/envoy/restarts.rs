@@ -123,6 +123,24 @@ fn a_rotation_checks_an_envoy_that_was_replaced_meanwhile() {
 }
 
 #[test]
+fn a_wrapper_that_does_not_exec_envoy_is_named() {
+    let lab = Lab::new();
+    let wrap = |how| lab.script("wrapper", &format!("{how} {:?} \"$@\"; exit", lab.envoy));
+    let mut refused = lab.keeper().option("ENVOY", wrap("")).spawn();
+    assert_eq!(refused.process.exit_code(SOON), Some(78));
+    assert!(refused.log().contains("does not exec it; correct --envoy"));
+
+    let keeper = lab.keeper().option("ENVOY", wrap("exec")).start();
+    let (load, old) = (lab.load(), keeper.envoy());
+    wrap("");
+    keeper.signal(Signal::SIGHUP);
+    keeper.await_condition("restart_pending", "does not exec it");
+    wrap("exec");
+    assert_a_later_restart_succeeds(&lab, &keeper, old);
+    load.assert_nothing_lost();
+}
+
+#[test]
 fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().start();

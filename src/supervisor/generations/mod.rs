@@ -11,6 +11,7 @@ use super::context::{Context, Retry};
 use super::envoy::Envoy;
 use super::protocol::{Death, EnvoyEvent, EnvoyId, Order};
 use crate::bootstrap::Bootstrap;
+use crate::exit;
 use crate::metrics::Count;
 
 /// After 15 s Envoy stops waiting for its endpoints, and would take over without them.
@@ -18,6 +19,7 @@ const NEWCOMER_DEADLINE: Duration = Duration::from_secs(12);
 const CRASH_WINDOW: Duration = Duration::from_secs(60);
 const MAX_CRASHES: usize = 5;
 const LISTENER_POLL: Duration = Duration::from_millis(250);
+const WRAPPED: &str = "was started by a wrapper that does not exec it; correct --envoy";
 
 /// What goes on beside the serving Envoy.
 #[derive(Default)]
@@ -89,7 +91,7 @@ impl Generations {
         self.serving.as_ref().is_some_and(|envoy| envoy.link.is_fed())
     }
 
-    /// Returns the last death once Envoy has crashed too often.
+    /// Returns why the keeper must give up, if it must.
     pub fn handle(&mut self, cx: &mut Context, id: EnvoyId, event: EnvoyEvent) -> Option<Death> {
         // Envoy's admin port answers for the newcomer while there is one.
         let admin_is_its_own = !matches!(self.beside, Beside::Newcomer(_));
@@ -103,9 +105,15 @@ impl Generations {
                 envoy.live = true;
                 self.went_live(cx, id);
             }
+            // Its signals and its count of connections would be the wrapper's.
+            EnvoyEvent::Wrapped if !envoy.live => {
+                envoy.dismiss(cx, Order::Kill, WRAPPED);
+                let words = format!("Envoy {WRAPPED}");
+                return self.is_serving(id).then_some(Death { status: exit::CONFIG, words });
+            }
             EnvoyEvent::Displaced => self.displaced(cx, id),
             EnvoyEvent::Exited(death) => return self.exited(cx, id, death),
-            EnvoyEvent::Listeners(_) | EnvoyEvent::Live => {}
+            EnvoyEvent::Listeners(_) | EnvoyEvent::Live | EnvoyEvent::Wrapped => {}
         }
         None
     }
@@ -170,7 +178,8 @@ impl Generations {
         cx.count(Count::Crash);
         self.crashes.retain(|at| cx.now - *at < CRASH_WINDOW);
         self.crashes.push(cx.now);
-        (self.crashes.len() >= MAX_CRASHES).then_some(death)
+        let words = format!("Envoy crashed five times in a minute; the last one {}", death.words);
+        (self.crashes.len() >= MAX_CRASHES).then_some(Death { words, ..death })
     }
 
     /// Keeps an eye on the Envoys that exist.
