@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{NO_HTTP, say};
 use crate::bootstrap::Bootstrap;
-use crate::cli::Options;
+use crate::cli::options::Options;
 use crate::config::{BootstrapFrom, Config, Origin};
 use crate::envoy::launch::Launcher;
 use crate::envoy::memory::Cgroups;

@@ -4,7 +4,7 @@ use tracing::{error, info, warn};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::cli::{LogFormat, Options};
+use crate::cli::options::{LogFormat, Options};
 use crate::config::Config;
 use crate::supervisor::settings::{Reregister, Rotation};
 use crate::{driver, exit};
@@ -33,10 +33,10 @@ pub async fn run(options: &Options) -> u8 {
 
 fn start_logging(options: &Options) {
     // Libraries log whole requests at their lower levels, tokens included.
-    let own = Targets::new().with_target("envoy_keeper", options.log_level);
+    let own = Targets::new().with_target("envoy_keeper", options.health.log_level);
     let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let lines = lines.log_internal_errors(false);
-    let lines = match options.log_format {
+    let lines = match options.health.log_format {
         LogFormat::Text => lines.boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };

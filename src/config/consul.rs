@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::{BootstrapFrom, variable};
+use super::variable;
 use crate::bootstrap::{Bootstrap, Security};
-use crate::cli::Options;
+use crate::cli::options::ConsulOptions;
 use crate::consul::Consul;
 use crate::net::address::{Address, Endpoint};
 use crate::net::tls::{Identity, Tls, Trust, server_name};
 use crate::nomad;
+use crate::supervisor::settings::Supplier;
 use crate::xds::upstream::Target;
 
 pub struct Grpc {
@@ -74,8 +75,8 @@ pub fn default_grpc_address() -> Address {
 }
 
 pub fn connections(
-    options: &Options,
-    bootstrap: &BootstrapFrom,
+    options: &ConsulOptions,
+    supplier: Supplier,
     needs_http: bool,
     faults: &mut Vec<String>,
 ) -> (Grpc, Option<Consul>) {
@@ -89,7 +90,7 @@ pub fn connections(
     }
     // Under `raw_exec` the variable is the node's own, and names a port that the task cannot reach.
     let inherited = variable("CONSUL_GRPC_ADDR")
-        .filter(|_| options.grpc_addr.is_empty() && matches!(bootstrap, BootstrapFrom::Consul(_)));
+        .filter(|_| options.grpc_addr.is_empty() && supplier == Supplier::Consul);
     let grpc = Grpc {
         endpoints: (options.grpc_addr.iter().map(|text| ("--grpc-addr", text)))
             .chain(inherited.iter().map(|text| ("CONSUL_GRPC_ADDR", text)))

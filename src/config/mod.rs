@@ -1,26 +1,27 @@
 //! Turns options and variables into a configuration, or into all of its faults at once.
 
-pub mod consul;
+mod bootstrap;
+mod consul;
 pub mod listen;
+mod sources;
 
 use std::env;
-use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 
+pub use self::bootstrap::BootstrapFrom;
 use self::consul::Grpc;
 use self::listen::Listen;
-use crate::bootstrap::{self, Bootstrap};
-use crate::cli::Options;
+pub use self::sources::Origin;
+use crate::bootstrap::{Bootstrap, command, supply_from};
+use crate::cli::options::Options;
 use crate::consul::Consul;
 use crate::consul::acl::Credentials;
-use crate::consul::proxy::{MAX_WAIT, Recipe, Wanted};
 use crate::envoy::args::Args;
 use crate::envoy::hot_restart::check_shared_memory;
 use crate::envoy::launch::{Launcher, locate};
-use crate::nomad;
 use crate::process::Reaper;
 use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
-use crate::supervisor::settings::{Reregister, Rotation, Settings, Source, SourceKind, Supplier};
+use crate::supervisor::settings::{Reregister, Rotation, Settings, Supplier};
 use crate::token::Token;
 
 const DISABLED: &str =
@@ -29,20 +30,6 @@ const DISABLED: &str =
 /// An empty variable counts as unset.
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-pub enum BootstrapFrom {
-    File(PathBuf),
-    Command(String),
-    Consul(Recipe),
-}
-
-/// Where a token source gets its values.
-pub enum Origin {
-    Login(Credentials),
-    File(PathBuf),
-    Bootstrap,
-    Value(Token),
 }
 
 pub struct Config {
@@ -64,49 +51,43 @@ impl Config {
     pub fn new(options: &Options) -> (Self, Vec<String>) {
         let mut faults = Vec::new();
         let envoy_args = Args::sort(options.envoy_args.clone(), &mut faults);
-        let bootstrap = bootstrap_from(options, &envoy_args, &mut faults);
-        let (sources, origins): (Vec<_>, Vec<_>) =
-            sources(options, &bootstrap, &mut faults).into_iter().unzip();
-        let needs_http = options.jwt_file.is_some()
-            || options.reregister == Reregister::Always
-            || matches!(bootstrap, BootstrapFrom::Consul(_));
-        let (grpc, consul) = consul::connections(options, &bootstrap, needs_http, &mut faults);
-        let disabled = envoy_args.disable_hot_restart && options.rotation.is_none();
+        let bootstrap = BootstrapFrom::new(options, &envoy_args, &mut faults);
+        let supplier = bootstrap.supplier();
+        let (sources, origins) =
+            sources::sources(&options.tokens, supplier, &mut faults).into_iter().unzip();
+        let needs_http = options.tokens.jwt_file.is_some()
+            || options.tokens.reregister == Reregister::Always
+            || supplier == Supplier::Consul;
+        let (grpc, consul) =
+            consul::connections(&options.consul, supplier, needs_http, &mut faults);
+        let (rotation, no_hot_restart) = match options.tokens.rotation {
+            None if envoy_args.disable_hot_restart => (Rotation::InPlace, Some(DISABLED.into())),
+            given => (given.unwrap_or(Rotation::HotRestart), check_shared_memory().err()),
+        };
         let settings = Settings {
             sources,
-            supplier: match bootstrap {
-                BootstrapFrom::File(_) => Supplier::File,
-                BootstrapFrom::Command(_) => Supplier::Command,
-                BootstrapFrom::Consul(_) => Supplier::Consul,
-            },
-            rotation: options.rotation.unwrap_or(if disabled {
-                Rotation::InPlace
-            } else {
-                Rotation::HotRestart
-            }),
-            no_hot_restart: if disabled {
-                Some(DISABLED.into())
-            } else {
-                check_shared_memory().err()
-            },
-            reregister: options.reregister,
+            supplier,
+            rotation,
+            no_hot_restart,
+            reregister: options.tokens.reregister,
             has_http: consul.is_some(),
-            recheck_interval: options.recheck_interval,
-            auth_grace: options.auth_grace,
-            outage_grace: options.outage_grace,
-            retry_attempts: options.retry_attempts,
-            retry_backoff: options.retry_backoff,
-            retry_max_backoff: options.retry_max_backoff,
-            drain_timeout: options.drain_timeout,
-            shutdown_delay: options.shutdown_delay,
-            shutdown_timeout: options.shutdown_timeout,
-            required_listeners: options.require_listener.clone(),
+            recheck_interval: options.tokens.recheck_interval,
+            auth_grace: options.health.auth_grace,
+            outage_grace: options.health.outage_grace,
+            retry_attempts: options.consul.retry_attempts,
+            retry_backoff: options.consul.retry_backoff,
+            retry_max_backoff: options.consul.retry_max_backoff,
+            drain_timeout: options.envoy.drain_timeout,
+            shutdown_delay: options.envoy.shutdown_delay,
+            shutdown_timeout: options.envoy.shutdown_timeout,
+            required_listeners: options.health.require_listener.clone(),
         };
-        let listen = Listen::new("--listen", options.listen.as_deref()).unwrap_or_else(|fault| {
-            faults.push(fault);
-            Listen::default()
-        });
-        let envoy = options.envoy.clone();
+        let listen =
+            Listen::new("--listen", options.health.listen.as_deref()).unwrap_or_else(|fault| {
+                faults.push(fault);
+                Listen::default()
+            });
+        let envoy = options.envoy.envoy.clone();
         let config = Self {
             settings,
             origins,
@@ -166,9 +147,9 @@ impl Config {
         after: Option<Version>,
     ) -> Result<Supplied, SupplyFault> {
         match (&self.bootstrap, &self.consul) {
-            (BootstrapFrom::File(path), _) => bootstrap::supply_from(path),
+            (BootstrapFrom::File(path), _) => supply_from(path),
             (BootstrapFrom::Command(script), _) => {
-                Ok(bootstrap::command::run(reaper, script, token).await?.into())
+                Ok(command::run(reaper, script, token).await?.into())
             }
             (BootstrapFrom::Consul(recipe), Some(consul)) => {
                 consul.bootstrap(recipe, token, after).await
@@ -178,90 +159,4 @@ impl Config {
             }
         }
     }
-}
-
-fn bootstrap_from(options: &Options, envoy_args: &Args, faults: &mut Vec<String>) -> BootstrapFrom {
-    let mut build = |wanted| {
-        let admin = options.admin_bind.to_socket_addrs().ok().and_then(|found| found.min());
-        let admin = admin.filter(|admin| admin.port() != 0).unwrap_or_else(|| {
-            faults.push(
-                "--admin-bind is not an address with a port; write it like 127.0.0.1:19000".into(),
-            );
-            ([127, 0, 0, 1], 19000).into()
-        });
-        let wait = (options.recheck_interval * 30).min(MAX_WAIT);
-        BootstrapFrom::Consul(Recipe { wanted, admin, grpc: consul::default_grpc_address(), wait })
-    };
-    let mut given = [
-        ("--bootstrap", options.bootstrap.clone().map(BootstrapFrom::File)),
-        ("--bootstrap-command", options.bootstrap_command.clone().map(BootstrapFrom::Command)),
-        ("--proxy-id", options.proxy_id.clone().map(Wanted::ProxyId).map(&mut build)),
-        ("--sidecar-for", options.sidecar_for.clone().map(Wanted::SidecarFor).map(&mut build)),
-    ]
-    .into_iter()
-    .filter_map(|(flag, from)| Some((flag, from?)));
-    if let Some((flag, from)) = given.next() {
-        faults.extend(
-            given.map(|(other, _)| format!("{flag} and {other} both name a bootstrap; keep one")),
-        );
-        return from;
-    }
-    let from_consul = || {
-        variable("CONNECT_PROXY_ID")
-            .map(Wanted::ProxyId)
-            .or_else(|| variable("CONNECT_SIDECAR_FOR").map(Wanted::SidecarFor))
-    };
-    let found = (envoy_args.bootstrap.clone().map(BootstrapFrom::File))
-        .or_else(|| from_consul().map(build))
-        .or_else(|| nomad::bootstrap().map(BootstrapFrom::File));
-    found.unwrap_or_else(|| {
-        faults.push("there is no bootstrap; give --bootstrap, --sidecar-for, --proxy-id or --bootstrap-command".into());
-        BootstrapFrom::File(PathBuf::new())
-    })
-}
-
-/// Best first.
-fn sources(
-    options: &Options,
-    bootstrap: &BootstrapFrom,
-    faults: &mut Vec<String>,
-) -> Vec<(Source, Origin)> {
-    let mut sources = Vec::new();
-    let mut add = |kind, name, origin| sources.push((Source { kind, name }, origin));
-    match (options.jwt_file.clone(), options.auth_method.clone()) {
-        (Some(jwt_file), Some(auth_method)) => {
-            let name = format!("the login to {auth_method}");
-            add(SourceKind::Login, name, Origin::Login(Credentials { jwt_file, auth_method }));
-        }
-        (None, None) => {}
-        _ => faults
-            .push("a login needs both --jwt-file and --auth-method; give the other too".into()),
-    }
-    let mut files: Vec<_> =
-        options.token_file.iter().map(|path| (SourceKind::TokenFile, path.clone())).collect();
-    if files.is_empty() {
-        files.extend(
-            variable("CONSUL_HTTP_TOKEN_FILE").map(|path| (SourceKind::TokenFile, path.into())),
-        );
-        files.extend(nomad::token_files().map(|path| (SourceKind::NomadFile, path)));
-    }
-    files.extend(options.agent_token_file.clone().map(|path| (SourceKind::AgentTokenFile, path)));
-    for (kind, path) in files {
-        add(kind, path.display().to_string(), Origin::File(path));
-    }
-    if !matches!(bootstrap, BootstrapFrom::Consul(_)) {
-        add(SourceKind::Bootstrap, "the bootstrap".into(), Origin::Bootstrap);
-    }
-    // `docker run --env-file` leaves the quotes on.
-    match variable("CONSUL_HTTP_TOKEN").map(|secret| Token::new(secret.trim_matches(['"', '\'']))) {
-        Some(Some(token)) => {
-            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), Origin::Value(token))
-        }
-        Some(None) => faults.push(
-            "CONSUL_HTTP_TOKEN cannot be a token (spaces, or not ASCII); correct or unset it"
-                .into(),
-        ),
-        None => {}
-    }
-    sources
 }

@@ -1,0 +1,90 @@
+//! The command line, and the variable that goes with each option.
+
+pub mod options;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser};
+
+use self::options::{Options, duration};
+use crate::config::variable;
+
+const EXAMPLES: &str = "\
+Examples:
+  As Nomad's sidecar, with its stock arguments:
+    envoy-keeper run -- -c /secrets/envoy_bootstrap.json -l info --concurrency 1
+  On a plain host, with a token that something else renews:
+    envoy-keeper run --sidecar-for web --token-file /run/secrets/consul-token
+  With a login of its own:
+    envoy-keeper run --sidecar-for web --jwt-file /run/secrets/web.jwt --auth-method workloads
+  Before the first start, and when a proxy is unwell:
+    envoy-keeper doctor --sidecar-for web --token-file /run/secrets/consul-token
+    envoy-keeper status
+
+Every option is also a variable: --token-file is ENVOY_KEEPER_TOKEN_FILE. Lists are
+comma-separated there. Durations are like 250ms or 1h30m, or never.";
+
+/// Supervises an Envoy sidecar in a Consul mesh, and rotates its ACL token without dropping a request
+#[derive(Parser)]
+#[command(name = "envoy-keeper", version, after_help = EXAMPLES, max_term_width = 100)]
+pub enum Command {
+    /// Supervise Envoy
+    #[command(after_help = EXAMPLES)]
+    Run(Options),
+    /// Test what `run` needs, a line each, changing nothing
+    #[command(after_help = EXAMPLES)]
+    Doctor(Options),
+    /// Block until Envoy can carry traffic: for a prestart task
+    #[command(after_help = "Example:\n  envoy-keeper wait --timeout 2m && exec my-app")]
+    Wait {
+        #[command(flatten)]
+        keeper: Keeper,
+        /// How long to wait
+        #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+        timeout: Duration,
+    },
+    /// Print the verdict in one line, and exit 2 if it is critical
+    #[command(after_help = "Example:\n  envoy-keeper health --addr 127.0.0.1:20400")]
+    Health(Keeper),
+    /// Show what is going on, and what to do about it
+    #[command(
+        after_help = "Example:\n  nomad alloc exec -task connect-proxy-web ALLOC envoy-keeper status"
+    )]
+    Status {
+        #[command(flatten)]
+        keeper: Keeper,
+        /// Print the JSON of /status
+        #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+    },
+    /// Write the man pages and shell completions, for packaging
+    #[command(hide = true)]
+    Generate { folder: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Keeper {
+    /// The keeper's address [default: where --listen would put it]
+    #[arg(long)]
+    pub addr: Option<String>,
+}
+
+/// Exits with status 2 on bad usage.
+pub fn parse() -> Command {
+    let command = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
+    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+/// Makes an option's variable its default. clap's own way would keep stray spaces and empty
+/// values, and would split flags at commas as well.
+fn with_variable(arg: clap::Arg) -> clap::Arg {
+    let name = |long: &str| format!("ENVOY_KEEPER_{}", long.to_uppercase().replace('-', "_"));
+    let Some(value) = arg.get_long().and_then(|long| variable(&name(long))) else { return arg };
+    let values: Vec<&str> = match arg.get_action() {
+        ArgAction::Append => value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect(),
+        _ => vec![&value],
+    };
+    let shown_in_help = arg.get_action().takes_values();
+    arg.default_values(values.into_iter().map(str::to_owned)).hide_default_value(shown_in_help)
+}

@@ -1,0 +1,173 @@
+//! The options of `run` and `doctor`, grouped as `--help` shows them.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use crate::supervisor::settings::{Reregister, Rotation};
+
+/// What `never` stands for: long enough, and still safe to add to the clock.
+const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+
+#[derive(Args)]
+pub struct Options {
+    /// Arguments for Envoy
+    #[arg(last = true)]
+    pub envoy_args: Vec<OsString>,
+    #[command(flatten, next_help_heading = "Bootstrap")]
+    pub bootstrap: BootstrapOptions,
+    #[command(flatten, next_help_heading = "Tokens")]
+    pub tokens: TokenOptions,
+    #[command(flatten, next_help_heading = "Consul")]
+    pub consul: ConsulOptions,
+    #[command(flatten, next_help_heading = "Envoy")]
+    pub envoy: EnvoyOptions,
+    #[command(flatten, next_help_heading = "Health")]
+    pub health: HealthOptions,
+}
+
+#[derive(Args)]
+pub struct BootstrapOptions {
+    /// Bootstrap to adopt and watch [default: -c in ENVOY_ARGS, else Nomad's]
+    #[arg(long, value_name = "FILE")]
+    pub bootstrap: Option<PathBuf>,
+    /// Shell command that prints a bootstrap; run for each new token, given in CONSUL_HTTP_TOKEN
+    #[arg(long, value_name = "CMD")]
+    pub bootstrap_command: Option<String>,
+    /// Build the bootstrap for this service's sidecar from Consul's HTTP API
+    #[arg(long, value_name = "NAME")]
+    pub sidecar_for: Option<String>,
+    /// Build the bootstrap for this proxy from Consul's HTTP API
+    #[arg(long, value_name = "ID")]
+    pub proxy_id: Option<String>,
+    /// Envoy's admin address in a built bootstrap
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:19000")]
+    pub admin_bind: String,
+}
+
+#[derive(Args)]
+pub struct TokenOptions {
+    /// File with a workload token; repeat it for more, best first [default: CONSUL_HTTP_TOKEN_FILE]
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Vec<PathBuf>,
+    /// File with the Consul token of the node's Nomad agent
+    #[arg(long, value_name = "FILE")]
+    pub agent_token_file: Option<PathBuf>,
+    /// Workload identity to log in with
+    #[arg(long, value_name = "FILE")]
+    pub jwt_file: Option<PathBuf>,
+    /// Consul auth method to log in to
+    #[arg(long, value_name = "NAME")]
+    pub auth_method: Option<String>,
+    /// How Envoy gets a new token [default: hot-restart; in-place with Envoy's --disable-hot-restart]
+    #[arg(long, value_name = "MODE")]
+    pub rotation: Option<Rotation>,
+    /// When to renew the service's registration
+    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    pub reregister: Reregister,
+    /// How often Consul is made to recheck the token
+    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = period)]
+    pub recheck_interval: Duration,
+}
+
+#[derive(Args)]
+pub struct ConsulOptions {
+    /// Consul's gRPC address; repeat it for more [default: the bootstrap's]
+    #[arg(long, value_name = "ADDR")]
+    pub grpc_addr: Vec<String>,
+    /// Consul's HTTP address [default: CONSUL_HTTP_ADDR, else the allocation's socket]
+    #[arg(long, value_name = "ADDR")]
+    pub http_addr: Option<String>,
+    /// CA that signed Consul's certificate [default: CONSUL_CACERT]
+    #[arg(long, value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
+    /// CA for the gRPC port alone [default: CONSUL_GRPC_CACERT]
+    #[arg(long, value_name = "FILE")]
+    pub grpc_ca_file: Option<PathBuf>,
+    /// Certificate to show to Consul [default: CONSUL_CLIENT_CERT]
+    #[arg(long, value_name = "FILE")]
+    pub client_cert: Option<PathBuf>,
+    /// Key of that certificate [default: CONSUL_CLIENT_KEY]
+    #[arg(long, value_name = "FILE")]
+    pub client_key: Option<PathBuf>,
+    /// Name that Consul's certificate must carry [default: CONSUL_TLS_SERVER_NAME]
+    #[arg(long, value_name = "NAME")]
+    pub tls_server_name: Option<String>,
+    /// Consul Enterprise namespace [default: CONSUL_NAMESPACE]
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// Consul Enterprise partition [default: CONSUL_PARTITION]
+    #[arg(long, value_name = "NAME")]
+    pub partition: Option<String>,
+    /// Failures in a row to get configuration before exiting with 69; 0 is for ever
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub retry_attempts: u32,
+    /// First pause before any retry
+    #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = period)]
+    pub retry_backoff: Duration,
+    /// Longest pause before any retry
+    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = period)]
+    pub retry_max_backoff: Duration,
+}
+
+#[derive(Args)]
+pub struct EnvoyOptions {
+    /// The Envoy program
+    #[arg(long, value_name = "PATH", default_value = "envoy")]
+    pub envoy: PathBuf,
+    /// Longest that a replaced Envoy keeps its connections
+    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
+    pub drain_timeout: Duration,
+    /// Least time that Envoy serves after a stop signal
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration)]
+    pub shutdown_delay: Duration,
+    /// Most time that Envoy serves after a stop signal
+    #[arg(long, value_name = "DURATION", default_value = "4s", value_parser = duration)]
+    pub shutdown_timeout: Duration,
+}
+
+#[derive(Args)]
+pub struct HealthOptions {
+    /// Where to serve health [default: Nomad's port keeper, else 127.0.0.1:20400]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// How long denied permission or a stale registration is only a warning
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    pub auth_grace: Duration,
+    /// How long an outage of Consul is only a warning
+    #[arg(long, value_name = "DURATION", default_value = "never", value_parser = duration)]
+    pub outage_grace: Duration,
+    /// Listener without which Envoy is not ready; repeat it for more
+    #[arg(long, value_name = "NAME")]
+    pub require_listener: Vec<String>,
+    /// error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log_level: tracing::Level,
+    /// Form of the keeper's own log
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match text.trim() {
+        "never" => Ok(NEVER),
+        text => humantime::parse_duration(text)
+            .map(|duration| duration.min(NEVER))
+            .map_err(|error| format!("{error}; write it like 250ms, 1h30m or never")),
+    }
+}
+
+/// A duration that something repeats after, so zero would spin.
+fn period(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?)
+        .filter(|it| it.as_millis() > 0)
+        .ok_or_else(|| "it must be at least 1ms".into())
+}
