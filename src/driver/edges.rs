@@ -3,23 +3,17 @@
 use std::future::pending;
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::JoinSet;
 
+use super::errands::Errands;
 use crate::bootstrap::Bootstrap;
 use crate::config::Config;
-use crate::consul::Consul;
-use crate::consul::registration::Registration;
 use crate::envoy::fleet::Fleet;
 use crate::process::Reaper;
-use crate::supervisor::protocol::{Action, AgentNews, EnvoyEvent, Event, Events, Farewell};
-use crate::token::Token;
+use crate::supervisor::protocol::{Action, EnvoyEvent, Event, Events};
 use crate::xds::relay::Relay;
 use crate::xds::upstream::Target;
-
-/// Nomad kills a task one second after the default `--shutdown-timeout`.
-const LEAVE_WITHIN: Duration = Duration::from_millis(800);
 
 pub struct Edges {
     config: Arc<Config>,
@@ -29,7 +23,7 @@ pub struct Edges {
     pub fleet: Arc<Fleet>,
     /// Its result comes straight from here, so that a superseded call can never be heard from.
     fetch: JoinSet<Event>,
-    registration: Option<AbortHandle>,
+    pub errands: Errands,
 }
 
 impl Edges {
@@ -38,13 +32,13 @@ impl Edges {
         let relay = Relay::start(events.clone(), config.settings.recheck_interval)?;
         let fleet = Fleet::new(config.launcher(reaper.clone(), &relay.socket), events.clone());
         Ok(Self {
+            errands: Errands::new(&config, events.clone()),
             config: Arc::new(config),
             events,
             reaper,
             relay,
             fleet,
             fetch: JoinSet::new(),
-            registration: None,
         })
     }
 
@@ -72,7 +66,7 @@ impl Edges {
             Action::EndStream(stream) => relay.end(stream),
             Action::Prove { token, via } => {
                 let targets = self.targets(&via);
-                self.task(async move {
+                self.events.send_later(async move {
                     Event::Proved(token.clone(), relay.prove(&token, &targets).await)
                 });
             }
@@ -84,45 +78,16 @@ impl Edges {
                 });
             }
             Action::Vet { serving, bootstrap, token_only } => {
-                self.task(async move {
+                self.events.send_later(async move {
                     Event::Vetted(fleet.vet(serving, &bootstrap, token_only).await)
                 });
             }
             Action::Spawn(spawn) => fleet.spawn(spawn).await,
             Action::Envoy(id, order) => fleet.order(id, order),
-            Action::CancelRegistration => self.registration.iter().for_each(AbortHandle::abort),
-            action => self.call_consul(action),
+            Action::Consul(errand) => self.errands.run(errand),
+            // These are the driver's own.
+            Action::Note(..) | Action::Count(_) | Action::Exit(..) => {}
         }
-    }
-
-    fn call_consul(&mut self, action: Action) {
-        let Some(consul) = self.config.consul.clone() else { return };
-        match (action, self.config.credentials().cloned()) {
-            (Action::LogIn, Some(credentials)) => {
-                self.task(async move { Event::LoggedIn(consul.log_in(credentials).await) });
-            }
-            (Action::LogOut(token), _) => {
-                self.task(async move {
-                    Event::LoggedOut(consul.log_out(&token).await.map_err(|it| it.to_string()))
-                });
-            }
-            (Action::AskAgent { about }, _) => {
-                self.task(async move { Event::Agent(ask_agent(&consul, about).await) });
-            }
-            (Action::Register { chore, proxy, token }, _) => {
-                self.registration = Some(self.task(async move {
-                    Event::Registration(
-                        Registration::new(&consul, &proxy, &token).perform(chore).await,
-                    )
-                }));
-            }
-            _ => {}
-        }
-    }
-
-    fn task(&self, work: impl Future<Output = Event> + Send + 'static) -> AbortHandle {
-        let events = self.events.clone();
-        tokio::spawn(async move { events.send(work.await) }).abort_handle()
     }
 
     fn targets(&self, via: &[Arc<Bootstrap>]) -> Vec<Target> {
@@ -134,37 +99,4 @@ impl Edges {
         }
         targets
     }
-
-    pub async fn take_leave(&self, Farewell { mut log_out, registration }: Farewell) {
-        let Some(consul) = &self.config.consul else { return };
-        let leave = async {
-            if let Some(written) = registration {
-                let registration = Registration::new(consul, &written.proxy, &written.token);
-                if let Ok(false) = registration.tidy(written.parent_id.as_deref()).await {
-                    log_out.extend(written.holds);
-                }
-            }
-            for token in log_out {
-                match consul.log_out(&token).await {
-                    Ok(()) => tracing::info!("logged out token {token}"),
-                    Err(error) => tracing::warn!("token {token} is left until it expires: {error}"),
-                }
-            }
-        };
-        if tokio::time::timeout(LEAVE_WITHIN, leave).await.is_err() {
-            tracing::warn!(
-                "Consul did not answer in time, so the keeper's tokens are left until they expire"
-            );
-        }
-    }
-}
-
-async fn ask_agent(consul: &Consul, about: Vec<Token>) -> Result<AgentNews, String> {
-    let servers_lost = consul.servers_lost().await.map_err(|error| error.to_string())?;
-    let mut standings = Vec::new();
-    // Without servers, a sound token can look dead.
-    for token in about.into_iter().filter(|_| servers_lost.is_none()) {
-        standings.extend(consul.standing(&token).await.ok().map(|standing| (token, standing)));
-    }
-    Ok(AgentNews { servers_lost, standings })
 }

@@ -1,6 +1,7 @@
 //! The one loop: it feeds events to the state machine, and hands its actions to the edges.
 
 mod edges;
+mod errands;
 mod inputs;
 mod journal;
 mod systemd;
@@ -63,7 +64,9 @@ pub async fn run(config: Config, listener: Option<std::net::TcpListener>) -> io:
         if let Some(status) = driver.step(event).await {
             return Ok(status);
         }
-        query.into_iter().for_each(|query| driver.answer(query));
+        if let Some(query) = query {
+            driver.answer(query);
+        }
     }
 }
 
@@ -83,7 +86,7 @@ impl Driver {
                 Action::Count(count) => self.metrics.count(count),
                 Action::Exit(status, farewell) => {
                     self.systemd.tell(&self.machine.health(), &self.machine.readiness());
-                    self.edges.take_leave(farewell).await;
+                    self.edges.errands.take_leave(farewell).await;
                     return Some(status);
                 }
                 action => self.edges.perform(action).await,

@@ -2,7 +2,7 @@
 
 use super::context::{Context, Retry};
 use super::feed::Lasting;
-use super::protocol::Action;
+use super::protocol::{Action, Errand};
 use crate::token::Token;
 
 #[derive(Default)]
@@ -33,7 +33,7 @@ impl Agent {
     pub fn advance(&mut self, cx: &mut Context, about: impl Iterator<Item = Token>) {
         if cx.settings.has_http && !self.busy && self.retry.due(cx) {
             self.busy = true;
-            cx.act(Action::AskAgent { about: about.collect() });
+            cx.act(Action::Consul(Errand::AskAgent { about: about.collect() }));
         }
     }
 }

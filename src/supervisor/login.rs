@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::context::{Context, Retry};
-use super::protocol::{Action, Grant};
+use super::protocol::{Action, Errand, Grant};
 use super::tokens::Tokens;
 use crate::metrics::Count;
 use crate::token::Token;
@@ -63,7 +63,7 @@ impl Login {
         self.wanted = self.busy || self.needs_token(cx, tokens);
         if self.wanted && !self.busy && self.retry.due(cx) {
             self.busy = true;
-            cx.act(Action::LogIn);
+            cx.act(Action::Consul(Errand::LogIn));
         }
     }
 
@@ -95,7 +95,7 @@ impl Login {
         let spent = self.owned.iter().find(|token| Some(*token) != current && !needed(token));
         if let Some(token) = spent.filter(|_| self.leaving.is_none() && self.logout.due(cx)) {
             self.leaving = Some(token.clone());
-            cx.act(Action::LogOut(token.clone()));
+            cx.act(Action::Consul(Errand::LogOut(token.clone())));
         }
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use nix::unistd::Pid;
 use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
 
 use crate::bootstrap::{Adopted, Bootstrap};
 use crate::consul::ProxyId;
@@ -40,6 +41,12 @@ impl Events {
     pub fn send(&self, event: Event) {
         // Nobody listens once the keeper is on its way out.
         let _ = self.0.send(event);
+    }
+
+    /// Runs `work` as a task of its own, and sends the event that it ends in.
+    pub fn send_later(&self, work: impl Future<Output = Event> + Send + 'static) -> AbortHandle {
+        let events = self.clone();
+        tokio::spawn(async move { events.send(work.await) }).abort_handle()
     }
 }
 
@@ -197,21 +204,21 @@ pub enum Action {
     },
     Spawn(Spawn),
     Envoy(EnvoyId, Order),
-    LogIn,
-    LogOut(Token),
-    Register {
-        chore: Chore,
-        proxy: ProxyId,
-        token: Token,
-    },
-    CancelRegistration,
-    AskAgent {
-        about: Vec<Token>,
-    },
+    Consul(Errand),
     Note(Level, String),
     Count(Count),
     /// No Envoy is left.
     Exit(u8, Farewell),
+}
+
+/// Work for Consul's HTTP API.
+#[derive(Debug)]
+pub enum Errand {
+    LogIn,
+    LogOut(Token),
+    Register { chore: Chore, proxy: ProxyId, token: Token },
+    CancelRegistration,
+    AskAgent { about: Vec<Token> },
 }
 
 #[derive(Debug)]

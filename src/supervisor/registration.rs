@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::context::{Context, Retry};
 use super::feed::Lasting;
-use super::protocol::{Action, Chore, Outcome};
+use super::protocol::{Action, Chore, Errand, Outcome};
 use super::settings::Reregister;
 use crate::consul::ProxyId;
 use crate::nomad;
@@ -143,7 +143,11 @@ impl Registration {
             self.holders.push(token.clone());
         }
         self.busy = Some((chore, token.clone()));
-        cx.act(Action::Register { chore, proxy: now.proxy.clone(), token: token.clone() });
+        cx.act(Action::Consul(Errand::Register {
+            chore,
+            proxy: now.proxy.clone(),
+            token: token.clone(),
+        }));
     }
 
     fn next_chore(&self, cx: &mut Context, now: &Situation, token: &Token) -> Option<Chore> {
@@ -163,7 +167,7 @@ impl Registration {
 
     pub fn stop(&mut self, cx: &mut Context) {
         if self.busy.take().is_some() {
-            cx.act(Action::CancelRegistration);
+            cx.act(Action::Consul(Errand::CancelRegistration));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use self::world::{World, settings, token};
-use super::protocol::{Action, Chore, Event, Rank};
+use super::protocol::{Action, Chore, Errand, Event, Rank};
 use super::settings::SourceKind::{Environment, Login, TokenFile};
 use super::settings::{Reregister, Rotation};
 use crate::bootstrap::tests::sample;
@@ -247,7 +247,7 @@ fn logins_come_at_about_two_thirds_of_a_life_and_failures_back_off() {
     assert_eq!(world.valid.len(), 1);
 
     world.logins.clear();
-    world.run_with(secs(900), |action| !matches!(action, Action::LogIn));
+    world.run_with(secs(900), |action| !matches!(action, Action::Consul(Errand::LogIn)));
     assert!((40..130).contains(&world.logins.len()), "{} logins", world.logins.len());
 }
 

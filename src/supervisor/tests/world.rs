@@ -155,7 +155,7 @@ impl World {
                     }
                 }
             }
-            Action::LogOut(ref token) => {
+            Action::Consul(Errand::LogOut(ref token)) => {
                 assert!(token.expose().starts_with("login"), "only its own tokens are logged out");
                 let uses = |it: &Process| matches!(&it.wire, Wire::Open(_, Some(used), _) if used == token);
                 assert!(
@@ -164,7 +164,7 @@ impl World {
                 );
                 self.backlog.push(action);
             }
-            Action::Register { chore, ref token, .. } => {
+            Action::Consul(Errand::Register { chore, ref token, .. }) => {
                 assert!(!self.stopping, "nothing is registered while stopping");
                 self.chores.push((chore, token.clone()));
                 self.backlog.push(action);
@@ -267,7 +267,7 @@ impl World {
                 result.map_err(Ending::broken).and(self.judge(Some(&token))),
             ),
             Action::Vet { .. } => Event::Vetted(result),
-            Action::LogIn => {
+            Action::Consul(Errand::LogIn) => {
                 self.logins.push(self.now);
                 let grant = Grant {
                     token: token(format!("login-{}", self.logins.len())),
@@ -276,17 +276,19 @@ impl World {
                 self.valid.extend(succeed.then(|| grant.token.clone()));
                 Event::LoggedIn(result.map(|()| grant))
             }
-            Action::LogOut(token) => {
+            Action::Consul(Errand::LogOut(token)) => {
                 self.valid.retain(|valid| !succeed || *valid != token);
                 Event::LoggedOut(result)
             }
-            Action::Register { chore, .. } => Event::Registration(result.map(|()| match chore {
-                Chore::AskNomad => Outcome::Asked,
-                Chore::LookForReceipt if self.nomad_answers => Outcome::Receipt,
-                Chore::LookForReceipt => Outcome::NoReceipt,
-                Chore::TakeOver => Outcome::TookOver { parent_id: None, has_checks: true },
-            })),
-            Action::AskAgent { .. } => Event::Agent(
+            Action::Consul(Errand::Register { chore, .. }) => {
+                Event::Registration(result.map(|()| match chore {
+                    Chore::AskNomad => Outcome::Asked,
+                    Chore::LookForReceipt if self.nomad_answers => Outcome::Receipt,
+                    Chore::LookForReceipt => Outcome::NoReceipt,
+                    Chore::TakeOver => Outcome::TookOver { parent_id: None, has_checks: true },
+                }))
+            }
+            Action::Consul(Errand::AskAgent { .. }) => Event::Agent(
                 result.map(|()| AgentNews { servers_lost: None, standings: Vec::new() }),
             ),
             _ => return,
