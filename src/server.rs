@@ -41,12 +41,13 @@ pub async fn serve(listener: TcpListener, queries: mpsc::Sender<Query>) {
         let accepted = listener.accept().await;
         connections.retain(|connection| !connection.is_finished());
         // A health check is quick and young, so it is the oldest connection that makes room.
-        if connections.len() >= MAX_CONNECTIONS || accepted.is_err() {
-            connections.pop_front().inspect(JoinHandle::abort);
+        let full = connections.len() >= MAX_CONNECTIONS || accepted.is_err();
+        if full && let Some(oldest) = connections.pop_front() {
+            oldest.abort();
         }
         match accepted {
             Ok((socket, _)) => {
-                connections.push_back(tokio::spawn(converse(socket, queries.clone())))
+                connections.push_back(tokio::spawn(converse(socket, queries.clone())));
             }
             Err(_) => sleep(Duration::from_millis(20)).await,
         }

@@ -54,11 +54,16 @@ pub async fn health(keeper: &Keeper) -> u8 {
 
 pub async fn status(keeper: &Keeper, json: bool) -> u8 {
     let Some(address) = find(keeper) else { return exit::USAGE };
-    let shown = match json {
-        true => get::<Value>(&address, "status", TIMEOUT).await.map(|report| format!("{report:#}")),
-        false => get(&address, "status", TIMEOUT).await.map(|report| screen::render(&report)),
+    let shown = if json {
+        get::<Value>(&address, "status", TIMEOUT).await.map(|report| format!("{report:#}"))
+    } else {
+        get(&address, "status", TIMEOUT).await.map(|report| screen::render(&report))
     };
-    shown.map(say).inspect_err(|fault| eprintln!("{fault}")).map_or(1, |()| 0)
+    match &shown {
+        Ok(text) => say(text),
+        Err(fault) => eprintln!("{fault}"),
+    }
+    u8::from(shown.is_err())
 }
 
 fn find(keeper: &Keeper) -> Option<Address> {

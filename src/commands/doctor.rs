@@ -33,7 +33,9 @@ pub async fn doctor(options: &Options) -> u8 {
         return exit::CONFIG;
     };
     let mut doctor = Doctor { launcher: config.launcher(reaper, "@doctor"), config, failed: false };
-    faults.into_iter().for_each(|fault| doctor.line("options", Err(fault), true));
+    for fault in faults {
+        doctor.line("options", Err(fault), true);
+    }
     let has_envoy = doctor.envoy().await;
     doctor.hot_restart();
     let supplied = doctor.bootstrap(has_envoy).await;
@@ -65,11 +67,12 @@ impl Doctor {
         let found = version.is_ok();
         let finding = version.and_then(|version| {
             let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
-            match numbers.lt(OLDEST_TESTED) {
-                true => Err(format!(
+            if numbers.lt(OLDEST_TESTED) {
+                Err(format!(
                     "version {version} is older than any that was tested; use 1.36 or later"
-                )),
-                false => Ok(format!("version {version}")),
+                ))
+            } else {
+                Ok(format!("version {version}"))
             }
         });
         self.line("envoy", finding, !found);
@@ -153,7 +156,9 @@ impl Doctor {
                 best = best.filter(Result::is_ok).or(answer);
             }
         }
-        findings.into_iter().for_each(|finding| self.line("token", finding, false));
+        for finding in findings {
+            self.line("token", finding, false);
+        }
         best
     }
 
@@ -173,9 +178,10 @@ impl Doctor {
         let login_may_help =
             self.config.credentials().is_some() && answer.as_ref().is_err_and(Ending::is_refusal);
         let finding = answer.map(|()| "Consul configures this proxy".into()).map_err(|ending| {
-            match ending.is_refusal() {
-                true => format!("{ending}; it needs a token with service:write"),
-                false => format!("{ending}; check Consul, --grpc-addr and the TLS flags"),
+            if ending.is_refusal() {
+                format!("{ending}; it needs a token with service:write")
+            } else {
+                format!("{ending}; check Consul, --grpc-addr and the TLS flags")
             }
         });
         self.line("xds", finding, !login_may_help);

@@ -9,9 +9,9 @@ use clap_complete::Shell;
 use crate::cli::Command;
 
 pub fn generate(folder: &Path) -> u8 {
-    write(folder)
-        .inspect_err(|error| eprintln!("cannot write to {}: {error}", folder.display()))
-        .map_or(1, |()| 0)
+    let Err(error) = write(folder) else { return 0 };
+    eprintln!("cannot write to {}: {error}", folder.display());
+    1
 }
 
 fn write(folder: &Path) -> io::Result<()> {

@@ -13,19 +13,28 @@ pub async fn run(options: &Options) -> u8 {
     start_logging(options);
     let (config, mut faults) = Config::new(options);
     faults.extend(config.file_faults());
-    let listener = config.listen.bind().map_err(|fault| match config.listen.optional {
-        true => warn!("running without a health endpoint: {fault}"),
-        false => faults.push(fault),
-    });
+    let listener = match config.listen.bind() {
+        Ok(listener) => Some(listener),
+        Err(fault) if config.listen.optional => {
+            warn!("running without a health endpoint: {fault}");
+            None
+        }
+        Err(fault) => {
+            faults.push(fault);
+            None
+        }
+    };
+    for fault in &faults {
+        error!("{fault}");
+    }
     if !faults.is_empty() {
-        faults.iter().for_each(|fault| error!("{fault}"));
         return exit::CONFIG;
     }
-    if let Ok(Ok(address)) = listener.as_ref().map(|listener| listener.local_addr()) {
+    if let Some(address) = listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
     state_limits(&config);
-    driver::run(config, listener.ok()).await.unwrap_or_else(|fault| {
+    driver::run(config, listener).await.unwrap_or_else(|fault| {
         error!("cannot start: {fault}; check the limits on threads and open files");
         exit::CONFIG
     })
@@ -46,10 +55,10 @@ fn start_logging(options: &Options) {
 fn state_limits(Config { settings, envoy_args, .. }: &Config) {
     match (&settings.no_hot_restart, settings.rotation) {
         (Some(cause), Rotation::HotRestart) => {
-            warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}")
+            warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}");
         }
         (Some(cause), Rotation::InPlace) => {
-            info!("tokens rotate in place, and Envoy is never restarted: {cause}")
+            info!("tokens rotate in place, and Envoy is never restarted: {cause}");
         }
         (None, _) => {}
     }

@@ -52,7 +52,7 @@ pub fn sources(
     // `docker run --env-file` leaves the quotes on.
     match variable("CONSUL_HTTP_TOKEN").map(|secret| Token::new(secret.trim_matches(['"', '\'']))) {
         Some(Some(token)) => {
-            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), Origin::Value(token))
+            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), Origin::Value(token));
         }
         Some(None) => faults.push(
             "CONSUL_HTTP_TOKEN cannot be a token (spaces, or not ASCII); correct or unset it"

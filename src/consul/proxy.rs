@@ -36,9 +36,10 @@ pub struct Recipe {
 impl From<Error> for SupplyFault {
     fn from(error: Error) -> Self {
         let ending = Ending::from_words(error.to_string());
-        match error.is(StatusCode::FORBIDDEN) && ending.is_refusal() {
-            true => Self::Refused(ending),
-            false => Self::Passing(ending.words),
+        if error.is(StatusCode::FORBIDDEN) && ending.is_refusal() {
+            Self::Refused(ending)
+        } else {
+            Self::Passing(ending.words)
         }
     }
 }

@@ -54,7 +54,9 @@ impl Fleet {
     }
 
     pub fn stir(&self, id: EnvoyId) {
-        self.member(id).inspect(|member| member.stirred.notify_one());
+        if let Some(member) = self.member(id) {
+            member.stirred.notify_one();
+        }
     }
 
     pub async fn connections(&self, id: EnvoyId) -> Option<usize> {

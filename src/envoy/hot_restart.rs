@@ -18,7 +18,6 @@ use std::sync::Mutex;
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::Pid;
-
 use tokio::task::JoinSet;
 
 use crate::locked;

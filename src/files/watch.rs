@@ -96,7 +96,9 @@ pub fn watch<T: 'static>(
                 complete = alarm.arm(files.iter().map(|file| file.path.as_path()));
             }
             for (index, file) in files.iter_mut().enumerate() {
-                file.look(written.contains(&index)).into_iter().for_each(&report);
+                if let Some(reading) = file.look(written.contains(&index)) {
+                    report(reading);
+                }
             }
             let calm = complete && files.iter().all(|file| file.faulty_since.is_none());
             written = alarm.wait(if calm { SLOW_POLL } else { FAST_POLL });
@@ -124,7 +126,7 @@ impl Alarm {
     fn new() -> Self {
         let inotify =
             Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).inspect_err(|error| {
-                tracing::info!("inotify is not available ({error}); polling files")
+                tracing::info!("inotify is not available ({error}); polling files");
             });
         Self { inotify: inotify.ok(), triggers: Vec::new() }
     }

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::Machine;
-
 use super::generations::Beside;
 use super::protocol::{Action, Farewell, Order, Written};
-use super::registration::{Registration, Situation};
+use super::registration::{ChecksToken, Registration, Situation};
 use super::settings::{Reregister, SourceKind, Supplier};
 use super::supply::Supply;
 use crate::bootstrap::Bootstrap;
@@ -57,10 +56,11 @@ impl Machine {
             self.agent.retry.hurry();
         } else if first
             && self.cx.settings.reregister == Reregister::Always
+            && self.registration.checks_token == ChecksToken::Unknown
             && !self.login.owned.contains(token)
         {
             // `always` says that the service was registered with the rotating token.
-            self.registration.checks_token = Some(token.clone());
+            self.registration.checks_token = ChecksToken::Alive(token.clone());
         }
     }
 
@@ -107,9 +107,10 @@ impl Machine {
                 continue;
             }
             // A newcomer must show that its own bootstrap's address works.
-            let via = match newcomer == Some(envoy.id) {
-                true => vec![envoy.bootstrap.clone()],
-                false => routes(&envoy.bootstrap, &self.supply),
+            let via = if newcomer == Some(envoy.id) {
+                vec![envoy.bootstrap.clone()]
+            } else {
+                routes(&envoy.bootstrap, &self.supply)
             };
             envoy.link.admit(&mut self.cx, active, via);
         }
@@ -121,7 +122,7 @@ impl Machine {
         let unknown = self.tokens.records().iter().filter(|record| record.standing.is_none());
         let about = unknown
             .map(|record| record.token.clone())
-            .chain(self.registration.checks_token.clone());
+            .chain(self.registration.checks_token.alive().cloned());
         self.agent.advance(cx, about);
 
         let Some(serving) = &self.generations.serving else { return };

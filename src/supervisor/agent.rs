@@ -26,7 +26,8 @@ impl Agent {
     }
 
     pub fn failed(&mut self, cx: &mut Context, cause: &str) {
-        (self.busy, self.servers_lost) = (false, None);
+        self.busy = false;
+        self.servers_lost = None;
         self.retry.fail_aloud(cx, "Consul's HTTP API does not answer", cause);
     }
 

@@ -3,6 +3,7 @@
 use super::Machine;
 use super::feed::{Progress, Stream};
 use super::protocol::*;
+use super::registration::ChecksToken;
 use super::settings::{SourceKind, Supplier};
 use super::stop::Stop;
 use crate::exit;
@@ -25,8 +26,9 @@ impl Machine {
             }
             Event::ReopenLogs => {
                 // The signal would kill an Envoy that has not installed its handler yet.
-                let live = self.generations.all_mut().filter(|envoy| envoy.live);
-                live.for_each(|envoy| envoy.order(cx, Order::ReopenLogs));
+                for envoy in self.generations.all_mut().filter(|envoy| envoy.live) {
+                    envoy.order(cx, Order::ReopenLogs);
+                }
             }
             Event::Source(rank, Ok(tokens)) => self.tokens.offer(cx, rank, tokens),
             Event::Source(rank, Err(cause)) => self.source_failed(rank, cause),
@@ -97,7 +99,7 @@ impl Machine {
                     self.begin_stop(exit::CONFIG, Level::Error, why);
                 }
                 SupplyFault::Refused(ending) => {
-                    self.attempt_failed(self.supply.asked_with.clone(), &ending)
+                    self.attempt_failed(self.supply.asked_with.clone(), &ending);
                 }
                 fault => self.count_failure(&fault.to_string()),
             }
@@ -124,9 +126,11 @@ impl Machine {
                 link.reach(Progress::Answered);
                 link.retry.reset();
             }
-            StreamEvent::Verdict { kind, error: None } => drop(link.rejections.remove(&kind)),
+            StreamEvent::Verdict { kind, error: None } => {
+                link.rejections.remove(&kind);
+            }
             StreamEvent::Verdict { kind, error: Some(error) } => {
-                drop(link.rejections.insert(kind, error))
+                link.rejections.insert(kind, error);
             }
             StreamEvent::Closed(None) => link.stream = Stream::Closed,
             StreamEvent::Closed(Some(ending)) => {
@@ -168,9 +172,9 @@ impl Machine {
     fn agent_answered(&mut self, news: AgentNews) {
         self.agent.answered(&mut self.cx, news.servers_lost);
         for (token, standing) in news.standings {
-            if standing == Standing::Dead && self.registration.checks_token.as_ref() == Some(&token)
+            if standing == Standing::Dead && self.registration.checks_token.alive() == Some(&token)
             {
-                self.registration.checks_token_died();
+                self.registration.checks_token = ChecksToken::Dead;
             }
             if let Some(record) = self.tokens.record_mut(&token) {
                 record.standing = Some(standing);

@@ -69,7 +69,9 @@ impl Link {
     }
 
     pub fn end(&mut self, cx: &mut Context) {
-        self.id().inspect(|id| cx.act(Action::EndStream(*id)));
+        if let Some(id) = self.id() {
+            cx.act(Action::EndStream(id));
+        }
         self.stream = Stream::Closed;
     }
 
@@ -135,7 +137,10 @@ impl Feed {
     }
 
     pub fn clear(&mut self) {
-        (self.not_found, self.denied, self.outage, self.failures) = (None, None, None, 0);
+        self.not_found = None;
+        self.denied = None;
+        self.outage = None;
+        self.failures = 0;
     }
 
     /// `stand_by` is true for a token that was tried only because the working one was refused.

@@ -41,7 +41,8 @@ impl Login {
     }
 
     pub fn logged_in(&mut self, cx: &mut Context, result: Result<Grant, String>) -> Option<Token> {
-        (self.busy, self.wanted) = (false, false);
+        self.busy = false;
+        self.wanted = false;
         cx.count(Count::Login { succeeded: result.is_ok() });
         let Grant { token, life } =
             result.inspect_err(|cause| self.retry.fail_aloud(cx, "cannot log in", cause)).ok()?;

@@ -74,12 +74,15 @@ impl Machine {
                 deadline: Some(now),
             },
         };
-        first.into_iter().for_each(|event| machine.apply(event));
+        for event in first {
+            machine.apply(event);
+        }
         machine
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
-        (self.cx.now, self.cx.deadline) = (now, None);
+        self.cx.now = now;
+        self.cx.deadline = None;
         self.apply(event);
         self.advance();
         std::mem::take(&mut self.cx.actions)

@@ -26,6 +26,24 @@ pub enum Ask {
     },
 }
 
+/// The token that a takeover leaves the service's checks on.
+#[derive(Debug, Default, PartialEq)]
+pub enum ChecksToken {
+    #[default]
+    Unknown,
+    Alive(Token),
+    Dead,
+}
+
+impl ChecksToken {
+    pub fn alive(&self) -> Option<&Token> {
+        match self {
+            Self::Alive(token) => Some(token),
+            Self::Unknown | Self::Dead => None,
+        }
+    }
+}
+
 /// What the rest of the machine knows.
 pub struct Situation<'a> {
     pub proxy: &'a ProxyId,
@@ -52,9 +70,7 @@ pub struct Registration {
     /// Nomad is to be asked at the next calm moment, even if it has been already.
     ask_afresh: bool,
     has_checks: bool,
-    /// The token that the checks were left on, while it is known and alive.
-    pub checks_token: Option<Token>,
-    checks_dead: bool,
+    pub checks_token: ChecksToken,
     busy: Option<(Chore, Token)>,
     pub retry: Retry,
 }
@@ -65,11 +81,7 @@ impl Registration {
     }
 
     pub fn checks_are_stale(&self) -> bool {
-        self.taken_over && self.has_checks && self.checks_dead
-    }
-
-    pub fn checks_token_died(&mut self) {
-        (self.checks_token, self.checks_dead) = (None, true);
+        self.taken_over && self.has_checks && self.checks_token == ChecksToken::Dead
     }
 
     /// The token or the bootstrap is new, so Nomad may hold a better token than it registered with.
@@ -98,7 +110,8 @@ impl Registration {
                 self.ask = Ask::Asked { since: cx.now };
             }
             (Outcome::NoReceipt, Ask::Asked { since }) if cx.now - since >= NOMAD_DEADLINE => {
-                (self.nomad_silent, self.ask) = (true, Ask::From(cx.now + ASK_AGAIN));
+                self.nomad_silent = true;
+                self.ask = Ask::From(cx.now + ASK_AGAIN);
                 self.take_over();
             }
             (Outcome::NoReceipt, _) => self.retry.hold_until(cx.now + RECEIPT_POLL),
@@ -111,15 +124,19 @@ impl Registration {
                 cx.info(format!("moved the registration to token {token}"));
                 // That write took the request to Nomad away.
                 self.ask_afresh |= matches!(ask, Ask::Asked { .. });
-                (self.parent_id, self.has_checks, self.nomad_silent) =
-                    (parent_id, has_checks, false);
-                (self.holders, self.moved_to) = (vec![token.clone()], Some(token));
+                self.parent_id = parent_id;
+                self.has_checks = has_checks;
+                self.nomad_silent = false;
+                self.holders = vec![token.clone()];
+                self.moved_to = Some(token);
             }
         }
     }
 
     fn take_over(&mut self) {
-        (self.taken_over, self.moved_to, self.checks_dead) = (true, None, true);
+        self.taken_over = true;
+        self.moved_to = None;
+        self.checks_token = ChecksToken::Dead;
     }
 
     pub fn advance(&mut self, cx: &mut Context, now: &Situation) {

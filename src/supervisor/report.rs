@@ -17,6 +17,8 @@ impl Machine {
     /// The caller adds the events and the connections, which it knows better.
     pub fn report(&self, clock: SystemTime) -> Report {
         let settings = &self.cx.settings;
+        let serving = self.generations.serving.as_ref().map(|it| self.generation(it, "serving"));
+        let other = self.generations.other().map(|it| self.generation(it, "draining"));
         Report {
             health: self.health(),
             conditions: self.conditions(),
@@ -36,13 +38,7 @@ impl Machine {
             sources: self.sources(clock),
             stream: self.stream_report(),
             registration: self.registration_report(),
-            generations: (self
-                .generations
-                .serving
-                .iter()
-                .map(|envoy| self.generation(envoy, "serving")))
-            .chain(self.generations.other().map(|envoy| self.generation(envoy, "draining")))
-            .collect(),
+            generations: serving.into_iter().chain(other).collect(),
             events: Vec::new(),
         }
     }

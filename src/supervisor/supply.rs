@@ -33,7 +33,10 @@ impl Supply {
             self.current = Some(supplied.bootstrap);
         }
         self.printed = supplied.token;
-        (self.busy, self.done, self.fault, self.version) = (false, true, None, supplied.version);
+        self.busy = false;
+        self.done = true;
+        self.fault = None;
+        self.version = supplied.version;
         self.retry.reset();
         if cx.settings.supplier == Supplier::Consul {
             // A query that does not block must not spin.
@@ -48,7 +51,9 @@ impl Supply {
             None => "waiting for a bootstrap",
         };
         self.retry.fail_aloud(cx, what, &fault.to_string());
-        (self.busy, self.version, self.fault) = (false, None, Some(fault));
+        self.busy = false;
+        self.version = None;
+        self.fault = Some(fault);
     }
 
     pub fn reload(&mut self) {
@@ -82,7 +87,8 @@ impl Supply {
         if self.asked_with.as_ref() != token {
             self.asked_with = token.cloned();
             if !its_own {
-                (self.busy, self.done) = (false, false);
+                self.busy = false;
+                self.done = false;
             }
         }
         let wanted = cx.settings.supplier == Supplier::Consul || !self.done;

@@ -165,8 +165,10 @@ impl Tokens {
             return false;
         };
         let Some(record) = self.record_mut(token) else { return false };
-        (record.fate, record.worked, record.died, record.fresh) =
-            (Fate::Accepted, true, false, false);
+        record.fate = Fate::Accepted;
+        record.worked = true;
+        record.died = false;
+        record.fresh = false;
         record.retry.reset();
         let took = cx.now - record.attempt_began;
         let source = cx.settings.sources[active.rank.0].clone();
@@ -190,7 +192,8 @@ impl Tokens {
     /// Tells whether another token is still to be tried at once.
     pub fn refused(&mut self, cx: &mut Context, token: &Token, ending: &Ending) -> bool {
         let Some(record) = self.record_mut(token) else { return false };
-        (record.died, record.fresh) = (true, false);
+        record.died = true;
+        record.fresh = false;
         record.fate = Fate::Refused { ending: ending.clone(), at: cx.now };
         record.retry.fail(cx, ending);
         if self.untried().is_some() {
@@ -221,13 +224,15 @@ impl Tokens {
         let source = cx.settings.sources[candidate.rank.0].clone();
         let Some(record) = self.record_mut(token) else { return };
         let Err(ending) = result else {
-            (record.fate, record.worked) = (Fate::Accepted, true);
+            record.fate = Fate::Accepted;
+            record.worked = true;
             self.active = Some(candidate);
             return;
         };
-        let (fate, outcome) = match ending.is_refusal() {
-            true => (Fate::Refused { ending: ending.clone(), at: cx.now }, "refused"),
-            false => (Fate::Inconclusive(ending.clone()), "inconclusive"),
+        let (fate, outcome) = if ending.is_refusal() {
+            (Fate::Refused { ending: ending.clone(), at: cx.now }, "refused")
+        } else {
+            (Fate::Inconclusive(ending.clone()), "inconclusive")
         };
         record.fate = fate;
         if record.retry.fail(cx, &ending) {
@@ -262,7 +267,9 @@ impl Tokens {
         };
         let Some(next) = next else { return false };
         if let Some(record) = self.record_mut(&next.token) {
-            (record.fate, record.fresh, record.attempt_began) = (Fate::Untried, false, now);
+            record.fate = Fate::Untried;
+            record.fresh = false;
+            record.attempt_began = now;
         }
         self.active = Some(next);
         true
@@ -275,7 +282,8 @@ impl Tokens {
         }
         let (due, _) = self.contenders().find(|(_, it)| it.fresh || it.retry.due(cx))?;
         let record = self.record_mut(&due.token)?;
-        (record.fresh, record.attempt_began) = (false, cx.now);
+        record.fresh = false;
+        record.attempt_began = cx.now;
         self.proving = Some(due.token);
         self.proving.clone()
     }

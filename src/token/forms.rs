@@ -71,9 +71,8 @@ fn is_comment(text: &str) -> bool {
 fn from_json(text: &str) -> Result<Vec<Token>, NoToken> {
     let without_last_commas = || text.replace(",\n}", "\n}").replace(",}", "}");
     let json = serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_last_commas()));
-    let json: Value = json.map_err(|error| match error.is_eof() {
-        true => NoToken::CutOff,
-        false => NoToken::BadJson(error.line()),
+    let json: Value = json.map_err(|error| {
+        if error.is_eof() { NoToken::CutOff } else { NoToken::BadJson(error.line()) }
     })?;
     let mut fault = NoToken::Unnamed;
     for object in NESTS.iter().filter_map(|nest| json.pointer(nest)?.as_object()) {

@@ -58,7 +58,8 @@ impl Framer {
         while !chunk.is_empty() {
             if self.skip > 0 {
                 let skipped = self.skip.min(chunk.len());
-                (self.skip, chunk) = (self.skip - skipped, &chunk[skipped..]);
+                self.skip -= skipped;
+                chunk = &chunk[skipped..];
                 continue;
             }
             let missing = PREFIX + self.length().unwrap_or(0) - self.kept.len();
@@ -67,7 +68,8 @@ impl Framer {
             chunk = rest;
             match self.length() {
                 Some(length) if length > MAX_KEPT => {
-                    (self.skip, self.kept) = (length, BytesMut::new())
+                    self.skip = length;
+                    self.kept = BytesMut::new();
                 }
                 Some(length) if self.kept.len() == PREFIX + length => {
                     frames.push(std::mem::take(&mut self.kept).freeze());

@@ -69,7 +69,7 @@ fn nomads_socket_may_be_absent_refuse_hang_up_or_be_made_anew() {
     let lab = Lab::new();
     let path = lab.path("grpc.sock");
     lab.write_bootstrap(FIRST, |bootstrap| {
-        *agent_address(bootstrap) = json!({"pipe": {"path": path}})
+        *agent_address(bootstrap) = json!({"pipe": {"path": path}});
     });
     let keeper = lab.keeper().args(BRISK).spawn();
     keeper.await_condition("consul_unreachable", "No such file");
@@ -165,7 +165,7 @@ fn a_certificate_in_its_last_twentieth_is_a_stale_registration() {
             "common_tls_context": {"tls_certificates": [pair]},
         }}});
         lab.write_bootstrap(FIRST, |it| {
-            it["static_resources"]["clusters"].as_array_mut().unwrap().push(cluster)
+            it["static_resources"]["clusters"].as_array_mut().unwrap().push(cluster);
         });
         keeper.await_successor(old);
         keeper.await_health(200, reason);

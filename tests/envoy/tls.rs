@@ -47,13 +47,17 @@ fn a_server_that_the_ca_did_not_sign_never_gets_the_token() {
 fn the_flags_check_the_name_show_a_client_certificate_and_pick_up_renewed_files() {
     for unix in [false, true] {
         let lab = Lab::new();
-        let serve = |mode| match unix {
-            true => Gateway::unix(&lab.xds, &lab.path("grpc.sock"), mode),
-            false => Gateway::tcp(&lab.xds, lab.at(8600), mode),
+        let serve = |mode| {
+            if unix {
+                Gateway::unix(&lab.xds, &lab.path("grpc.sock"), mode)
+            } else {
+                Gateway::tcp(&lab.xds, lab.at(8600), mode)
+            }
         };
-        let (address, name) = match unix {
-            true => (format!("unix://{}", lab.arg("grpc.sock")), "localhost".to_owned()),
-            false => (format!("https://{}", lab.at(8600)), lab.ip.to_string()),
+        let (address, name) = if unix {
+            (format!("unix://{}", lab.arg("grpc.sock")), "localhost".to_owned())
+        } else {
+            (format!("https://{}", lab.at(8600)), lab.ip.to_string())
         };
         let write_client = |ca: &Ca| {
             let pair = ca.issue("client");

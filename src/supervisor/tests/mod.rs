@@ -173,7 +173,8 @@ fn a_spoiled_source_is_a_candidate_for_two_more_minutes() {
 #[test]
 fn a_dead_spare_does_not_cut_the_grace_of_code_7_short() {
     let mut world = healthy();
-    (world.valid, world.fault) = (vec![token("a")], Some(Code::PERMISSION_DENIED));
+    world.valid = vec![token("a")];
+    world.fault = Some(Code::PERMISSION_DENIED);
     world.run(secs(299));
     assert_eq!(world.verdict(), (Warning, Reason::PermissionDenied));
     world.run(secs(2));
