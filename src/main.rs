@@ -24,6 +24,7 @@ mod xds;
 
 use std::process::ExitCode;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use cli::Command;
 
@@ -39,8 +40,11 @@ fn main() -> std::io::Result<ExitCode> {
     // The few other threads look up names and read `/proc`.
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(8)
+        .thread_keep_alive(Duration::MAX)
         .enable_all()
         .build()?;
+    // Tokio panics if it has no such thread and cannot start one, so one stays from the outset.
+    runtime.spawn_blocking(|| {});
     let status = runtime.block_on(async {
         match command {
             Command::Run(options) => commands::run::run(&options).await,

@@ -90,17 +90,38 @@ fn as_the_first_process_it_reaps_orphans_and_heeds_signals() {
     });
 }
 
+fn start_as_uid_101_on_a_read_only_root(lab: &Lab) -> Keeper {
+    // The checkout may lie where that user cannot go.
+    run(std::process::Command::new("cp").args([&keeper::program(), &lab.envoy, &lab.path("")]));
+    fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    let script = "for at in / /tmp; do ! mountpoint -q $at || mount -o remount,bind,ro $at; done; ! touch /tmp/x && \
+                  exec setpriv --reuid 101 --regid 101 --clear-groups \"$0\" \"$@\"";
+    let launch = lab.keeper().program(lab.path("envoy-keeper")).option("ENVOY", lab.arg("envoy"));
+    launch.through(&["unshare", "--mount", "sh", "-c", script]).start()
+}
+
+#[test]
+fn with_no_thread_or_process_to_be_had_envoy_serves_on() {
+    let lab = Lab::new();
+    let keeper = start_as_uid_101_on_a_read_only_root(&lab);
+    let load = lab.load();
+    let as_its_user = "setpriv --reuid 101 --regid 101 --clear-groups";
+    let limit =
+        |count| sh(&format!("{as_its_user} prlimit --pid {} --nproc={count}:", keeper.pid()));
+    limit(1);
+    let old = keeper.envoy();
+    lab.supply("second");
+    keeper.await_condition("restart_pending", "temporarily unavailable");
+    lab.assert_updates_arrive();
+    limit(1000);
+    keeper.await_successor(old);
+    load.assert_nothing_lost();
+}
+
 #[test]
 fn it_works_as_uid_101_on_a_read_only_root() {
     on_each_envoy(|lab| {
-        // The checkout may lie where that user cannot go.
-        run(std::process::Command::new("cp").args([&keeper::program(), &lab.envoy, &lab.path("")]));
-        fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-        let script = "for at in / /tmp; do ! mountpoint -q $at || mount -o remount,bind,ro $at; done; ! touch /tmp/x && \
-                      exec setpriv --reuid 101 --regid 101 --clear-groups \"$0\" \"$@\"";
-        let launch =
-            lab.keeper().program(lab.path("envoy-keeper")).option("ENVOY", lab.arg("envoy"));
-        let keeper = launch.through(&["unshare", "--mount", "sh", "-c", script]).start();
+        let keeper = start_as_uid_101_on_a_read_only_root(&lab);
         let (load, old) = (lab.load(), keeper.envoy());
         assert!(process::proc_file(old, "status").contains("Uid:\t101"));
         lab.supply("second");
