@@ -136,6 +136,9 @@ pub fn build(service: &Value, admin: SocketAddr, grpc: &Address) -> Result<Boots
     if let Some(tracing) = settings.objects("envoy_tracing_json")?.pop() {
         document["tracing"] = tracing;
     }
+    // A bootstrap is kept as text, and the parser has a limit to how deep that may nest.
+    let document = serde_json::from_str(&document.to_string())
+        .map_err(|_| "JSON in the proxy's Config nests over 120 deep; correct it")?;
     let (bootstrap, _) =
         Bootstrap::adopt(document).map_err(|fault| format!("the proxy {fault}"))?;
     Ok(bootstrap)

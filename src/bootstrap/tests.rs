@@ -128,6 +128,18 @@ fn pointers(value: &Value, at: &str) -> Vec<String> {
     below.iter().flat_map(|(at, value)| pointers(value, at)).chain([at.to_owned()]).collect()
 }
 
+#[test]
+fn json_from_consul_that_nests_too_deeply_is_refused() {
+    let here: std::net::SocketAddr = "127.0.0.1:19000".parse().unwrap();
+    let built = (100..140).map(|depth| {
+        let nest = format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
+        let config = json!({"envoy_extra_static_listeners_json": nest});
+        let service = json!({"ID": "web", "Proxy": {"Config": config}});
+        build::build(&service, here, &here.into()).map(|it| rendered(&it, None)).is_ok()
+    });
+    assert_eq!(built.filter(|built| *built).count(), 25);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(400))]
 
