@@ -75,6 +75,16 @@ impl std::fmt::Debug for Bootstrap {
     }
 }
 
+/// What differs from one Envoy to the next on the same bootstrap.
+#[derive(Clone, Copy, Default)]
+pub struct Rendering<'a> {
+    /// For wherever a custom template had the token.
+    pub token: Option<&'a Token>,
+    /// For the stream's metadata.
+    pub stream_token: Option<&'a Token>,
+    pub takes_over: bool,
+}
+
 pub type Adopted = (Bootstrap, Option<Token>);
 
 pub fn supply_from(path: &Path) -> Result<Supplied, SupplyFault> {
@@ -146,15 +156,18 @@ impl Bootstrap {
         self.document.contains("\"filename\":")
     }
 
-    /// The JSON for an Envoy that talks to the relay at `socket`. `stream_token` goes into the
-    /// stream's metadata, and `token` wherever else a custom template had it.
-    pub fn render(
-        &self,
-        socket: &str,
-        token: Option<&Token>,
-        stream_token: Option<&Token>,
-    ) -> String {
+    /// The JSON for an Envoy that talks to the relay at `socket`.
+    pub fn render(&self, socket: &str, rendering: Rendering) -> String {
+        let Rendering { token, stream_token, takes_over } = rendering;
         let mut document: Value = serde_json::from_str(&self.document).expect("its own JSON");
+        if takes_over {
+            // When its wait ran out, it would replace the serving Envoy with nothing.
+            for source in ["lds_config", "cds_config"] {
+                if let Some(source) = field_mut(&mut document, &["dynamic_resources", source]) {
+                    put(source, "initial_fetch_timeout", "0s".into());
+                }
+            }
+        }
         let mut mentions = 0;
         each_string(&mut document, &mut |text| {
             if self.repeats_token {

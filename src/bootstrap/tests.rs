@@ -24,7 +24,9 @@ pub fn sample(proxy_id: &str, edition: u8) -> Bootstrap {
 
 fn rendered(bootstrap: &Bootstrap, token: Option<&str>) -> Value {
     let token = token.and_then(Token::new);
-    serde_json::from_str(&bootstrap.render("@relay", token.as_ref(), token.as_ref())).unwrap()
+    let rendering =
+        Rendering { token: token.as_ref(), stream_token: token.as_ref(), takes_over: false };
+    serde_json::from_str(&bootstrap.render("@relay", rendering)).unwrap()
 }
 
 fn camel_cased(value: Value) -> Value {

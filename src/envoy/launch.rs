@@ -15,7 +15,7 @@ use nix::unistd::{AccessFlags, Pid, access};
 use tokio::sync::oneshot;
 
 use super::hot_restart::Lineage;
-use crate::bootstrap::Bootstrap;
+use crate::bootstrap::{Bootstrap, Rendering};
 use crate::process::{Child, Exit, Reaper};
 use crate::text::{one_line, without_dump};
 use crate::token::Token;
@@ -54,7 +54,8 @@ impl Launcher {
         epoch: u32,
     ) -> io::Result<(Child, Flushed)> {
         let stream_token = token.filter(|_| self.shares_token);
-        let json = bootstrap.render(&self.relay_socket, token, stream_token);
+        let rendering = Rendering { token, stream_token, takes_over: epoch > 0 };
+        let json = bootstrap.render(&self.relay_socket, rendering);
         let (mut command, file) = self.command(&json, token)?;
         lineage.prepare(&mut command, epoch).await;
         command.args((!self.hot_restart).then_some("--disable-hot-restart"));
@@ -75,7 +76,8 @@ impl Launcher {
     pub async fn validate(&self, bootstrap: &Bootstrap) -> Result<(), String> {
         // Envoy quotes a bootstrap that it refuses, so this one has no real token.
         let placeholder = Token::new("placeholder");
-        let json = bootstrap.render(&self.relay_socket, placeholder.as_ref(), None);
+        let rendering = Rendering { token: placeholder.as_ref(), ..Rendering::default() };
+        let json = bootstrap.render(&self.relay_socket, rendering);
         let (mut command, file) = self.command(&json, None).map_err(|error| self.failed(&error))?;
         command.args(["--mode", "validate"]);
         let output = self.reaper.output(command, Some(file.as_raw_fd()), 0, CHECK_DEADLINE).await;

@@ -162,6 +162,22 @@ fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
 }
 
 #[test]
+fn a_newcomer_waits_for_its_listeners_however_impatient_its_bootstrap() {
+    on_each_envoy(|lab| {
+        lab.write_bootstrap(FIRST, |bootstrap| {
+            bootstrap["dynamic_resources"]["lds_config"]["initial_fetch_timeout"] = "1s".into();
+        });
+        let keeper = lab.keeper().start();
+        let (load, old) = (lab.load(), keeper.envoy());
+        lab.xds.withhold("Listener");
+        keeper.signal(Signal::SIGHUP);
+        keeper.await_condition("restart_pending", "slow to start");
+        assert_a_later_restart_succeeds(&lab, &keeper, old);
+        load.assert_nothing_lost();
+    });
+}
+
+#[test]
 fn a_newcomer_killed_at_any_moment_before_the_handover_costs_no_request() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().args("--retry-max-backoff 100ms").start();
