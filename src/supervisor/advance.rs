@@ -13,6 +13,9 @@ use crate::bootstrap::Bootstrap;
 impl Machine {
     pub(super) fn advance(&mut self) {
         self.note_answer();
+        if let Some(serving) = &mut self.generations.serving {
+            serving.link.review_rejections(&mut self.cx);
+        }
         let stopping = self.stop.is_some();
         if self.rank(SourceKind::Login).is_some() && (!stopping || self.login.session.is_some()) {
             self.login.renew(&mut self.cx, &self.tokens);

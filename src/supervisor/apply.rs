@@ -125,13 +125,9 @@ impl Machine {
             StreamEvent::Answered => {
                 link.reach(Progress::Answered);
                 link.retry.reset();
+                link.rejections.resumed(cx.now);
             }
-            StreamEvent::Verdict { kind, error: None } => {
-                link.rejections.remove(&kind);
-            }
-            StreamEvent::Verdict { kind, error: Some(error) } => {
-                link.rejections.insert(kind, error);
-            }
+            StreamEvent::Verdict { kind, error } => link.rejections.judged(cx.now, kind, error),
             StreamEvent::Closed(None) => link.stream = Stream::Closed,
             StreamEvent::Closed(Some(ending)) => {
                 link.stream = Stream::Closed;

@@ -206,7 +206,8 @@ impl Machine {
     }
 
     fn refused_updates(&self) -> impl Iterator<Item = Condition> {
-        let rejections = self.generations.serving.iter().flat_map(|envoy| &envoy.link.rejections);
+        let rejections =
+            self.generations.serving.iter().flat_map(|envoy| &envoy.link.rejections.reasons);
         rejections.map(|(kind, error)| {
             let detail = format!("Envoy refused a {kind} update: {error}. Correct it in Consul.");
             warning(Reason::ConfigRejected, detail)

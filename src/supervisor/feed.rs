@@ -1,11 +1,11 @@
 //! The xDS streams: when each may go to Consul, and what the serving Envoy's have shown.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::context::{Context, Retry};
 use super::protocol::{Action, StreamId};
+use super::rejections::Rejections;
 use crate::bootstrap::Bootstrap;
 use crate::token::Token;
 use crate::xds::{Code, Ending};
@@ -39,8 +39,7 @@ pub enum Progress {
 pub struct Link {
     pub stream: Stream,
     pub retry: Retry,
-    /// Why Envoy refused the last update, for each kind of resource.
-    pub rejections: BTreeMap<String, String>,
+    pub rejections: Rejections,
 }
 
 impl Link {
@@ -78,6 +77,12 @@ impl Link {
     /// Ends a stream that is on another token, so that Envoy resumes with `active`.
     pub fn follow(&mut self, cx: &mut Context, active: Option<&Token>) {
         if matches!(&self.stream, Stream::Open { token, .. } if token.as_ref() != active) {
+            self.end(cx);
+        }
+    }
+
+    pub fn review_rejections(&mut self, cx: &mut Context) {
+        if self.is_fed() && self.rejections.review(cx) {
             self.end(cx);
         }
     }

@@ -14,6 +14,7 @@ mod generations;
 mod login;
 pub mod protocol;
 mod registration;
+mod rejections;
 mod report;
 pub mod settings;
 mod stop;

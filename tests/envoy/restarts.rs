@@ -259,7 +259,7 @@ fn sigusr1_makes_envoy_reopen_its_logs() {
 #[test]
 fn a_refused_update_shows_and_holds_restarts_back() {
     on_each_envoy(|lab| {
-        let keeper = lab.keeper().start();
+        let keeper = lab.keeper().args("--recheck-interval 200ms").start();
         let old = keeper.envoy();
         lab.xds.edit(|mesh| mesh.bad_listener = true);
         let detail = keeper.await_health(200, "config_rejected");
@@ -268,8 +268,11 @@ fn a_refused_update_shows_and_holds_restarts_back() {
         // A new Envoy would have no last good version of that listener.
         lab.supply("second");
         keeper.await_condition("restart_pending", "refused");
-        throughout(secs(1), "it is not replaced", || keeper.envoy() == old);
+        let streams = lab.xds.streams().len();
+        throughout(secs(7), "it is not replaced", || keeper.envoy() == old);
+        assert_eq!(lab.xds.streams().len(), streams, "a refusal that is repeated is not in doubt");
         Connection::established(lab.layout.tcp);
+        // Envoy already has the version that this goes back to, so nothing is sent.
         lab.xds.edit(|mesh| mesh.bad_listener = false);
         assert_a_later_restart_succeeds(&lab, &keeper, old);
     });

@@ -188,7 +188,7 @@ impl Generations {
         match &mut self.beside {
             Beside::Newcomer(envoy) => {
                 // It would take over without what it refused, and within moments.
-                if let Some(error) = envoy.link.rejections.values().next() {
+                if let Some(error) = envoy.link.rejections.reasons.values().next() {
                     let why = format!("refused its configuration: {error}");
                     envoy.dismiss(cx, Order::Kill, &why);
                 } else if cx.due(envoy.started + NEWCOMER_DEADLINE) {

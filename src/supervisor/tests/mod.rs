@@ -5,7 +5,7 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use self::world::{World, settings, token};
-use super::protocol::{Action, Chore, Errand, Event, Rank};
+use super::protocol::{Action, Chore, EnvoyId, Errand, Event, Rank, StreamEvent, StreamId};
 use super::settings::SourceKind::{Environment, Login, TokenFile};
 use super::settings::{Reregister, Rotation};
 use crate::bootstrap::tests::sample;
@@ -182,6 +182,17 @@ fn a_dead_spare_does_not_cut_the_grace_of_code_7_short() {
     world.fault = None;
     world.run(secs(31));
     assert_eq!((world.spawned, world.verdict()), (1, (Passing, Reason::Ok)));
+}
+
+#[test]
+fn a_refusal_that_even_a_resumed_stream_does_not_mention_is_dropped() {
+    let mut world = healthy();
+    let refusal = StreamEvent::Verdict { kind: "Route".into(), error: Some("bad".into()) };
+    world.send(Event::Stream(EnvoyId(1), StreamId(1), refusal));
+    world.run(secs(26));
+    assert_eq!((world.admitted.len(), world.verdict()), (2, (Warning, Reason::ConfigRejected)));
+    world.run(secs(3600));
+    assert_eq!((world.admitted.len(), world.verdict()), (2, (Passing, Reason::Ok)));
 }
 
 #[test]

@@ -203,7 +203,10 @@ impl AggregatedDiscoveryService for Shared {
 
 #[derive(Default)]
 struct Subscription {
+    /// What Envoy has acknowledged. As in Consul, a refused update leaves no trace here.
     versions: HashMap<String, String>,
+    /// The nonce of the update that awaits Envoy's verdict, and the versions that it leads to.
+    pending: Option<(String, HashMap<String, String>)>,
     /// Envoy has asked, and is owed an answer even if nothing has changed.
     owed: bool,
 }
@@ -225,15 +228,19 @@ impl Stream {
 
     async fn run(&mut self, mut requests: Streaming<DeltaDiscoveryRequest>) -> Result<(), Status> {
         let mut snapshots = self.shared.mesh.subscribe();
+        // Consul sends a refused update again at the next request or snapshot, not at once.
+        let mut just_refused = false;
         loop {
             let mesh = snapshots.borrow_and_update().clone();
-            if let Some(layout) = tokio::task::block_in_place(|| self.authorize(&mesh))? {
+            if !std::mem::take(&mut just_refused)
+                && let Some(layout) = tokio::task::block_in_place(|| self.authorize(&mesh))?
+            {
                 self.push(&layout, &mesh).await;
             }
             tokio::select! {
                 _ = snapshots.changed() => {}
                 request = requests.message() => match request {
-                    Ok(Some(request)) => self.take(request)?,
+                    Ok(Some(request)) => { just_refused = request.error_detail.is_some(); self.take(request)?; }
                     _ => return Ok(()),
                 },
             }
@@ -279,23 +286,30 @@ impl Stream {
             self.note(|seen| seen.rechecks += 1);
             return Ok(());
         }
-        let first = || Subscription { versions: request.initial_resource_versions, owed: true };
+        let first = || Subscription {
+            versions: request.initial_resource_versions,
+            pending: None,
+            owed: true,
+        };
         let subscription = self.kinds.entry(request.type_url).or_insert_with(first);
         subscription.owed |= !request.resource_names_subscribe.is_empty();
+        let judged = subscription.pending.take_if(|(nonce, _)| *nonce == request.response_nonce);
+        if let Some((_, versions)) = judged.filter(|_| request.error_detail.is_none()) {
+            subscription.versions = versions;
+        }
         Ok(())
     }
 
     async fn push(&mut self, layout: &Layout, mesh: &Mesh) {
         for (type_url, subscription) in &mut self.kinds {
-            if mesh
-                .withhold
-                .is_some_and(|(from, withheld)| self.number >= from && withheld == kind(type_url))
-            {
+            let withheld = |(from, withheld)| self.number >= from && withheld == kind(type_url);
+            if subscription.pending.is_some() || mesh.withhold.is_some_and(withheld) {
                 continue;
             }
             let current = resources(kind(type_url), layout, mesh).unwrap_or_default();
             let names: HashSet<String> = current.iter().map(|(name, _)| name.clone()).collect();
-            let gone = subscription.versions.extract_if(|name, _| !names.contains(name));
+            let mut versions = subscription.versions.clone();
+            let gone = versions.extract_if(|name, _| !names.contains(name));
             let mut response = DeltaDiscoveryResponse {
                 removed_resources: gone.map(|(name, _)| name).collect(),
                 type_url: type_url.clone(),
@@ -306,9 +320,7 @@ impl Stream {
                 let head = &value[..value.len().min(4096)];
                 let version =
                     BuildHasherDefault::<DefaultHasher>::default().hash_one(head).to_string();
-                if subscription.versions.insert(name.clone(), version.clone()).as_ref()
-                    != Some(&version)
-                {
+                if versions.insert(name.clone(), version.clone()).as_ref() != Some(&version) {
                     let resource = Some(Any { type_url: type_url.clone(), value });
                     response.resources.push(Resource {
                         name,
@@ -320,6 +332,7 @@ impl Stream {
             }
             let news = !response.resources.is_empty() || !response.removed_resources.is_empty();
             if std::mem::take(&mut subscription.owed) || news {
+                subscription.pending = Some((response.nonce.clone(), versions));
                 self.verdict.take().map(|verdict| verdict.send(Ok(())));
                 self.shared.seen.lock().unwrap()[self.number].answered = true;
                 let _ = self.replies.send(Ok(response)).await;
