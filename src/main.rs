@@ -43,8 +43,6 @@ fn main() -> std::io::Result<ExitCode> {
         .thread_keep_alive(Duration::MAX)
         .enable_all()
         .build()?;
-    // Tokio panics if it has no such thread and cannot start one, so one stays from the outset.
-    runtime.spawn_blocking(|| {});
     let status = runtime.block_on(async {
         match command {
             Command::Run(options) => commands::run::run(&options).await,

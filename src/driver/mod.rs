@@ -39,6 +39,8 @@ pub async fn run(config: Config, listener: Option<std::net::TcpListener>) -> io:
     let events = Events(sender);
     // Signals are arranged before any child exists.
     inputs::forward_signals(events.clone())?;
+    // Tokio panics if it has no blocking thread and cannot start one. `main` has this one stay.
+    tokio::task::spawn_blocking(|| {});
     let first = inputs::watch_sources(&config, events.clone())?;
     let (asker, mut queries) = mpsc::channel(1);
     if let Some(listener) = listener {

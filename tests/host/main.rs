@@ -113,6 +113,8 @@ fn with_no_thread_or_process_to_be_had_envoy_serves_on() {
     lab.supply("second");
     keeper.await_condition("restart_pending", "temporarily unavailable");
     lab.assert_updates_arrive();
+    let health = format!("{} health --addr {}", lab.arg("envoy-keeper"), lab.at(20400));
+    assert!(sh(&format!("{as_its_user} prlimit --nproc=1 {health}")).contains("restart_pending"));
     limit(1000);
     keeper.await_successor(old);
     load.assert_nothing_lost();
