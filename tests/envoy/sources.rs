@@ -128,6 +128,8 @@ fn a_bootstrap_command_runs_for_each_token_and_its_failure_costs_nothing() {
     envoy = keeper.await_successor(envoy);
     assert_eq!(fs::read_to_string(lab.path("runs")).unwrap(), "one \ntwo \n");
 
+    // While the first Envoy drains, a restart would be pending for that reason.
+    keeper.await_one_generation();
     lab.write("fail", "");
     lab.supply("three");
     assert!(
