@@ -85,6 +85,7 @@ fn with_variable(arg: clap::Arg) -> clap::Arg {
         ArgAction::Append => value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect(),
         _ => vec![&value],
     };
-    let shown_in_help = arg.get_action().takes_values();
-    arg.default_values(values.into_iter().map(str::to_owned)).hide_default_value(shown_in_help)
+    // clap refuses to hide the default of an option that takes no value.
+    let hide = arg.get_action().takes_values();
+    arg.default_values(values.into_iter().map(str::to_owned)).hide_default_value(hide)
 }

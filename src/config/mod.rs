@@ -129,14 +129,13 @@ impl Config {
     }
 
     pub fn launcher(&self, reaper: Reaper, relay_socket: &str) -> Launcher {
-        let hot_restart = self.settings.no_hot_restart.is_none();
         Launcher {
             reaper,
             program: self.envoy.clone(),
             args: self.envoy_args.passed.clone(),
             relay_socket: relay_socket.to_owned(),
-            hot_restart,
-            shares_token: hot_restart && self.settings.rotation == Rotation::HotRestart,
+            hot_restart: self.settings.no_hot_restart.is_none(),
+            shares_token: self.settings.rotates_by_restart(),
         }
     }
 

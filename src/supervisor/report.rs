@@ -7,7 +7,7 @@ use super::envoy::Envoy;
 use super::feed::{Progress, Stream};
 use super::protocol::Standing;
 use super::registration::Ask;
-use super::settings::{Reregister, Rotation, SourceKind};
+use super::settings::{Reregister, SourceKind};
 use super::tokens::{Fate, Record};
 use crate::health::Status;
 use crate::report::{self, Report};
@@ -26,10 +26,7 @@ impl Machine {
             version: env!("CARGO_PKG_VERSION").into(),
             uptime_seconds: (self.cx.now - self.started).as_secs(),
             proxy_id: self.supply.current.as_ref().map(|bootstrap| bootstrap.proxy.id.clone()),
-            rotation: match (settings.rotation, &settings.no_hot_restart) {
-                (Rotation::HotRestart, None) => "hot-restart".into(),
-                _ => "in-place".into(),
-            },
+            rotation: if settings.rotates_by_restart() { "hot-restart" } else { "in-place" }.into(),
             active_token: self.tokens.active.as_ref().map(|active| report::ActiveToken {
                 source: settings.sources[active.rank.0].name.clone(),
                 sha256: active.token.to_string(),

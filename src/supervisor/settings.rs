@@ -25,6 +25,13 @@ pub struct Settings {
     pub required_listeners: Vec<String>,
 }
 
+impl Settings {
+    /// Whether new tokens get a hot restart: it is asked for, and Envoy can do one here.
+    pub fn rotates_by_restart(&self) -> bool {
+        self.rotation == Rotation::HotRestart && self.no_hot_restart.is_none()
+    }
+}
+
 #[derive(Debug, Clone)]
 pub struct Source {
     pub kind: SourceKind,
