@@ -38,7 +38,7 @@ fn the_client_meta_alone_makes_an_unchanged_job_survive_a_rotation() {
 #[test]
 fn the_standard_job_waits_for_the_mesh_hot_restarts_and_is_restarted_without_a_token() {
     let mut cluster = Cluster::with_docker();
-    cluster.xds.edit(|mesh| mesh.withhold = Some((0, "Listener")));
+    cluster.xds.withhold("Listener");
     cluster.submit(&shipped("standard"));
     within(secs(60), "the waiting task runs", || {
         cluster.task("wait-for-mesh")["State"] == "running"

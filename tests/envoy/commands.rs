@@ -149,19 +149,19 @@ fn the_json_log_has_one_object_for_each_of_the_keepers_lines() {
 fn doctor_gives_a_line_each_and_fails_only_for_what_run_needs() {
     let lab = Lab::new();
     lab.write("token", "wrong");
-    let sound = [
+    let lines = [
         "ok   envoy        version 1.40.2",
         "ok   hot restart",
         "ok   bootstrap",
         "ok   xds",
         "ok   listen",
+        "warn token",
+        "ACL not found",
+        "ok   token",
+        "warn http",
+        "--http-addr",
     ];
-    assert_says(lab.keeper().doctor(), 0, &sound);
-    assert_says(
-        lab.keeper().doctor(),
-        0,
-        &["warn token", "ACL not found", "ok   token", "warn http", "--http-addr"],
-    );
+    assert_says(lab.keeper().doctor(), 0, &lines);
     assert_eq!(lab.admin("/ready"), None);
 
     lab.xds.revoke(FIRST);

@@ -2,6 +2,8 @@ use lab::process::{children, is_running, signal};
 use lab::traffic::Connection;
 use lab::*;
 
+use crate::write_bootstrap_with_listener;
+
 #[test]
 fn a_crashed_envoy_serves_again_before_or_after_a_handover() {
     on_each_envoy(|lab| {
@@ -47,8 +49,7 @@ fn start_a_slow_newcomer(lab: &Lab, keeper: &Keeper) -> u32 {
         "rds": {"route_config_name": "absent", "config_source": {"ads": {}, "initial_fetch_timeout": "6s"}},
     });
     let filters = json!([{"name": "http", "typed_config": manager}]);
-    let slow = json!([{"address": socket_address(lab.at(21009)), "filter_chains": [{"filters": filters}]}]);
-    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = slow);
+    write_bootstrap_with_listener(lab, lab.at(21009), json!({"filters": filters}));
     let newcomer = keeper.await_newcomer(old);
     soon("it has all else", || {
         lab.admin("/server_info").is_some_and(|info| info.contains("\"INITIALIZING"))

@@ -5,7 +5,7 @@ use lab::traffic::Connection;
 use lab::xds::{ABORTED, Code, Status, Xds};
 use lab::*;
 
-use crate::BRISK;
+use crate::{BRISK, tls_socket, write_bootstrap_with_cluster};
 
 fn fail_with(lab: &Lab, status: Status) {
     lab.xds.edit(|mesh| mesh.fault = Some(status));
@@ -160,13 +160,8 @@ fn a_certificate_in_its_last_twentieth_is_a_stale_registration() {
     for (hours_left, reason) in [(4, "registration_stale"), (6, "ok")] {
         let (old, leaf) = (keeper.envoy(), pki::Ca::named("mesh").leaf(hours_left));
         let pair = json!({"certificate_chain": {"inline_string": leaf.certificate}, "private_key": {"inline_string": leaf.key}});
-        let cluster = json!({"name": "db", "transport_socket": {"name": "tls", "typed_config": {
-            "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
-            "common_tls_context": {"tls_certificates": [pair]},
-        }}});
-        lab.write_bootstrap(FIRST, |it| {
-            it["static_resources"]["clusters"].as_array_mut().unwrap().push(cluster);
-        });
+        let socket = tls_socket(json!({"tls_certificates": [pair]}));
+        write_bootstrap_with_cluster(&lab, json!({"name": "db", "transport_socket": socket}));
         keeper.await_successor(old);
         keeper.await_health(200, reason);
     }

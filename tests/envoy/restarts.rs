@@ -6,6 +6,8 @@ use lab::process::{argument, is_running, signal};
 use lab::traffic::Connection;
 use lab::*;
 
+use crate::{tls_socket, write_bootstrap_with_cluster, write_bootstrap_with_listener};
+
 #[track_caller]
 fn assert_a_later_restart_succeeds(lab: &Lab, keeper: &Keeper, old: u32) {
     lab.xds.edit(|mesh| mesh.withhold = None);
@@ -70,8 +72,7 @@ fn a_bad_bootstrap_costs_no_request() {
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["stats_flush_interval"] = "0s".into());
         keeper.await_condition("restart_pending", "StatsFlushInterval: value must be");
         // This one passes Envoy's check, and fails only when it is started.
-        let taken = json!([{"address": socket_address(lab.layout.app), "filter_chains": [{}]}]);
-        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = taken);
+        write_bootstrap_with_listener(&lab, lab.layout.app, json!({}));
         keeper.await_condition("restart_pending", "the new Envoy exited with status 1");
         assert!(keeper.is_ready() && keeper.envoy() == old);
         lab.write_bootstrap(FIRST, |_| {});
@@ -82,11 +83,8 @@ fn a_bad_bootstrap_costs_no_request() {
 
 /// A cluster that Envoy loads only after it has taken its parent's admin port.
 fn cluster_that_reads(file: &str) -> Value {
-    let context = json!({
-        "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
-        "common_tls_context": {"validation_context": {"trusted_ca": {"filename": file}}},
-    });
-    json!({"name": "traces", "transport_socket": {"name": "tls", "typed_config": context}})
+    let socket = tls_socket(json!({"validation_context": {"trusted_ca": {"filename": file}}}));
+    json!({"name": "traces", "transport_socket": socket})
 }
 
 #[track_caller]
@@ -100,10 +98,7 @@ fn assert_a_rotation_spares_the_admin_port(lab: &Lab, keeper: &Keeper) {
 fn a_rotation_checks_a_bootstrap_whose_file_has_gone() {
     on_each_envoy(|lab| {
         lab.write("ca.pem", pki::Ca::named("traces").pem());
-        lab.write_bootstrap(FIRST, |bootstrap| {
-            let clusters = bootstrap["static_resources"]["clusters"].as_array_mut().unwrap();
-            clusters.push(cluster_that_reads("ca.pem"));
-        });
+        write_bootstrap_with_cluster(&lab, cluster_that_reads("ca.pem"));
         let keeper = lab.keeper().start();
         fs::remove_file(lab.path("ca.pem")).unwrap();
         assert_a_rotation_spares_the_admin_port(&lab, &keeper);
@@ -285,8 +280,7 @@ fn a_newcomer_that_refuses_a_listener_does_not_take_over_without_it() {
         let (load, old) = (lab.load(), keeper.envoy());
         // Without its routes it cannot win the race with its kill, however busy this machine is.
         lab.xds.withhold("RouteConfiguration");
-        let clash = json!([{"address": socket_address(lab.layout.tcp), "filter_chains": [{}]}]);
-        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = clash);
+        write_bootstrap_with_listener(&lab, lab.layout.tcp, json!({}));
         keeper.await_condition("restart_pending", "refused its configuration");
         throughout(secs(3), "it is not tried again", || keeper.generations().len() == 1);
         Connection::established(lab.layout.tcp);

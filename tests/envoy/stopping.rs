@@ -4,6 +4,8 @@ use lab::process::is_running;
 use lab::traffic::Connection;
 use lab::*;
 
+use crate::write_bootstrap_with_listener;
+
 #[test]
 fn a_stop_drains_inbound_serves_outbound_and_leaves_nothing_behind() {
     for stop in [Signal::SIGTERM, Signal::SIGINT] {
@@ -68,8 +70,7 @@ fn a_stop_needs_no_admin_port() {
             .args("--shutdown-timeout 1m --retry-backoff 1m --retry-max-backoff 1m")
             .start();
         let shared_memory = keeper.shared_memory();
-        let taken = json!([{"address": socket_address(lab.layout.app), "filter_chains": [{}]}]);
-        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = taken);
+        write_bootstrap_with_listener(&lab, lab.layout.app, json!({}));
         keeper.await_condition("restart_pending", "exited");
         assert_eq!(lab.admin("/ready"), None);
         let mut long = Connection::established(lab.layout.tcp);

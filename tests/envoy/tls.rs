@@ -2,15 +2,13 @@ use lab::gateway::Gateway;
 use lab::pki::Ca;
 use lab::*;
 
-use crate::BRISK;
+use crate::{BRISK, tls_socket};
 
 fn write_tls_bootstrap(lab: &Lab, address: Value, pem: String) {
     lab.write_bootstrap(FIRST, |bootstrap| {
         *agent_address(bootstrap) = address;
-        bootstrap["static_resources"]["clusters"][0]["transport_socket"] = json!({"name": "tls", "typed_config": {
-            "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
-            "common_tls_context": {"validation_context": {"trusted_ca": {"inline_string": pem}}},
-        }});
+        bootstrap["static_resources"]["clusters"][0]["transport_socket"] =
+            tls_socket(json!({"validation_context": {"trusted_ca": {"inline_string": pem}}}));
     });
 }
 

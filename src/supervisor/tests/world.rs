@@ -2,7 +2,7 @@
 //! machine's rules at every step.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use super::super::Machine;
@@ -105,11 +105,7 @@ impl World {
     }
 
     pub fn bootstrap(edition: u8) -> Event {
-        Event::Bootstrap(Ok(Supplied {
-            bootstrap: Arc::new(sample(PROXY, edition)),
-            token: None,
-            version: None,
-        }))
+        Event::Bootstrap(Ok((sample(PROXY, edition), None).into()))
     }
 
     pub fn verdict(&self) -> (Status, Reason) {

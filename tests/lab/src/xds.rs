@@ -40,7 +40,6 @@ pub struct Mesh {
     pub fault: Option<Status>,
     /// Streams from this number on get no resources of this kind.
     pub withhold: Option<(usize, &'static str)>,
-
     pub bad_listener: bool,
     /// Bytes to add to the routes.
     pub ballast: usize,
@@ -240,7 +239,10 @@ impl Stream {
             tokio::select! {
                 _ = snapshots.changed() => {}
                 request = requests.message() => match request {
-                    Ok(Some(request)) => { just_refused = request.error_detail.is_some(); self.take(request)?; }
+                    Ok(Some(request)) => {
+                        just_refused = request.error_detail.is_some();
+                        self.take(request)?;
+                    }
                     _ => return Ok(()),
                 },
             }
