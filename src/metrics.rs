@@ -63,7 +63,7 @@ impl Metrics {
         }
         let mut registry = Registry::with_prefix("envoy_keeper");
         let rotation_time = Histogram::new(exponential_buckets(0.005, 2.0, 12));
-        let help = "From a token's arrival to Consul's answer on it";
+        let help = "From a token's first try to Consul's answer on it";
         registry.register("rotation_duration_seconds", help, rotation_time.clone());
         let to = &mut registry;
         let metrics = Self {
