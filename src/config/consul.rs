@@ -116,7 +116,7 @@ pub fn connections(
             secure.trust = Trust::Anyone;
         }
         Consul {
-            tls: (tls.or(switch("CONSUL_HTTP_SSL")) == Some(true)).then_some(secure),
+            tls: (tls == Some(true) || asks_for_tls()).then_some(secure),
             basic_auth: variable("CONSUL_HTTP_AUTH").map(Into::into),
             namespace: options.namespace.clone().or_else(|| variable("CONSUL_NAMESPACE")),
             partition: options.partition.clone().or_else(|| variable("CONSUL_PARTITION")),
@@ -133,6 +133,12 @@ fn endpoint(origin: &str, text: &str, faults: &mut Vec<String>) -> Option<Endpoi
         *path = nomad::resolve_socket(path);
     }
     Some(endpoint)
+}
+
+/// Only a clear "no" leaves TLS off, so that a misspelt value cannot expose the token.
+fn asks_for_tls() -> bool {
+    let off = |value: &str| matches!(value, "0" | "f" | "false" | "no" | "off");
+    variable("CONSUL_HTTP_SSL").is_some_and(|value| !off(&value.to_lowercase()))
 }
 
 /// A boolean as Go reads one.

@@ -84,3 +84,17 @@ fn the_flags_check_the_name_show_a_client_certificate_and_pick_up_renewed_files(
         keeper.await_health(200, "ok");
     }
 }
+
+#[test]
+fn consul_http_ssl_means_tls_whatever_the_address_says() {
+    for (scheme, switch) in [("http://", "true"), ("", "1"), ("", "yes"), ("https://", "false")] {
+        let lab = Lab::new();
+        let listener = std::net::TcpListener::bind(lab.at(8500)).unwrap();
+        let launch = lab.keeper().env("CONSUL_HTTP_ADDR", format!("{scheme}{}", lab.at(8500)));
+        let _keeper =
+            launch.env("CONSUL_HTTP_SSL", switch).env("CONSUL_HTTP_SSL_VERIFY", "false").spawn();
+        let mut first = [0];
+        std::io::Read::read_exact(&mut listener.accept().unwrap().0, &mut first).unwrap();
+        assert_eq!(first, [0x16], "no TLS handshake with {scheme:?} and {switch}");
+    }
+}
