@@ -10,7 +10,7 @@ use lab::process::{cpu_time, kib};
 use lab::traffic::Connection;
 use lab::*;
 
-use crate::timing::Bare;
+use crate::timing::start_bare;
 
 const IDLE: Duration = secs(60);
 
@@ -40,7 +40,7 @@ fn row(what: &str, ours: f64, base: f64, target: f64) -> bool {
 
 fn footprint() -> [bool; 2] {
     let (lab, other) = (Lab::new(), Lab::new());
-    let bare = Bare::start(&other);
+    let bare = start_bare(&other);
     // With the HTTP API known, the keeper has the most to do while idle.
     let consul = lab.consul();
     lab.write_bootstrap(&consul.token(), |_| {});
@@ -54,7 +54,7 @@ fn footprint() -> [bool; 2] {
     let busy = cpu_time(keeper.pid()) - before;
     let mib = |pid| kib(pid, "VmRSS") as f64 / 1024.0;
     [
-        row("Resident memory, MiB", mib(keeper.pid()), mib(bare.pid()), 0.15),
+        row("Resident memory, MiB", mib(keeper.pid()), mib(bare.process.pid()), 0.15),
         row(
             "Idle CPU, ms a minute, against 0.1% of a core",
             millis(busy),
@@ -90,7 +90,7 @@ fn traffic() -> [bool; 2] {
     let rounds: Vec<_> = (0..9)
         .map(|_| {
             let (lab, other) = (Lab::new(), Lab::new());
-            let (_keeper, _bare) = (lab.keeper().start(), Bare::start(&other));
+            let (_keeper, _bare) = (lab.keeper().start(), start_bare(&other));
             (hammer(&lab), hammer(&other))
         })
         .collect();

@@ -1,9 +1,8 @@
 //! How long starts and rotations take. Both sides are timed by the same probes.
 
-use std::process::Command;
 use std::time::{Duration, Instant};
 
-use lab::process::Process;
+use lab::bare::Bare;
 use lab::traffic::Connection;
 use lab::*;
 
@@ -41,48 +40,20 @@ fn timed(work: impl FnOnce()) -> f64 {
     millis(start.elapsed())
 }
 
-/// Envoy without the keeper.
-pub struct Bare {
-    base_id: u32,
-    process: Process,
+pub fn start_bare(lab: &Lab) -> Bare {
+    let bare = Bare::spawn(lab, |command| command);
+    until_live(lab);
+    bare
 }
 
-impl Bare {
-    fn spawn(lab: &Lab, base_id: u32, epoch: u32) -> Process {
-        let flags = format!(
-            "--concurrency 1 --base-id {base_id} --restart-epoch {epoch} --drain-time-s 0 --parent-shutdown-time-s 0"
-        );
-        let mut command = Command::new(&lab.envoy);
-        command.arg("-c").arg(lab.path("bootstrap.json")).args(flags.split(' '));
-        Process::start(&mut command, &lab.path(&format!("envoy-{epoch}.log")))
-    }
-
-    pub fn start(lab: &Lab) -> Self {
-        let base_id = fastrand::u32(1..100_000_000);
-        let process = Self::spawn(lab, base_id, 0);
-        until_live(lab);
-        Self { base_id, process }
-    }
-
-    pub fn pid(&self) -> u32 {
-        self.process.pid()
-    }
-
-    fn hot_restart(&mut self, lab: &Lab, epoch: u32) -> f64 {
-        let (start, stream) = (Instant::now(), lab.xds.streams().len());
-        let child = Self::spawn(lab, self.base_id, epoch);
-        until_successor_is_live(lab, stream);
-        let took = millis(start.elapsed());
-        std::mem::replace(&mut self.process, child).exit_code(SOON);
-        assert_epoch(lab, epoch);
-        took
-    }
-}
-
-impl Drop for Bare {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(format!("/dev/shm/envoy_shared_memory_{}0", self.base_id));
-    }
+fn hot_restart_by_hand(bare: &mut Bare, lab: &Lab, epoch: u32) -> f64 {
+    let (start, stream) = (Instant::now(), lab.xds.streams().len());
+    let mut parent = bare.hot_restart(lab);
+    until_successor_is_live(lab, stream);
+    let took = millis(start.elapsed());
+    parent.exit_code(secs(120));
+    assert_epoch(lab, epoch);
+    took
 }
 
 /// From the writing of `token` to Consul's answer on Envoy's own stream, which follows the proof's.
@@ -99,7 +70,7 @@ pub fn rotate_in_place(lab: &Lab, token: &str) -> f64 {
 /// The sides take turns, so that a drift of the machine touches all alike.
 pub fn compare() -> [bool; 3] {
     let [cold, by_hand, hot, in_place] = [(); 4].map(|()| Lab::new());
-    let mut bare = Bare::start(&by_hand);
+    let mut bare = start_bare(&by_hand);
     let restarting = hot.keeper().start();
     let _staying = in_place.keeper().args("--rotation in-place").start();
     let mut samples: [Vec<f64>; 5] = Default::default();
@@ -115,7 +86,7 @@ pub fn compare() -> [bool; 3] {
         assert_epoch(&hot, epoch);
         restarting.await_successor(envoy);
         restarting.await_one_generation();
-        samples[2].push(bare.hot_restart(&by_hand, epoch));
+        samples[2].push(hot_restart_by_hand(&mut bare, &by_hand, epoch));
 
         let (mut keeper, mut envoy) = (None, None);
         samples[3].push(timed(|| {
@@ -123,7 +94,7 @@ pub fn compare() -> [bool; 3] {
             until_live(&cold);
         }));
         drop(keeper);
-        samples[4].push(timed(|| envoy = Some(Bare::start(&cold))));
+        samples[4].push(timed(|| envoy = Some(start_bare(&cold))));
     }
     let [in_place, hot, by_hand, start, bare_start] = samples.map(median);
     [

@@ -3,6 +3,7 @@
 mod agent;
 mod login;
 mod manual;
+mod mesh;
 mod registration;
 mod standalone;
 

@@ -5,14 +5,12 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use envoy_types::pb::envoy::config::core::v3::Node;
-use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
 use reqwest::Method;
 use serde_json::{Value, json};
-use tokio_stream::StreamExt;
 
 use crate::process::Process;
-use crate::{Lab, Layout, PROXY_ID, secs, soon, tool, traffic};
+use crate::xds::bridge::Bridge;
+use crate::{Lab, Layout, PROXY_ID, secs, soon, tool, traffic, within};
 
 const ROOT: &str = "root-of-the-lab";
 const RULES: &str = r#"
@@ -66,9 +64,25 @@ impl Lab {
 impl Consul {
     pub fn server(ip: IpAddr, dir: &Path, settings: Value) -> Self {
         let consul = Self::agent(ip, dir, &["-dev"], settings);
+        consul.prepare();
+        consul
+    }
+
+    fn prepare(&self) {
         let policy = json!({"Name": "mesh", "Rules": RULES});
-        soon("Consul has ACLs", || consul.send(Method::PUT, "acl/policy", ROOT, &policy).0 == 200);
-        soon("Consul has a CA", || consul.get("connect/ca/roots")["Roots"][0].is_object());
+        within(secs(60), "Consul has ACLs", || {
+            let (status, answer) = self.send(Method::PUT, "acl/policy", ROOT, &policy);
+            status == 200 || answer.to_string().contains("already exists")
+        });
+        soon("Consul has a CA", || self.get("connect/ca/roots")["Roots"][0].is_object());
+    }
+
+    /// A server that keeps its state on disk, so that it can be stopped and started again.
+    pub fn durable(ip: IpAddr, dir: &Path) -> Self {
+        let settings = json!({"server": true, "bootstrap_expect": 1, "connect": {"enabled": true},
+            "performance": {"raft_multiplier": 1}, "enable_central_service_config": true});
+        let consul = Self::agent(ip, dir, &[], settings);
+        consul.prepare();
         consul
     }
 
@@ -107,7 +121,7 @@ impl Consul {
 #[derive(Clone)]
 pub struct Api {
     pub address: SocketAddr,
-    data: PathBuf,
+    pub data: PathBuf,
 }
 
 impl Api {
@@ -213,28 +227,19 @@ impl Api {
         })
     }
 
+    /// Where Consul serves its own xDS.
+    pub fn grpc(&self) -> SocketAddr {
+        (self.address.ip(), 8503).into()
+    }
+
     /// Whether Consul's own xDS, which is v2, gives the proxy an upstream instance at `address`.
     pub fn offers_endpoint(&self, lab: &Lab, token: &str, address: &str) -> bool {
         let ask = async {
-            let url = format!("http://{}:8503", self.address.ip());
-            let mut grpc = tonic::client::Grpc::new(
-                tonic::transport::Endpoint::new(url).ok()?.connect().await.ok()?,
-            );
-            // The two versions share their field numbers.
-            let node = Some(Node { id: PROXY_ID.into(), ..Default::default() });
-            let type_url = "type.googleapis.com/envoy.api.v2.ClusterLoadAssignment".into();
-            let first = DiscoveryRequest { node, type_url, ..Default::default() };
-            let mut request =
-                tonic::Request::new(tokio_stream::once(first).chain(tokio_stream::pending()));
-            request.metadata_mut().insert("x-consul-token", token.parse().ok()?);
-            let path =
-                "/envoy.service.discovery.v2.AggregatedDiscoveryService/StreamAggregatedResources";
-            let codec = tonic_prost::ProstCodec::<_, DiscoveryResponse>::default();
-            grpc.ready().await.ok()?;
-            let mut stream =
-                grpc.streaming(request, path.parse().ok()?, codec).await.ok()?.into_inner();
-            let resources = stream.message().await.ok()??.resources;
-            Some(resources.iter().any(|it| String::from_utf8_lossy(&it.value).contains(address)))
+            let mut bridge = Bridge::open(self.grpc(), token, PROXY_ID).await.ok()?;
+            while !bridge.snapshot.has_endpoint(address) {
+                bridge.receive().await.ok()?;
+            }
+            Some(true)
         };
         lab.xds.runtime.block_on(async { tokio::time::timeout(secs(1), ask).await })
             == Ok(Some(true))

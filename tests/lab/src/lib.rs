@@ -2,6 +2,7 @@
 //!
 //! Each [`Lab`] has a loopback address of its own, so tests run side by side on fixed ports.
 
+pub mod bare;
 pub mod consul;
 pub mod gateway;
 pub mod host;
@@ -9,7 +10,7 @@ pub mod keeper;
 pub mod nomad;
 pub mod pki;
 pub mod process;
-mod resources;
+pub mod sidecars;
 pub mod traffic;
 pub mod xds;
 
@@ -23,8 +24,8 @@ pub use nix::sys::signal::Signal;
 pub use serde_json::{Value, json};
 
 pub use crate::keeper::Keeper;
-pub use crate::resources::Layout;
 use crate::traffic::{App, Load};
+pub use crate::xds::Layout;
 use crate::xds::Xds;
 
 pub const ENVOYS: [&str; 2] = ["envoy-1.36.4", "envoy-1.40.2"];

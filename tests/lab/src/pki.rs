@@ -22,6 +22,20 @@ pub struct Pair {
     pub key: String,
 }
 
+/// A service's certificate and key, and the root that signed them.
+pub struct Leaf {
+    pub root: String,
+    pub pair: Pair,
+}
+
+impl Leaf {
+    /// One that was issued just now, and lives for `life`.
+    pub fn new(life: Duration) -> Self {
+        let ca = Ca::named("mesh");
+        Self { root: ca.pem(), pair: ca.leaf_within(SystemTime::now(), SystemTime::now() + life) }
+    }
+}
+
 impl Ca {
     pub fn named(name: &str) -> Self {
         let mut params = CertificateParams::default();
@@ -41,11 +55,14 @@ impl Ca {
     /// A service's certificate that lives 100 hours, of which `left` are still to come.
     pub fn leaf(&self, left: u64) -> Pair {
         let hours = |count: u64| Duration::from_secs(count * 3600);
+        self.leaf_within(SystemTime::now() - hours(100 - left), SystemTime::now() + hours(left))
+    }
+
+    fn leaf_within(&self, from: SystemTime, until: SystemTime) -> Pair {
         let mut params = CertificateParams::default();
         params.subject_alt_names =
             vec![SanType::URI("spiffe://lab.consul/ns/default/dc/dc1/svc/web".try_into().unwrap())];
-        params.not_before = (SystemTime::now() - hours(100 - left)).into();
-        params.not_after = (SystemTime::now() + hours(left)).into();
+        (params.not_before, params.not_after) = (from.into(), until.into());
         self.sign(params)
     }
 
@@ -80,6 +97,11 @@ impl Ca {
         config.alpn_protocols = vec![b"h2".to_vec()];
         Mode::Tls(Arc::new(config).into())
     }
+}
+
+/// A new private key, in PEM form.
+pub fn ec_key() -> String {
+    KeyPair::generate().unwrap().serialize_pem()
 }
 
 /// Signs workload identities.

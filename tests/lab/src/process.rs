@@ -73,11 +73,13 @@ impl Drop for Process {
     fn drop(&mut self) {
         if std::thread::panicking() {
             let log = self.log();
-            let lines: Vec<&str> = log.lines().filter(|line| !line.contains("][info][")).collect();
+            let routine = ["][info][", "no configured limit", "legacy mode", "agent.auto_config"];
+            let matters = |line: &&str| !routine.iter().any(|words| line.contains(words));
+            let lines: Vec<&str> = log.lines().filter(matters).collect();
             eprintln!(
                 "--- {}\n{}",
                 self.log.display(),
-                lines[lines.len().saturating_sub(15)..].join("\n")
+                lines[lines.len().saturating_sub(25)..].join("\n")
             );
         }
         // Two different signals, so that a keeper clears up and leaves at once.
@@ -133,7 +135,10 @@ pub fn kib(pid: u32, key: &str) -> u64 {
 }
 
 pub fn descriptors(pid: u32) -> usize {
-    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
+    // Only root may list those of a process that forbids core dumps. The folder's size counts them.
+    let folder = format!("/proc/{pid}/fd");
+    fs::read_dir(&folder)
+        .map_or_else(|_| fs::metadata(&folder).unwrap().len() as usize, Iterator::count)
 }
 
 pub fn cpu_time(pid: u32) -> Duration {

@@ -126,6 +126,17 @@ pub struct Load {
 impl Load {
     #[track_caller]
     pub fn start(address: SocketAddr) -> Self {
+        Self::with_clients(address, &[true, false])
+    }
+
+    /// Only the second client: a TCP proxy cannot ask the first to leave.
+    #[track_caller]
+    pub fn without_keep_alive(address: SocketAddr) -> Self {
+        Self::with_clients(address, &[false])
+    }
+
+    #[track_caller]
+    fn with_clients(address: SocketAddr, keep_alive: &[bool]) -> Self {
         let (stopped, served) = (Arc::<AtomicBool>::default(), Arc::<AtomicU64>::default());
         let client = |keep_alive: bool| {
             let (stopped, served, start) = (stopped.clone(), served.clone(), Instant::now());
@@ -140,12 +151,13 @@ impl Load {
                         }
                         Err(error) => failures.push(format!("at {:?}: {error}", start.elapsed())),
                     }
-                    thread::sleep(Duration::from_millis(4));
+                    thread::sleep(Duration::from_millis(10));
                 }
                 failures
             })
         };
-        let load = Self { clients: vec![client(true), client(false)], stopped, served };
+        let clients = keep_alive.iter().copied().map(client).collect();
+        let load = Self { clients, stopped, served };
         load.await_more();
         load
     }
@@ -162,8 +174,13 @@ impl Load {
 
     /// How many requests were served, and why the others failed.
     #[track_caller]
-    pub fn finish(mut self) -> (u64, Vec<String>) {
+    pub fn finish(self) -> (u64, Vec<String>) {
         self.await_more();
+        self.stop()
+    }
+
+    /// As `finish`, but the proxy need not serve any more.
+    pub fn stop(mut self) -> (u64, Vec<String>) {
         self.stopped.store(true, Relaxed);
         let failures = self.clients.drain(..).flat_map(|client| client.join().unwrap()).collect();
         (self.served(), failures)

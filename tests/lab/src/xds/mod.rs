@@ -2,19 +2,23 @@
 //!
 //! The only Consul that can be had as a package speaks xDS v2, which Envoy has dropped.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+pub(crate) mod bridge;
+mod delta;
+mod resources;
+
+use std::collections::HashMap;
+use std::future::pending;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use envoy_types::pb::envoy::service::discovery::v3::aggregated_discovery_service_server::{
     AggregatedDiscoveryService, AggregatedDiscoveryServiceServer,
 };
 use envoy_types::pb::envoy::service::discovery::v3::{
-    DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse, Resource,
+    DeltaDiscoveryRequest, DeltaDiscoveryResponse, DiscoveryRequest, DiscoveryResponse,
 };
-use envoy_types::pb::google::protobuf::Any;
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -22,8 +26,11 @@ use tonic::transport::server::TcpIncoming;
 pub use tonic::{Code, Status};
 use tonic::{Request, Response, Streaming};
 
+use self::bridge::Bridge;
+use self::delta::{Session, Snapshot};
+pub use self::resources::Layout;
 use crate::consul::Api;
-use crate::resources::{Layout, resources};
+use crate::pki::Leaf;
 
 pub const ABORTED: &str = "xDS stream terminated due to an irrecoverable error, please try again";
 
@@ -34,6 +41,8 @@ pub struct Mesh {
     pub acls_off: bool,
     /// Asked about tokens, and about proxies that are not in `proxies`.
     pub consul: Option<Api>,
+    /// Real Consul's gRPC port. With one, every resource and every verdict comes from there.
+    pub bridge: Option<SocketAddr>,
     /// As newer agents do, end streams with code 10 while the registration's token is dead.
     pub abort_on_dead_registration: bool,
     /// Ends every stream that a valid token opens.
@@ -44,6 +53,32 @@ pub struct Mesh {
     /// Bytes to add to the routes.
     pub ballast: usize,
     pub edition: u64,
+    /// Ends every stream once it has been answered.
+    pub flap: Option<Status>,
+    /// The pause before each response.
+    pub delay: Duration,
+    /// How many clusters to add, each with endpoints and with `leaf` inline.
+    pub upstreams: usize,
+    pub leaf: Option<Arc<Leaf>>,
+    /// Adds a cluster that never gets endpoints, as for a prepared query that does not exist.
+    pub silent_upstream: bool,
+    /// Adds a cluster that reads this file. A FIFO holds Envoy's main thread.
+    pub ca_file: Option<PathBuf>,
+    /// Lua code that the HTTP listeners run on each request.
+    pub lua: Option<&'static str>,
+    /// Marks every listener outbound, and answers with empty lists, as for an ingress gateway.
+    pub gateway: bool,
+    /// Leaves out the listeners of these names.
+    pub without_listeners: Vec<&'static str>,
+    /// What the fields above come to, for each layout. A large mesh is slow to make.
+    snapshots: Arc<Mutex<HashMap<Layout, Arc<Snapshot>>>>,
+}
+
+impl Mesh {
+    fn snapshot(&self, layout: Layout) -> Arc<Snapshot> {
+        let make = || Arc::new(resources::snapshot(&layout, self));
+        self.snapshots.lock().unwrap().entry(layout).or_insert_with(make).clone()
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -83,13 +118,23 @@ impl Xds {
         let shared = Shared::default();
         let incoming = runtime
             .block_on(async { TcpIncoming::bind(address).unwrap().with_nodelay(Some(true)) });
-        let service = AggregatedDiscoveryServiceServer::new(shared.clone());
+        let service = AggregatedDiscoveryServiceServer::new(shared.clone())
+            .max_decoding_message_size(usize::MAX);
         runtime.spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
         Self { address, runtime: runtime.handle().clone(), owned: Some(runtime), shared }
     }
 
     pub fn edit(&self, edit: impl FnOnce(&mut Mesh)) {
-        self.shared.mesh.send_modify(edit);
+        self.shared.mesh.send_modify(|mesh| {
+            edit(mesh);
+            mesh.snapshots = Arc::default();
+        });
+    }
+
+    /// Gives the proxy this many upstreams with mutual TLS, each with its certificates inline.
+    pub fn grow(&self, upstreams: usize) {
+        let leaf = Arc::new(Leaf::new(Duration::from_secs(72 * 3600)));
+        self.edit(|mesh| (mesh.upstreams, mesh.leaf) = (upstreams, Some(leaf)));
     }
 
     /// Changes the routes, and returns the number that answers will carry once Envoy has them.
@@ -180,7 +225,8 @@ impl AggregatedDiscoveryService for Shared {
             number,
             token,
             node: None,
-            kinds: BTreeMap::new(),
+            session: Session::default(),
+            bridge: None,
             replies,
             verdict: Some(verdict),
         };
@@ -200,22 +246,13 @@ impl AggregatedDiscoveryService for Shared {
     }
 }
 
-#[derive(Default)]
-struct Subscription {
-    /// What Envoy has acknowledged. As in Consul, a refused update leaves no trace here.
-    versions: HashMap<String, String>,
-    /// The nonce of the update that awaits Envoy's verdict, and the versions that it leads to.
-    pending: Option<(String, HashMap<String, String>)>,
-    /// Envoy has asked, and is owed an answer even if nothing has changed.
-    owed: bool,
-}
-
 struct Stream {
     shared: Shared,
     number: usize,
     token: String,
     node: Option<String>,
-    kinds: BTreeMap<String, Subscription>,
+    session: Session,
+    bridge: Option<Bridge>,
     replies: mpsc::Sender<Result<DeltaDiscoveryResponse, Status>>,
     verdict: Option<tokio::sync::oneshot::Sender<Result<(), Status>>>,
 }
@@ -231,13 +268,19 @@ impl Stream {
         let mut just_refused = false;
         loop {
             let mesh = snapshots.borrow_and_update().clone();
-            if !std::mem::take(&mut just_refused)
-                && let Some(layout) = tokio::task::block_in_place(|| self.authorize(&mesh))?
-            {
-                self.push(&layout, &mesh).await;
+            if !std::mem::take(&mut just_refused) {
+                self.push(&mesh).await?;
             }
+            let from_consul = async {
+                match &mut self.bridge {
+                    Some(bridge) => bridge.receive().await,
+                    None => pending().await,
+                }
+            };
             tokio::select! {
                 _ = snapshots.changed() => {}
+                received = from_consul => received?,
+                () = self.replies.closed() => return Ok(()),
                 request = requests.message() => match request {
                     Ok(Some(request)) => {
                         just_refused = request.error_detail.is_some();
@@ -277,68 +320,54 @@ impl Stream {
         Ok(layout)
     }
 
-    fn take(&mut self, request: DeltaDiscoveryRequest) -> Result<(), Status> {
-        const KNOWN: [&str; 4] =
-            ["Cluster", "ClusterLoadAssignment", "Listener", "RouteConfiguration"];
-        self.node = self.node.take().or(request.node.map(|node| node.id));
+    fn take(&mut self, mut request: DeltaDiscoveryRequest) -> Result<(), Status> {
+        self.node = self.node.take().or(request.node.take().map(|node| node.id));
         if request.type_url.is_empty() {
             return Err(Status::invalid_argument("type URL is required for ADS"));
         }
-        if !KNOWN.contains(&kind(&request.type_url)) {
+        if Session::knows(&request.type_url) {
+            self.session.take(request);
+        } else {
             self.note(|seen| seen.rechecks += 1);
-            return Ok(());
-        }
-        let first = || Subscription {
-            versions: request.initial_resource_versions,
-            pending: None,
-            owed: true,
-        };
-        let subscription = self.kinds.entry(request.type_url).or_insert_with(first);
-        subscription.owed |= !request.resource_names_subscribe.is_empty();
-        let judged = subscription.pending.take_if(|(nonce, _)| *nonce == request.response_nonce);
-        if let Some((_, versions)) = judged.filter(|_| request.error_detail.is_none()) {
-            subscription.versions = versions;
+            self.bridge.iter().for_each(|bridge| bridge.pass_on(request.type_url.clone()));
         }
         Ok(())
     }
 
-    async fn push(&mut self, layout: &Layout, mesh: &Mesh) {
-        for (type_url, subscription) in &mut self.kinds {
-            let withheld = |(from, withheld)| self.number >= from && withheld == kind(type_url);
-            if subscription.pending.is_some() || mesh.withhold.is_some_and(withheld) {
-                continue;
+    async fn push(&mut self, mesh: &Mesh) -> Result<(), Status> {
+        if let (Some(consul), Some(node), None) = (mesh.bridge, &self.node, &self.bridge) {
+            self.bridge = Some(Bridge::open(consul, &self.token, node).await?);
+        }
+        let made;
+        let snapshot = match &self.bridge {
+            Some(bridge) => &bridge.snapshot,
+            None if mesh.bridge.is_some() => return Ok(()),
+            None => {
+                let Some(layout) = tokio::task::block_in_place(|| self.authorize(mesh))? else {
+                    return Ok(());
+                };
+                made = mesh.snapshot(layout);
+                &made
             }
-            let current = resources(kind(type_url), layout, mesh).unwrap_or_default();
-            let names: HashSet<String> = current.iter().map(|(name, _)| name.clone()).collect();
-            let mut versions = subscription.versions.clone();
-            let gone = versions.extract_if(|name, _| !names.contains(name));
-            let mut response = DeltaDiscoveryResponse {
-                removed_resources: gone.map(|(name, _)| name).collect(),
-                type_url: type_url.clone(),
-                nonce: fastrand::u64(..).to_string(),
-                ..Default::default()
-            };
-            for (name, value) in current {
-                let head = &value[..value.len().min(4096)];
-                let version =
-                    BuildHasherDefault::<DefaultHasher>::default().hash_one(head).to_string();
-                if versions.insert(name.clone(), version.clone()).as_ref() != Some(&version) {
-                    let resource = Some(Any { type_url: type_url.clone(), value });
-                    response.resources.push(Resource {
-                        name,
-                        version,
-                        resource,
-                        ..Default::default()
-                    });
-                }
+        };
+        let allowed = |type_url: &str| {
+            !mesh.withhold.is_some_and(|(from, held)| self.number >= from && held == kind(type_url))
+        };
+        for response in self.session.responses(snapshot, mesh.gateway, allowed) {
+            if !mesh.delay.is_zero() {
+                tokio::time::sleep(mesh.delay).await;
             }
-            let news = !response.resources.is_empty() || !response.removed_resources.is_empty();
-            if std::mem::take(&mut subscription.owed) || news {
-                subscription.pending = Some((response.nonce.clone(), versions));
-                self.verdict.take().map(|verdict| verdict.send(Ok(())));
-                self.shared.seen.lock().unwrap()[self.number].answered = true;
-                let _ = self.replies.send(Ok(response)).await;
+            self.verdict.take().map(|verdict| verdict.send(Ok(())));
+            self.note(|seen| seen.answered = true);
+            let _ = self.replies.send(Ok(response)).await;
+        }
+        match &mesh.flap {
+            Some(status) if self.verdict.is_none() => {
+                // The response must be on its way before the status, or tonic would drop it.
+                tokio::time::sleep(Duration::from_millis(20)).await;
+                Err(status.clone())
             }
+            _ => Ok(()),
         }
     }
 }

@@ -9,15 +9,18 @@ use envoy_types::pb::envoy::config::listener::v3 as listener;
 use envoy_types::pb::envoy::config::route::v3 as route;
 use envoy_types::pb::envoy::extensions::filters::network::http_connection_manager::v3 as http;
 use envoy_types::pb::envoy::extensions::filters::network::tcp_proxy::v3 as tcp;
+use envoy_types::pb::envoy::extensions::transport_sockets::tls::v3 as tls;
 use envoy_types::pb::google::protobuf::Any;
 use prost::Message;
 
-use crate::xds::Mesh;
+use super::Mesh;
+use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
+use crate::pki::Leaf;
 
-const TYPES: &str = "type.googleapis.com/envoy";
+pub const EXTENSIONS: &str = "type.googleapis.com/envoy.extensions";
 
 /// Where a proxy listens, and where its application does.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Layout {
     pub inbound: SocketAddr,
     /// Inbound too, but proxied as plain TCP.
@@ -26,21 +29,66 @@ pub struct Layout {
     pub app: SocketAddr,
 }
 
-/// The named resources of one kind, or `None` for a kind that Consul does not know.
-pub fn resources(kind: &str, layout: &Layout, mesh: &Mesh) -> Option<Vec<(String, Vec<u8>)>> {
-    Some(match kind {
-        "Cluster" => vec![("app".into(), app_cluster().encode_to_vec())],
-        "ClusterLoadAssignment" => vec![("app".into(), endpoints(layout.app).encode_to_vec())],
-        "RouteConfiguration" => vec![("routes".into(), routes(mesh))],
-        "Listener" => {
-            listeners(layout, mesh).map(|it| (it.name.clone(), it.encode_to_vec())).collect()
-        }
-        _ => return None,
-    })
+pub fn snapshot(layout: &Layout, mesh: &Mesh) -> Snapshot {
+    let upstream = |number| format!("service-{number}.default.dc1.internal.0f1e2d3c.consul");
+    let upstreams: Vec<String> = (0..mesh.upstreams).map(upstream).collect();
+    let mutual_tls = mesh.leaf.as_deref().map(mutual_tls);
+    let mut clusters = vec![eds_cluster("app", None)];
+    clusters.extend(upstreams.iter().map(|name| eds_cluster(name, mutual_tls.clone())));
+    clusters.extend(mesh.silent_upstream.then(|| eds_cluster("missing.query.consul", None)));
+    clusters.extend(mesh.ca_file.iter().map(|path| {
+        let file = core::data_source::Specifier::Filename(path.display().to_string());
+        let transport_socket = Some(upstream_tls(file, Vec::new()));
+        cluster::Cluster { name: "external".into(), transport_socket, ..Default::default() }
+    }));
+    let with_endpoints = upstreams.into_iter().chain(["app".into()]);
+
+    let mut snapshot = Snapshot::default();
+    snapshot.set(CLUSTER, clusters.iter().map(|it| (it.name.clone(), it.encode_to_vec())));
+    snapshot.set(ENDPOINTS, with_endpoints.map(|name| (name.clone(), endpoints(name, layout.app))));
+    snapshot.set(LISTENER, listeners(layout, mesh).map(|it| (it.name.clone(), it.encode_to_vec())));
+    snapshot.set(ROUTES, [("routes".into(), routes(mesh))]);
+    snapshot
 }
 
 fn any(name: &str, message: &impl Message) -> Any {
-    Any { type_url: format!("{TYPES}.extensions.filters.{name}"), value: message.encode_to_vec() }
+    Any { type_url: format!("{EXTENSIONS}.filters.{name}"), value: message.encode_to_vec() }
+}
+
+/// `side` is `Upstream` or `Downstream`.
+pub fn tls_socket(side: &str, context: Vec<u8>) -> core::TransportSocket {
+    let type_url = format!("{EXTENSIONS}.transport_sockets.tls.v3.{side}TlsContext");
+    let config = core::transport_socket::ConfigType::TypedConfig(Any { type_url, value: context });
+    core::TransportSocket { name: "tls".into(), config_type: Some(config) }
+}
+
+fn data(specifier: core::data_source::Specifier) -> Option<core::DataSource> {
+    Some(core::DataSource { specifier: Some(specifier), ..Default::default() })
+}
+
+fn upstream_tls(
+    ca: core::data_source::Specifier,
+    tls_certificates: Vec<tls::TlsCertificate>,
+) -> core::TransportSocket {
+    use tls::common_tls_context::ValidationContextType::ValidationContext;
+    let checks = tls::CertificateValidationContext { trusted_ca: data(ca), ..Default::default() };
+    let common_tls_context = Some(tls::CommonTlsContext {
+        tls_certificates,
+        validation_context_type: Some(ValidationContext(checks)),
+        ..Default::default()
+    });
+    let context = tls::UpstreamTlsContext { common_tls_context, ..Default::default() };
+    tls_socket("Upstream", context.encode_to_vec())
+}
+
+fn mutual_tls(leaf: &Leaf) -> core::TransportSocket {
+    use core::data_source::Specifier::InlineString;
+    let own = tls::TlsCertificate {
+        certificate_chain: data(InlineString(leaf.pair.certificate.clone())),
+        private_key: data(InlineString(leaf.pair.key.clone())),
+        ..Default::default()
+    };
+    upstream_tls(InlineString(leaf.root.clone()), vec![own])
 }
 
 fn address(address: SocketAddr) -> Option<core::Address> {
@@ -62,25 +110,27 @@ fn from_ads() -> Option<core::ConfigSource> {
     })
 }
 
-fn app_cluster() -> cluster::Cluster {
+fn eds_cluster(name: &str, transport_socket: Option<core::TransportSocket>) -> cluster::Cluster {
     use cluster::cluster::{ClusterDiscoveryType, DiscoveryType, EdsClusterConfig};
     cluster::Cluster {
-        name: "app".into(),
+        name: name.into(),
+        transport_socket,
         cluster_discovery_type: Some(ClusterDiscoveryType::Type(DiscoveryType::Eds.into())),
         eds_cluster_config: Some(EdsClusterConfig { eds_config: from_ads(), ..Default::default() }),
         ..Default::default()
     }
 }
 
-fn endpoints(app: SocketAddr) -> endpoint::ClusterLoadAssignment {
+fn endpoints(cluster_name: String, app: SocketAddr) -> Vec<u8> {
     let host = endpoint::Endpoint { address: address(app), ..Default::default() };
     let host_identifier = Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(host));
     let lb_endpoints = vec![endpoint::LbEndpoint { host_identifier, ..Default::default() }];
     endpoint::ClusterLoadAssignment {
-        cluster_name: "app".into(),
+        cluster_name,
         endpoints: vec![endpoint::LocalityLbEndpoints { lb_endpoints, ..Default::default() }],
         ..Default::default()
     }
+    .encode_to_vec()
 }
 
 fn routes(mesh: &Mesh) -> Vec<u8> {
@@ -122,19 +172,18 @@ fn routes(mesh: &Mesh) -> Vec<u8> {
 
 fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Listener> {
     use core::TrafficDirection::{Inbound, Outbound};
-    let router = Any {
-        type_url: format!("{TYPES}.extensions.filters.http.router.v3.Router"),
-        value: vec![],
-    };
+    let inbound = if mesh.gateway { Outbound } else { Inbound };
+    // The code is the first field of Lua's configuration, just as a lone string is encoded.
+    let lua = mesh.lua.map(|code| any("http.lua.v3.Lua", &code.to_owned()));
+    let http_filters = lua.into_iter().chain([any("http.router.v3.Router", &())]).map(|config| {
+        let config_type = Some(http::http_filter::ConfigType::TypedConfig(config));
+        http::HttpFilter { name: "filter".into(), config_type, ..Default::default() }
+    });
     let rds = http::Rds { config_source: from_ads(), route_config_name: "routes".into() };
     let manager = http::HttpConnectionManager {
         stat_prefix: "web".into(),
         route_specifier: Some(http::http_connection_manager::RouteSpecifier::Rds(rds)),
-        http_filters: vec![http::HttpFilter {
-            name: "router".into(),
-            config_type: Some(http::http_filter::ConfigType::TypedConfig(router)),
-            ..Default::default()
-        }],
+        http_filters: http_filters.collect(),
         ..Default::default()
     };
     let manager = any("network.http_connection_manager.v3.HttpConnectionManager", &manager);
@@ -144,11 +193,12 @@ fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Lis
         ..Default::default()
     };
     let all = [
-        ("public_listener", Some(layout.inbound), Inbound, manager.clone()),
-        ("tcp_listener", Some(layout.tcp), Inbound, any("network.tcp_proxy.v3.TcpProxy", &pipe)),
+        ("public_listener", Some(layout.inbound), inbound, manager.clone()),
+        ("tcp_listener", Some(layout.tcp), inbound, any("network.tcp_proxy.v3.TcpProxy", &pipe)),
         ("outbound_listener", layout.outbound, Outbound, manager),
     ];
-    all.into_iter().filter_map(|(name, at, direction, config)| {
+    let wanted = all.into_iter().filter(|(name, ..)| !mesh.without_listeners.contains(name));
+    wanted.filter_map(|(name, at, direction, config)| {
         let config_type = Some(listener::filter::ConfigType::TypedConfig(config));
         let filters = vec![listener::Filter { name: "filter".into(), config_type }];
         Some(listener::Listener {

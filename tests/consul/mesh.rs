@@ -1,0 +1,68 @@
+//! The main job on real Consul's own certificates, clusters, endpoints, listeners and routes.
+
+use lab::sidecars::Sidecars;
+use lab::traffic::Load;
+use lab::*;
+
+/// The serial numbers of the leaves that an Envoy holds.
+fn serials(lab: &Lab) -> Vec<Value> {
+    let certs: Value = serde_json::from_str(&lab.admin("/certs").unwrap()).unwrap();
+    let contexts = certs["certificates"].as_array().unwrap().iter();
+    contexts.map(|context| context["cert_chain"][0]["serial_number"].clone()).collect()
+}
+
+fn handshakes(lab: &Lab) -> u64 {
+    let line = lab.admin("/stats?filter=^listener.*21000.ssl.handshake$").unwrap();
+    line.trim().rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+fn carry_mutual_tls_through_rotations_and_a_new_root(mode: &str) {
+    let mesh = Sidecars::register();
+    let flags = format!("--rotation {mode} --reregister always");
+    let keepers = mesh.labs().map(|lab| mesh.keeper(lab).args(&flags).start());
+    let loads = mesh.load();
+    assert!(mesh.labs().iter().all(|lab| handshakes(lab) > 0), "the traffic is encrypted");
+
+    let mut old = mesh.token.clone();
+    let mut rotate = || {
+        let (new, envoys) = (mesh.consul.token(), keepers.each_ref().map(|keeper| keeper.envoy()));
+        mesh.labs().iter().for_each(|lab| lab.write("token", &new));
+        for (keeper, envoy) in keepers.iter().zip(envoys) {
+            keeper.await_token(&new);
+            match mode {
+                "hot-restart" => drop(keeper.await_successor(envoy)),
+                _ => assert_eq!(keeper.envoy(), envoy),
+            }
+        }
+        for id in ["web-sidecar-proxy", "db-sidecar-proxy"] {
+            soon("it has moved", || mesh.consul.registration_token(id).as_ref() == Some(&new));
+        }
+        mesh.consul.revoke(&std::mem::replace(&mut old, new));
+        loads.iter().for_each(Load::await_more);
+    };
+    (0..3).for_each(|_| rotate());
+
+    let leaves = mesh.labs().map(serials);
+    let root = mesh.consul.get("connect/ca/roots")["ActiveRootID"].clone();
+    let key = json!({"PrivateKey": pki::ec_key(), "LeafCertTTL": "72h"});
+    mesh.consul.put("connect/ca/configuration", json!({"Provider": "consul", "Config": key}));
+    assert_ne!(mesh.consul.get("connect/ca/roots")["ActiveRootID"], root);
+    for (lab, before) in mesh.labs().iter().zip(leaves) {
+        within(secs(90), "a leaf of the new root arrives", || {
+            serials(lab).iter().any(|serial| !before.contains(serial))
+        });
+    }
+    rotate();
+    keepers.iter().for_each(|keeper| drop(keeper.await_health(200, "ok")));
+    loads.into_iter().for_each(Load::assert_nothing_lost);
+}
+
+#[test]
+fn mutual_tls_survives_hot_restarts_and_a_new_root() {
+    carry_mutual_tls_through_rotations_and_a_new_root("hot-restart");
+}
+
+#[test]
+fn mutual_tls_survives_rotations_in_place_and_a_new_root() {
+    carry_mutual_tls_through_rotations_and_a_new_root("in-place");
+}

@@ -1,0 +1,213 @@
+//! Feeds a stream from real Consul's own xDS, which is v2, by translating its resources to v3.
+//!
+//! The two versions share their field numbers, so only what v3 dropped needs a hand.
+
+use std::net::SocketAddr;
+
+use envoy_types::pb::envoy::config::cluster::v3::Cluster;
+use envoy_types::pb::envoy::config::core::v3 as core;
+use envoy_types::pb::envoy::config::listener::v3::{Listener, filter};
+use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
+use envoy_types::pb::google::protobuf::{Any, ListValue, Struct, Value as Field, value::Kind};
+use prost::Message;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
+use super::kind;
+use super::resources::{EXTENSIONS, tls_socket};
+
+const METHOD: &str =
+    "/envoy.service.discovery.v2.AggregatedDiscoveryService/StreamAggregatedResources";
+const TYPES: [&str; 4] = [CLUSTER, ENDPOINTS, LISTENER, ROUTES];
+
+/// One v2 stream to Consul, with the token and the node of one v3 stream.
+pub struct Bridge {
+    requests: mpsc::UnboundedSender<DiscoveryRequest>,
+    responses: Streaming<DiscoveryResponse>,
+    pub snapshot: Snapshot,
+}
+
+impl Bridge {
+    pub async fn open(consul: SocketAddr, token: &str, node: &str) -> Result<Self, Status> {
+        let away = |error: tonic::transport::Error| Status::unavailable(error.to_string());
+        let endpoint = tonic::transport::Endpoint::new(format!("http://{consul}")).map_err(away)?;
+        let mut grpc = tonic::client::Grpc::new(endpoint.connect().await.map_err(away)?);
+        let (requests, outgoing) = mpsc::unbounded_channel();
+        for type_url in TYPES {
+            let node = Some(core::Node { id: node.into(), ..Default::default() });
+            let type_url = format!("type.googleapis.com/envoy.api.v2.{}", kind(type_url));
+            requests.send(DiscoveryRequest { node, type_url, ..Default::default() }).unwrap();
+        }
+        let mut request = tonic::Request::new(UnboundedReceiverStream::new(outgoing));
+        request.metadata_mut().insert("x-consul-token", token.parse().unwrap());
+        grpc.ready().await.map_err(away)?;
+        let codec = tonic_prost::ProstCodec::default();
+        let responses = grpc.streaming(request, METHOD.parse().unwrap(), codec).await?.into_inner();
+        Ok(Self { requests, responses, snapshot: Snapshot::default() })
+    }
+
+    /// Passes on a request of a type that Consul does not know, which makes it check the token.
+    pub fn pass_on(&self, type_url: String) {
+        let _ = self.requests.send(DiscoveryRequest { type_url, ..Default::default() });
+    }
+
+    /// Takes Consul's next response into the snapshot, or gives the status that ended the stream.
+    pub async fn receive(&mut self) -> Result<(), Status> {
+        let response = self.responses.message().await?;
+        let response = response.ok_or_else(|| Status::unavailable("Consul closed the stream"))?;
+        let type_url = TYPES.into_iter().find(|it| kind(it) == kind(&response.type_url)).unwrap();
+        let translated = response.resources.into_iter().map(|Any { value, .. }| {
+            let name = Named::decode(&value[..]).unwrap().name;
+            match type_url {
+                CLUSTER => (name, cluster(&value)),
+                LISTENER => (name, listener(&value)),
+                _ => (name, value),
+            }
+        });
+        self.snapshot.set(type_url, translated);
+        let _ = self.requests.send(DiscoveryRequest {
+            type_url: response.type_url,
+            version_info: response.version_info,
+            response_nonce: response.nonce,
+            ..Default::default()
+        });
+        Ok(())
+    }
+}
+
+#[derive(Message)]
+struct Named {
+    #[prost(string, tag = "1")]
+    name: String,
+}
+
+#[derive(Message)]
+struct OldCluster {
+    #[prost(bytes, optional, tag = "11")]
+    tls_context: Option<Vec<u8>>,
+}
+
+#[derive(Message)]
+struct OldListener {
+    #[prost(message, repeated, tag = "3")]
+    filter_chains: Vec<OldFilterChain>,
+}
+
+#[derive(Message)]
+struct OldFilterChain {
+    #[prost(bytes, optional, tag = "2")]
+    tls_context: Option<Vec<u8>>,
+    #[prost(message, repeated, tag = "3")]
+    filters: Vec<OldFilter>,
+}
+
+#[derive(Message)]
+struct OldFilter {
+    #[prost(message, optional, tag = "2")]
+    config: Option<Struct>,
+}
+
+fn cluster(bytes: &[u8]) -> Vec<u8> {
+    let mut cluster = Cluster::decode(bytes).unwrap();
+    let context = OldCluster::decode(bytes).unwrap().tls_context;
+    cluster.transport_socket = context.map(|context| tls_socket("Upstream", context));
+    if let Some(source) = cluster.eds_cluster_config.as_mut().and_then(|it| it.eds_config.as_mut())
+    {
+        source.resource_api_version = core::ApiVersion::V3.into();
+    }
+    cluster.encode_to_vec()
+}
+
+fn listener(bytes: &[u8]) -> Vec<u8> {
+    let mut listener = Listener::decode(bytes).unwrap();
+    let old = OldListener::decode(bytes).unwrap();
+    for (chain, old) in listener.filter_chains.iter_mut().zip(old.filter_chains) {
+        chain.transport_socket = old.tls_context.map(|context| tls_socket("Downstream", context));
+        for (filter, old) in chain.filters.iter_mut().zip(old.filters) {
+            filter.config_type = typed_config(&filter.name, old.config.unwrap_or_default());
+        }
+        chain.filters.retain(|filter| filter.config_type.is_some());
+    }
+    listener.set_traffic_direction(match listener.name.starts_with("public_listener") {
+        true => core::TrafficDirection::Inbound,
+        false => core::TrafficDirection::Outbound,
+    });
+    listener.encode_to_vec()
+}
+
+/// `None` for `ext_authz`, which speaks v2. So intentions are not enforced.
+fn typed_config(name: &str, mut config: Struct) -> Option<filter::ConfigType> {
+    let type_name = match name {
+        "envoy.tcp_proxy" => "tcp_proxy.v3.TcpProxy",
+        "envoy.http_connection_manager" => {
+            let router = format!("{EXTENSIONS}.filters.http.router.v3.Router");
+            let filters = json!([{"name": "router", "typed_config": {"@type": router}}]);
+            config.fields.insert("http_filters".into(), field(filters));
+            config.fields.remove("tracing");
+            if let Some(Field { kind: Some(Kind::StructValue(rds)) }) = config.fields.get_mut("rds")
+            {
+                let source = json!({"ads": {}, "resource_api_version": "V3"});
+                rds.fields.insert("config_source".into(), field(source));
+            }
+            "http_connection_manager.v3.HttpConnectionManager"
+        }
+        _ => return None,
+    };
+    // A `TypedStruct`: JSON that Envoy converts to the type that is named.
+    let mut value = Vec::new();
+    prost::encoding::string::encode(
+        1,
+        &format!("{EXTENSIONS}.filters.network.{type_name}"),
+        &mut value,
+    );
+    prost::encoding::bytes::encode(2, &sorted_struct(&config), &mut value);
+    let type_url = "type.googleapis.com/xds.type.v3.TypedStruct".into();
+    Some(filter::ConfigType::TypedConfig(Any { type_url, value }))
+}
+
+/// prost would encode a map in another order each time, which would change the version.
+fn sorted_struct(object: &Struct) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    for (key, value) in object.fields.iter().collect::<std::collections::BTreeMap<_, _>>() {
+        let mut entry = Vec::new();
+        prost::encoding::string::encode(1, key, &mut entry);
+        prost::encoding::bytes::encode(2, &sorted_field(value), &mut entry);
+        prost::encoding::bytes::encode(1, &entry, &mut bytes);
+    }
+    bytes
+}
+
+fn sorted_field(value: &Field) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    match &value.kind {
+        Some(Kind::StructValue(object)) => {
+            prost::encoding::bytes::encode(5, &sorted_struct(object), &mut bytes);
+        }
+        Some(Kind::ListValue(list)) => {
+            let mut items = Vec::new();
+            for item in &list.values {
+                prost::encoding::bytes::encode(1, &sorted_field(item), &mut items);
+            }
+            prost::encoding::bytes::encode(6, &items, &mut bytes);
+        }
+        _ => bytes = value.encode_to_vec(),
+    }
+    bytes
+}
+
+fn field(json: Value) -> Field {
+    let kind = match json {
+        Value::String(text) => Kind::StringValue(text),
+        Value::Array(items) => {
+            Kind::ListValue(ListValue { values: items.into_iter().map(field).collect() })
+        }
+        Value::Object(fields) => Kind::StructValue(Struct {
+            fields: fields.into_iter().map(|(key, value)| (key, field(value))).collect(),
+        }),
+        other => unreachable!("{other} is not used here"),
+    };
+    Field { kind: Some(kind) }
+}
