@@ -2,24 +2,17 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used))]
 
-mod bootstrap;
 mod cli;
 mod commands;
 mod config;
 mod consul;
-mod driver;
 mod envoy;
-mod files;
-mod health;
-mod metrics;
+mod http;
+mod model;
 mod net;
-mod nomad;
-mod process;
-mod report;
-mod server;
+mod runtime;
 mod supervisor;
-mod text;
-mod token;
+mod sys;
 mod xds;
 
 use std::process::ExitCode;
@@ -47,9 +40,9 @@ fn main() -> std::io::Result<ExitCode> {
         match command {
             Command::Run(options) => commands::run::run(&options).await,
             Command::Doctor(options) => commands::doctor::doctor(&options).await,
-            Command::Wait { keeper, timeout } => commands::ask::wait(&keeper, timeout).await,
-            Command::Health(keeper) => commands::ask::health(&keeper).await,
-            Command::Status { keeper, json } => commands::ask::status(&keeper, json).await,
+            Command::Wait { keeper, timeout } => commands::client::wait(&keeper, timeout).await,
+            Command::Health(keeper) => commands::client::health(&keeper).await,
+            Command::Status { keeper, json } => commands::client::status(&keeper, json).await,
             Command::Generate { folder } => commands::generate::generate(&folder),
         }
     });

@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use super::{NO_HTTP, say};
-use crate::bootstrap::Bootstrap;
 use crate::cli::options::Options;
 use crate::config::{BootstrapFrom, Config, Origin};
-use crate::envoy::launch::Launcher;
-use crate::envoy::memory::Cgroups;
+use crate::envoy::command::Launcher;
 use crate::exit;
-use crate::process::Reaper;
+use crate::model::bootstrap::Bootstrap;
+use crate::model::token::Token;
+use crate::model::token_file as forms;
 use crate::supervisor::protocol::{Supplied, SupplyFault};
 use crate::supervisor::settings::SourceKind;
-use crate::token::{Token, forms};
+use crate::sys::cgroup::Cgroups;
+use crate::sys::process::Reaper;
 use crate::xds::Ending;
 use crate::xds::probe::{first_request, prove};
 use crate::xds::upstream::Dialer;

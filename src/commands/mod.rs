@@ -1,10 +1,10 @@
 //! The commands. Each returns its exit status.
 
-pub mod ask;
+pub mod client;
 pub mod doctor;
 pub mod generate;
 pub mod run;
-mod screen;
+mod status_view;
 
 use std::io::Write;
 

@@ -7,7 +7,7 @@ use tracing_subscriber::prelude::*;
 use crate::cli::options::{LogFormat, Options};
 use crate::config::Config;
 use crate::supervisor::settings::{Reregister, Rotation};
-use crate::{driver, exit};
+use crate::{exit, runtime};
 
 pub async fn run(options: &Options) -> u8 {
     start_logging(options);
@@ -34,7 +34,7 @@ pub async fn run(options: &Options) -> u8 {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
     state_limits(&config);
-    driver::run(config, listener).await.unwrap_or_else(|fault| {
+    runtime::run(config, listener).await.unwrap_or_else(|fault| {
         error!("cannot start: {fault}; check the limits on threads and open files");
         exit::CONFIG
     })

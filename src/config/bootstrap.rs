@@ -6,9 +6,9 @@ use std::path::PathBuf;
 use super::consul::default_grpc_address;
 use super::variable;
 use crate::cli::options::Options;
+use crate::config::nomad;
 use crate::consul::proxy::{MAX_WAIT, Recipe, Wanted};
 use crate::envoy::args::Args;
-use crate::nomad;
 use crate::supervisor::settings::Supplier;
 
 pub enum BootstrapFrom {

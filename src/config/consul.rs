@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use super::variable;
-use crate::bootstrap::{Bootstrap, Security};
 use crate::cli::options::ConsulOptions;
+use crate::config::nomad;
 use crate::consul::Consul;
-use crate::net::address::{Address, Endpoint};
+use crate::model::address::{Address, Endpoint};
+use crate::model::bootstrap::{Bootstrap, Security};
 use crate::net::tls::{Identity, Tls, Trust, server_name};
-use crate::nomad;
 use crate::supervisor::settings::Supplier;
 use crate::xds::upstream::Target;
 

@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
 
-use crate::net::address::{Address, Endpoint};
-use crate::nomad;
+use crate::config::nomad;
+use crate::model::address::{Address, Endpoint};
 
 pub struct Listen {
     pub address: SocketAddr,

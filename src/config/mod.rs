@@ -3,6 +3,7 @@
 mod bootstrap;
 mod consul;
 pub mod listen;
+pub mod nomad;
 mod sources;
 
 use std::env;
@@ -12,17 +13,17 @@ pub use self::bootstrap::BootstrapFrom;
 use self::consul::Grpc;
 use self::listen::Listen;
 pub use self::sources::Origin;
-use crate::bootstrap::{Bootstrap, command, supply_from};
 use crate::cli::options::Options;
 use crate::consul::Consul;
 use crate::consul::acl::Credentials;
 use crate::envoy::args::Args;
+use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
-use crate::envoy::launch::{Launcher, locate};
-use crate::process::Reaper;
+use crate::model::bootstrap::{Bootstrap, command, supply_from};
+use crate::model::token::Token;
 use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
 use crate::supervisor::settings::{Reregister, Rotation, Settings, Supplier};
-use crate::token::Token;
+use crate::sys::process::Reaper;
 
 const DISABLED: &str =
     "Envoy's arguments have --disable-hot-restart; set --rotation to override that";

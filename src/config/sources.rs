@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use super::variable;
 use crate::cli::options::TokenOptions;
+use crate::config::nomad;
 use crate::consul::acl::Credentials;
-use crate::nomad;
+use crate::model::token::Token;
 use crate::supervisor::settings::{Source, SourceKind, Supplier};
-use crate::token::Token;
 
 /// Where a token source gets its values.
 pub enum Origin {

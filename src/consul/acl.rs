@@ -7,8 +7,9 @@ use reqwest::{Method, StatusCode};
 use serde_json::{Value, json};
 
 use super::{Consul, Error, Request};
+use crate::model::token::Token;
+use crate::model::token_file as forms;
 use crate::supervisor::protocol::{Grant, Standing};
-use crate::token::{Token, forms};
 
 #[derive(Debug, Clone)]
 pub struct Credentials {

@@ -10,10 +10,10 @@ use reqwest::{Method, StatusCode};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use crate::net::address::Address;
+use crate::model::address::Address;
+use crate::model::token::{self, Token, quote};
 use crate::net::http::Call;
 use crate::net::tls::Tls;
-use crate::token::{self, Token, quote};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -7,11 +7,11 @@ use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
 use super::{Consul, Error, Request, TIMEOUT};
-use crate::bootstrap::build::build;
-use crate::net::address::Address;
+use crate::model::address::Address;
+use crate::model::bootstrap::build::build;
+use crate::model::text::one_line;
+use crate::model::token::Token;
 use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
-use crate::text::one_line;
-use crate::token::Token;
 use crate::xds::Ending;
 
 /// Consul cuts a longer wait down to this.

@@ -4,8 +4,8 @@ use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
 use super::{Consul, Error, ProxyId, Request};
+use crate::model::token::Token;
 use crate::supervisor::protocol::{Chore, Outcome};
-use crate::token::Token;
 
 /// Nomad registers a service again when it differs from the job, which wipes this key.
 const MARK: &str = "envoy-keeper-resync";

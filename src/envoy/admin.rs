@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use reqwest::{Method, StatusCode};
 use serde_json::Value;
 
-use crate::net::address::Address;
+use crate::model::address::Address;
 use crate::net::http::Call;
 
 const TIMEOUT: Duration = Duration::from_secs(5);

@@ -2,8 +2,7 @@
 
 pub mod admin;
 pub mod args;
-pub mod fleet;
+pub mod command;
+mod connections;
 pub mod hot_restart;
-pub mod launch;
-pub mod memory;
-mod sockets;
+pub mod process;

@@ -6,8 +6,8 @@ use reqwest::header::HeaderMap;
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, redirect};
 use rustls::ClientConfig;
 
-use super::address::{Address, SocketPath};
-use crate::text::root_cause;
+use crate::model::address::{Address, SocketPath};
+use crate::model::text::root_cause;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY: usize = 16 * 1024 * 1024;

@@ -12,7 +12,8 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
-use crate::{files, text};
+use crate::model::text;
+use crate::sys::file as files;
 
 const MAX_PEM: u64 = 4 * 1024 * 1024;
 

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::Machine;
+use super::bootstrap::Supply;
 use super::generations::Beside;
 use super::protocol::{Action, Farewell, Order, Written};
 use super::registration::{ChecksToken, Registration, Situation};
 use super::settings::{Reregister, SourceKind, Supplier};
-use super::supply::Supply;
-use crate::bootstrap::Bootstrap;
+use crate::model::bootstrap::Bootstrap;
 
 impl Machine {
     pub(super) fn advance(&mut self) {

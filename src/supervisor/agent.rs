@@ -1,9 +1,9 @@
 //! Asks the agent what xDS never says: whether it has servers, and when tokens expire.
 
 use super::context::{Context, Retry};
-use super::feed::Lasting;
 use super::protocol::{Action, Errand};
-use crate::token::Token;
+use super::xds::Lasting;
+use crate::model::token::Token;
 
 #[derive(Default)]
 pub struct Agent {

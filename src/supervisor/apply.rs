@@ -1,14 +1,14 @@
 //! The first half of a step: an event changes what is known.
 
 use super::Machine;
-use super::feed::{Progress, Stream};
 use super::protocol::*;
 use super::registration::ChecksToken;
 use super::settings::{SourceKind, Supplier};
-use super::stop::Stop;
+use super::shutdown::Stop;
+use super::xds::{Progress, Stream};
 use crate::exit;
-use crate::metrics::Count;
-use crate::token::Token;
+use crate::http::metrics::Count;
+use crate::model::token::Token;
 use crate::xds::{Code, Ending};
 
 impl Machine {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::protocol::{Action, Level};
 use super::settings::Settings;
-use crate::metrics::Count;
+use crate::http::metrics::Count;
 
 pub struct Context {
     pub now: Instant,

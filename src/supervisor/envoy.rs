@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use super::context::Context;
-use super::feed::Link;
 use super::protocol::{Action, EnvoyId, Order, PULSE};
-use crate::bootstrap::Bootstrap;
-use crate::token::Token;
+use super::xds::Link;
+use crate::model::bootstrap::Bootstrap;
+use crate::model::token::Token;
 
 /// Missed pulses are counted, not timed, so that a pause of the whole machine harms nobody.
 const MISSED_UNTIL_DOWN: u32 = 3;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::context::{Context, Retry};
 use super::protocol::{Action, Errand, Grant};
 use super::tokens::Tokens;
-use crate::metrics::Count;
-use crate::token::Token;
+use crate::http::metrics::Count;
+use crate::model::token::Token;
 use crate::xds::Code;
 
 /// How long Consul's followers may go on refusing a token that was just made.

@@ -6,36 +6,36 @@
 mod advance;
 mod agent;
 mod apply;
-mod conditions;
+mod bootstrap;
 mod context;
 mod envoy;
-mod feed;
 mod generations;
+mod health;
 mod login;
+mod nacks;
 pub mod protocol;
 mod registration;
-mod rejections;
-mod report;
 pub mod settings;
-mod stop;
-mod supply;
+mod shutdown;
 #[cfg(test)]
-mod tests;
+mod sim;
+mod status;
 mod tokens;
+mod xds;
 
 use std::time::Instant;
 
 use self::agent::Agent;
+use self::bootstrap::Supply;
 use self::context::Context;
-use self::feed::Feed;
 use self::generations::Generations;
 use self::login::Login;
 use self::protocol::{Action, Event, Rank};
 use self::registration::Registration;
 use self::settings::{Settings, SourceKind};
-use self::stop::Stop;
-use self::supply::Supply;
+use self::shutdown::Stop;
 use self::tokens::Tokens;
+use self::xds::Feed;
 
 pub struct Machine {
     cx: Context,

@@ -8,10 +8,10 @@ use nix::unistd::Pid;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use crate::bootstrap::{Adopted, Bootstrap};
 use crate::consul::ProxyId;
-use crate::metrics::Count;
-use crate::token::Token;
+use crate::http::metrics::Count;
+use crate::model::bootstrap::{Adopted, Bootstrap};
+use crate::model::token::Token;
 use crate::xds::Ending;
 
 /// How often each Envoy is asked for a sign of life.

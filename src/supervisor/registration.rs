@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::context::{Context, Retry};
-use super::feed::Lasting;
 use super::protocol::{Action, Chore, Errand, Outcome};
 use super::settings::Reregister;
+use super::xds::Lasting;
+use crate::config::nomad;
 use crate::consul::ProxyId;
-use crate::nomad;
-use crate::token::Token;
+use crate::model::token::Token;
 
 /// Nomad syncs every 30 s, so this allows for two misses.
 const NOMAD_DEADLINE: Duration = Duration::from_secs(75);

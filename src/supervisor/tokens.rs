@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use super::context::{Context, Retry};
 use super::protocol::{Rank, Standing};
 use super::settings::SourceKind;
-use crate::metrics::Count;
-use crate::token::Token;
+use crate::http::metrics::Count;
+use crate::model::token::Token;
 use crate::xds::{Code, Ending};
 
 /// How long a source that has lost its token keeps offering the last one.

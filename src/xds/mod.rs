@@ -1,6 +1,6 @@
 //! The xDS stream between Envoy and Consul.
 
-mod frames;
+mod codec;
 pub mod probe;
 pub mod relay;
 pub mod upstream;
@@ -9,7 +9,7 @@ use std::fmt;
 
 use hyper::HeaderMap;
 
-use crate::token::{Token, quote};
+use crate::model::token::{Token, quote};
 
 const METHOD: &str =
     "/envoy.service.discovery.v3.AggregatedDiscoveryService/DeltaAggregatedResources";

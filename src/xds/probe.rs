@@ -8,10 +8,10 @@ use hyper::header::{CONTENT_TYPE, HeaderValue, TE};
 use prost::Message;
 
 use super::Ending;
-use super::frames::Request;
+use super::codec::Request;
 use super::upstream::{Dialer, Target};
 use crate::consul::ProxyId;
-use crate::token::Token;
+use crate::model::token::Token;
 
 /// Consul never answers for a proxy that it does not know.
 const DEADLINE: Duration = Duration::from_secs(5);

@@ -14,10 +14,10 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::{Ending, METHOD};
-use crate::net::address::{Address, SocketPath};
+use crate::model::address::{Address, SocketPath};
+use crate::model::text::root_cause;
+use crate::model::token::{self, Token};
 use crate::net::tls::{Tls, server_name};
-use crate::text::root_cause;
-use crate::token::{self, Token};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Consul hangs up on pings that come much more often.

@@ -10,9 +10,9 @@ pub use self::start::Wanted;
 use super::context::{Context, Retry};
 use super::envoy::Envoy;
 use super::protocol::{Death, EnvoyEvent, EnvoyId, Order};
-use crate::bootstrap::Bootstrap;
 use crate::exit;
-use crate::metrics::Count;
+use crate::http::metrics::Count;
+use crate::model::bootstrap::Bootstrap;
 
 /// After 15 s Envoy stops waiting for its endpoints, and would take over without them.
 const NEWCOMER_DEADLINE: Duration = Duration::from_secs(12);

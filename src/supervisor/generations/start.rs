@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Beside, Generations};
-use crate::bootstrap::Bootstrap;
-use crate::metrics::Count;
+use crate::http::metrics::Count;
+use crate::model::bootstrap::Bootstrap;
+use crate::model::token::Token;
 use crate::supervisor::context::Context;
 use crate::supervisor::envoy::Envoy;
 use crate::supervisor::protocol::{Action, Death, EnvoyId, Order, Spawn};
 use crate::supervisor::settings::Rotation;
-use crate::token::Token;
 
 /// A parent sends a lost reply again after a second, and the next child must not get it.
 const AFTER_FAILED_NEWCOMER: Duration = Duration::from_millis(1500);

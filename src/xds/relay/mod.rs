@@ -23,8 +23,8 @@ use self::stream::{Reply, Stream};
 use super::upstream::{Dialer, Target};
 use super::{Code, Ending, METHOD, probe};
 use crate::locked;
+use crate::model::token::Token;
 use crate::supervisor::protocol::{EnvoyEvent, EnvoyId, Event, Events, PULSE, StreamId};
-use crate::token::Token;
 
 struct Admission {
     token: Option<Token>,

@@ -13,10 +13,10 @@ use tokio::time::{Instant, sleep_until};
 
 use super::{Admission, Relay};
 use crate::locked;
+use crate::model::text::without_dump;
+use crate::model::token::{Token, quote};
 use crate::supervisor::protocol::{EnvoyId, Event, StreamEvent, StreamId};
-use crate::text::without_dump;
-use crate::token::{Token, quote};
-use crate::xds::frames::{Framer, Request};
+use crate::xds::codec::{Framer, Request};
 use crate::xds::upstream::Responses;
 use crate::xds::{Code, Ending};
 

@@ -2,7 +2,7 @@ use tokio::time::timeout;
 
 use super::stream::send;
 use super::*;
-use crate::xds::frames::Request;
+use crate::xds::codec::Request;
 
 /// No real Envoy sends enough to show this, so the test takes its place.
 #[tokio::test]

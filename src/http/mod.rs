@@ -1,0 +1,4 @@
+//! The routes.
+
+pub mod metrics;
+pub mod server;

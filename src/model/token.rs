@@ -1,0 +1,85 @@
+//! A Consul token, and the forms in which files hold one.
+
+use std::fmt;
+use std::sync::Arc;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use hyper::header::HeaderValue;
+use secrecy::{ExposeSecret, SecretString};
+
+pub const HEADER: &str = "x-consul-token";
+const MAX_LENGTH: usize = 32 * 1024;
+
+/// A secret that fits an HTTP header. It prints as the first 8 hex digits of its SHA-256.
+#[derive(Clone)]
+pub struct Token {
+    secret: Arc<SecretString>,
+    digest: [u8; 32],
+}
+
+impl Token {
+    /// Tokens are opaque, so any run of visible ASCII is one.
+    pub fn new(secret: &str) -> Option<Self> {
+        let fits = (1..=MAX_LENGTH).contains(&secret.len());
+        if !fits || !secret.bytes().all(|byte| byte.is_ascii_graphic()) {
+            return None;
+        }
+        Some(Self {
+            digest: digest(&SHA256, secret.as_bytes()).as_ref().try_into().ok()?,
+            secret: Arc::new(secret.into()),
+        })
+    }
+
+    pub fn expose(&self) -> &str {
+        self.secret.expose_secret()
+    }
+
+    pub fn header(&self) -> HeaderValue {
+        let mut value =
+            HeaderValue::from_str(self.expose()).expect("`new` took visible ASCII only");
+        value.set_sensitive(true);
+        value
+    }
+
+    pub fn redact(&self, text: &str) -> String {
+        text.replace(self.expose(), "[redacted]")
+    }
+}
+
+/// The words of a program that was given `token`, made fit to show.
+pub fn quote(words: &str, token: Option<&Token>) -> String {
+    match token {
+        Some(token) => crate::model::text::one_line(&token.redact(words)),
+        None => crate::model::text::one_line(words),
+    }
+}
+
+impl PartialEq for Token {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.digest[..4].iter().try_for_each(|byte| write!(f, "{byte:02x}"))
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_prints_as_its_digest() {
+        let token = Token::new("abc").unwrap();
+        assert_eq!(format!("{token} {token:?}"), "ba7816bf ba7816bf");
+        assert_eq!(quote("bad\nabc", Some(&token)), "bad [redacted]");
+    }
+}

@@ -1,0 +1,281 @@
+//! Finds the token in a file: bare, in an env file, in JSON, or in a tool's printed output.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::token::Token;
+use crate::model::text;
+use crate::sys::file as files;
+
+pub const MAX_FILE: u64 = 1024 * 1024;
+
+/// Names under which text holds the token, best first, in any letter case.
+const NAMES: [&str; 4] = ["CONSUL_HTTP_TOKEN", "CONSUL_TOKEN", "SecretID", "token"];
+/// What shells and unit files put before an assignment.
+const PREFIXES: [&str; 7] =
+    ["export ", "declare -x ", "readonly ", "set ", "$env:", "Environment=", "- "];
+/// Where Vault and Consul's configuration nest the object that holds the token.
+const NESTS: [&str; 5] = ["", "/data", "/data/data", "/acl/tokens", "/consul"];
+
+/// Why a file gives no token. No variant carries any of the file's content.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum NoToken {
+    #[error("is empty; write the token into it")]
+    Empty,
+    #[error("is cut off; write it again in full")]
+    CutOff,
+    #[error("is not valid JSON (line {0}); write it again")]
+    BadJson(usize),
+    #[error("leaves the token's value empty; give it one")]
+    Unset,
+    #[error("holds a placeholder; check the template that renders it")]
+    Unrendered,
+    #[error("has no CONSUL_HTTP_TOKEN, CONSUL_TOKEN, SecretID or token; add one of them")]
+    Unnamed,
+    #[error("has several lines that could be the token; leave one")]
+    Ambiguous,
+    #[error("holds a value that cannot be a token (spaces, not ASCII, or over 32 KiB); check it")]
+    Malformed,
+}
+
+/// Reads a token file, or says what is wrong in words that follow the file's name.
+pub fn read(path: &Path) -> Result<Vec<Token>, String> {
+    let bytes = files::read(path, MAX_FILE).map_err(|fault| fault.to_string())?;
+    parse(&bytes).map_err(|fault| fault.to_string())
+}
+
+/// The tokens in a file, best first. There is at least one.
+pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, NoToken> {
+    let text = text::decode(bytes)
+        .replace(['\u{feff}', '\u{200b}'], "")
+        .replace(['\t', '\u{a0}'], " ")
+        .replace(['“', '”'], "\"")
+        .replace(['‘', '’'], "'");
+    let lines: Vec<&str> = text
+        .split(['\n', '\r'])
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !is_comment(line))
+        .collect();
+    match lines.first() {
+        None => Err(NoToken::Empty),
+        Some(first) if first.starts_with("{{") => Err(NoToken::Unrendered),
+        Some(first) if first.starts_with('{') => from_json(&lines.join("\n")),
+        Some(_) => from_lines(&lines).map(|token| vec![token]),
+    }
+}
+
+fn is_comment(text: &str) -> bool {
+    text.starts_with(['#', ';']) || text.starts_with("// ") || text.starts_with("```")
+}
+
+fn from_json(text: &str) -> Result<Vec<Token>, NoToken> {
+    let without_last_commas = || text.replace(",\n}", "\n}").replace(",}", "}");
+    let json = serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_last_commas()));
+    let json: Value = json.map_err(|error| {
+        if error.is_eof() { NoToken::CutOff } else { NoToken::BadJson(error.line()) }
+    })?;
+    let mut fault = NoToken::Unnamed;
+    for object in NESTS.iter().filter_map(|nest| json.pointer(nest)?.as_object()) {
+        let field = |name: &&str| {
+            let (_, value) = object.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+            value.as_str().map(str::trim)
+        };
+        let mut tokens = Vec::new();
+        let named = NAMES.iter().find_map(field);
+        for value in named.into_iter().chain(["default", "agent"].iter().filter_map(field)) {
+            match checked(value) {
+                Ok(token) => tokens.push(token),
+                Err(cause) => fault = cause,
+            }
+        }
+        if !tokens.is_empty() {
+            return Ok(tokens);
+        }
+    }
+    Err(fault)
+}
+
+fn from_lines(lines: &[&str]) -> Result<Token, NoToken> {
+    let pairs: Vec<(&str, &str)> = lines.iter().copied().filter_map(assignment).collect();
+    for name in NAMES {
+        let mut values =
+            pairs.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
+        let Some(last) = values.next_back() else { continue };
+        // In a configuration file another `token` may be Vault's, and must not go to Consul.
+        if name == "token" && values.any(|other| other != last) {
+            return Err(NoToken::Ambiguous);
+        }
+        return checked(unquote(last)?);
+    }
+    match lines {
+        _ if !pairs.is_empty() => Err(NoToken::Unnamed),
+        [first, rest @ ..] if rest.iter().all(|line| line == first) => checked(unquote(first)?),
+        _ => Err(NoToken::Ambiguous),
+    }
+}
+
+/// Splits `NAME=value`, `Name: value` or a table's `name   value`.
+fn assignment(mut line: &str) -> Option<(&str, &str)> {
+    for prefix in PREFIXES {
+        line = line.strip_prefix(prefix).map_or(line, str::trim_start);
+    }
+    // Unit files and cmd.exe quote the name along with the value.
+    let line = unquote(line).ok().filter(|_| line.starts_with('"')).unwrap_or(line);
+    let (name, rest) = line.split_at(line.find(|c: char| !c.is_ascii_alphanumeric() && c != '_')?);
+    let known = NAMES.iter().any(|known| name.eq_ignore_ascii_case(known));
+    let value = match rest.trim_start().split_at_checked(1)? {
+        // A bare token can end in base64 padding; variables are told from it by their capitals.
+        ("=", "" | "=") if !known && name.contains(|c: char| c.is_ascii_lowercase()) => None,
+        ("=", value) => Some(value),
+        (":", value) if known || value.starts_with(' ') => Some(value),
+        _ => Some(rest).filter(|rest| known && rest.starts_with(' ')),
+    };
+    Some((name, value?.trim_start())).filter(|_| !name.is_empty())
+}
+
+/// Takes off the quotes, a trailing comment and a statement's semicolon.
+fn unquote(value: &str) -> Result<&str, NoToken> {
+    if let Some(quote @ ('"' | '\'')) = value.chars().next() {
+        let (inside, _) = value[1..].split_once(quote).ok_or(NoToken::CutOff)?;
+        return Ok(inside.trim());
+    }
+    let word = match value.split_once(' ') {
+        _ if value.starts_with("# ") => "",
+        Some((word, rest)) if is_comment(rest.trim_start()) => word,
+        _ => value,
+    };
+    Ok(word.trim_end_matches(';'))
+}
+
+fn checked(value: &str) -> Result<Token, NoToken> {
+    match value {
+        "" => Err(NoToken::Unset),
+        "null" => Err(NoToken::Unrendered),
+        _ if value.starts_with(['<', '$']) || value.contains("{{") => Err(NoToken::Unrendered),
+        _ => Token::new(value).ok_or(NoToken::Malformed),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SECRET: &str = "6a0d4e1b-93c7-4f52-b8e6-17d9c0a5f324";
+    /// `@` stands for the token.
+    const FORMS: [&str; 27] = [
+        "@",
+        "@\n\n",
+        "  \"@\"\n",
+        "“@”",
+        "# for web\n@  # renewed monthly\n",
+        "@\n@\n",
+        "# rendered\nNOMAD_TOKEN=other\n#CONSUL_HTTP_TOKEN=old\nCONSUL_HTTP_TOKEN=@\nA=b c\n",
+        "export CONSUL_HTTP_TOKEN=\"old\"\nexport\tCONSUL_HTTP_TOKEN='@';\n",
+        "CONSUL_HTTP_TOKEN = @ # note\nCONSUL_TOKEN=other\n",
+        "CONSUL_TOKEN=@",
+        "declare -x CONSUL_HTTP_TOKEN=\"@\"",
+        "$env:CONSUL_HTTP_TOKEN = '@'",
+        "[Service]\nEnvironment=\"CONSUL_HTTP_TOKEN=@\"\n",
+        "CONSUL_HTTP_TOKEN: @\n",
+        "consul {\n  token = \"@\"\n}\n",
+        "AccessorID:   other\nSecretID:     @\nDescription:  web sidecar\n",
+        "Key          Value\n---          -----\naccessor     other\ntoken        @\n",
+        "{\n  \"AccessorID\": \"other\",\n  \"SecretID\": \"@\"\n}\n",
+        "{\"default\":\"@\"}",
+        "{\"default\":\"\",\"agent\":\"@\"}",
+        "{\"lease_duration\":60,\"data\":{\"accessor\":\"other\",\"token\":\"@\"}}",
+        "{\"data\":{\"data\":{\"token\":\"@\"}}}",
+        "{\"acl\":{\"tokens\":{\"default\":\"@\"}}}",
+        "// rendered\n{\"CONSUL_HTTP_TOKEN\":\"@\"}",
+        "@\0",
+        "```json\n{\"SecretID\":\"@\",}\n```",
+        "{\n\"SecretID\":\"@\",\n}",
+    ];
+
+    fn secrets(bytes: &[u8]) -> Result<Vec<String>, NoToken> {
+        Ok(parse(bytes)?.iter().map(|token| token.expose().to_owned()).collect())
+    }
+
+    fn savings(text: &str) -> Vec<Vec<u8>> {
+        let marked = format!("\u{feff}{text}");
+        vec![
+            text.into(),
+            text.replace('\n', "\r\n").into(),
+            text.replace('\n', "\r").into(),
+            text.replace('\n', " \t\n\n").replace(' ', "\u{a0}").into(),
+            [b"# caf\xe9\n", text.as_bytes()].concat(),
+            marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+            format!("  {text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            marked.into(),
+        ]
+    }
+
+    #[test]
+    fn files_without_a_token_name_the_cause() {
+        for (text, cause) in [
+            ("", NoToken::Empty),
+            (" \r\n# nothing\n", NoToken::Empty),
+            ("CONSUL_HTTP_TOKEN=\n", NoToken::Unset),
+            ("CONSUL_HTTP_TOKEN= # later\n", NoToken::Unset),
+            ("CONSUL_HTTP_TOKEN=a\nCONSUL_HTTP_TOKEN=''\n", NoToken::Unset),
+            ("<no value>\n", NoToken::Unrendered),
+            ("{{ with secret \"consul/creds/web\" }}", NoToken::Unrendered),
+            ("CONSUL_HTTP_TOKEN=${TOKEN}", NoToken::Unrendered),
+            ("null\n", NoToken::Unrendered),
+            ("NOMAD_TOKEN=other\n", NoToken::Unnamed),
+            ("NOMAD_TOKEN=\n", NoToken::Unnamed),
+            ("AccessorID: other\n", NoToken::Unnamed),
+            ("{\"replication\":\"other\"}", NoToken::Unnamed),
+            ("{\"SecretID\": \"6a0d", NoToken::CutOff),
+            ("CONSUL_HTTP_TOKEN=\"6a0d", NoToken::CutOff),
+            ("{\"SecretID\": 6a0d}", NoToken::BadJson(1)),
+            ("one\ntwo\n", NoToken::Ambiguous),
+            ("consul {\ntoken = \"a\"\n}\nvault {\ntoken = \"b\"\n}", NoToken::Ambiguous),
+            ("Permission denied\n", NoToken::Malformed),
+        ] {
+            assert_eq!(secrets(text.as_bytes()), Err(cause), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn an_agents_file_offers_default_and_then_agent() {
+        assert_eq!(secrets(br#"{"agent":"b","default":"a"}"#).unwrap(), ["a", "b"]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(40))]
+
+        #[test]
+        fn every_form_however_saved_gives_the_token(
+            secret in prop_oneof![Just(SECRET.to_owned()), "[a-z][A-Za-z0-9+/._-]{8,40}={0,2}"],
+        ) {
+            for form in FORMS {
+                for bytes in savings(&form.replace('@', &secret)) {
+                    prop_assert_eq!(secrets(&bytes), Ok(vec![secret.clone()]), "{:?}", form);
+                }
+            }
+        }
+
+        #[test]
+        fn a_damaged_file_gives_a_header_or_an_error_without_its_content(
+            noise in prop::collection::vec(any::<u8>(), 0..6),
+            at in any::<prop::sample::Index>(),
+        ) {
+            for form in FORMS {
+                let mut bytes = form.replace('@', SECRET).into_bytes();
+                let at = at.index(bytes.len());
+                bytes.splice(at..at, noise.iter().copied());
+                for damaged in [&bytes[..], &bytes[..at]] {
+                    match parse(damaged) {
+                        Ok(tokens) => prop_assert!(tokens[0].header().is_sensitive()),
+                        Err(cause) => prop_assert!(!cause.to_string().contains(&SECRET[..6])),
+                    }
+                }
+            }
+        }
+    }
+}
