@@ -10,11 +10,11 @@ use crate::exit;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::token::Token;
 use crate::model::token_file as forms;
-use crate::supervisor::protocol::{Supplied, SupplyFault};
+use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap};
 use crate::supervisor::settings::SourceKind;
 use crate::sys::cgroup::Cgroups;
 use crate::sys::process::Reaper;
-use crate::xds::Ending;
+use crate::xds::StreamError;
 use crate::xds::probe::{first_request, prove};
 use crate::xds::upstream::Dialer;
 
@@ -93,13 +93,13 @@ impl Doctor {
         );
     }
 
-    async fn bootstrap(&mut self, has_envoy: bool) -> Option<Supplied> {
+    async fn bootstrap(&mut self, has_envoy: bool) -> Option<LoadedBootstrap> {
         let tokens: Vec<Token> =
             self.config.origins.iter().flat_map(|it| offered(it, None)).flatten().collect();
-        let mut fetched = Err(SupplyFault::Passing(String::new()));
+        let mut fetched = Err(BootstrapError::Passing(String::new()));
         for token in tokens.iter().map(Some).chain(tokens.is_empty().then_some(None)) {
             fetched = self.config.fetch_bootstrap(&self.launcher.reaper, token, None).await;
-            if !matches!(fetched, Err(SupplyFault::Refused(_))) {
+            if !matches!(fetched, Err(BootstrapError::Refused(_))) {
                 break;
             }
         }
@@ -123,7 +123,10 @@ impl Doctor {
     }
 
     /// Returns Consul's most favourable answer to any token.
-    async fn tokens(&mut self, supplied: Option<&Supplied>) -> Option<Result<(), Ending>> {
+    async fn tokens(
+        &mut self,
+        supplied: Option<&LoadedBootstrap>,
+    ) -> Option<Result<(), StreamError>> {
         let (mut findings, mut best) = (Vec::new(), None);
         for (source, origin) in self.config.settings.sources.iter().zip(&self.config.origins) {
             let name = &source.name;
@@ -149,7 +152,7 @@ impl Doctor {
                 };
                 findings.push(match &answer {
                     Some(Ok(())) => Ok(format!("{name}: Consul accepts {token}")),
-                    Some(Err(ending)) if ending.is_refusal() => {
+                    Some(Err(ending)) if ending.is_auth_failure() => {
                         Err(format!("{name}: Consul refuses {token}: {ending}; replace it"))
                     }
                     _ => Ok(format!("{name}: {token} can be read, but Consul could not be asked")),
@@ -163,12 +166,16 @@ impl Doctor {
         best
     }
 
-    async fn probe(&self, bootstrap: &Bootstrap, token: Option<&Token>) -> Result<(), Ending> {
+    async fn probe(&self, bootstrap: &Bootstrap, token: Option<&Token>) -> Result<(), StreamError> {
         let targets = self.config.grpc.targets(bootstrap);
         prove(&Dialer::default(), &targets, token, first_request(&bootstrap.proxy)).await
     }
 
-    async fn xds(&mut self, bootstrap: Option<Arc<Bootstrap>>, answer: Option<Result<(), Ending>>) {
+    async fn xds(
+        &mut self,
+        bootstrap: Option<Arc<Bootstrap>>,
+        answer: Option<Result<(), StreamError>>,
+    ) {
         let Some(bootstrap) = bootstrap else {
             return self.line("xds", Err("cannot be tried without a bootstrap".into()), false);
         };
@@ -176,10 +183,10 @@ impl Doctor {
             Some(answer) => answer,
             None => self.probe(&bootstrap, None).await,
         };
-        let login_may_help =
-            self.config.credentials().is_some() && answer.as_ref().is_err_and(Ending::is_refusal);
+        let login_may_help = self.config.credentials().is_some()
+            && answer.as_ref().is_err_and(StreamError::is_auth_failure);
         let finding = answer.map(|()| "Consul configures this proxy".into()).map_err(|ending| {
-            if ending.is_refusal() {
+            if ending.is_auth_failure() {
                 format!("{ending}; it needs a token with service:write")
             } else {
                 format!("{ending}; check Consul, --grpc-addr and the TLS flags")
@@ -201,7 +208,7 @@ impl Doctor {
     }
 }
 
-fn offered(origin: &Origin, supplied: Option<&Supplied>) -> Result<Vec<Token>, String> {
+fn offered(origin: &Origin, supplied: Option<&LoadedBootstrap>) -> Result<Vec<Token>, String> {
     match origin {
         Origin::File(path) => forms::read(path),
         Origin::Value(token) => Ok(vec![token.clone()]),

@@ -7,14 +7,14 @@ use super::consul::default_grpc_address;
 use super::variable;
 use crate::cli::options::Options;
 use crate::config::nomad;
-use crate::consul::proxy::{MAX_WAIT, Recipe, Wanted};
+use crate::consul::proxy::{BuildParams, MAX_WAIT, Wanted};
 use crate::envoy::args::Args;
 use crate::supervisor::settings::Supplier;
 
 pub enum BootstrapFrom {
     File(PathBuf),
     Command(String),
-    Consul(Recipe),
+    Consul(BuildParams),
 }
 
 impl BootstrapFrom {
@@ -58,7 +58,7 @@ impl BootstrapFrom {
     }
 }
 
-fn recipe(wanted: Wanted, options: &Options, faults: &mut Vec<String>) -> Recipe {
+fn recipe(wanted: Wanted, options: &Options, faults: &mut Vec<String>) -> BuildParams {
     let admin = options.bootstrap.admin_bind.to_socket_addrs().ok().and_then(Iterator::min);
     let admin = admin.filter(|admin| admin.port() != 0).unwrap_or_else(|| {
         let example = SocketAddr::from((Ipv4Addr::LOCALHOST, 19000));
@@ -66,5 +66,5 @@ fn recipe(wanted: Wanted, options: &Options, faults: &mut Vec<String>) -> Recipe
         example
     });
     let wait = (options.tokens.recheck_interval * 30).min(MAX_WAIT);
-    Recipe { wanted, admin, grpc: default_grpc_address(), wait }
+    BuildParams { wanted, admin, grpc: default_grpc_address(), wait }
 }

@@ -21,7 +21,7 @@ use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
 use crate::model::bootstrap::{Bootstrap, command, supply_from};
 use crate::model::token::Token;
-use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
+use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap, Version};
 use crate::supervisor::settings::{Reregister, Rotation, Settings, Supplier};
 use crate::sys::process::Reaper;
 
@@ -145,7 +145,7 @@ impl Config {
         reaper: &Reaper,
         token: Option<&Token>,
         after: Option<Version>,
-    ) -> Result<Supplied, SupplyFault> {
+    ) -> Result<LoadedBootstrap, BootstrapError> {
         match (&self.bootstrap, &self.consul) {
             (BootstrapFrom::File(path), _) => supply_from(path),
             (BootstrapFrom::Command(script), _) => {
@@ -155,7 +155,7 @@ impl Config {
                 consul.bootstrap(recipe, token, after).await
             }
             (BootstrapFrom::Consul(_), None) => {
-                Err(SupplyFault::Invalid("correct --http-addr".into()))
+                Err(BootstrapError::Invalid("correct --http-addr".into()))
             }
         }
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::{Consul, Error, Request};
 use crate::model::token::Token;
 use crate::model::token_file as forms;
-use crate::supervisor::protocol::{Grant, Standing};
+use crate::supervisor::protocol::{LoginToken, TokenLookup};
 
 #[derive(Debug, Clone)]
 pub struct Credentials {
@@ -26,7 +26,7 @@ impl Credentials {
 }
 
 impl Consul {
-    pub async fn log_in(&self, credentials: Credentials) -> Result<Grant, String> {
+    pub async fn log_in(&self, credentials: Credentials) -> Result<LoginToken, String> {
         let method = credentials.auth_method.clone();
         let jwt = tokio::task::spawn_blocking(move || credentials.jwt());
         let jwt = jwt.await.map_err(|error| error.to_string())??;
@@ -45,7 +45,7 @@ impl Consul {
         // Both times are from Consul's clock, so a skewed local one does no harm.
         let created = time(&made["CreateTime"]).unwrap_or_else(SystemTime::now);
         let life = time(&made["ExpirationTime"]).and_then(|end| end.duration_since(created).ok());
-        Ok(Grant { token, life })
+        Ok(LoginToken { token, life })
     }
 
     pub async fn log_out(&self, token: &Token) -> Result<(), Error> {
@@ -55,14 +55,14 @@ impl Consul {
         }
     }
 
-    pub async fn standing(&self, token: &Token) -> Result<Standing, Error> {
+    pub async fn standing(&self, token: &Token) -> Result<TokenLookup, Error> {
         let request = Request::new(Method::GET, &["acl", "token", "self"], Some(token));
         match self.send(Request { query: &[("stale", "")], ..request }).await {
-            Ok(reply) => Ok(Standing::Alive { expires: time(&reply.json["ExpirationTime"]) }),
-            Err(error) if is_gone(&error) => Ok(Standing::Dead),
+            Ok(reply) => Ok(TokenLookup::Alive { expires: time(&reply.json["ExpirationTime"]) }),
+            Err(error) if is_gone(&error) => Ok(TokenLookup::Dead),
             // ACLs are off.
             Err(error) if error.is(StatusCode::UNAUTHORIZED) => {
-                Ok(Standing::Alive { expires: None })
+                Ok(TokenLookup::Alive { expires: None })
             }
             Err(error) => Err(error),
         }

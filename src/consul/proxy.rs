@@ -11,8 +11,8 @@ use crate::model::address::Address;
 use crate::model::bootstrap::build::build;
 use crate::model::text::one_line;
 use crate::model::token::Token;
-use crate::supervisor::protocol::{Supplied, SupplyFault, Version};
-use crate::xds::Ending;
+use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap, Version};
+use crate::xds::StreamError;
 
 /// Consul cuts a longer wait down to this.
 pub const MAX_WAIT: Duration = Duration::from_secs(600);
@@ -25,7 +25,7 @@ pub enum Wanted {
 
 /// What a bootstrap is built from.
 #[derive(Debug, Clone)]
-pub struct Recipe {
+pub struct BuildParams {
     pub wanted: Wanted,
     pub admin: SocketAddr,
     pub grpc: Address,
@@ -33,10 +33,10 @@ pub struct Recipe {
     pub wait: Duration,
 }
 
-impl From<Error> for SupplyFault {
+impl From<Error> for BootstrapError {
     fn from(error: Error) -> Self {
-        let ending = Ending::from_words(error.to_string());
-        if error.is(StatusCode::FORBIDDEN) && ending.is_refusal() {
+        let ending = StreamError::from_words(error.to_string());
+        if error.is(StatusCode::FORBIDDEN) && ending.is_auth_failure() {
             Self::Refused(ending)
         } else {
             Self::Passing(ending.words)
@@ -48,10 +48,10 @@ impl Consul {
     /// The proxy's bootstrap: at once, or when it has changed from `after` or the wait is over.
     pub async fn bootstrap(
         &self,
-        recipe: &Recipe,
+        recipe: &BuildParams,
         token: Option<&Token>,
         after: Option<Version>,
-    ) -> Result<Supplied, SupplyFault> {
+    ) -> Result<LoadedBootstrap, BootstrapError> {
         let (id, hash) = match (after, &recipe.wanted) {
             (Some(Version { id, hash }), _) => (id, hash),
             (None, Wanted::ProxyId(id)) => (id.clone(), String::new()),
@@ -73,18 +73,22 @@ impl Consul {
         };
         if reply.json["Kind"].as_str().is_none_or(str::is_empty) {
             let id = one_line(&id);
-            return Err(SupplyFault::Invalid(format!(
+            return Err(BootstrapError::Invalid(format!(
                 "{id} is not a proxy; try --sidecar-for {id}"
             )));
         }
         let bootstrap =
-            build(&reply.json, recipe.admin, &recipe.grpc).map_err(SupplyFault::Invalid)?;
+            build(&reply.json, recipe.admin, &recipe.grpc).map_err(BootstrapError::Invalid)?;
         let version = reply.content_hash.map(|hash| Version { id, hash });
-        Ok(Supplied { version, ..(bootstrap, None).into() })
+        Ok(LoadedBootstrap { version, ..(bootstrap, None).into() })
     }
 
     /// Matches the service's ID as Consul does, or else its name.
-    async fn sidecar_of(&self, name: &str, token: Option<&Token>) -> Result<String, SupplyFault> {
+    async fn sidecar_of(
+        &self,
+        name: &str,
+        token: Option<&Token>,
+    ) -> Result<String, BootstrapError> {
         let services = self.get(&["agent", "services"], token).await?;
         for key in ["DestinationServiceID", "DestinationServiceName"] {
             let fronts = |service: &Value| {
@@ -98,7 +102,7 @@ impl Consul {
                 [id] => return Ok(id.to_owned()),
                 _ => {
                     let words = format!("{name} has several sidecars ({})", ids.join(", "));
-                    return Err(SupplyFault::Invalid(
+                    return Err(BootstrapError::Invalid(
                         one_line(&words) + "; choose with --proxy-id",
                     ));
                 }
@@ -108,9 +112,9 @@ impl Consul {
     }
 }
 
-fn unregistered(what: &str) -> SupplyFault {
+fn unregistered(what: &str) -> BootstrapError {
     let what = one_line(what);
-    SupplyFault::Passing(format!(
+    BootstrapError::Passing(format!(
         "{what} is not registered with the agent, or the token cannot read it"
     ))
 }
@@ -133,7 +137,7 @@ mod tests {
             partition: None,
         };
         let wanted = Wanted::ProxyId("a/b".into());
-        let recipe = Recipe { wanted, admin: here, grpc: here.into(), wait: MAX_WAIT };
+        let recipe = BuildParams { wanted, admin: here, grpc: here.into(), wait: MAX_WAIT };
         let after = Version { id: "a/b".into(), hash: "1".into() };
         let query = tokio::spawn(async move { consul.bootstrap(&recipe, None, Some(after)).await });
 

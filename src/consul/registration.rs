@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::{Consul, Error, ProxyId, Request};
 use crate::model::token::Token;
-use crate::supervisor::protocol::{Chore, Outcome};
+use crate::supervisor::protocol::{Outcome, RegistrationOp};
 
 /// Nomad registers a service again when it differs from the job, which wipes this key.
 const MARK: &str = "envoy-keeper-resync";
@@ -21,11 +21,11 @@ impl<'a> Registration<'a> {
         Self { consul: consul.scoped(proxy), proxy_id: &proxy.id, token }
     }
 
-    pub async fn perform(&self, chore: Chore) -> Result<Outcome, String> {
+    pub async fn perform(&self, chore: RegistrationOp) -> Result<Outcome, String> {
         let done = match chore {
-            Chore::AskNomad => self.ask_nomad().await,
-            Chore::LookForReceipt => self.look_for_receipt().await,
-            Chore::TakeOver => self.take_over().await,
+            RegistrationOp::AskNomad => self.ask_nomad().await,
+            RegistrationOp::LookForReceipt => self.look_for_receipt().await,
+            RegistrationOp::TakeOver => self.take_over().await,
         };
         done.map_err(|error| error.to_string())?
             .ok_or_else(|| "the service is not registered".into())

@@ -14,7 +14,7 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::{AccessFlags, Pid, access};
 use tokio::sync::oneshot;
 
-use super::hot_restart::Lineage;
+use super::hot_restart::RestartDomain;
 use crate::model::bootstrap::{Bootstrap, Rendering};
 use crate::model::text::{one_line, without_dump};
 use crate::model::token::Token;
@@ -50,7 +50,7 @@ impl Launcher {
         &self,
         bootstrap: &Bootstrap,
         token: Option<&Token>,
-        lineage: &Lineage,
+        lineage: &RestartDomain,
         epoch: u32,
     ) -> io::Result<(Child, Flushed)> {
         let stream_token = token.filter(|_| self.shares_token);

@@ -43,12 +43,12 @@ pub fn dismissed(parent: Pid) -> bool {
 }
 
 /// The Envoys that hand over to each other, from one cold start on.
-pub struct Lineage {
+pub struct RestartDomain {
     pub base_id: u32,
     stand_in: Mutex<JoinSet<()>>,
 }
 
-impl Lineage {
+impl RestartDomain {
     /// Draws the id itself, since Envoy could report its own choice only through a file.
     pub fn new() -> Self {
         let mut ids = std::iter::repeat_with(|| fastrand::u32(1000..200_000_000));
@@ -103,7 +103,7 @@ impl Lineage {
     }
 }
 
-impl Drop for Lineage {
+impl Drop for RestartDomain {
     /// Envoy never removes the file. There is none where hot restart is off.
     fn drop(&mut self) {
         let _ = fs::remove_file(shared_memory(self.base_id));

@@ -13,39 +13,41 @@ use tokio::time::{Instant, sleep, timeout};
 use super::admin::Admin;
 use super::command::{Flushed, Launcher};
 use super::connections::Sockets;
-use super::hot_restart::{Lineage, dismissed};
+use super::hot_restart::{RestartDomain, dismissed};
 use crate::locked;
 use crate::model::bootstrap::Bootstrap;
-use crate::supervisor::protocol::{Death, EnvoyEvent, EnvoyId, Event, Events, Order, Spawn};
+use crate::supervisor::protocol::{
+    EnvoyCommand, EnvoyEvent, EnvoyId, Event, Events, ExitInfo, Spawn,
+};
 use crate::sys::cgroup::Cgroups;
 use crate::sys::process::{Child, Exit};
 
 const QUICK: Duration = Duration::from_millis(2);
 const SLOW: Duration = Duration::from_secs(1);
 
-pub struct Fleet {
+pub struct Processes {
     launcher: Launcher,
     cgroups: Cgroups,
     events: Events,
-    members: Mutex<HashMap<EnvoyId, Arc<Member>>>,
+    members: Mutex<HashMap<EnvoyId, Arc<EnvoyProcess>>>,
 }
 
-struct Member {
+struct EnvoyProcess {
     child: Child,
     epoch: u32,
-    lineage: Arc<Lineage>,
+    lineage: Arc<RestartDomain>,
     admin: Admin,
     sockets: Arc<tokio::sync::Mutex<Sockets>>,
     /// Rung on xDS traffic, after which a starting Envoy may be live.
     stirred: Notify,
 }
 
-impl Fleet {
+impl Processes {
     pub fn new(launcher: Launcher, events: Events) -> Arc<Self> {
         Arc::new(Self { launcher, cgroups: Cgroups::own(), events, members: Mutex::default() })
     }
 
-    fn member(&self, id: EnvoyId) -> Option<Arc<Member>> {
+    fn member(&self, id: EnvoyId) -> Option<Arc<EnvoyProcess>> {
         locked(&self.members).get(&id).cloned()
     }
 
@@ -86,14 +88,14 @@ impl Fleet {
         let parent = parent.and_then(|id| Some((id, self.member(id)?)));
         let (lineage, epoch) = match &parent {
             Some((_, parent)) => (parent.lineage.clone(), parent.epoch + 1),
-            None => (Arc::new(Lineage::new()), 0),
+            None => (Arc::new(RestartDomain::new()), 0),
         };
         match self.launcher.spawn(&bootstrap, token.as_ref(), &lineage, epoch).await {
             Ok((child, flushed)) => {
                 self.report(id, EnvoyEvent::Spawned { pid: child.pid, epoch });
                 let admin = Admin(bootstrap.admin.reachable());
                 let sockets = Arc::new(Sockets::new(child.pid, admin.0.clone()).into());
-                let member = Arc::new(Member {
+                let member = Arc::new(EnvoyProcess {
                     child,
                     epoch,
                     lineage,
@@ -105,7 +107,7 @@ impl Fleet {
                 tokio::spawn(self.clone().follow(id, member, parent, flushed));
             }
             Err(error) => {
-                let death = Death { status: 127, words: self.launcher.failed(&error) };
+                let death = ExitInfo { status: 127, words: self.launcher.failed(&error) };
                 self.report(id, EnvoyEvent::Exited(death));
             }
         }
@@ -114,8 +116,8 @@ impl Fleet {
     async fn follow(
         self: Arc<Self>,
         id: EnvoyId,
-        member: Arc<Member>,
-        mut parent: Option<(EnvoyId, Arc<Member>)>,
+        member: Arc<EnvoyProcess>,
+        mut parent: Option<(EnvoyId, Arc<EnvoyProcess>)>,
         flushed: Flushed,
     ) {
         let oom_kills = self.cgroups.oom_kills();
@@ -143,7 +145,7 @@ impl Fleet {
         }
     }
 
-    async fn await_live(&self, id: EnvoyId, member: &Member, parent: Option<&Member>) {
+    async fn await_live(&self, id: EnvoyId, member: &EnvoyProcess, parent: Option<&EnvoyProcess>) {
         let mut pause = SLOW;
         loop {
             let stirred = timeout(pause, member.stirred.notified()).await.is_ok();
@@ -168,7 +170,7 @@ impl Fleet {
         }
     }
 
-    fn death(&self, exit: Exit, oom_kills_before: u64) -> Death {
+    fn death(&self, exit: Exit, oom_kills_before: u64) -> ExitInfo {
         let starved =
             exit == Exit::Signal(Signal::SIGKILL) && self.cgroups.oom_kills() > oom_kills_before;
         let words = match self.cgroups.limit().filter(|_| starved) {
@@ -177,37 +179,37 @@ impl Fleet {
             }
             None => exit.to_string(),
         };
-        Death { status: exit.status(), words }
+        ExitInfo { status: exit.status(), words }
     }
 
-    pub fn order(self: &Arc<Self>, id: EnvoyId, order: Order) {
+    pub fn order(self: &Arc<Self>, id: EnvoyId, order: EnvoyCommand) {
         let Some(member) = self.member(id) else { return };
         let fleet = self.clone();
         tokio::spawn(async move {
             match order {
-                Order::Kill => member.child.signal(Signal::SIGKILL),
-                Order::ReopenLogs => member.child.signal(Signal::SIGUSR1),
-                Order::End => {
+                EnvoyCommand::Kill => member.child.signal(Signal::SIGKILL),
+                EnvoyCommand::ReopenLogs => member.child.signal(Signal::SIGUSR1),
+                EnvoyCommand::End => {
                     member.child.signal(Signal::SIGINT);
                     let _ = timeout(SLOW / 2, member.child.wait()).await;
                     member.child.signal(Signal::SIGKILL);
                 }
-                Order::DrainInbound => {
+                EnvoyCommand::DrainInbound => {
                     if let Err(error) = member.admin.drain_inbound().await {
                         tracing::warn!("cannot ask clients to leave, so waiting for them: {error}");
                     }
                 }
-                Order::ListListeners => {
+                EnvoyCommand::ListListeners => {
                     if let Some(names) = member.admin.listeners().await {
                         fleet.report(id, EnvoyEvent::Listeners(names));
                     }
                 }
-                Order::ReadLeaf => {
+                EnvoyCommand::ReadLeaf => {
                     if let Some(expiring) = member.admin.leaf_is_expiring().await {
                         fleet.events.send(Event::Leaf { expiring });
                     }
                 }
-                Order::CountConnections => {
+                EnvoyCommand::CountConnections => {
                     let count = member.ask(Sockets::connections).await;
                     fleet.report(id, EnvoyEvent::Connections(count));
                 }
@@ -216,7 +218,7 @@ impl Fleet {
     }
 }
 
-impl Member {
+impl EnvoyProcess {
     async fn has_stopped_listening(&self) -> bool {
         self.ask(Sockets::has_stopped_listening).await == Some(true)
     }

@@ -53,11 +53,11 @@ pub struct Stream {
     /// `answered`, `unanswered`, `retrying` or `closed`.
     pub state: String,
     pub failures: u32,
-    pub last_ending: Option<Ending>,
+    pub last_ending: Option<StreamError>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Ending {
+pub struct StreamError {
     pub code: Option<u8>,
     pub message: String,
     pub seconds_ago: u64,

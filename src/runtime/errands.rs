@@ -9,7 +9,7 @@ use crate::consul::Consul;
 use crate::consul::acl::Credentials;
 use crate::consul::registration::Registration;
 use crate::model::token::Token;
-use crate::supervisor::protocol::{AgentNews, Errand, Event, Events, Farewell};
+use crate::supervisor::protocol::{AgentStatus, Cleanup, ConsulRequest, Event, Events};
 
 /// Nomad kills a task one second after the default `--shutdown-timeout`.
 const LEAVE_WITHIN: Duration = Duration::from_millis(800);
@@ -28,30 +28,30 @@ impl Errands {
         Self { consul: config.consul.clone(), credentials, events, registration: None }
     }
 
-    pub fn run(&mut self, errand: Errand) {
+    pub fn run(&mut self, errand: ConsulRequest) {
         let Some(consul) = self.consul.clone() else { return };
         match errand {
-            Errand::LogIn => {
+            ConsulRequest::LogIn => {
                 let Some(credentials) = self.credentials.clone() else { return };
                 self.events
                     .send_later(async move { Event::LoggedIn(consul.log_in(credentials).await) });
             }
-            Errand::LogOut(token) => {
+            ConsulRequest::LogOut(token) => {
                 self.events.send_later(async move {
                     Event::LoggedOut(consul.log_out(&token).await.map_err(|it| it.to_string()))
                 });
             }
-            Errand::AskAgent { about } => {
+            ConsulRequest::AskAgent { about } => {
                 self.events
                     .send_later(async move { Event::Agent(ask_agent(&consul, about).await) });
             }
-            Errand::Register { chore, proxy, token } => {
+            ConsulRequest::Register { chore, proxy, token } => {
                 self.registration = Some(self.events.send_later(async move {
                     let registration = Registration::new(&consul, &proxy, &token);
                     Event::Registration(registration.perform(chore).await)
                 }));
             }
-            Errand::CancelRegistration => {
+            ConsulRequest::CancelRegistration => {
                 if let Some(task) = self.registration.take() {
                     task.abort();
                 }
@@ -59,7 +59,7 @@ impl Errands {
         }
     }
 
-    pub async fn take_leave(&self, Farewell { mut log_out, registration }: Farewell) {
+    pub async fn take_leave(&self, Cleanup { mut log_out, registration }: Cleanup) {
         let Some(consul) = &self.consul else { return };
         let leave = async {
             if let Some(written) = registration {
@@ -83,12 +83,12 @@ impl Errands {
     }
 }
 
-async fn ask_agent(consul: &Consul, about: Vec<Token>) -> Result<AgentNews, String> {
+async fn ask_agent(consul: &Consul, about: Vec<Token>) -> Result<AgentStatus, String> {
     let servers_lost = consul.servers_lost().await.map_err(|error| error.to_string())?;
     let mut standings = Vec::new();
     // Without servers, a sound token can look dead.
     for token in about.into_iter().filter(|_| servers_lost.is_none()) {
         standings.extend(consul.standing(&token).await.ok().map(|standing| (token, standing)));
     }
-    Ok(AgentNews { servers_lost, standings })
+    Ok(AgentStatus { servers_lost, standings })
 }

@@ -8,29 +8,29 @@ use tokio::task::JoinSet;
 
 use super::errands::Errands;
 use crate::config::Config;
-use crate::envoy::process::Fleet;
+use crate::envoy::process::Processes;
 use crate::model::bootstrap::Bootstrap;
 use crate::supervisor::protocol::{Action, EnvoyEvent, Event, Events};
 use crate::sys::process::Reaper;
 use crate::xds::relay::Relay;
 use crate::xds::upstream::Target;
 
-pub struct Edges {
+pub struct Adapters {
     config: Arc<Config>,
     events: Events,
     reaper: Reaper,
     relay: Arc<Relay>,
-    pub fleet: Arc<Fleet>,
+    pub fleet: Arc<Processes>,
     /// Its result comes straight from here, so that a superseded call can never be heard from.
     fetch: JoinSet<Event>,
     pub errands: Errands,
 }
 
-impl Edges {
+impl Adapters {
     pub fn start(config: Config, events: Events) -> io::Result<Self> {
         let reaper = Reaper::start()?;
         let relay = Relay::start(events.clone(), config.settings.recheck_interval)?;
-        let fleet = Fleet::new(config.launcher(reaper.clone(), &relay.socket), events.clone());
+        let fleet = Processes::new(config.launcher(reaper.clone(), &relay.socket), events.clone());
         Ok(Self {
             errands: Errands::new(&config, events.clone()),
             config: Arc::new(config),

@@ -10,12 +10,12 @@ use crate::supervisor::protocol::Level;
 const KEPT: usize = 32;
 
 #[derive(Default)]
-pub struct Journal {
+pub struct EventLog {
     entries: VecDeque<Entry>,
     verdict: Option<(Status, Reason)>,
 }
 
-impl Journal {
+impl EventLog {
     pub fn note(&mut self, level: Level, message: String) {
         match level {
             Level::Info => tracing::info!("{message}"),

@@ -13,23 +13,23 @@ use std::time::{Instant, SystemTime};
 use hyper::StatusCode;
 use tokio::sync::mpsc;
 
-use self::execute::Edges;
-use self::log::Journal;
+use self::execute::Adapters;
+use self::log::EventLog;
 use self::systemd::Systemd;
 use crate::config::Config;
 use crate::http::metrics::Metrics;
 use crate::http::server::{self, Query, Route};
 use crate::model::health::Condition;
-use crate::supervisor::Machine;
+use crate::supervisor::Supervisor;
 use crate::supervisor::protocol::{Action, EnvoyId, Event, Events};
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-struct Driver {
-    machine: Machine,
-    edges: Edges,
+struct Runtime {
+    machine: Supervisor,
+    edges: Adapters,
     metrics: Metrics,
-    journal: Journal,
+    journal: EventLog,
     systemd: Systemd,
 }
 
@@ -47,11 +47,11 @@ pub async fn run(config: Config, listener: Option<std::net::TcpListener>) -> io:
         listener.set_nonblocking(true)?;
         tokio::spawn(server::serve(listener.try_into()?, asker.clone()));
     }
-    let mut driver = Driver {
-        machine: Machine::new(config.settings.clone(), Instant::now(), fastrand::u64(..), first),
+    let mut driver = Runtime {
+        machine: Supervisor::new(config.settings.clone(), Instant::now(), fastrand::u64(..), first),
         metrics: Metrics::new(&config.settings.sources),
-        edges: Edges::start(config, events)?,
-        journal: Journal::default(),
+        edges: Adapters::start(config, events)?,
+        journal: EventLog::default(),
         systemd: Systemd::new(),
     };
     loop {
@@ -79,7 +79,7 @@ async fn sleep_until(deadline: Option<Instant>) {
     }
 }
 
-impl Driver {
+impl Runtime {
     async fn step(&mut self, event: Event) -> Option<u8> {
         self.edges.observe(&event);
         for action in self.machine.handle(Instant::now(), event) {

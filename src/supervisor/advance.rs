@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Machine;
+use super::Supervisor;
 use super::bootstrap::Supply;
-use super::generations::Beside;
-use super::protocol::{Action, Farewell, Order, Written};
+use super::generations::Restart;
+use super::protocol::{Action, Cleanup, EnvoyCommand, Written};
 use super::registration::{ChecksToken, Registration, Situation};
 use super::settings::{Reregister, SourceKind, Supplier};
 use crate::model::bootstrap::Bootstrap;
 
-impl Machine {
+impl Supervisor {
     pub(super) fn advance(&mut self) {
         self.note_answer();
         if let Some(serving) = &mut self.generations.serving {
@@ -48,15 +48,16 @@ impl Machine {
     fn note_answer(&mut self) {
         let link = self.generations.serving.as_ref().map(|envoy| &envoy.link);
         self.feed.observe(&mut self.cx, link);
-        let Some(token) = link.filter(|link| link.is_fed()).and_then(|link| link.token()) else {
+        let Some(token) = link.filter(|link| link.is_established()).and_then(|link| link.token())
+        else {
             return;
         };
         let first = self.tokens.working.is_none();
         if self.tokens.answered(&mut self.cx, token) {
             self.registration.want_nomad();
-            self.supply.retry.hurry();
-            self.generations.restart.hurry();
-            self.agent.retry.hurry();
+            self.supply.retry.retry_now();
+            self.generations.restart.retry_now();
+            self.agent.retry.retry_now();
         } else if first
             && self.cx.settings.reregister == Reregister::Always
             && self.registration.checks_token == ChecksToken::Unknown
@@ -69,10 +70,11 @@ impl Machine {
 
     fn choose_token(&mut self) {
         if !self.login.is_promising() && self.tokens.switch_blind(self.cx.now) {
-            self.generations.all_mut().for_each(|envoy| envoy.link.retry.hurry());
-            self.supply.retry.hurry();
+            self.generations.all_mut().for_each(|envoy| envoy.link.retry.retry_now());
+            self.supply.retry.retry_now();
         }
-        if let Some(serving) = self.generations.serving.as_ref().filter(|it| it.link.is_fed())
+        if let Some(serving) =
+            self.generations.serving.as_ref().filter(|it| it.link.is_established())
             && self.tokens.settled()
             && let Some(token) = self.tokens.next_proof(&mut self.cx)
         {
@@ -97,10 +99,10 @@ impl Machine {
 
     fn tend_streams(&mut self, token_is_coming: bool) {
         let active = self.tokens.active();
-        let fed = self.generations.is_fed();
+        let fed = self.generations.is_established();
         let (newcomer, draining) = match &self.generations.beside {
-            Beside::Newcomer(envoy) => (Some(envoy.id), None),
-            Beside::Draining { envoy, .. } => (None, Some(envoy.id)),
+            Restart::Newcomer(envoy) => (Some(envoy.id), None),
+            Restart::Draining { envoy, .. } => (None, Some(envoy.id)),
             _ => (None, None),
         };
         for envoy in self.generations.all_mut() {
@@ -130,9 +132,9 @@ impl Machine {
 
         let Some(serving) = &self.generations.serving else { return };
         if serving.live && cx.every(&mut self.next_leaf_reading, cx.settings.recheck_interval * 6) {
-            serving.order(cx, Order::ReadLeaf);
+            serving.order(cx, EnvoyCommand::ReadLeaf);
         }
-        let fed = serving.link.is_fed();
+        let fed = serving.link.is_established();
         let evidence = if self.feed.keeps_aborting() {
             Some("Consul ends every stream with code 10")
         } else {
@@ -146,7 +148,7 @@ impl Machine {
             .advance(cx, &Situation { proxy, token: self.tokens.usable(), calm, evidence });
     }
 
-    fn farewell(&self) -> Farewell {
+    fn farewell(&self) -> Cleanup {
         let Registration { holders, parent_id, .. } = &self.registration;
         let (holds, log_out) =
             self.login.owned.iter().cloned().partition(|it| holders.contains(it));
@@ -158,7 +160,7 @@ impl Machine {
             token: token.clone(),
             holds,
         });
-        Farewell { log_out, registration }
+        Cleanup { log_out, registration }
     }
 }
 

@@ -1,14 +1,14 @@
 //! Asks the agent what xDS never says: whether it has servers, and when tokens expire.
 
-use super::context::{Context, Retry};
-use super::protocol::{Action, Errand};
-use super::xds::Lasting;
+use super::context::{Backoff, Context};
+use super::protocol::{Action, ConsulRequest};
+use super::xds::Ongoing;
 use crate::model::token::Token;
 
 #[derive(Default)]
 pub struct Agent {
-    pub servers_lost: Option<Lasting>,
-    pub retry: Retry,
+    pub servers_lost: Option<Ongoing>,
+    pub retry: Backoff,
     busy: bool,
 }
 
@@ -16,12 +16,12 @@ impl Agent {
     pub fn answered(&mut self, cx: &mut Context, servers_lost: Option<String>) {
         self.busy = false;
         self.servers_lost =
-            servers_lost.and_then(|it| Lasting::go_on(self.servers_lost.take(), cx.now, it));
+            servers_lost.and_then(|it| Ongoing::go_on(self.servers_lost.take(), cx.now, it));
         if let Some(lost) = &self.servers_lost {
             self.retry.fail(cx, &lost.words);
         } else {
             self.retry.reset();
-            self.retry.hold_until(cx.now + cx.settings.recheck_interval);
+            self.retry.delay_until(cx.now + cx.settings.recheck_interval);
         }
     }
 
@@ -34,7 +34,7 @@ impl Agent {
     pub fn advance(&mut self, cx: &mut Context, about: impl Iterator<Item = Token>) {
         if cx.settings.has_http && !self.busy && self.retry.due(cx) {
             self.busy = true;
-            cx.act(Action::Consul(Errand::AskAgent { about: about.collect() }));
+            cx.act(Action::Consul(ConsulRequest::AskAgent { about: about.collect() }));
         }
     }
 }

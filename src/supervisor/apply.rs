@@ -1,6 +1,6 @@
 //! The first half of a step: an event changes what is known.
 
-use super::Machine;
+use super::Supervisor;
 use super::protocol::*;
 use super::registration::ChecksToken;
 use super::settings::{SourceKind, Supplier};
@@ -9,9 +9,9 @@ use super::xds::{Progress, Stream};
 use crate::exit;
 use crate::http::metrics::Count;
 use crate::model::token::Token;
-use crate::xds::{Code, Ending};
+use crate::xds::{Code, StreamError};
 
-impl Machine {
+impl Supervisor {
     pub(super) fn apply(&mut self, event: Event) {
         let cx = &mut self.cx;
         match event {
@@ -27,19 +27,19 @@ impl Machine {
             Event::ReopenLogs => {
                 // The signal would kill an Envoy that has not installed its handler yet.
                 for envoy in self.generations.all_mut().filter(|envoy| envoy.live) {
-                    envoy.order(cx, Order::ReopenLogs);
+                    envoy.order(cx, EnvoyCommand::ReopenLogs);
                 }
             }
             Event::Source(rank, Ok(tokens)) => self.tokens.offer(cx, rank, tokens),
             Event::Source(rank, Err(cause)) => self.source_failed(rank, cause),
-            Event::JwtWritten => self.login.retry.hurry(),
+            Event::JwtWritten => self.login.retry.retry_now(),
             Event::Bootstrap(Ok(supplied)) => self.bootstrap_arrived(supplied),
             Event::Bootstrap(Err(fault)) => self.bootstrap_failed(fault),
             Event::Stream(envoy, id, event) => self.stream(envoy, id, event),
             Event::Proved(token, result) => self.tokens.proved(cx, &token, result),
             Event::Vetted(result) => self.generations.vetted(cx, result),
             Event::Envoy(id, event) => {
-                if let Some(Death { status, words }) = self.generations.handle(cx, id, event) {
+                if let Some(ExitInfo { status, words }) = self.generations.handle(cx, id, event) {
                     self.begin_stop(status, Level::Error, words);
                 }
             }
@@ -68,7 +68,7 @@ impl Machine {
         }
     }
 
-    fn bootstrap_arrived(&mut self, supplied: Supplied) {
+    fn bootstrap_arrived(&mut self, supplied: LoadedBootstrap) {
         match (self.rank(SourceKind::Bootstrap), supplied.token.clone()) {
             (Some(rank), Some(token)) => self.tokens.offer(&mut self.cx, rank, vec![token]),
             (Some(rank), None) => {
@@ -83,11 +83,11 @@ impl Machine {
             self.registration.want_nomad();
         }
         if self.supply.arrived(&mut self.cx, supplied) {
-            self.generations.restart.hurry();
+            self.generations.restart.retry_now();
         }
     }
 
-    fn bootstrap_failed(&mut self, fault: SupplyFault) {
+    fn bootstrap_failed(&mut self, fault: BootstrapError) {
         self.supply.failed(&mut self.cx, fault.clone());
         let supplier = self.cx.settings.supplier;
         if let (Supplier::File, Some(rank)) = (supplier, self.rank(SourceKind::Bootstrap)) {
@@ -95,10 +95,10 @@ impl Machine {
         } else if self.supply.current.is_none() {
             // Until there is an Envoy, these calls try the tokens in its stream's place.
             match fault {
-                SupplyFault::Invalid(why) if supplier == Supplier::Consul => {
+                BootstrapError::Invalid(why) if supplier == Supplier::Consul => {
                     self.begin_stop(exit::CONFIG, Level::Error, why);
                 }
-                SupplyFault::Refused(ending) => {
+                BootstrapError::Refused(ending) => {
                     self.attempt_failed(self.supply.asked_with.clone(), &ending);
                 }
                 fault => self.count_failure(&fault.to_string()),
@@ -141,7 +141,7 @@ impl Machine {
     }
 
     /// An attempt to get configuration with `token` came to nothing.
-    fn attempt_failed(&mut self, token: Option<Token>, ending: &Ending) {
+    fn attempt_failed(&mut self, token: Option<Token>, ending: &StreamError) {
         let stand_by =
             self.tokens.working.as_ref().is_some_and(|it| Some(&it.token) != token.as_ref());
         self.feed.ended(self.cx.now, ending, stand_by);
@@ -149,7 +149,7 @@ impl Machine {
             if ending.code == Some(Code::ABORTED) {
                 self.tokens.admitted(token);
             }
-            if ending.is_refusal() && self.tokens.refused(&mut self.cx, token, ending) {
+            if ending.is_auth_failure() && self.tokens.refused(&mut self.cx, token, ending) {
                 return;
             }
         }
@@ -165,10 +165,11 @@ impl Machine {
         }
     }
 
-    fn agent_answered(&mut self, news: AgentNews) {
+    fn agent_answered(&mut self, news: AgentStatus) {
         self.agent.answered(&mut self.cx, news.servers_lost);
         for (token, standing) in news.standings {
-            if standing == Standing::Dead && self.registration.checks_token.alive() == Some(&token)
+            if standing == TokenLookup::Dead
+                && self.registration.checks_token.alive() == Some(&token)
             {
                 self.registration.checks_token = ChecksToken::Dead;
             }

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::context::{Context, Retry};
+use super::context::{Backoff, Context};
 use super::generations::Wanted;
-use super::protocol::{Action, Supplied, SupplyFault, Version};
+use super::protocol::{Action, BootstrapError, LoadedBootstrap, Version};
 use super::settings::Supplier;
 use super::tokens::Tokens;
 use crate::model::bootstrap::Bootstrap;
@@ -13,10 +13,10 @@ use crate::model::token::Token;
 #[derive(Default)]
 pub struct Supply {
     pub current: Option<Arc<Bootstrap>>,
-    pub fault: Option<SupplyFault>,
+    pub fault: Option<BootstrapError>,
     /// The token of the latest call.
     pub asked_with: Option<Token>,
-    pub retry: Retry,
+    pub retry: Backoff,
     busy: bool,
     /// The command has done its work for the token in `asked_with`.
     done: bool,
@@ -27,7 +27,7 @@ pub struct Supply {
 
 impl Supply {
     /// Tells whether the bootstrap differs from the last.
-    pub fn arrived(&mut self, cx: &mut Context, supplied: Supplied) -> bool {
+    pub fn arrived(&mut self, cx: &mut Context, supplied: LoadedBootstrap) -> bool {
         let changed = self.current.as_ref() != Some(&supplied.bootstrap);
         if changed {
             self.current = Some(supplied.bootstrap);
@@ -40,12 +40,12 @@ impl Supply {
         self.retry.reset();
         if cx.settings.supplier == Supplier::Consul {
             // A query that does not block must not spin.
-            self.retry.hold_until(cx.now + cx.settings.retry_backoff);
+            self.retry.delay_until(cx.now + cx.settings.retry_backoff);
         }
         changed
     }
 
-    pub fn failed(&mut self, cx: &mut Context, fault: SupplyFault) {
+    pub fn failed(&mut self, cx: &mut Context, fault: BootstrapError) {
         let what = match self.current {
             Some(_) => "keeping the last bootstrap",
             None => "waiting for a bootstrap",
@@ -58,7 +58,7 @@ impl Supply {
 
     pub fn reload(&mut self) {
         self.done = false;
-        self.retry.hurry();
+        self.retry.retry_now();
     }
 
     /// What a new Envoy would start with: the working token, or before there is one, the active.
@@ -73,9 +73,9 @@ impl Supply {
     }
 
     /// A fault that stands between the operator's wish and a restart.
-    pub fn blocking_fault(&self, cx: &Context) -> Option<&SupplyFault> {
+    pub fn blocking_fault(&self, cx: &Context) -> Option<&BootstrapError> {
         let fault = self.fault.as_ref().filter(|_| self.current.is_some())?;
-        (self.is_behind(cx) || matches!(fault, SupplyFault::Invalid(_))).then_some(fault)
+        (self.is_behind(cx) || matches!(fault, BootstrapError::Invalid(_))).then_some(fault)
     }
 
     pub fn advance(&mut self, cx: &mut Context, token: Option<&Token>) {

@@ -52,14 +52,14 @@ impl Context {
 
 /// One activity's place on the retry schedule.
 #[derive(Debug, Default, Clone)]
-pub struct Retry {
+pub struct Backoff {
     pub failures: u32,
     not_before: Option<Instant>,
     /// Why it last failed.
     pub cause: Option<String>,
 }
 
-impl Retry {
+impl Backoff {
     /// Doubles the pause up to the cap, and takes off up to half, so that keepers spread out.
     /// Tells whether `cause` is news.
     pub fn fail(&mut self, cx: &mut Context, cause: impl ToString) -> bool {
@@ -83,11 +83,11 @@ impl Retry {
     }
 
     /// Allows one attempt now, because something has changed.
-    pub fn hurry(&mut self) {
+    pub fn retry_now(&mut self) {
         self.not_before = None;
     }
 
-    pub fn hold_until(&mut self, at: Instant) {
+    pub fn delay_until(&mut self, at: Instant) {
         self.not_before = self.not_before.max(Some(at));
     }
 

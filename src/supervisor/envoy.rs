@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use super::context::Context;
-use super::protocol::{Action, EnvoyId, Order, PULSE};
-use super::xds::Link;
+use super::protocol::{Action, EnvoyCommand, EnvoyId, PULSE};
+use super::xds::AdsSession;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::token::Token;
 
@@ -25,7 +25,7 @@ pub struct Envoy {
     pub started: Instant,
     pub process: Option<(Pid, u32)>,
     pub live: bool,
-    pub link: Link,
+    pub link: AdsSession,
     pub listeners: Vec<String>,
     /// Why the keeper has told it to go.
     pub doom: Option<String>,
@@ -47,7 +47,7 @@ impl Envoy {
             started: now,
             process: None,
             live: false,
-            link: Link::default(),
+            link: AdsSession::default(),
             listeners: Vec::new(),
             doom: None,
             missed: 0,
@@ -58,12 +58,12 @@ impl Envoy {
         }
     }
 
-    pub fn order(&self, cx: &mut Context, order: Order) {
+    pub fn order(&self, cx: &mut Context, order: EnvoyCommand) {
         cx.act(Action::Envoy(self.id, order));
     }
 
     /// Tells it to go, once.
-    pub fn dismiss(&mut self, cx: &mut Context, order: Order, why: &str) {
+    pub fn dismiss(&mut self, cx: &mut Context, order: EnvoyCommand, why: &str) {
         if self.doom.is_none() {
             self.doom = Some(why.to_owned());
             self.order(cx, order);
@@ -87,7 +87,7 @@ impl Envoy {
     pub fn take_pulse(&mut self, cx: &mut Context) {
         self.missed += u32::from(cx.every(&mut self.next_pulse, PULSE));
         if self.missed >= MISSED_UNTIL_KILLED {
-            self.dismiss(cx, Order::Kill, "stopped answering");
+            self.dismiss(cx, EnvoyCommand::Kill, "stopped answering");
         }
     }
 
@@ -103,7 +103,7 @@ impl Envoy {
     pub fn is_empty(&mut self, cx: &mut Context) -> bool {
         if self.next_count.is_some_and(|at| cx.due(at)) {
             self.next_count = None;
-            self.order(cx, Order::CountConnections);
+            self.order(cx, EnvoyCommand::CountConnections);
         }
         self.empty_counts >= 2
     }

@@ -3,11 +3,11 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use super::Machine;
-use super::generations::Beside;
+use super::Supervisor;
+use super::generations::Restart;
 use super::protocol::Rank;
 use super::settings::Reregister;
-use super::xds::Lasting;
+use super::xds::Ongoing;
 use crate::model::health::{Condition, Reason, Status};
 
 /// How long a stream may go unanswered, or a restart may take, before that is worth a word.
@@ -21,7 +21,7 @@ fn critical(reason: Reason, detail: impl Into<String>) -> Condition {
     Condition { status: Status::Critical, reason, detail: detail.into() }
 }
 
-impl Machine {
+impl Supervisor {
     pub fn health(&self) -> Condition {
         let worst = self.conditions().into_iter().next();
         worst.unwrap_or_else(|| Condition::ok("Envoy serves, and Consul feeds it."))
@@ -132,7 +132,7 @@ impl Machine {
     }
 
     fn stream_fault(&self) -> Option<Condition> {
-        let Some(Lasting { since, words }) = &self.feed.denied else {
+        let Some(Ongoing { since, words }) = &self.feed.denied else {
             return self.feed.outage.as_ref().map(|outage| self.unreachable(outage));
         };
         let detail = format!("Consul says: {words}. Supply a token with service:write.");
@@ -143,13 +143,13 @@ impl Machine {
         self.agent.servers_lost.as_ref().map(|outage| self.unreachable(outage))
     }
 
-    fn unreachable(&self, Lasting { since, words }: &Lasting) -> Condition {
+    fn unreachable(&self, Ongoing { since, words }: &Ongoing) -> Condition {
         let detail = format!("{words}. Envoy keeps its last configuration; check Consul.");
         self.graced(*since, self.cx.settings.outage_grace, Reason::ConsulUnreachable, detail)
     }
 
     fn registration_stale(&self) -> Option<Condition> {
-        let Lasting { since, words } = self.registration.stale.as_ref()?;
+        let Ongoing { since, words } = self.registration.stale.as_ref()?;
         let settings = &self.cx.settings;
         let remedy = match &self.registration.retry.cause {
             _ if settings.reregister == Reregister::Never => "Register it again".into(),
@@ -194,10 +194,10 @@ impl Machine {
         let wanted = self.supply.wanted(&self.cx, &self.tokens).filter(|_| self.stop.is_none())?;
         let why = generations.why_restart(&self.cx, &wanted)?;
         let obstacle = match &generations.beside {
-            Beside::Newcomer(envoy) if self.cx.now - envoy.started < PATIENCE => None,
-            Beside::Newcomer(_) => Some("the new Envoy is slow to start".into()),
+            Restart::Newcomer(envoy) if self.cx.now - envoy.started < PATIENCE => None,
+            Restart::Newcomer(_) => Some("the new Envoy is slow to start".into()),
             // The stream is only resuming with a new token.
-            _ if self.feed.failures == 0 && !generations.is_fed() => None,
+            _ if self.feed.failures == 0 && !generations.is_established() => None,
             _ => generations.obstacle(&self.cx, &wanted),
         };
         let cause = obstacle.or_else(|| generations.restart.cause.clone())?;

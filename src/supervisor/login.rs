@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::context::{Context, Retry};
-use super::protocol::{Action, Errand, Grant};
+use super::context::{Backoff, Context};
+use super::protocol::{Action, ConsulRequest, LoginToken};
 use super::tokens::Tokens;
 use crate::http::metrics::Count;
 use crate::model::token::Token;
@@ -25,13 +25,13 @@ pub struct Session {
 #[derive(Default)]
 pub struct Login {
     pub session: Option<Session>,
-    pub retry: Retry,
+    pub retry: Backoff,
     pub busy: bool,
     wanted: bool,
     /// Every token that the keeper made and has not logged out.
     pub owned: Vec<Token>,
     leaving: Option<Token>,
-    logout: Retry,
+    logout: Backoff,
 }
 
 impl Login {
@@ -40,15 +40,19 @@ impl Login {
         self.wanted && self.retry.failures == 0
     }
 
-    pub fn logged_in(&mut self, cx: &mut Context, result: Result<Grant, String>) -> Option<Token> {
+    pub fn logged_in(
+        &mut self,
+        cx: &mut Context,
+        result: Result<LoginToken, String>,
+    ) -> Option<Token> {
         self.busy = false;
         self.wanted = false;
         cx.count(Count::Login { succeeded: result.is_ok() });
-        let Grant { token, life } =
+        let LoginToken { token, life } =
             result.inspect_err(|cause| self.retry.fail_aloud(cx, "cannot log in", cause)).ok()?;
         cx.info(format!("logged in, and got token {token}"));
         self.retry.reset();
-        self.retry.hold_until(cx.now + LEAST_GAP);
+        self.retry.delay_until(cx.now + LEAST_GAP);
         let share = 0.62 + cx.rng.f64() / 10.0;
         self.session = Some(Session {
             token: token.clone(),
@@ -64,7 +68,7 @@ impl Login {
         self.wanted = self.busy || self.needs_token(cx, tokens);
         if self.wanted && !self.busy && self.retry.due(cx) {
             self.busy = true;
-            cx.act(Action::Consul(Errand::LogIn));
+            cx.act(Action::Consul(ConsulRequest::LogIn));
         }
     }
 
@@ -96,7 +100,7 @@ impl Login {
         let spent = self.owned.iter().find(|token| Some(*token) != current && !needed(token));
         if let Some(token) = spent.filter(|_| self.leaving.is_none() && self.logout.due(cx)) {
             self.leaving = Some(token.clone());
-            cx.act(Action::Consul(Errand::LogOut(token.clone())));
+            cx.act(Action::Consul(ConsulRequest::LogOut(token.clone())));
         }
     }
 }

@@ -35,15 +35,15 @@ use self::registration::Registration;
 use self::settings::{Settings, SourceKind};
 use self::shutdown::Stop;
 use self::tokens::Tokens;
-use self::xds::Feed;
+use self::xds::XdsStatus;
 
-pub struct Machine {
+pub struct Supervisor {
     cx: Context,
     started: Instant,
     tokens: Tokens,
     supply: Supply,
     generations: Generations,
-    feed: Feed,
+    feed: XdsStatus,
     login: Login,
     registration: Registration,
     agent: Agent,
@@ -52,7 +52,7 @@ pub struct Machine {
     stop: Option<Stop>,
 }
 
-impl Machine {
+impl Supervisor {
     /// `first` is what the sources hold at the start, so that the first choice knows them all.
     pub fn new(settings: Settings, now: Instant, seed: u64, first: Vec<Event>) -> Self {
         let mut machine = Self {
@@ -60,7 +60,7 @@ impl Machine {
             tokens: Tokens::new(settings.sources.len()),
             supply: Supply::default(),
             generations: Generations::new(now),
-            feed: Feed::default(),
+            feed: XdsStatus::default(),
             login: Login::default(),
             registration: Registration::new(settings.reregister),
             agent: Agent::default(),

@@ -12,7 +12,7 @@ use super::context::Context;
 const SLACK: Duration = Duration::from_secs(5);
 
 #[derive(Debug, Default)]
-pub struct Rejections {
+pub struct Nacks {
     /// Envoy's reason, for each kind of resource.
     pub reasons: BTreeMap<String, String>,
     last: Option<(Instant, Heard)>,
@@ -24,7 +24,7 @@ enum Heard {
     Resumption,
 }
 
-impl Rejections {
+impl Nacks {
     pub fn is_empty(&self) -> bool {
         self.reasons.is_empty()
     }

@@ -12,7 +12,7 @@ use crate::consul::ProxyId;
 use crate::http::metrics::Count;
 use crate::model::bootstrap::{Adopted, Bootstrap};
 use crate::model::token::Token;
-use crate::xds::Ending;
+use crate::xds::StreamError;
 
 /// How often each Envoy is asked for a sign of life.
 pub const PULSE: Duration = Duration::from_secs(3);
@@ -60,28 +60,28 @@ pub enum Event {
     /// A source was written. The error is in words that follow the file's name.
     Source(Rank, Result<Vec<Token>, String>),
     JwtWritten,
-    Bootstrap(Result<Supplied, SupplyFault>),
+    Bootstrap(Result<LoadedBootstrap, BootstrapError>),
     Stream(EnvoyId, StreamId, StreamEvent),
-    Proved(Token, Result<(), Ending>),
+    Proved(Token, Result<(), StreamError>),
     Vetted(Result<(), String>),
     Envoy(EnvoyId, EnvoyEvent),
     Leaf {
         expiring: bool,
     },
-    LoggedIn(Result<Grant, String>),
+    LoggedIn(Result<LoginToken, String>),
     LoggedOut(Result<(), String>),
     Registration(Result<Outcome, String>),
-    Agent(Result<AgentNews, String>),
+    Agent(Result<AgentStatus, String>),
 }
 
 #[derive(Debug, Clone)]
-pub struct Supplied {
+pub struct LoadedBootstrap {
     pub bootstrap: Arc<Bootstrap>,
     pub token: Option<Token>,
     pub version: Option<Version>,
 }
 
-impl From<Adopted> for Supplied {
+impl From<Adopted> for LoadedBootstrap {
     fn from((bootstrap, token): Adopted) -> Self {
         Self { bootstrap: Arc::new(bootstrap), token, version: None }
     }
@@ -95,14 +95,14 @@ pub struct Version {
 }
 
 #[derive(Debug, Clone, thiserror::Error)]
-pub enum SupplyFault {
+pub enum BootstrapError {
     /// Not written yet, not registered yet, or Consul is away.
     #[error("{0}")]
     Passing(String),
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
-    Refused(Ending),
+    Refused(StreamError),
 }
 
 #[derive(Debug, Clone)]
@@ -116,7 +116,7 @@ pub enum StreamEvent {
         error: Option<String>,
     },
     /// With no ending if Envoy or the keeper closed it.
-    Closed(Option<Ending>),
+    Closed(Option<StreamError>),
 }
 
 #[derive(Debug, Clone)]
@@ -135,35 +135,35 @@ pub enum EnvoyEvent {
     Connections(Option<usize>),
     /// It gave up its listeners to a child that then died.
     Displaced,
-    Exited(Death),
+    Exited(ExitInfo),
 }
 
 #[derive(Debug, Clone)]
-pub struct Death {
+pub struct ExitInfo {
     pub status: u8,
     pub words: String,
 }
 
 #[derive(Debug, Clone)]
-pub struct Grant {
+pub struct LoginToken {
     pub token: Token,
     pub life: Option<Duration>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Standing {
+pub enum TokenLookup {
     Alive { expires: Option<SystemTime> },
     Dead,
 }
 
 #[derive(Debug, Clone)]
-pub struct AgentNews {
+pub struct AgentStatus {
     pub servers_lost: Option<String>,
-    pub standings: Vec<(Token, Standing)>,
+    pub standings: Vec<(Token, TokenLookup)>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Chore {
+pub enum RegistrationOp {
     AskNomad,
     LookForReceipt,
     TakeOver,
@@ -203,20 +203,20 @@ pub enum Action {
         token_only: bool,
     },
     Spawn(Spawn),
-    Envoy(EnvoyId, Order),
-    Consul(Errand),
+    Envoy(EnvoyId, EnvoyCommand),
+    Consul(ConsulRequest),
     Note(Level, String),
     Count(Count),
     /// No Envoy is left.
-    Exit(u8, Farewell),
+    Exit(u8, Cleanup),
 }
 
 /// Work for Consul's HTTP API.
 #[derive(Debug)]
-pub enum Errand {
+pub enum ConsulRequest {
     LogIn,
     LogOut(Token),
-    Register { chore: Chore, proxy: ProxyId, token: Token },
+    Register { chore: RegistrationOp, proxy: ProxyId, token: Token },
     CancelRegistration,
     AskAgent { about: Vec<Token> },
 }
@@ -230,7 +230,7 @@ pub struct Spawn {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Order {
+pub enum EnvoyCommand {
     /// Let it flush its logs and exit.
     End,
     Kill,
@@ -250,7 +250,7 @@ pub enum Level {
 
 /// What to clear up in Consul on the way out.
 #[derive(Debug, Default)]
-pub struct Farewell {
+pub struct Cleanup {
     pub log_out: Vec<Token>,
     pub registration: Option<Written>,
 }

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::context::{Context, Retry};
-use super::protocol::{Action, Chore, Errand, Outcome};
+use super::context::{Backoff, Context};
+use super::protocol::{Action, ConsulRequest, Outcome, RegistrationOp};
 use super::settings::Reregister;
-use super::xds::Lasting;
+use super::xds::Ongoing;
 use crate::config::nomad;
 use crate::consul::ProxyId;
 use crate::model::token::Token;
@@ -65,14 +65,14 @@ pub struct Registration {
     pub holders: Vec<Token>,
     pub parent_id: Option<String>,
     /// Evidence that it is dead.
-    pub stale: Option<Lasting>,
+    pub stale: Option<Ongoing>,
     nomad_silent: bool,
     /// Nomad is to be asked at the next calm moment, even if it has been already.
     ask_afresh: bool,
     has_checks: bool,
     pub checks_token: ChecksToken,
-    busy: Option<(Chore, Token)>,
-    pub retry: Retry,
+    busy: Option<(RegistrationOp, Token)>,
+    pub retry: Backoff,
 }
 
 impl Registration {
@@ -94,7 +94,7 @@ impl Registration {
         let outcome = match result {
             Ok(outcome) => outcome,
             Err(cause) => {
-                self.ask_afresh |= chore == Chore::AskNomad;
+                self.ask_afresh |= chore == RegistrationOp::AskNomad;
                 // While the agent is away Nomad cannot answer either.
                 if let Ask::Asked { since } = &mut self.ask {
                     *since = cx.now;
@@ -114,7 +114,7 @@ impl Registration {
                 self.ask = Ask::From(cx.now + ASK_AGAIN);
                 self.take_over();
             }
-            (Outcome::NoReceipt, _) => self.retry.hold_until(cx.now + RECEIPT_POLL),
+            (Outcome::NoReceipt, _) => self.retry.delay_until(cx.now + RECEIPT_POLL),
             (Outcome::Receipt, _) => {
                 cx.info("Nomad has registered the service again".into());
                 let (stale, ask_afresh) = (self.stale.take(), self.ask_afresh);
@@ -149,42 +149,47 @@ impl Registration {
         let evidence =
             now.evidence.or(self.nomad_silent.then_some("Nomad did not register it again"));
         self.stale =
-            evidence.and_then(|words| Lasting::go_on(self.stale.take(), cx.now, words.into()));
+            evidence.and_then(|words| Ongoing::go_on(self.stale.take(), cx.now, words.into()));
 
         let Some(token) = now.token.filter(|_| allowed && self.busy.is_none()) else { return };
         let Some(chore) = self.next_chore(cx, now, token).filter(|_| self.retry.due(cx)) else {
             return;
         };
-        self.ask_afresh &= chore != Chore::AskNomad;
-        if chore != Chore::LookForReceipt && !self.holders.contains(token) {
+        self.ask_afresh &= chore != RegistrationOp::AskNomad;
+        if chore != RegistrationOp::LookForReceipt && !self.holders.contains(token) {
             self.holders.push(token.clone());
         }
         self.busy = Some((chore, token.clone()));
-        cx.act(Action::Consul(Errand::Register {
+        cx.act(Action::Consul(ConsulRequest::Register {
             chore,
             proxy: now.proxy.clone(),
             token: token.clone(),
         }));
     }
 
-    fn next_chore(&self, cx: &mut Context, now: &Situation, token: &Token) -> Option<Chore> {
+    fn next_chore(
+        &self,
+        cx: &mut Context,
+        now: &Situation,
+        token: &Token,
+    ) -> Option<RegistrationOp> {
         if self.taken_over && self.moved_to.as_ref() != Some(token) {
-            return Some(Chore::TakeOver);
+            return Some(RegistrationOp::TakeOver);
         }
         if cx.settings.reregister != Reregister::Auto || !nomad::registered(&now.proxy.id) {
             return None;
         }
         match self.ask {
-            _ if self.ask_afresh => now.calm.then_some(Chore::AskNomad),
-            Ask::From(at) => (now.calm && cx.due(at)).then_some(Chore::AskNomad),
-            Ask::Asked { .. } => Some(Chore::LookForReceipt),
+            _ if self.ask_afresh => now.calm.then_some(RegistrationOp::AskNomad),
+            Ask::From(at) => (now.calm && cx.due(at)).then_some(RegistrationOp::AskNomad),
+            Ask::Asked { .. } => Some(RegistrationOp::LookForReceipt),
             Ask::No => None,
         }
     }
 
     pub fn stop(&mut self, cx: &mut Context) {
         if self.busy.take().is_some() {
-            cx.act(Action::Consul(Errand::CancelRegistration));
+            cx.act(Action::Consul(ConsulRequest::CancelRegistration));
         }
     }
 }

@@ -3,8 +3,8 @@
 use std::time::Instant;
 
 use super::context::Context;
-use super::generations::{Beside, Generations};
-use super::protocol::{EnvoyId, Order};
+use super::generations::{Generations, Restart};
+use super::protocol::{EnvoyCommand, EnvoyId};
 
 pub struct Stop {
     since: Instant,
@@ -30,16 +30,16 @@ impl Stop {
             generations.serving.as_ref().filter(|it| it.live && self.drained != Some(it.id))
         {
             self.drained = Some(envoy.id);
-            envoy.order(cx, Order::DrainInbound);
+            envoy.order(cx, EnvoyCommand::DrainInbound);
         }
         let delay_over = cx.due(self.since + cx.settings.shutdown_delay);
         // A draining Envoy ends by itself, and only then is the serving one's count worth taking.
-        let alone = !matches!(generations.beside, Beside::Draining { .. });
+        let alone = !matches!(generations.beside, Restart::Draining { .. });
         if self.out_of_time(cx)
             || delay_over && alone && generations.all_mut().all(|envoy| envoy.is_empty(cx))
         {
             for envoy in generations.all_mut() {
-                let order = if envoy.live { Order::End } else { Order::Kill };
+                let order = if envoy.live { EnvoyCommand::End } else { EnvoyCommand::Kill };
                 envoy.dismiss(cx, order, "was stopped with the keeper");
             }
         }

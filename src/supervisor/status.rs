@@ -2,18 +2,18 @@
 
 use std::time::SystemTime;
 
-use super::Machine;
+use super::Supervisor;
 use super::envoy::Envoy;
-use super::protocol::Standing;
+use super::protocol::TokenLookup;
 use super::registration::Ask;
 use super::settings::{Reregister, SourceKind};
-use super::tokens::{Fate, Record};
+use super::tokens::{TokenEntry, TokenState};
 use super::xds::{Progress, Stream};
 use crate::model::health::Status;
 use crate::model::status::{self as report, Report};
 use crate::model::token::Token;
 
-impl Machine {
+impl Supervisor {
     /// The caller adds the events and the connections, which it knows better.
     pub fn report(&self, clock: SystemTime) -> Report {
         let settings = &self.cx.settings;
@@ -45,7 +45,9 @@ impl Machine {
         {
             return Some(session.expires?.saturating_duration_since(self.cx.now).as_secs());
         }
-        let Standing::Alive { expires } = self.tokens.record(token)?.standing? else { return None };
+        let TokenLookup::Alive { expires } = self.tokens.record(token)?.standing? else {
+            return None;
+        };
         Some(expires?.duration_since(clock).unwrap_or_default().as_secs())
     }
 
@@ -66,12 +68,12 @@ impl Machine {
         shown.collect()
     }
 
-    fn token(&self, record: &Record, clock: SystemTime) -> report::Token {
+    fn token(&self, record: &TokenEntry, clock: SystemTime) -> report::Token {
         let (fate, ending) = match &record.fate {
-            Fate::Refused { ending, .. } => ("refused", Some(ending)),
+            TokenState::Refused { ending, .. } => ("refused", Some(ending)),
             _ if self.tokens.active() == Some(&record.token) => ("active", None),
-            Fate::Inconclusive(ending) => ("inconclusive", Some(ending)),
-            Fate::Untried | Fate::Accepted => ("spare", None),
+            TokenState::Inconclusive(ending) => ("inconclusive", Some(ending)),
+            TokenState::Untried | TokenState::Accepted => ("spare", None),
         };
         report::Token {
             sha256: record.token.to_string(),
@@ -89,7 +91,7 @@ impl Machine {
             Some(Stream::Waiting(_)) => "retrying",
             Some(Stream::Closed) | None => "closed",
         };
-        let last_ending = self.feed.last_ending.as_ref().map(|(at, ending)| report::Ending {
+        let last_ending = self.feed.last_ending.as_ref().map(|(at, ending)| report::StreamError {
             code: ending.code.map(|code| code.0),
             message: ending.words.clone(),
             seconds_ago: (self.cx.now - *at).as_secs(),

@@ -2,12 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use super::context::{Context, Retry};
-use super::protocol::{Rank, Standing};
+use super::context::{Backoff, Context};
+use super::protocol::{Rank, TokenLookup};
 use super::settings::SourceKind;
 use crate::http::metrics::Count;
 use crate::model::token::Token;
-use crate::xds::{Code, Ending};
+use crate::xds::{Code, StreamError};
 
 /// How long a source that has lost its token keeps offering the last one.
 const FORGET_AFTER: Duration = Duration::from_secs(120);
@@ -25,19 +25,19 @@ pub struct Candidate {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub enum Fate {
+pub enum TokenState {
     Untried,
     Accepted,
-    Refused { ending: Ending, at: Instant },
-    Inconclusive(Ending),
+    Refused { ending: StreamError, at: Instant },
+    Inconclusive(StreamError),
 }
 
 /// What is known of one token, whichever sources hold it.
-pub struct Record {
+pub struct TokenEntry {
     pub token: Token,
-    pub fate: Fate,
+    pub fate: TokenState,
     pub first_seen: Instant,
-    pub standing: Option<Standing>,
+    pub standing: Option<TokenLookup>,
     /// Consul has accepted it at some time.
     pub worked: bool,
     /// It was refused while it was active.
@@ -46,13 +46,13 @@ pub struct Record {
     fresh: bool,
     /// When the attempt began that would make it the working token.
     attempt_began: Instant,
-    retry: Retry,
+    retry: Backoff,
 }
 
-impl Record {
-    pub fn refusal(&self) -> Option<&Ending> {
+impl TokenEntry {
+    pub fn refusal(&self) -> Option<&StreamError> {
         match &self.fate {
-            Fate::Refused { ending, .. } => Some(ending),
+            TokenState::Refused { ending, .. } => Some(ending),
             _ => None,
         }
     }
@@ -61,7 +61,7 @@ impl Record {
 pub struct Tokens {
     /// One for each source, in rank order.
     pub offers: Vec<Offer>,
-    records: Vec<Record>,
+    records: Vec<TokenEntry>,
     /// The token that streams are opened with. It keeps its rank when its source moves on.
     pub active: Option<Candidate>,
     /// The last active token that Consul answered on.
@@ -93,20 +93,20 @@ impl Tokens {
         self.active.iter().chain(&self.working).any(|held| held.token == *token)
     }
 
-    pub fn records(&self) -> &[Record] {
+    pub fn records(&self) -> &[TokenEntry] {
         &self.records
     }
 
-    pub fn record(&self, token: &Token) -> Option<&Record> {
+    pub fn record(&self, token: &Token) -> Option<&TokenEntry> {
         self.records.iter().find(|record| record.token == *token)
     }
 
-    pub fn record_mut(&mut self, token: &Token) -> Option<&mut Record> {
+    pub fn record_mut(&mut self, token: &Token) -> Option<&mut TokenEntry> {
         self.records.iter_mut().find(|record| record.token == *token)
     }
 
     /// What the sources offer, best first, each with its record.
-    fn offered(&self) -> impl Iterator<Item = (Candidate, &Record)> {
+    fn offered(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
         let all = self.offers.iter().enumerate().flat_map(|(rank, offer)| {
             offer
                 .tokens
@@ -117,7 +117,7 @@ impl Tokens {
     }
 
     /// Those that would displace the active token. A lesser source never does while it works.
-    pub fn contenders(&self) -> impl Iterator<Item = (Candidate, &Record)> {
+    pub fn contenders(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
         self.offered().take_while(|(candidate, _)| {
             self.active
                 .as_ref()
@@ -130,16 +130,16 @@ impl Tokens {
             let now = cx.now;
             match self.record_mut(token) {
                 Some(record) => record.fresh = true,
-                None => self.records.push(Record {
+                None => self.records.push(TokenEntry {
                     token: token.clone(),
-                    fate: Fate::Untried,
+                    fate: TokenState::Untried,
                     first_seen: now,
                     standing: None,
                     worked: false,
                     died: false,
                     fresh: true,
                     attempt_began: now,
-                    retry: Retry::default(),
+                    retry: Backoff::default(),
                 }),
             }
         }
@@ -165,7 +165,7 @@ impl Tokens {
             return false;
         };
         let Some(record) = self.record_mut(token) else { return false };
-        record.fate = Fate::Accepted;
+        record.fate = TokenState::Accepted;
         record.worked = true;
         record.died = false;
         record.fresh = false;
@@ -190,18 +190,18 @@ impl Tokens {
 
     /// Consul refused `token` on the serving Envoy's stream, or on a call that stands in for it.
     /// Tells whether another token is still to be tried at once.
-    pub fn refused(&mut self, cx: &mut Context, token: &Token, ending: &Ending) -> bool {
+    pub fn refused(&mut self, cx: &mut Context, token: &Token, ending: &StreamError) -> bool {
         let Some(record) = self.record_mut(token) else { return false };
         record.died = true;
         record.fresh = false;
-        record.fate = Fate::Refused { ending: ending.clone(), at: cx.now };
+        record.fate = TokenState::Refused { ending: ending.clone(), at: cx.now };
         record.retry.fail(cx, ending);
         if self.untried().is_some() {
             return true;
         }
         // A refusal need not last, so each takes its turn at the next attempts.
         let turn = self.choices().min_by_key(|(_, record)| match record.fate {
-            Fate::Refused { at, .. } => Some(at),
+            TokenState::Refused { at, .. } => Some(at),
             _ => None,
         });
         self.active = turn.map(|(candidate, _)| candidate).or(self.active.take());
@@ -211,11 +211,11 @@ impl Tokens {
     /// Consul let `token` in, though it had nothing to send.
     pub fn admitted(&mut self, token: &Token) {
         if let Some(record) = self.record_mut(token).filter(|record| record.refusal().is_some()) {
-            record.fate = Fate::Untried;
+            record.fate = TokenState::Untried;
         }
     }
 
-    pub fn proved(&mut self, cx: &mut Context, token: &Token, result: Result<(), Ending>) {
+    pub fn proved(&mut self, cx: &mut Context, token: &Token, result: Result<(), StreamError>) {
         self.proving = None;
         // A newer value may have superseded it meanwhile.
         let Some((candidate, _)) = self.contenders().find(|(it, _)| it.token == *token) else {
@@ -224,15 +224,15 @@ impl Tokens {
         let source = cx.settings.sources[candidate.rank.0].clone();
         let Some(record) = self.record_mut(token) else { return };
         let Err(ending) = result else {
-            record.fate = Fate::Accepted;
+            record.fate = TokenState::Accepted;
             record.worked = true;
             self.active = Some(candidate);
             return;
         };
-        let (fate, outcome) = if ending.is_refusal() {
-            (Fate::Refused { ending: ending.clone(), at: cx.now }, "refused")
+        let (fate, outcome) = if ending.is_auth_failure() {
+            (TokenState::Refused { ending: ending.clone(), at: cx.now }, "refused")
         } else {
-            (Fate::Inconclusive(ending.clone()), "inconclusive")
+            (TokenState::Inconclusive(ending.clone()), "inconclusive")
         };
         record.fate = fate;
         if record.retry.fail(cx, &ending) {
@@ -252,7 +252,7 @@ impl Tokens {
             }
         }
         let mut records = std::mem::take(&mut self.records);
-        records.retain(|Record { token, .. }| {
+        records.retain(|TokenEntry { token, .. }| {
             self.in_use(token) || self.offers.iter().any(|offer| offer.tokens.contains(token))
         });
         self.records = records;
@@ -261,13 +261,13 @@ impl Tokens {
     /// Switches without a proof where there is nothing to lose. Tells whether to try at once.
     pub fn switch_blind(&mut self, now: Instant) -> bool {
         let next = match self.active().and_then(|token| self.record(token)).map(|it| &it.fate) {
-            Some(Fate::Accepted) => None,
-            Some(Fate::Refused { .. }) | None => self.untried(),
+            Some(TokenState::Accepted) => None,
+            Some(TokenState::Refused { .. }) | None => self.untried(),
             Some(_) => self.contenders().find(|(_, it)| it.fresh).map(|(it, _)| it),
         };
         let Some(next) = next else { return false };
         if let Some(record) = self.record_mut(&next.token) {
-            record.fate = Fate::Untried;
+            record.fate = TokenState::Untried;
             record.fresh = false;
             record.attempt_began = now;
         }
@@ -289,7 +289,10 @@ impl Tokens {
     }
 
     /// The refused contenders that are worth a warning.
-    pub fn rejected(&self, cx: &Context) -> impl Iterator<Item = (Candidate, &Record, &Ending)> {
+    pub fn rejected(
+        &self,
+        cx: &Context,
+    ) -> impl Iterator<Item = (Candidate, &TokenEntry, &StreamError)> {
         self.contenders().filter_map(|(candidate, record)| {
             let ending = record.refusal()?;
             let unasked = cx.settings.sources[candidate.rank.0].kind == SourceKind::NomadFile;
@@ -300,7 +303,7 @@ impl Tokens {
     }
 
     /// All that could be active, which includes a working token whose source is gone.
-    fn choices(&self) -> impl Iterator<Item = (Candidate, &Record)> {
+    fn choices(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
         let working =
             self.working.iter().filter_map(|it| Some((it.clone(), self.record(&it.token)?)));
         self.offered().chain(working)

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::{Context, Retry};
-use super::nacks::Rejections;
+use super::context::{Backoff, Context};
+use super::nacks::Nacks;
 use super::protocol::{Action, StreamId};
 use crate::model::bootstrap::Bootstrap;
 use crate::model::token::Token;
-use crate::xds::{Code, Ending};
+use crate::xds::{Code, StreamError};
 
 /// One code 10 follows any edit of the ACLs. This many in a row mean a dead registration.
 const ABORTS_AS_EVIDENCE: u32 = 3;
@@ -36,13 +36,13 @@ pub enum Progress {
 
 /// One Envoy's way to Consul.
 #[derive(Debug, Default)]
-pub struct Link {
+pub struct AdsSession {
     pub stream: Stream,
-    pub retry: Retry,
-    pub rejections: Rejections,
+    pub retry: Backoff,
+    pub rejections: Nacks,
 }
 
-impl Link {
+impl AdsSession {
     pub fn id(&self) -> Option<StreamId> {
         match self.stream {
             Stream::Closed => None,
@@ -50,7 +50,7 @@ impl Link {
         }
     }
 
-    pub fn is_fed(&self) -> bool {
+    pub fn is_established(&self) -> bool {
         matches!(self.stream, Stream::Open { progress: Progress::Answered, .. })
     }
 
@@ -82,7 +82,7 @@ impl Link {
     }
 
     pub fn review_rejections(&mut self, cx: &mut Context) {
-        if self.is_fed() && self.rejections.review(cx) {
+        if self.is_established() && self.rejections.review(cx) {
             self.end(cx);
         }
     }
@@ -98,12 +98,12 @@ impl Link {
 }
 
 /// A fault, and since when its kind has lasted.
-pub struct Lasting {
+pub struct Ongoing {
     pub since: Instant,
     pub words: String,
 }
 
-impl Lasting {
+impl Ongoing {
     pub fn go_on(fault: Option<Self>, now: Instant, words: String) -> Option<Self> {
         Some(Self { since: fault.map_or(now, |fault| fault.since), words })
     }
@@ -111,22 +111,22 @@ impl Lasting {
 
 /// How Consul has treated the serving Envoy since it last answered.
 #[derive(Default)]
-pub struct Feed {
+pub struct XdsStatus {
     pub not_found: Option<String>,
-    pub denied: Option<Lasting>,
-    pub outage: Option<Lasting>,
+    pub denied: Option<Ongoing>,
+    pub outage: Option<Ongoing>,
     /// Since when nothing has come although nothing has failed.
     pub silent_since: Option<Instant>,
     /// Failures in a row to get configuration.
     pub failures: u32,
-    pub last_ending: Option<(Instant, Ending)>,
+    pub last_ending: Option<(Instant, StreamError)>,
     aborts: u32,
     fed_since: Option<Instant>,
 }
 
-impl Feed {
-    pub fn observe(&mut self, cx: &mut Context, link: Option<&Link>) {
-        let fed = link.is_some_and(Link::is_fed);
+impl XdsStatus {
+    pub fn observe(&mut self, cx: &mut Context, link: Option<&AdsSession>) {
+        let fed = link.is_some_and(AdsSession::is_established);
         let silent = link.is_some_and(|link| match link.stream {
             Stream::Open { progress, .. } => progress == Progress::Connected,
             Stream::Waiting(_) | Stream::Closed => link.retry.failures == 0,
@@ -149,15 +149,15 @@ impl Feed {
     }
 
     /// `stand_by` is true for a token that was tried only because the working one was refused.
-    pub fn ended(&mut self, now: Instant, ending: &Ending, stand_by: bool) {
+    pub fn ended(&mut self, now: Instant, ending: &StreamError, stand_by: bool) {
         let words = ending.to_string();
         let (denied, outage) = (self.denied.take(), self.outage.take());
         match ending.code {
             // An outage can look like code 7, and a spare that was long dead must not end its grace.
             Some(Code::UNAUTHENTICATED) if stand_by && denied.is_some() => self.denied = denied,
             Some(Code::UNAUTHENTICATED) => self.not_found = Some(words),
-            Some(Code::PERMISSION_DENIED) => self.denied = Lasting::go_on(denied, now, words),
-            _ => self.outage = Lasting::go_on(outage, now, words),
+            Some(Code::PERMISSION_DENIED) => self.denied = Ongoing::go_on(denied, now, words),
+            _ => self.outage = Ongoing::go_on(outage, now, words),
         }
         self.aborts = self.aborts.saturating_add(u32::from(ending.code == Some(Code::ABORTED)));
         self.last_ending = Some((now, ending.clone()));

@@ -24,7 +24,7 @@ const MAX_LINKS: u32 = 16;
 pub struct Watched<T> {
     path: PathBuf,
     read: Reader<T>,
-    stamp: Option<Stamp>,
+    stamp: Option<FileVersion>,
     /// When the file was first seen in a faulty state that has not been reported yet.
     faulty_since: Option<Instant>,
 }
@@ -36,7 +36,7 @@ pub enum Reading<T> {
 }
 
 type Reader<T> = Box<dyn Fn(&Path) -> Reading<T> + Send>;
-type Stamp = (u64, u64, u64, i64, i64);
+type FileVersion = (u64, u64, u64, i64, i64);
 
 impl<T> Watched<T> {
     pub fn new(path: &Path, read: impl Fn(&Path) -> Reading<T> + Send + 'static) -> Self {
@@ -67,7 +67,7 @@ impl<T> Watched<T> {
     }
 }
 
-fn stamp(path: &Path) -> Option<Stamp> {
+fn stamp(path: &Path) -> Option<FileVersion> {
     let file = fs::metadata(path).ok()?;
     Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
@@ -86,7 +86,7 @@ pub fn watch<T: 'static>(
     if files.is_empty() {
         return Ok(first);
     }
-    let mut alarm = Alarm::new();
+    let mut alarm = Watcher::new();
     thread::Builder::new().name("watch".into()).spawn(move || {
         let (mut written, mut complete, mut stirred) = (HashSet::new(), false, true);
         loop {
@@ -109,7 +109,7 @@ pub fn watch<T: 'static>(
     Ok(first)
 }
 
-struct Alarm {
+struct Watcher {
     /// Absent where the user's inotify instances are used up.
     inotify: Option<Inotify>,
     triggers: Vec<Trigger>,
@@ -122,7 +122,7 @@ struct Trigger {
     file: usize,
 }
 
-impl Alarm {
+impl Watcher {
     fn new() -> Self {
         let inotify =
             Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).inspect_err(|error| {

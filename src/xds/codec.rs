@@ -41,13 +41,13 @@ impl Request {
 }
 
 #[derive(Default)]
-pub struct Framer {
+pub struct FrameDecoder {
     /// The current message so far, with its prefix, unless it is being skipped.
     kept: BytesMut,
     skip: usize,
 }
 
-impl Framer {
+impl FrameDecoder {
     pub fn at_boundary(&self) -> bool {
         self.kept.is_empty() && self.skip == 0
     }
@@ -108,7 +108,7 @@ mod tests {
                 ends.push(stream.len());
                 small.extend((length <= MAX_KEPT).then_some(frame));
             }
-            let (mut framer, mut seen, mut at) = (Framer::default(), Vec::new(), 0);
+            let (mut framer, mut seen, mut at) = (FrameDecoder::default(), Vec::new(), 0);
             for cut in cuts.iter().cycle() {
                 // Small steps near the boundaries, long ones through a large message.
                 let near = ends.iter().any(|end| end.abs_diff(at) < 3000);

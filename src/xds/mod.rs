@@ -31,13 +31,13 @@ impl Code {
 
 /// How a stream ended, when neither Envoy nor the keeper ended it.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Ending {
+pub struct StreamError {
     /// Absent if the connection failed before Consul gave a status.
     pub code: Option<Code>,
     pub words: String,
 }
 
-impl Ending {
+impl StreamError {
     pub fn broken(words: impl Into<String>) -> Self {
         Self { code: None, words: words.into() }
     }
@@ -66,12 +66,12 @@ impl Ending {
     }
 
     /// Whether the token is at fault.
-    pub fn is_refusal(&self) -> bool {
+    pub fn is_auth_failure(&self) -> bool {
         matches!(self.code, Some(Code::UNAUTHENTICATED | Code::PERMISSION_DENIED))
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for StreamError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.code {
             Some(Code(code)) => write!(f, "{} (code {code})", self.words),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use hyper::header::{CONTENT_TYPE, HeaderValue, TE};
 use prost::Message;
 
-use super::Ending;
+use super::StreamError;
 use super::codec::Request;
 use super::upstream::{Dialer, Target};
 use crate::consul::ProxyId;
@@ -22,7 +22,7 @@ pub async fn prove(
     targets: &[Target],
     token: Option<&Token>,
     request: Bytes,
-) -> Result<(), Ending> {
+) -> Result<(), StreamError> {
     let mut connection = dialer.dial(targets).await?;
     let headers = [(CONTENT_TYPE, "application/grpc"), (TE, "trailers")];
     let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
@@ -31,7 +31,7 @@ pub async fn prove(
     let _ = requests.send_data(request, false);
     match tokio::time::timeout(DEADLINE, responses.next()).await {
         Ok(answer) => answer.map(drop),
-        Err(_) => Err(Ending::broken("no answer in 5s; check that the proxy is registered")),
+        Err(_) => Err(StreamError::broken("no answer in 5s; check that the proxy is registered")),
     }
 }
 

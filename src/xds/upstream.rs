@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
-use super::{Ending, METHOD};
+use super::{METHOD, StreamError};
 use crate::model::address::{Address, SocketPath};
 use crate::model::text::root_cause;
 use crate::model::token::{self, Token};
@@ -40,7 +40,7 @@ pub struct Dialer {
 
 impl Dialer {
     /// Resolves the names again, and tries each of their addresses until one speaks HTTP/2.
-    pub async fn dial(&self, targets: &[Target]) -> Result<Connection, Ending> {
+    pub async fn dial(&self, targets: &[Target]) -> Result<Connection, StreamError> {
         let mut faults = Vec::new();
         let mut routes = Vec::new();
         for target in targets {
@@ -61,12 +61,12 @@ impl Dialer {
                 Err(fault) => faults.push(format!("{address}: {fault}")),
             }
         }
-        Err(Ending::broken(faults.join("; ")))
+        Err(StreamError::broken(faults.join("; ")))
     }
 
     /// Makes the next stream start at another address, unless it was the token that failed.
-    pub fn learn(&self, ending: &Ending) {
-        self.first.fetch_add(usize::from(!ending.is_refusal()), Relaxed);
+    pub fn learn(&self, ending: &StreamError) {
+        self.first.fetch_add(usize::from(!ending.is_auth_failure()), Relaxed);
     }
 }
 
@@ -142,7 +142,7 @@ impl Connection {
         &mut self,
         mut headers: HeaderMap,
         token: Option<&Token>,
-    ) -> Result<(Responses, SendStream<Bytes>), Ending> {
+    ) -> Result<(Responses, SendStream<Bytes>), StreamError> {
         headers.remove(token::HEADER);
         if let Some(token) = token {
             headers.insert(token::HEADER, token.header());
@@ -157,18 +157,21 @@ impl Connection {
     }
 
     /// Returns once the connection has gone silent. An idle stream that answers pings never does.
-    pub async fn silence(&mut self) -> Ending {
+    pub async fn silence(&mut self) -> StreamError {
         loop {
             sleep(PING_INTERVAL).await;
             if timeout(PING_TIMEOUT, self.pings.ping(Ping::opaque())).await.is_err() {
-                return Ending::broken(format!("{}: the connection went silent", self.address));
+                return StreamError::broken(format!(
+                    "{}: the connection went silent",
+                    self.address
+                ));
             }
         }
     }
 }
 
-fn lost(error: h2::Error) -> Ending {
-    Ending::broken(format!("the connection was lost: {}", root_cause(&error)))
+fn lost(error: h2::Error) -> StreamError {
+    StreamError::broken(format!("the connection was lost: {}", root_cause(&error)))
 }
 
 /// Consul's half of a stream.
@@ -181,20 +184,22 @@ pub struct Responses {
 
 impl Responses {
     /// The next bytes, or the stream's end. Consul may send more only as these are asked for.
-    pub async fn next(&mut self) -> Result<Bytes, Ending> {
+    pub async fn next(&mut self) -> Result<Bytes, StreamError> {
         let token = self.token.as_ref();
         let body = match &mut self.body {
             Some(body) => body,
             None => {
                 let (head, body) = (&mut self.head).await.map_err(lost)?.into_parts();
-                if let Some(ending) = Ending::from_headers(&head.headers, token) {
+                if let Some(ending) = StreamError::from_headers(&head.headers, token) {
                     return Err(ending);
                 }
                 let kind = head.headers.get("content-type").map(|kind| kind.as_bytes());
                 let grpc = kind.is_some_and(|kind| kind.starts_with(b"application/grpc"));
                 if head.status != StatusCode::OK || !grpc {
                     let status = head.status;
-                    return Err(Ending::broken(format!("HTTP {status} from a port without gRPC")));
+                    return Err(StreamError::broken(format!(
+                        "HTTP {status} from a port without gRPC"
+                    )));
                 }
                 self.body.insert(body)
             }
@@ -208,7 +213,7 @@ impl Responses {
             }
         }
         let trailers = body.trailers().await.map_err(lost)?.unwrap_or_default();
-        Err(Ending::from_headers(&trailers, token)
-            .unwrap_or_else(|| Ending::broken("the stream ended without a status")))
+        Err(StreamError::from_headers(&trailers, token)
+            .unwrap_or_else(|| StreamError::broken("the stream ended without a status")))
     }
 }

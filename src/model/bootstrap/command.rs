@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use super::{Adopted, Bootstrap, MAX_SIZE};
 use crate::model::token::{Token, quote};
-use crate::supervisor::protocol::SupplyFault;
+use crate::supervisor::protocol::BootstrapError;
 use crate::sys::process::{Exit, Reaper};
-use crate::xds::Ending;
+use crate::xds::StreamError;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -15,8 +15,8 @@ pub async fn run(
     reaper: &Reaper,
     script: &str,
     token: Option<&Token>,
-) -> Result<Adopted, SupplyFault> {
-    let invalid = |words| SupplyFault::Invalid(format!("--bootstrap-command {words}"));
+) -> Result<Adopted, BootstrapError> {
+    let invalid = |words| BootstrapError::Invalid(format!("--bootstrap-command {words}"));
     let mut command = Command::new("/bin/sh");
     command.args(["-c", script]).env_remove("NOTIFY_SOCKET");
     if let Some(token) = token {
@@ -27,10 +27,10 @@ pub async fn run(
     let output = output.map_err(|error| invalid(format!("did not finish: {error}")))?;
     if output.exit != Exit::Code(0) {
         let words = format!("{}: {}", output.exit, quote(&output.stderr, token));
-        let ending = Ending::from_words(format!("--bootstrap-command {words}"));
+        let ending = StreamError::from_words(format!("--bootstrap-command {words}"));
         // The shell's own "Permission denied" comes with status 126.
-        let refused = ending.is_refusal() && output.exit != Exit::Code(126);
-        return Err(if refused { SupplyFault::Refused(ending) } else { invalid(words) });
+        let refused = ending.is_auth_failure() && output.exit != Exit::Code(126);
+        return Err(if refused { BootstrapError::Refused(ending) } else { invalid(words) });
     }
     if output.stdout.len() as u64 > MAX_SIZE {
         return Err(invalid("printed more than 16 MiB; it should print only the bootstrap".into()));

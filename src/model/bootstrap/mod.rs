@@ -16,7 +16,7 @@ use crate::model::address::Address;
 use crate::model::text;
 use crate::model::token::{self, Token};
 use crate::net::tls::Trust;
-use crate::supervisor::protocol::{Supplied, SupplyFault};
+use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap};
 use crate::sys::file::{self as files, Unreadable};
 
 pub const MAX_SIZE: u64 = 16 * 1024 * 1024;
@@ -88,9 +88,9 @@ pub struct Rendering<'a> {
 
 pub type Adopted = (Bootstrap, Option<Token>);
 
-pub fn supply_from(path: &Path) -> Result<Supplied, SupplyFault> {
-    Bootstrap::read(path).map(Supplied::from).map_err(|fault| {
-        let kind = if fault.may_pass() { SupplyFault::Passing } else { SupplyFault::Invalid };
+pub fn supply_from(path: &Path) -> Result<LoadedBootstrap, BootstrapError> {
+    Bootstrap::read(path).map(LoadedBootstrap::from).map_err(|fault| {
+        let kind = if fault.may_pass() { BootstrapError::Passing } else { BootstrapError::Invalid };
         kind(format!("{} {fault}", path.display()))
     })
 }

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use self::start::Cause;
 pub use self::start::Wanted;
-use super::context::{Context, Retry};
+use super::context::{Backoff, Context};
 use super::envoy::Envoy;
-use super::protocol::{Death, EnvoyEvent, EnvoyId, Order};
+use super::protocol::{EnvoyCommand, EnvoyEvent, EnvoyId, ExitInfo};
 use crate::exit;
 use crate::http::metrics::Count;
 use crate::model::bootstrap::Bootstrap;
@@ -23,7 +23,7 @@ const WRAPPED: &str = "was started by a wrapper that does not exec it; correct -
 
 /// What goes on beside the serving Envoy.
 #[derive(Default)]
-pub enum Beside {
+pub enum Restart {
     #[default]
     Nothing,
     Vetting(Arc<Bootstrap>),
@@ -37,14 +37,14 @@ pub enum Beside {
 
 pub struct Generations {
     pub serving: Option<Envoy>,
-    pub beside: Beside,
+    pub beside: Restart,
     /// The last bootstrap that an Envoy served on.
     good: Option<Arc<Bootstrap>>,
     /// A reason to replace every Envoy up to this one, which bootstrap and token do not show.
     owed: Option<(EnvoyId, Cause)>,
-    pub restart: Retry,
+    pub restart: Backoff,
     /// Why the last serving Envoy ended, until another serves.
-    pub cold_start: Retry,
+    pub cold_start: Backoff,
     /// When the last failed newcomer can no longer disturb the next.
     calm_at: Instant,
     crashes: Vec<Instant>,
@@ -56,11 +56,11 @@ impl Generations {
     pub fn new(now: Instant) -> Self {
         Self {
             serving: None,
-            beside: Beside::Nothing,
+            beside: Restart::Nothing,
             good: None,
             owed: None,
-            restart: Retry::default(),
-            cold_start: Retry::default(),
+            restart: Backoff::default(),
+            cold_start: Backoff::default(),
             calm_at: now,
             crashes: Vec::new(),
             spawned: 0,
@@ -70,14 +70,14 @@ impl Generations {
 
     pub fn other(&self) -> Option<&Envoy> {
         match &self.beside {
-            Beside::Newcomer(envoy) | Beside::Draining { envoy, .. } => Some(envoy),
+            Restart::Newcomer(envoy) | Restart::Draining { envoy, .. } => Some(envoy),
             _ => None,
         }
     }
 
     pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Envoy> {
         let other = match &mut self.beside {
-            Beside::Newcomer(envoy) | Beside::Draining { envoy, .. } => Some(envoy),
+            Restart::Newcomer(envoy) | Restart::Draining { envoy, .. } => Some(envoy),
             _ => None,
         };
         self.serving.iter_mut().chain(other)
@@ -87,14 +87,14 @@ impl Generations {
         self.serving.as_ref().is_some_and(|envoy| envoy.id == id)
     }
 
-    pub fn is_fed(&self) -> bool {
-        self.serving.as_ref().is_some_and(|envoy| envoy.link.is_fed())
+    pub fn is_established(&self) -> bool {
+        self.serving.as_ref().is_some_and(|envoy| envoy.link.is_established())
     }
 
     /// Returns why the keeper must give up, if it must.
-    pub fn handle(&mut self, cx: &mut Context, id: EnvoyId, event: EnvoyEvent) -> Option<Death> {
+    pub fn handle(&mut self, cx: &mut Context, id: EnvoyId, event: EnvoyEvent) -> Option<ExitInfo> {
         // Envoy's admin port answers for the newcomer while there is one.
-        let admin_is_its_own = !matches!(self.beside, Beside::Newcomer(_));
+        let admin_is_its_own = !matches!(self.beside, Restart::Newcomer(_));
         let envoy = self.all_mut().find(|envoy| envoy.id == id)?;
         match event {
             EnvoyEvent::Spawned { pid, epoch } => envoy.process = Some((pid, epoch)),
@@ -107,9 +107,9 @@ impl Generations {
             }
             // Its signals and its count of connections would be the wrapper's.
             EnvoyEvent::Wrapped if !envoy.live => {
-                envoy.dismiss(cx, Order::Kill, WRAPPED);
+                envoy.dismiss(cx, EnvoyCommand::Kill, WRAPPED);
                 let words = format!("Envoy {WRAPPED}");
-                return self.is_serving(id).then_some(Death { status: exit::CONFIG, words });
+                return self.is_serving(id).then_some(ExitInfo { status: exit::CONFIG, words });
             }
             EnvoyEvent::Displaced => self.displaced(cx, id),
             EnvoyEvent::Exited(death) => return self.exited(cx, id, death),
@@ -120,11 +120,11 @@ impl Generations {
 
     fn went_live(&mut self, cx: &mut Context, id: EnvoyId) {
         match std::mem::take(&mut self.beside) {
-            Beside::Newcomer(mut newcomer) if newcomer.id == id => {
+            Restart::Newcomer(mut newcomer) if newcomer.id == id => {
                 if let Some(envoy) = self.serving.take() {
                     cx.info(format!("{id} has taken over, and {} drains", envoy.id));
                     newcomer.listeners.clone_from(&envoy.listeners);
-                    self.beside = Beside::Draining { envoy, since: cx.now };
+                    self.beside = Restart::Draining { envoy, since: cx.now };
                 }
                 cx.count(Count::Restart { succeeded: true });
                 self.serving = Some(newcomer);
@@ -146,24 +146,24 @@ impl Generations {
         {
             let cause = "the new Envoy died as it took over";
             self.cold_start.fail_aloud(cx, "starting another Envoy", cause);
-            self.cold_start.hurry();
-            self.beside = Beside::Draining { envoy, since: cx.now };
+            self.cold_start.retry_now();
+            self.beside = Restart::Draining { envoy, since: cx.now };
         }
     }
 
-    fn exited(&mut self, cx: &mut Context, id: EnvoyId, mut death: Death) -> Option<Death> {
+    fn exited(&mut self, cx: &mut Context, id: EnvoyId, mut death: ExitInfo) -> Option<ExitInfo> {
         let Some(envoy) = self.serving.take_if(|envoy| envoy.id == id) else {
             match std::mem::take(&mut self.beside) {
-                Beside::Newcomer(newcomer) => self.newcomer_failed(cx, newcomer, death),
-                Beside::Draining { envoy, .. } => {
+                Restart::Newcomer(newcomer) => self.newcomer_failed(cx, newcomer, death),
+                Restart::Draining { envoy, .. } => {
                     cx.info(format!("{id} has ended: it {}", envoy.doom.unwrap_or(death.words)));
                 }
                 beside => self.beside = beside,
             }
             return None;
         };
-        if let Beside::Newcomer(newcomer) = &mut self.beside {
-            newcomer.dismiss(cx, Order::Kill, "lost its parent");
+        if let Restart::Newcomer(newcomer) = &mut self.beside {
+            newcomer.dismiss(cx, EnvoyCommand::Kill, "lost its parent");
         }
         match &envoy.doom {
             Some(why) if envoy.is_frozen() => death.words = format!("{why}, and {}", death.words),
@@ -172,35 +172,35 @@ impl Generations {
         }
         self.cold_start.fail(cx, format!("Envoy {}", death.words));
         if envoy.live {
-            self.cold_start.hurry();
+            self.cold_start.retry_now();
         }
         cx.warn(format!("{id} {}", death.words));
         cx.count(Count::Crash);
         self.crashes.retain(|at| cx.now - *at < CRASH_WINDOW);
         self.crashes.push(cx.now);
         let words = format!("Envoy crashed five times in a minute; the last one {}", death.words);
-        (self.crashes.len() >= MAX_CRASHES).then_some(Death { words, ..death })
+        (self.crashes.len() >= MAX_CRASHES).then_some(ExitInfo { words, ..death })
     }
 
     /// Keeps an eye on the Envoys that exist.
     pub fn supervise(&mut self, cx: &mut Context) {
         self.all_mut().for_each(|envoy| envoy.take_pulse(cx));
         match &mut self.beside {
-            Beside::Newcomer(envoy) => {
+            Restart::Newcomer(envoy) => {
                 // It would take over without what it refused, and within moments.
                 if let Some(error) = envoy.link.rejections.reasons.values().next() {
                     let why = format!("refused its configuration: {error}");
-                    envoy.dismiss(cx, Order::Kill, &why);
+                    envoy.dismiss(cx, EnvoyCommand::Kill, &why);
                 } else if cx.due(envoy.started + NEWCOMER_DEADLINE) {
-                    envoy.dismiss(cx, Order::Kill, "was not ready in 12s");
+                    envoy.dismiss(cx, EnvoyCommand::Kill, "was not ready in 12s");
                 }
                 return;
             }
-            Beside::Draining { envoy, since } => {
+            Restart::Draining { envoy, since } => {
                 if cx.due(*since + cx.settings.drain_timeout) {
-                    envoy.dismiss(cx, Order::End, "reached --drain-timeout");
+                    envoy.dismiss(cx, EnvoyCommand::End, "reached --drain-timeout");
                 } else if envoy.is_empty(cx) {
-                    envoy.dismiss(cx, Order::End, "had no connection left");
+                    envoy.dismiss(cx, EnvoyCommand::End, "had no connection left");
                 }
             }
             _ => {}
@@ -209,7 +209,7 @@ impl Generations {
         if let Some(envoy) = self.serving.as_ref().filter(|it| it.live && !required.is_empty()) {
             let complete = required.iter().all(|name| envoy.has_listener(name));
             if cx.every(&mut self.next_listing, LISTENER_POLL * if complete { 8 } else { 1 }) {
-                envoy.order(cx, Order::ListListeners);
+                envoy.order(cx, EnvoyCommand::ListListeners);
             }
         }
     }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Beside, Generations};
+use super::{Generations, Restart};
 use crate::http::metrics::Count;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::token::Token;
 use crate::supervisor::context::Context;
 use crate::supervisor::envoy::Envoy;
-use crate::supervisor::protocol::{Action, Death, EnvoyId, Order, Spawn};
+use crate::supervisor::protocol::{Action, EnvoyCommand, EnvoyId, ExitInfo, Spawn};
 use crate::supervisor::settings::Rotation;
 
 /// A parent sends a lost reply again after a second, and the next child must not get it.
@@ -50,7 +50,7 @@ impl Generations {
     /// Starts an Envoy if none serves, or if the serving one should be replaced.
     pub fn start(&mut self, cx: &mut Context, wanted: &Wanted) {
         let vetted = match std::mem::take(&mut self.beside) {
-            Beside::Vetted(bootstrap) => Some(bootstrap),
+            Restart::Vetted(bootstrap) => Some(bootstrap),
             beside => {
                 self.beside = beside;
                 None
@@ -63,11 +63,15 @@ impl Generations {
             return self.start_cold(cx, cold, wanted.token);
         };
         if !serving.live && serving.bootstrap != *cold {
-            return serving.dismiss(cx, Order::Kill, "never served, and has a newer bootstrap");
+            return serving.dismiss(
+                cx,
+                EnvoyCommand::Kill,
+                "never served, and has a newer bootstrap",
+            );
         }
         let serving = serving.id;
         let Some(why) = self.why_restart(cx, wanted) else { return self.restart.reset() };
-        if !matches!(self.beside, Beside::Nothing)
+        if !matches!(self.beside, Restart::Nothing)
             || wanted.outdated
             || self.obstacle(cx, wanted).is_some()
         {
@@ -76,17 +80,17 @@ impl Generations {
         if vetted.as_ref() == Some(wanted.bootstrap) {
             let newcomer = self.spawn(cx, Some(serving), wanted.bootstrap, wanted.token);
             cx.info(format!("hot-restarting into {}, because {why}", newcomer.id));
-            self.beside = Beside::Newcomer(newcomer);
+            self.beside = Restart::Newcomer(newcomer);
         } else if self.restart.due(cx) && cx.due(self.calm_at) {
             let bootstrap = wanted.bootstrap.clone();
-            self.beside = Beside::Vetting(bootstrap.clone());
+            self.beside = Restart::Vetting(bootstrap.clone());
             cx.act(Action::Vet { serving, bootstrap, token_only: why == Cause::Token });
         }
     }
 
     fn start_cold(&mut self, cx: &mut Context, bootstrap: &Arc<Bootstrap>, token: Option<&Token>) {
         // A dying newcomer still holds the admin port.
-        if !matches!(self.beside, Beside::Newcomer(_)) && self.cold_start.due(cx) {
+        if !matches!(self.beside, Restart::Newcomer(_)) && self.cold_start.due(cx) {
             self.serving = Some(self.spawn(cx, None, bootstrap, token));
         }
     }
@@ -111,7 +115,7 @@ impl Generations {
 
     pub fn reload(&mut self) {
         self.owed = Some((EnvoyId(self.spawned), Cause::Signal));
-        self.restart.hurry();
+        self.restart.retry_now();
     }
 
     /// Why the serving Envoy should be replaced. Waiting restarts merge because this is derived.
@@ -133,12 +137,12 @@ impl Generations {
         if let Some(cause) = &cx.settings.no_hot_restart {
             return Some(cause.clone());
         }
-        if let Beside::Draining { envoy, .. } = &self.beside {
+        if let Restart::Draining { envoy, .. } = &self.beside {
             return Some(format!("{} is still draining; it starts once that has ended", envoy.id));
         }
         // What Consul says of one proxy tells nothing about another.
         if serving.bootstrap.proxy == wanted.bootstrap.proxy {
-            if !serving.link.is_fed() {
+            if !serving.link.is_established() {
                 return Some("Consul does not answer; it starts once Consul does".into());
             }
             // The serving Envoy still has the last good version of what it refused.
@@ -152,12 +156,12 @@ impl Generations {
     }
 
     pub fn vetted(&mut self, cx: &mut Context, result: Result<(), String>) {
-        let Beside::Vetting(bootstrap) = &self.beside else { return };
+        let Restart::Vetting(bootstrap) = &self.beside else { return };
         self.beside = match result {
-            Ok(()) => Beside::Vetted(bootstrap.clone()),
+            Ok(()) => Restart::Vetted(bootstrap.clone()),
             Err(cause) => {
                 self.restart_failed(cx, &cause);
-                Beside::Nothing
+                Restart::Nothing
             }
         };
     }
@@ -167,13 +171,13 @@ impl Generations {
         cx.count(Count::Restart { succeeded: false });
     }
 
-    pub(super) fn newcomer_failed(&mut self, cx: &mut Context, newcomer: Envoy, death: Death) {
+    pub(super) fn newcomer_failed(&mut self, cx: &mut Context, newcomer: Envoy, death: ExitInfo) {
         let why = newcomer.doom.unwrap_or(death.words);
         let consul = newcomer.link.retry.cause.map(|it| format!(" ({it})")).unwrap_or_default();
         self.restart_failed(cx, &format!("the new Envoy {why}{consul}"));
         self.calm_at = cx.now + AFTER_FAILED_NEWCOMER;
         if !newcomer.link.rejections.is_empty() {
-            self.restart.hold_until(cx.now + AFTER_REFUSAL);
+            self.restart.delay_until(cx.now + AFTER_REFUSAL);
         }
         self.owed = Some((newcomer.id, Cause::LostAdmin));
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 use proptest::prelude::*;
 
 use self::world::{World, settings, token};
-use super::protocol::{Action, Chore, EnvoyId, Errand, Event, Rank, StreamEvent, StreamId};
+use super::protocol::{
+    Action, ConsulRequest, EnvoyId, Event, Rank, RegistrationOp, StreamEvent, StreamId,
+};
 use super::settings::SourceKind::{Environment, Login, TokenFile};
 use super::settings::{Reregister, Rotation};
 use crate::model::bootstrap::tests::sample;
@@ -42,7 +44,7 @@ enum Step {
     Run(u64),
     Write(usize, u8),
     Spoil(usize),
-    Grant(u8),
+    LoginToken(u8),
     Revoke(usize),
     Fault(Option<u8>),
     Bootstrap(u8),
@@ -58,7 +60,7 @@ fn step() -> impl Strategy<Value = Step> {
         10 => (0..150_000u64).prop_map(Step::Run),
         20 => (0..2usize, 0..5u8).prop_map(|(file, name)| Step::Write(file, name)),
         5 => (0..2usize).prop_map(Step::Spoil),
-        10 => (0..5u8).prop_map(Step::Grant),
+        10 => (0..5u8).prop_map(Step::LoginToken),
         10 => (0..8usize).prop_map(Step::Revoke),
         8 => prop::option::weighted(0.4, prop::sample::select(vec![7, 8, 10, 14])).prop_map(Step::Fault),
         5 => (0..3u8).prop_map(Step::Bootstrap),
@@ -90,7 +92,7 @@ proptest! {
                 Step::Run(millis) => world.run(Duration::from_millis(millis)),
                 Step::Write(file, name) => world.send(write(files + file, name)),
                 Step::Spoil(file) => world.send(Event::Source(Rank(files + file), Err("is empty".into()))),
-                Step::Grant(name) => world.valid.push(token(name)),
+                Step::LoginToken(name) => world.valid.push(token(name)),
                 Step::Revoke(pick) if pick < world.valid.len() => drop(world.valid.remove(pick)),
                 Step::Revoke(_) => {}
                 Step::Fault(code) => world.fault = code.map(Code),
@@ -221,10 +223,10 @@ fn a_silent_nomad_is_taken_over_from_after_75_seconds_and_gets_its_service_back(
     world.nomad_answers = false;
     world.send(write(0, "b"));
     world.run(secs(74));
-    assert_eq!(world.chores[0], (Chore::AskNomad, token("b")));
-    assert!(world.chores[1..].iter().all(|(chore, _)| *chore == Chore::LookForReceipt));
+    assert_eq!(world.chores[0], (RegistrationOp::AskNomad, token("b")));
+    assert!(world.chores[1..].iter().all(|(chore, _)| *chore == RegistrationOp::LookForReceipt));
     world.run(secs(4));
-    assert_eq!(world.chores.last(), Some(&(Chore::TakeOver, token("b"))));
+    assert_eq!(world.chores.last(), Some(&(RegistrationOp::TakeOver, token("b"))));
     assert_eq!(world.verdict(), (Warning, Reason::ChecksStale));
 
     world.nomad_answers = true;
@@ -234,7 +236,7 @@ fn a_silent_nomad_is_taken_over_from_after_75_seconds_and_gets_its_service_back(
     world.chores.clear();
     world.send(write(0, "a"));
     world.run(secs(600));
-    assert!(world.chores.iter().all(|(chore, _)| *chore != Chore::TakeOver));
+    assert!(world.chores.iter().all(|(chore, _)| *chore != RegistrationOp::TakeOver));
 }
 
 #[test]
@@ -259,7 +261,7 @@ fn logins_come_at_about_two_thirds_of_a_life_and_failures_back_off() {
     assert_eq!(world.valid.len(), 1);
 
     world.logins.clear();
-    world.run_with(secs(900), |action| !matches!(action, Action::Consul(Errand::LogIn)));
+    world.run_with(secs(900), |action| !matches!(action, Action::Consul(ConsulRequest::LogIn)));
     assert!((40..130).contains(&world.logins.len()), "{} logins", world.logins.len());
 }
 

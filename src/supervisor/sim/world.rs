@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 
 use std::time::{Duration, Instant};
 
-use super::super::Machine;
+use super::super::Supervisor;
 use super::super::protocol::*;
 use super::super::settings::*;
 use crate::model::bootstrap::tests::sample;
 use crate::model::health::{Reason, Status};
 use crate::model::token::Token;
-use crate::xds::{Code, Ending};
+use crate::xds::{Code, StreamError};
 
 pub const YEAR: Duration = Duration::from_secs(365 * 86_400);
 pub const PROXY: &str = "_nomad-task-1-sidecar-proxy";
@@ -56,7 +56,7 @@ struct Process {
 }
 
 pub struct World {
-    pub machine: Machine,
+    pub machine: Supervisor,
     pub now: Instant,
     pub valid: Vec<Token>,
     /// How Consul ends every stream, whatever its token.
@@ -65,7 +65,7 @@ pub struct World {
     pub login_life: Option<Duration>,
     /// When each stream went to Consul, and with what.
     pub admitted: Vec<(Instant, Option<Token>)>,
-    pub chores: Vec<(Chore, Token)>,
+    pub chores: Vec<(RegistrationOp, Token)>,
     pub logins: Vec<Instant>,
     pub spawned: usize,
     pub exit: Option<u8>,
@@ -83,7 +83,7 @@ impl World {
         let now = Instant::now();
         first.push(Self::bootstrap(0));
         let mut world = Self {
-            machine: Machine::new(settings, now, seed, first),
+            machine: Supervisor::new(settings, now, seed, first),
             now,
             valid: valid.to_vec(),
             fault: None,
@@ -151,7 +151,7 @@ impl World {
                     }
                 }
             }
-            Action::Consul(Errand::LogOut(ref token)) => {
+            Action::Consul(ConsulRequest::LogOut(ref token)) => {
                 assert!(token.expose().starts_with("login"), "only its own tokens are logged out");
                 let uses = |it: &Process| matches!(&it.wire, Wire::Open(_, Some(used), _) if used == token);
                 assert!(
@@ -160,7 +160,7 @@ impl World {
                 );
                 self.backlog.push(action);
             }
-            Action::Consul(Errand::Register { chore, ref token, .. }) => {
+            Action::Consul(ConsulRequest::Register { chore, ref token, .. }) => {
                 assert!(!self.stopping, "nothing is registered while stopping");
                 self.chores.push((chore, token.clone()));
                 self.backlog.push(action);
@@ -188,13 +188,13 @@ impl World {
         assert!(serves || self.machine.readiness().status == Status::Critical);
     }
 
-    fn judge(&self, token: Option<&Token>) -> Result<(), Ending> {
+    fn judge(&self, token: Option<&Token>) -> Result<(), StreamError> {
         let code = match token {
             Some(token) if !self.valid.contains(token) => Some(Code::UNAUTHENTICATED),
             Some(_) => self.fault,
             None => Some(Code::PERMISSION_DENIED),
         };
-        code.map_or(Ok(()), |code| Err(Ending { code: Some(code), words: "no".into() }))
+        code.map_or(Ok(()), |code| Err(StreamError { code: Some(code), words: "no".into() }))
     }
 
     pub fn kill(&mut self, pick: usize) {
@@ -207,7 +207,7 @@ impl World {
         if self.processes.remove(&id).is_some() {
             self.send(Event::Envoy(
                 id,
-                EnvoyEvent::Exited(Death { status: 137, words: "died".into() }),
+                EnvoyEvent::Exited(ExitInfo { status: 137, words: "died".into() }),
             ));
         }
     }
@@ -254,38 +254,40 @@ impl World {
     fn carry_out(&mut self, action: Action, succeed: bool) {
         let result = if succeed { Ok(()) } else { Err("failed".to_owned()) };
         let event = match action {
-            Action::Envoy(id, Order::Kill | Order::End) => return self.exit(id),
-            Action::Envoy(id, Order::CountConnections) => {
+            Action::Envoy(id, EnvoyCommand::Kill | EnvoyCommand::End) => return self.exit(id),
+            Action::Envoy(id, EnvoyCommand::CountConnections) => {
                 Event::Envoy(id, EnvoyEvent::Connections(Some(usize::from(!succeed))))
             }
             Action::Prove { token, .. } => Event::Proved(
                 token.clone(),
-                result.map_err(Ending::broken).and(self.judge(Some(&token))),
+                result.map_err(StreamError::broken).and(self.judge(Some(&token))),
             ),
             Action::Vet { .. } => Event::Vetted(result),
-            Action::Consul(Errand::LogIn) => {
+            Action::Consul(ConsulRequest::LogIn) => {
                 self.logins.push(self.now);
-                let grant = Grant {
+                let grant = LoginToken {
                     token: token(format!("login-{}", self.logins.len())),
                     life: self.login_life,
                 };
                 self.valid.extend(succeed.then(|| grant.token.clone()));
                 Event::LoggedIn(result.map(|()| grant))
             }
-            Action::Consul(Errand::LogOut(token)) => {
+            Action::Consul(ConsulRequest::LogOut(token)) => {
                 self.valid.retain(|valid| !succeed || *valid != token);
                 Event::LoggedOut(result)
             }
-            Action::Consul(Errand::Register { chore, .. }) => {
+            Action::Consul(ConsulRequest::Register { chore, .. }) => {
                 Event::Registration(result.map(|()| match chore {
-                    Chore::AskNomad => Outcome::Asked,
-                    Chore::LookForReceipt if self.nomad_answers => Outcome::Receipt,
-                    Chore::LookForReceipt => Outcome::NoReceipt,
-                    Chore::TakeOver => Outcome::TookOver { parent_id: None, has_checks: true },
+                    RegistrationOp::AskNomad => Outcome::Asked,
+                    RegistrationOp::LookForReceipt if self.nomad_answers => Outcome::Receipt,
+                    RegistrationOp::LookForReceipt => Outcome::NoReceipt,
+                    RegistrationOp::TakeOver => {
+                        Outcome::TookOver { parent_id: None, has_checks: true }
+                    }
                 }))
             }
-            Action::Consul(Errand::AskAgent { .. }) => Event::Agent(
-                result.map(|()| AgentNews { servers_lost: None, standings: Vec::new() }),
+            Action::Consul(ConsulRequest::AskAgent { .. }) => Event::Agent(
+                result.map(|()| AgentStatus { servers_lost: None, standings: Vec::new() }),
             ),
             _ => return,
         };

@@ -21,7 +21,7 @@ use tokio::time::sleep;
 
 use self::stream::{Reply, Stream};
 use super::upstream::{Dialer, Target};
-use super::{Code, Ending, METHOD, probe};
+use super::{Code, METHOD, StreamError, probe};
 use crate::locked;
 use crate::model::token::Token;
 use crate::supervisor::protocol::{EnvoyEvent, EnvoyId, Event, Events, PULSE, StreamId};
@@ -82,7 +82,7 @@ impl Relay {
     }
 
     /// Replays Envoy's first request on a second stream.
-    pub async fn prove(&self, token: &Token, targets: &[Target]) -> Result<(), Ending> {
+    pub async fn prove(&self, token: &Token, targets: &[Target]) -> Result<(), StreamError> {
         let request = locked(&self.first_request).clone();
         let proof = probe::prove(&self.dialer, targets, Some(token), request).await;
         proof.inspect_err(|ending| self.dialer.learn(ending))

@@ -16,9 +16,9 @@ use crate::locked;
 use crate::model::text::without_dump;
 use crate::model::token::{Token, quote};
 use crate::supervisor::protocol::{EnvoyId, Event, StreamEvent, StreamId};
-use crate::xds::codec::{Framer, Request};
+use crate::xds::codec::{FrameDecoder, Request};
 use crate::xds::upstream::Responses;
-use crate::xds::{Code, Ending};
+use crate::xds::{Code, StreamError};
 
 /// Consul ignores a type that it does not know, but checks the token as for any request.
 const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
@@ -63,7 +63,7 @@ impl Stream {
         Admission { token, targets }: Admission,
         request: hyper::Request<RecvStream>,
         reply: &mut Reply,
-    ) -> Result<(), Ending> {
+    ) -> Result<(), StreamError> {
         let mut connection = self.relay.dialer.dial(&targets).await?;
         tracing::debug!("{} is connected to {}", self.envoy, connection.address);
         self.report(StreamEvent::Connected);
@@ -84,7 +84,7 @@ impl Stream {
         mut responses: Responses,
         reply: &mut Reply,
         answered: &Notify,
-    ) -> Result<(), Ending> {
+    ) -> Result<(), StreamError> {
         let mut chunk = responses.next().await?;
         self.report(StreamEvent::Answered);
         answered.notify_one();
@@ -104,7 +104,7 @@ impl Stream {
         answered: &Notify,
         token: Option<&Token>,
     ) {
-        let mut framer = Framer::default();
+        let mut framer = FrameDecoder::default();
         let mut recheck_at = None;
         let mut first = true;
         loop {
