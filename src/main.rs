@@ -1,4 +1,4 @@
-//! A supervisor for one Envoy sidecar in a Consul mesh. `docs/architecture.md` is the map.
+//! A supervisor for one Envoy proxy in a Consul mesh. `docs/architecture.md` is the map.
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used))]
 
@@ -16,54 +16,45 @@ mod sys;
 mod xds;
 
 use std::process::ExitCode;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{env, io};
 
-use cli::Command;
+use crate::cli::Command;
+use crate::envoy::log_filter;
+use crate::model::env::Env;
 
-mod exit {
-    pub const USAGE: u8 = 2;
-    pub const UNAVAILABLE: u8 = 69;
-    pub const CONFIG: u8 = 78;
-}
-
-fn main() -> std::io::Result<ExitCode> {
-    let command = cli::parse();
+fn main() -> io::Result<ExitCode> {
+    if env::args_os().next().is_some_and(|name| name == log_filter::NAME) {
+        return log_filter::run().map(|()| ExitCode::SUCCESS);
+    }
+    let env = capture_env();
+    let command = cli::parse(&env);
+    sys::memory::return_freed_memory();
     net::use_built_in_resolver();
-    // The few other threads look up names and read `/proc`.
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .max_blocking_threads(8)
+    // The few other threads look up names and read files.
+    let threads = tokio::runtime::Builder::new_current_thread()
+        .max_blocking_threads(16)
         .thread_keep_alive(Duration::MAX)
         .enable_all()
         .build()?;
-    let status = runtime.block_on(async {
-        match command {
-            Command::Run(options) => commands::run::run(&options).await,
-            Command::Doctor(options) => commands::doctor::doctor(&options).await,
-            Command::Wait { keeper, timeout } => commands::client::wait(&keeper, timeout).await,
-            Command::Health(keeper) => commands::client::health(&keeper).await,
-            Command::Status { keeper, json } => commands::client::status(&keeper, json).await,
-            Command::Generate { folder } => commands::generate::generate(&folder),
-        }
-    });
+    let status = tokio::task::LocalSet::new().block_on(&threads, execute(command, &env));
     // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
+    threads.shutdown_background();
     Ok(status.into())
 }
 
-/// No lock here guards anything that a panic could leave half done.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+fn capture_env() -> Env {
+    let variables = env::vars_os().map(|(name, value)| (name.into_string(), value.into_string()));
+    Env::new(variables.filter_map(|(name, value)| name.ok().zip(value.ok())))
 }
 
-/// The same cases on every run.
-#[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
-    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config {
-        cases,
-        rng_seed,
-        failure_persistence: None,
-        ..Default::default()
+async fn execute(command: Command, env: &Env) -> u8 {
+    match command {
+        Command::Run(options) => commands::run::run(&options, env).await,
+        Command::Doctor { options, json } => commands::doctor::doctor(&options, env, json).await,
+        Command::Wait { keeper, timeout } => commands::client::wait(&keeper, env, timeout).await,
+        Command::Health(keeper) => commands::client::health(&keeper, env).await,
+        Command::Status { keeper, json } => commands::client::status(&keeper, env, json).await,
+        Command::Generate { folder } => commands::generate::generate(&folder),
     }
 }

@@ -77,5 +77,5 @@ fn the_keeper_loses_no_request_and_stays_flat() {
     println!("(KiB, descriptors, children): {early:?} after a third, {late:?} at the end");
     assert_eq!(failures, [""; 0]);
     assert_eq!(keeper.metric("crashes_total"), Some(0.0));
-    assert!(late.0 <= early.0 + 512 && late.1 <= early.1 + 1 && late.2 == 1);
+    assert!(late.0 <= early.0 + 512 && late.1 <= early.1 + 1 && late.2 == early.2);
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser};
 
 use self::options::{Options, duration};
-use crate::config::variable;
+use crate::model::env::Env;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,26 +34,32 @@ pub enum Command {
     Run(Options),
     /// Test what `run` needs, a line each, changing nothing
     #[command(after_help = EXAMPLES)]
-    Doctor(Options),
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+        json: bool,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Block until Envoy can carry traffic: for a prestart task
     #[command(after_help = "Example:\n  envoy-keeper wait --timeout 2m && exec my-app")]
     Wait {
         #[command(flatten)]
-        keeper: Keeper,
+        keeper: KeeperOptions,
         /// How long to wait
         #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
         timeout: Duration,
     },
     /// Print the verdict in one line, and exit 2 if it is critical
     #[command(after_help = "Example:\n  envoy-keeper health --addr 127.0.0.1:20400")]
-    Health(Keeper),
+    Health(KeeperOptions),
     /// Show what is going on, and what to do about it
     #[command(
         after_help = "Example:\n  nomad alloc exec -task connect-proxy-web ALLOC envoy-keeper status"
     )]
     Status {
         #[command(flatten)]
-        keeper: Keeper,
+        keeper: KeeperOptions,
         /// Print the JSON of /status
         #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
         json: bool,
@@ -63,27 +69,34 @@ pub enum Command {
     Generate { folder: PathBuf },
 }
 
+/// Where a running keeper is.
 #[derive(Args)]
-pub struct Keeper {
+pub struct KeeperOptions {
     /// The keeper's address [default: where --listen would put it]
     #[arg(long)]
     pub addr: Option<String>,
 }
 
 /// Exits with status 2 on bad usage.
-pub fn parse() -> Command {
-    let command = Command::command().mut_subcommands(|command| command.mut_args(with_variable));
+pub fn parse(env: &Env) -> Command {
+    let command = with_variables(Command::command(), env);
     Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
+fn with_variables(command: clap::Command, env: &Env) -> clap::Command {
+    command
+        .mut_args(|arg| with_variable(arg, env))
+        .mut_subcommands(|inner| with_variables(inner, env))
 }
 
 /// Makes an option's variable its default. clap's own way would keep stray spaces and empty
 /// values, and would split flags at commas as well.
-fn with_variable(arg: clap::Arg) -> clap::Arg {
+fn with_variable(arg: clap::Arg, env: &Env) -> clap::Arg {
     let name = |long: &str| format!("ENVOY_KEEPER_{}", long.to_uppercase().replace('-', "_"));
-    let Some(value) = arg.get_long().and_then(|long| variable(&name(long))) else { return arg };
+    let Some(value) = arg.get_long().and_then(|long| env.get(&name(long))) else { return arg };
     let values: Vec<&str> = match arg.get_action() {
         ArgAction::Append => value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect(),
-        _ => vec![&value],
+        _ => vec![value],
     };
     // clap refuses to hide the default of an option that takes no value.
     let hide = arg.get_action().takes_values();

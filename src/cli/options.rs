@@ -4,13 +4,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
-use crate::supervisor::settings::{Reregister, Rotation};
+use crate::model::proxy::Gateway;
 
 /// What `never` stands for: long enough, and still safe to add to the clock.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
+/// All options of `run` and `doctor`.
 #[derive(Args)]
 pub struct Options {
     /// Arguments for Envoy
@@ -22,12 +24,15 @@ pub struct Options {
     pub tokens: TokenOptions,
     #[command(flatten, next_help_heading = "Consul")]
     pub consul: ConsulOptions,
+    #[command(flatten, next_help_heading = "The xDS stream")]
+    pub grpc: GrpcOptions,
     #[command(flatten, next_help_heading = "Envoy")]
     pub envoy: EnvoyOptions,
     #[command(flatten, next_help_heading = "Health")]
     pub health: HealthOptions,
 }
 
+/// Where the bootstrap comes from.
 #[derive(Args)]
 pub struct BootstrapOptions {
     /// Bootstrap to adopt and watch [default: -c in ENVOY_ARGS, else Nomad's]
@@ -42,11 +47,15 @@ pub struct BootstrapOptions {
     /// Build the bootstrap for this proxy from Consul's HTTP API
     #[arg(long, value_name = "ID")]
     pub proxy_id: Option<String>,
-    /// Envoy's admin address in a built bootstrap
+    /// Envoy's admin address in a built bootstrap; port 0 takes any that is free
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:19000")]
     pub admin_bind: String,
+    /// The proxy is a gateway of this kind [default: from Nomad's task name, or the registration]
+    #[arg(long, value_name = "KIND", value_parser = gateway())]
+    pub gateway: Option<Gateway>,
 }
 
+/// Where tokens come from, and how they rotate.
 #[derive(Args)]
 pub struct TokenOptions {
     /// File with a workload token; repeat it for more, best first [default: CONSUL_HTTP_TOKEN_FILE]
@@ -61,31 +70,29 @@ pub struct TokenOptions {
     /// Consul auth method to log in to
     #[arg(long, value_name = "NAME")]
     pub auth_method: Option<String>,
+    /// Consul Enterprise namespace of that auth method [default: as for --namespace]
+    #[arg(long, value_name = "NAME")]
+    pub login_namespace: Option<String>,
     /// How Envoy gets a new token [default: hot-restart; in-place with Envoy's --disable-hot-restart]
     #[arg(long, value_name = "MODE")]
-    pub rotation: Option<Rotation>,
+    pub rotation: Option<RotationOption>,
     /// When to renew the service's registration
     #[arg(long, value_name = "WHEN", default_value = "auto")]
-    pub reregister: Reregister,
+    pub reregister: ReregisterOption,
     /// How often Consul is made to recheck the token
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = period)]
     pub recheck_interval: Duration,
 }
 
+/// How to reach Consul's HTTP API.
 #[derive(Args)]
 pub struct ConsulOptions {
-    /// Consul's gRPC address; repeat it for more [default: the bootstrap's]
-    #[arg(long, value_name = "ADDR")]
-    pub grpc_addr: Vec<String>,
     /// Consul's HTTP address [default: CONSUL_HTTP_ADDR, else the allocation's socket]
     #[arg(long, value_name = "ADDR")]
     pub http_addr: Option<String>,
     /// CA that signed Consul's certificate [default: CONSUL_CACERT]
     #[arg(long, value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
-    /// CA for the gRPC port alone [default: CONSUL_GRPC_CACERT]
-    #[arg(long, value_name = "FILE")]
-    pub grpc_ca_file: Option<PathBuf>,
     /// Certificate to show to Consul [default: CONSUL_CLIENT_CERT]
     #[arg(long, value_name = "FILE")]
     pub client_cert: Option<PathBuf>,
@@ -101,6 +108,17 @@ pub struct ConsulOptions {
     /// Consul Enterprise partition [default: CONSUL_PARTITION]
     #[arg(long, value_name = "NAME")]
     pub partition: Option<String>,
+}
+
+/// How to reach Consul's gRPC port.
+#[derive(Args)]
+pub struct GrpcOptions {
+    /// Consul's gRPC address; repeat it for more [default: the bootstrap's]
+    #[arg(long, value_name = "ADDR")]
+    pub grpc_addr: Vec<String>,
+    /// CA for the gRPC port alone [default: CONSUL_GRPC_CACERT]
+    #[arg(long, value_name = "FILE")]
+    pub grpc_ca_file: Option<PathBuf>,
     /// Failures in a row to get configuration before exiting with 69; 0 is for ever
     #[arg(long, value_name = "N", default_value = "0")]
     pub retry_attempts: u32,
@@ -112,11 +130,18 @@ pub struct ConsulOptions {
     pub retry_max_backoff: Duration,
 }
 
+/// How Envoy is run.
 #[derive(Args)]
 pub struct EnvoyOptions {
     /// The Envoy program
     #[arg(long, value_name = "PATH", default_value = "envoy")]
     pub envoy: PathBuf,
+    /// Longest that Envoy's main thread may be silent while its workers live
+    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = period)]
+    pub hang_timeout: Duration,
+    /// Longest that a new Envoy may take to replace the serving one
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = period)]
+    pub restart_timeout: Duration,
     /// Longest that a replaced Envoy keeps its connections
     #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
     pub drain_timeout: Duration,
@@ -128,6 +153,7 @@ pub struct EnvoyOptions {
     pub shutdown_timeout: Duration,
 }
 
+/// How the keeper reports.
 #[derive(Args)]
 pub struct HealthOptions {
     /// Where to serve health [default: Nomad's port keeper, else 127.0.0.1:20400]
@@ -150,10 +176,31 @@ pub struct HealthOptions {
     pub log_format: LogFormat,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+/// The values of `--log-format`.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {
     Text,
     Json,
+}
+
+/// The values of `--rotation`.
+#[derive(Clone, Copy, ValueEnum)]
+pub enum RotationOption {
+    HotRestart,
+    InPlace,
+}
+
+/// The values of `--reregister`.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum ReregisterOption {
+    Auto,
+    Always,
+    Never,
+}
+
+fn gateway() -> impl TypedValueParser<Value = Gateway> {
+    let names = PossibleValuesParser::new(["ingress", "mesh", "terminating", "api"]);
+    names.try_map(|name| Gateway::from_name(&name).ok_or("no such kind"))
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {

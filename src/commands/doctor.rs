@@ -1,218 +1,279 @@
 //! `doctor`: tests what `run` needs, a line each. It writes nothing, so it does not log in.
 
-use std::sync::Arc;
+use serde::Serialize;
 
-use super::{NO_HTTP, say};
+use super::{NO_HTTP, client, say};
 use crate::cli::options::Options;
-use crate::config::{BootstrapFrom, Config, Origin};
+use crate::config::Common;
+use crate::config::bootstrap::BootstrapConfig;
+use crate::config::sources::SourceConfig;
+use crate::consul::client::Consul;
 use crate::envoy::command::Launcher;
-use crate::exit;
-use crate::model::bootstrap::Bootstrap;
+use crate::envoy::hot_restart;
+use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
+use crate::model::env::Env;
+use crate::model::exit;
+use crate::model::grpc::{Code, StreamError};
+use crate::model::source::SourceKind;
+use crate::model::status::Status;
 use crate::model::token::Token;
-use crate::model::token_file as forms;
-use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap};
-use crate::supervisor::settings::SourceKind;
+use crate::model::token_file::TokenFileError;
+use crate::runtime::bootstrap::Loader;
+use crate::runtime::host;
 use crate::sys::cgroup::Cgroups;
+use crate::sys::file::read_tokens;
 use crate::sys::process::Reaper;
-use crate::xds::StreamError;
-use crate::xds::probe::{first_request, prove};
+use crate::xds::probe::probe;
 use crate::xds::upstream::Dialer;
 
-const OLDEST_TESTED: [u32; 2] = [1, 36];
 /// The heap of a small Envoy. A hot restart needs room for two.
 const SMALL_HEAP: u64 = 16 * 1024 * 1024;
 
-struct Doctor {
-    config: Config,
+/// One line of the report.
+#[derive(Serialize)]
+struct Finding {
+    result: Mark,
+    subject: &'static str,
+    detail: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Mark {
+    Ok,
+    /// `run` can do without it.
+    Warn,
+    Fail,
+}
+
+struct Doctor<'a> {
+    config: &'a Common,
     launcher: Launcher,
-    failed: bool,
+    findings: Vec<Finding>,
+    as_json: bool,
 }
 
-pub async fn doctor(options: &Options) -> u8 {
-    let (config, faults) = Config::new(options);
-    let Ok(reaper) = Reaper::start().inspect_err(|error| eprintln!("cannot start: {error}")) else {
-        return exit::CONFIG;
+pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
+    let (config, source, errors) = match super::parse_config(options, env) {
+        Ok(config) => (config.common, Some(config.bootstrap), Vec::new()),
+        Err(unfit) => (unfit.common, unfit.bootstrap, unfit.errors),
     };
-    let mut doctor = Doctor { launcher: config.launcher(reaper, "@doctor"), config, failed: false };
-    for fault in faults {
-        doctor.line("options", Err(fault), true);
+    let reaper = Reaper::default();
+    if let Err(error) = reaper.start() {
+        eprintln!("cannot start: {error}");
+        return exit::CONFIG;
     }
-    let has_envoy = doctor.envoy().await;
-    doctor.hot_restart();
-    let supplied = doctor.bootstrap(has_envoy).await;
-    let answer = doctor.tokens(supplied.as_ref()).await;
-    doctor.xds(supplied.map(|it| it.bootstrap), answer).await;
+    let launcher = host::launcher(&config, &config.settings, reaper, "@doctor".into());
+    let mut doctor = Doctor { config: &config, launcher, findings: Vec::new(), as_json };
+    for error in
+        errors.iter().map(ToString::to_string).chain(host::check_certificates(&config.grpc))
+    {
+        doctor.note("options", Err(error), Mark::Fail);
+    }
+    let version = doctor.launcher.version().await;
+    let has_envoy = version.is_ok();
+    doctor.note("envoy", version.map(|version| format!("version {version}")), Mark::Fail);
+    doctor.hot_restart(has_envoy).await;
+    let loaded = match &source {
+        Some(source) => doctor.bootstrap(source, has_envoy).await,
+        None => None,
+    };
+    doctor.tokens_and_xds(loaded.as_ref()).await;
     doctor.http().await;
-    let listen = &doctor.config.listen;
-    doctor.line(
-        "listen",
-        listen.bind().map(|_| format!("{} is free", listen.address)),
-        !listen.optional,
-    );
-    if doctor.failed { exit::CONFIG } else { 0 }
+    doctor.listen(loaded.as_ref()).await;
+
+    let has_failed = doctor.findings.iter().any(|finding| finding.result == Mark::Fail);
+    if as_json {
+        say(format!("{:#}", serde_json::json!({"ok": !has_failed, "findings": doctor.findings})));
+    }
+    if has_failed { exit::CONFIG } else { 0 }
 }
 
-impl Doctor {
-    /// A fault in what `run` can do without is only a warning.
-    fn line(&mut self, subject: &str, finding: Result<String, String>, needed: bool) {
-        let (mark, words) = match finding {
-            Ok(words) => ("ok", words),
-            Err(words) => (if needed { "FAIL" } else { "warn" }, words),
-        };
-        self.failed |= mark == "FAIL";
-        say(format!("{mark:<5}{subject:<12} {words}"));
+/// How bad a failure is: only a warning if `run` may get past it.
+fn warn_if(is_passing: bool) -> Mark {
+    if is_passing { Mark::Warn } else { Mark::Fail }
+}
+
+impl Doctor<'_> {
+    fn note(&mut self, subject: &'static str, outcome: Result<String, String>, if_failed: Mark) {
+        let (result, detail) =
+            outcome.map_or_else(|error| (if_failed, error), |detail| (Mark::Ok, detail));
+        if !self.as_json {
+            let mark = match result {
+                Mark::Ok => "ok",
+                Mark::Warn => "warn",
+                Mark::Fail => "FAIL",
+            };
+            say(format!("{mark:<5}{subject:<12} {detail}"));
+        }
+        self.findings.push(Finding { result, subject, detail });
     }
 
-    async fn envoy(&mut self) -> bool {
-        let version = self.launcher.version().await;
-        let found = version.is_ok();
-        let finding = version.and_then(|version| {
-            let numbers = version.split('.').map_while(|number| number.parse::<u32>().ok());
-            if numbers.lt(OLDEST_TESTED) {
-                Err(format!(
-                    "version {version} is older than any that was tested; use 1.36 or later"
-                ))
-            } else {
-                Ok(format!("version {version}"))
+    async fn hot_restart(&mut self, has_envoy: bool) {
+        let possible = async {
+            host::no_hot_restart(self.config).map_or(Ok(()), Err)?;
+            if has_envoy {
+                hot_restart::check_version(&self.launcher.hot_restart_version().await?)?;
             }
-        });
-        self.line("envoy", finding, !found);
-        found
+            Cgroups::own().check_headroom_for(2 * SMALL_HEAP)
+        };
+        let outcome = match possible.await {
+            Ok(()) => Ok("there is shared memory, and room for it".into()),
+            Err(cause) => Err(format!("tokens will rotate in place: {cause}")),
+        };
+        self.note("hot restart", outcome, Mark::Warn);
     }
 
-    fn hot_restart(&mut self) {
-        let finding = match self.config.settings.no_hot_restart.clone() {
-            Some(cause) => Err(cause),
-            None => Cgroups::own().check_room_for(2 * SMALL_HEAP),
+    async fn bootstrap(
+        &mut self,
+        source: &BootstrapConfig,
+        has_envoy: bool,
+    ) -> Option<LoadedBootstrap> {
+        let loader = Loader::new(source, self.config, self.launcher.reaper.clone());
+        let mut tokens =
+            self.config.sources.iter().flat_map(|(_, source)| offered(source, None)).flatten();
+        let mut loaded = loader.load(tokens.next().as_ref(), None).await;
+        while let (Err(BootstrapError::Unauthorized(_)), Some(token)) = (&loaded, tokens.next()) {
+            loaded = loader.load(Some(&token), None).await;
+        }
+        let is_file = matches!(source, BootstrapConfig::File { .. });
+        let login_may_help = !is_file && self.config.login().is_some();
+        let loaded = loaded
+            .map_err(|error| {
+                self.note("bootstrap", Err(error.to_string()), warn_if(login_may_help))
+            })
+            .ok()?;
+        let mut checked = self.config.grpc.check(&loaded.bootstrap);
+        if checked.is_ok() && has_envoy {
+            checked = self.launcher.validate(&loaded.bootstrap).await;
+        }
+        self.note(
+            "bootstrap",
+            checked.map(|()| format!("for proxy {}", loaded.bootstrap.proxy.id)),
+            Mark::Fail,
+        );
+        if let Some(ignored) = loaded.ignored.clone() {
+            self.note("bootstrap", Err(ignored), Mark::Warn);
+        }
+        Some(loaded)
+    }
+
+    async fn tokens_and_xds(&mut self, loaded: Option<&LoadedBootstrap>) {
+        let bootstrap = loaded.map(|loaded| &*loaded.bootstrap);
+        let by_nomad = bootstrap.is_some_and(|bootstrap| bootstrap.proxy.is_registered_by_nomad());
+        // Consul's most favourable answer to any token.
+        let mut best: Option<Result<(), String>> = None;
+        let mut is_refused = false;
+        for (source, config) in &self.config.sources {
+            let name = &source.name;
+            let tokens = match (config, offered(config, loaded)) {
+                (SourceConfig::Login(login), _) => {
+                    let read = read_tokens(&login.jwt_file)
+                        .map_err(|error| format!("{} {error}", login.jwt_file.display()));
+                    let outcome =
+                        read.map(|_| format!("{name}: the JWT can be read; no login was tried"));
+                    self.note("token", outcome, Mark::Warn);
+                    continue;
+                }
+                (_, Ok(tokens)) => tokens,
+                (_, Err(_)) if source.kind == SourceKind::NomadFile => continue,
+                (_, Err(error)) => {
+                    self.note("token", Err(format!("{name} {error}")), Mark::Warn);
+                    continue;
+                }
+            };
+            let replace = source.kind.nomad_remedy().filter(|_| by_nomad).unwrap_or("replace it");
+            for token in tokens {
+                let answer = match bootstrap {
+                    Some(bootstrap) => Some(self.probe(bootstrap, Some(&token)).await),
+                    None => None,
+                };
+                let outcome = match &answer {
+                    Some(Ok(())) => Ok(format!("{name}: Consul accepts {token}")),
+                    Some(Err(error)) if error.is_auth_failure() => {
+                        is_refused = true;
+                        Err(format!("{name}: Consul refuses {token}: {}", advise(error, replace)))
+                    }
+                    _ => Ok(format!("{name}: {token} can be read, but Consul could not be asked")),
+                };
+                self.note("token", outcome, Mark::Warn);
+                best = best
+                    .filter(Result::is_ok)
+                    .or(answer.map(|answer| answer.map_err(|error| advise(&error, replace))));
+            }
+        }
+        let Some(bootstrap) = bootstrap else {
+            return self.note("xds", Err("cannot be tried without a bootstrap".into()), Mark::Warn);
         };
-        let finding = finding.map_err(|cause| format!("tokens will rotate in place: {cause}"));
-        self.line(
-            "hot restart",
-            finding.map(|()| "there is shared memory, and room for it".into()),
-            false,
+        let answer = match best {
+            Some(answer) => answer,
+            None => self.probe(bootstrap, None).await.map_err(|error| {
+                is_refused = error.is_auth_failure();
+                advise(&error, "supply a token")
+            }),
+        };
+        let login_may_help = is_refused && self.config.login().is_some();
+        self.note(
+            "xds",
+            answer.map(|()| "Consul configures this proxy".into()),
+            warn_if(login_may_help),
         );
     }
 
-    async fn bootstrap(&mut self, has_envoy: bool) -> Option<LoadedBootstrap> {
-        let tokens: Vec<Token> =
-            self.config.origins.iter().flat_map(|it| offered(it, None)).flatten().collect();
-        let mut fetched = Err(BootstrapError::Passing(String::new()));
-        for token in tokens.iter().map(Some).chain(tokens.is_empty().then_some(None)) {
-            fetched = self.config.fetch_bootstrap(&self.launcher.reaper, token, None).await;
-            if !matches!(fetched, Err(BootstrapError::Refused(_))) {
-                break;
-            }
-        }
-        let supplied = match fetched {
-            Ok(supplied) => supplied,
-            Err(fault) => {
-                let fetches = !matches!(self.config.bootstrap, BootstrapFrom::File(_));
-                let login_may_help = fetches && self.config.credentials().is_some();
-                self.line("bootstrap", Err(fault.to_string()), !login_may_help);
-                return None;
-            }
-        };
-        let bootstrap = &supplied.bootstrap;
-        let checked = match self.config.grpc.fault(bootstrap) {
-            Some(fault) => Err(fault),
-            None if has_envoy => self.launcher.validate(bootstrap).await,
-            None => Ok(()),
-        };
-        self.line("bootstrap", checked.map(|()| format!("for proxy {}", bootstrap.proxy.id)), true);
-        Some(supplied)
-    }
-
-    /// Returns Consul's most favourable answer to any token.
-    async fn tokens(
-        &mut self,
-        supplied: Option<&LoadedBootstrap>,
-    ) -> Option<Result<(), StreamError>> {
-        let (mut findings, mut best) = (Vec::new(), None);
-        for (source, origin) in self.config.settings.sources.iter().zip(&self.config.origins) {
-            let name = &source.name;
-            if let Origin::Login(credentials) = origin {
-                let read = credentials
-                    .jwt()
-                    .map(|_| format!("{name}: the JWT can be read; no login was tried"));
-                findings.push(read);
-            }
-            let tokens = offered(origin, supplied).unwrap_or_else(|fault| {
-                findings.push(match source.kind {
-                    SourceKind::NomadFile => {
-                        Ok(format!("{name} gives no token, and none is needed there"))
-                    }
-                    _ => Err(format!("{name} {fault}")),
-                });
-                Vec::new()
-            });
-            for token in tokens {
-                let answer = match supplied {
-                    Some(supplied) => Some(self.probe(&supplied.bootstrap, Some(&token)).await),
-                    None => None,
-                };
-                findings.push(match &answer {
-                    Some(Ok(())) => Ok(format!("{name}: Consul accepts {token}")),
-                    Some(Err(ending)) if ending.is_auth_failure() => {
-                        Err(format!("{name}: Consul refuses {token}: {ending}; replace it"))
-                    }
-                    _ => Ok(format!("{name}: {token} can be read, but Consul could not be asked")),
-                });
-                best = best.filter(Result::is_ok).or(answer);
-            }
-        }
-        for finding in findings {
-            self.line("token", finding, false);
-        }
-        best
-    }
-
     async fn probe(&self, bootstrap: &Bootstrap, token: Option<&Token>) -> Result<(), StreamError> {
-        let targets = self.config.grpc.targets(bootstrap);
-        prove(&Dialer::default(), &targets, token, first_request(&bootstrap.proxy)).await
-    }
-
-    async fn xds(
-        &mut self,
-        bootstrap: Option<Arc<Bootstrap>>,
-        answer: Option<Result<(), StreamError>>,
-    ) {
-        let Some(bootstrap) = bootstrap else {
-            return self.line("xds", Err("cannot be tried without a bootstrap".into()), false);
-        };
-        let answer = match answer {
-            Some(answer) => answer,
-            None => self.probe(&bootstrap, None).await,
-        };
-        let login_may_help = self.config.credentials().is_some()
-            && answer.as_ref().is_err_and(StreamError::is_auth_failure);
-        let finding = answer.map(|()| "Consul configures this proxy".into()).map_err(|ending| {
-            if ending.is_auth_failure() {
-                format!("{ending}; it needs a token with service:write")
-            } else {
-                format!("{ending}; check Consul, --grpc-addr and the TLS flags")
-            }
-        });
-        self.line("xds", finding, !login_may_help);
+        probe(&Dialer::default(), &self.config.grpc.targets(bootstrap, bootstrap), bootstrap, token)
+            .await
     }
 
     async fn http(&mut self) {
-        let Some(consul) = &self.config.consul else {
-            return self.line("http", Err(NO_HTTP.into()), false);
+        let Some(consul) = self.config.http.clone().map(Consul::new) else {
+            return self.note("http", Err(NO_HTTP.into()), Mark::Warn);
         };
-        let finding = match consul.servers_lost().await {
-            Ok(None) => Ok(format!("{} answers, and has a leader", consul.address)),
-            Ok(Some(words)) => Err(format!("{words}; check the Consul servers")),
+        let outcome = match consul.no_leader().await {
+            Ok(None) => Ok(format!("{} answers, and has a leader", consul.address())),
+            Ok(Some(message)) => Err(format!("{message}; check the Consul servers")),
             Err(error) => Err(format!("{error}; check Consul and --http-addr")),
         };
-        self.line("http", finding, self.config.needs_http);
+        self.note("http", outcome, warn_if(!self.config.needs_http));
+    }
+
+    async fn listen(&mut self, loaded: Option<&LoadedBootstrap>) {
+        let Some(listen) = &self.config.listen else { return };
+        let address = listen.address();
+        let mut outcome = host::bind(listen).map(|_| format!("{address} is free"));
+        if outcome.is_err()
+            && let Ok(holder) =
+                client::get::<Status>(&address.reachable(), "status", client::TIMEOUT).await
+            && loaded
+                .is_none_or(|loaded| holder.proxy_id.as_ref() == Some(&loaded.bootstrap.proxy.id))
+        {
+            outcome = Ok(format!("this proxy's keeper serves on {address}"));
+        }
+        self.note("listen", outcome, warn_if(listen.is_optional));
     }
 }
 
-fn offered(origin: &Origin, supplied: Option<&LoadedBootstrap>) -> Result<Vec<Token>, String> {
-    match origin {
-        Origin::File(path) => forms::read(path),
-        Origin::Value(token) => Ok(vec![token.clone()]),
-        Origin::Bootstrap => Ok(supplied.and_then(|it| it.token.clone()).into_iter().collect()),
-        Origin::Login(_) => Ok(Vec::new()),
+/// `error`, and what to do about it. `replace` is what to do about a token that is dead.
+fn advise(error: &StreamError, replace: &str) -> String {
+    let remedy = match error.code() {
+        Some(Code::UNAUTHENTICATED) => replace,
+        Some(Code::PERMISSION_DENIED) => "it needs a token with service:write",
+        Some(Code::INVALID_ARGUMENT) => "run an Envoy that this Consul supports",
+        _ => "check Consul, --grpc-addr and the TLS flags",
+    };
+    format!("{error}; {remedy}")
+}
+
+fn offered(
+    source: &SourceConfig,
+    loaded: Option<&LoadedBootstrap>,
+) -> Result<Vec<Token>, TokenFileError> {
+    match source {
+        SourceConfig::File(path) => read_tokens(path),
+        SourceConfig::Value(token) => Ok(vec![token.clone()]),
+        SourceConfig::Bootstrap => {
+            Ok(loaded.and_then(|loaded| loaded.token.clone()).into_iter().collect())
+        }
+        SourceConfig::Login(_) => Ok(Vec::new()),
     }
 }

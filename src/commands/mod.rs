@@ -8,6 +8,14 @@ mod status_view;
 
 use std::io::Write;
 
+use crate::cli::options::Options;
+use crate::config::{Config, Unfit, nomad};
+use crate::model::env::Env;
+
+fn parse_config(options: &Options, env: &Env) -> Result<Config, Box<Unfit>> {
+    Config::parse(options, env, nomad::http_socket(env).filter(|socket| socket.exists()))
+}
+
 /// Prints a line, and does not mind a reader that has left, such as `head`.
 fn say(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stdout(), "{line}");

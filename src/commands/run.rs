@@ -1,63 +1,69 @@
 //! `run`: check everything, say what will be missing, then supervise.
 
+use std::time::Duration;
+
 use tracing::{error, info, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::cli::options::{LogFormat, Options};
 use crate::config::Config;
-use crate::supervisor::settings::{Reregister, Rotation};
-use crate::{exit, runtime};
+use crate::model::env::Env;
+use crate::model::exit;
+use crate::model::status::RotationMode;
+use crate::runtime::host::Host;
+use crate::runtime::{self, log};
+use crate::supervisor::settings::Reregister;
+use crate::sys::memory::forbid_core_dumps;
 
-pub async fn run(options: &Options) -> u8 {
-    start_logging(options);
-    let (config, mut faults) = Config::new(options);
-    faults.extend(config.file_faults());
-    let listener = match config.listen.bind() {
-        Ok(listener) => Some(listener),
-        Err(fault) if config.listen.optional => {
-            warn!("running without a health endpoint: {fault}");
-            None
-        }
-        Err(fault) => {
-            faults.push(fault);
-            None
+/// How long the last lines of the log may hold the exit up.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
+const LIMITS: &str = "check the limits on threads and open files";
+
+pub async fn run(options: &Options, env: &Env) -> u8 {
+    let as_json = options.health.log_format == LogFormat::Json;
+    let log = match log::start(options.health.log_level, as_json) {
+        Ok(log) => log,
+        Err(error) => {
+            eprintln!("cannot start: {error}; {LIMITS}");
+            return exit::CONFIG;
         }
     };
-    for fault in &faults {
-        error!("{fault}");
+    let status = supervise(options, env).await.unwrap_or_else(|errors| {
+        errors.iter().for_each(|message| error!("{message}"));
+        exit::CONFIG
+    });
+    log.flush(FLUSH_TIMEOUT);
+    status
+}
+
+async fn supervise(options: &Options, env: &Env) -> Result<u8, Vec<String>> {
+    let config = super::parse_config(options, env).map_err(|unfit| {
+        let host = Host::check(&unfit.common, unfit.bootstrap.as_ref());
+        unfit.errors.iter().map(ToString::to_string).chain(host.errors).collect::<Vec<_>>()
+    })?;
+    let host = Host::check(&config.common, Some(&config.bootstrap));
+    if !host.errors.is_empty() {
+        return Err(host.errors);
     }
-    if !faults.is_empty() {
-        return exit::CONFIG;
-    }
-    if let Some(address) = listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
+    if let Some(address) = host.listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
-    state_limits(&config);
-    runtime::run(config, listener).await.unwrap_or_else(|fault| {
-        error!("cannot start: {fault}; check the limits on threads and open files");
-        exit::CONFIG
-    })
+    if let Err(error) = forbid_core_dumps() {
+        warn!("a core dump of the keeper would hold tokens and keys: {error}");
+    }
+    state_limits(&config, &host);
+    runtime::run(config, host)
+        .await
+        .map_err(|error| vec![format!("cannot start: {error}; {LIMITS}")])
 }
 
-fn start_logging(options: &Options) {
-    // Libraries log whole requests at their lower levels, tokens included.
-    let own = Targets::new().with_target("envoy_keeper", options.health.log_level);
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    let lines = lines.log_internal_errors(false);
-    let lines = match options.health.log_format {
-        LogFormat::Text => lines.boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    tracing_subscriber::registry().with(lines).with(own).init();
-}
-
-fn state_limits(Config { settings, envoy_args, .. }: &Config) {
+fn state_limits(config: &Config, host: &Host) {
+    host.warnings.iter().for_each(|message| warn!("{message}"));
+    let settings = host.settings(config);
     match (&settings.no_hot_restart, settings.rotation) {
-        (Some(cause), Rotation::HotRestart) => {
+        (Some(cause), RotationMode::HotRestart) => {
             warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}");
         }
-        (Some(cause), Rotation::InPlace) => {
+        (Some(cause), RotationMode::InPlace) => {
             info!("tokens rotate in place, and Envoy is never restarted: {cause}");
         }
         (None, _) => {}
@@ -65,11 +71,9 @@ fn state_limits(Config { settings, envoy_args, .. }: &Config) {
     if !settings.has_http && settings.reregister != Reregister::Never {
         warn!("{}", super::NO_HTTP);
     }
-    if !envoy_args.dropped.is_empty() {
-        warn!(
-            "ignoring Envoy's {}: the keeper manages hot restarts itself",
-            envoy_args.dropped.join(", ")
-        );
+    let dropped = config.common.envoy_args.dropped.join(", ");
+    if !dropped.is_empty() {
+        warn!("ignoring Envoy's {dropped}: the keeper manages hot restarts itself");
     }
     if settings.shutdown_delay > settings.shutdown_timeout {
         warn!("--shutdown-timeout will cut --shutdown-delay short; raise the timeout");

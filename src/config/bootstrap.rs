@@ -1,70 +1,105 @@
 //! Where the bootstrap comes from.
 
-use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use super::consul::default_grpc_address;
-use super::variable;
-use crate::cli::options::Options;
-use crate::config::nomad;
-use crate::consul::proxy::{BuildParams, MAX_WAIT, Wanted};
-use crate::envoy::args::Args;
-use crate::supervisor::settings::Supplier;
+use super::envoy_args::EnvoyArgs;
+use super::{ConfigError, nomad};
+use crate::cli::options::BootstrapOptions;
+use crate::model::address::{Address, SchemeAddress};
+use crate::model::consul::HttpConfig;
+use crate::model::env::Env;
+use crate::model::proxy::ProxySelector;
+use crate::supervisor::settings::BootstrapKind;
 
-pub enum BootstrapFrom {
-    File(PathBuf),
+/// The source of the bootstrap.
+#[derive(Clone)]
+pub enum BootstrapConfig {
+    /// `is_nomads` says that Nomad writes it.
+    File {
+        path: PathBuf,
+        is_nomads: bool,
+    },
     Command(String),
-    Consul(BuildParams),
+    Agent(Box<AgentBootstrap>),
 }
 
-impl BootstrapFrom {
-    pub fn new(options: &Options, envoy_args: &Args, faults: &mut Vec<String>) -> Self {
-        let mut build = |wanted| Self::Consul(recipe(wanted, options, faults));
-        let flags = &options.bootstrap;
-        let given = [
-            ("--bootstrap", flags.bootstrap.clone().map(Self::File)),
-            ("--bootstrap-command", flags.bootstrap_command.clone().map(Self::Command)),
-            ("--proxy-id", flags.proxy_id.clone().map(Wanted::ProxyId).map(&mut build)),
-            ("--sidecar-for", flags.sidecar_for.clone().map(Wanted::SidecarFor).map(&mut build)),
-        ];
-        let mut given = given.into_iter().filter_map(|(flag, from)| Some((flag, from?)));
-        if let Some((flag, from)) = given.next() {
-            for (other, _) in given {
-                faults.push(format!("{flag} and {other} both name a bootstrap; keep one"));
-            }
-            return from;
-        }
-        if let Some(path) = &envoy_args.bootstrap {
-            Self::File(path.clone())
-        } else if let Some(id) = variable("CONNECT_PROXY_ID") {
-            build(Wanted::ProxyId(id))
-        } else if let Some(name) = variable("CONNECT_SIDECAR_FOR") {
-            build(Wanted::SidecarFor(name))
-        } else if let Some(path) = nomad::bootstrap() {
-            Self::File(path)
-        } else {
-            let flags = "--bootstrap, --sidecar-for, --proxy-id or --bootstrap-command";
-            faults.push(format!("there is no bootstrap; give {flags}"));
-            Self::File(PathBuf::new())
-        }
-    }
+/// A bootstrap that is built from the proxy's registration.
+#[derive(Clone)]
+pub struct AgentBootstrap {
+    pub http: HttpConfig,
+    pub selector: ProxySelector,
+    pub admin: Address,
+}
 
-    pub fn supplier(&self) -> Supplier {
+/// The source that the options name, before it is known how to reach the agent.
+pub(super) enum Choice {
+    Complete(BootstrapConfig),
+    Agent(ProxySelector),
+}
+
+pub(super) fn choose(
+    options: &BootstrapOptions,
+    envoy_args: &EnvoyArgs,
+    env: &Env,
+    errors: &mut Vec<ConfigError>,
+) -> Option<Choice> {
+    let file = |path: PathBuf| {
+        let is_nomads =
+            nomad::bootstrap(env).is_some_and(|nomads| nomads.file_name() == path.file_name());
+        Choice::Complete(BootstrapConfig::File { path, is_nomads })
+    };
+    let command = |script| Choice::Complete(BootstrapConfig::Command(script));
+    let proxy = |id: &str| Choice::Agent(ProxySelector::ProxyId(id.into()));
+    let sidecar = |name: &str| Choice::Agent(ProxySelector::SidecarFor(name.into()));
+    let flags = [
+        ("--bootstrap", options.bootstrap.clone().map(file)),
+        ("--bootstrap-command", options.bootstrap_command.clone().map(command)),
+        ("--proxy-id", options.proxy_id.as_deref().map(proxy)),
+        ("--sidecar-for", options.sidecar_for.as_deref().map(sidecar)),
+    ];
+    let mut given = flags.into_iter().filter_map(|(flag, choice)| Some((flag, choice?)));
+    if let Some((flag, choice)) = given.next() {
+        errors.extend(given.map(|(other, _)| ConfigError::TwoBootstraps(flag, other)));
+        return Some(choice);
+    }
+    let implied = (envoy_args.bootstrap.clone().map(file))
+        .or_else(|| env.get("CONNECT_PROXY_ID").map(proxy))
+        .or_else(|| env.get("CONNECT_SIDECAR_FOR").map(sidecar))
+        .or_else(|| nomad::bootstrap(env).map(file));
+    errors.extend(implied.is_none().then_some(ConfigError::NoBootstrap));
+    implied
+}
+
+impl Choice {
+    pub fn kind(&self) -> BootstrapKind {
         match self {
-            Self::File(_) => Supplier::File,
-            Self::Command(_) => Supplier::Command,
-            Self::Consul(_) => Supplier::Consul,
+            Self::Complete(BootstrapConfig::File { .. }) => BootstrapKind::File,
+            Self::Complete(BootstrapConfig::Command(_)) => BootstrapKind::Command,
+            Self::Complete(BootstrapConfig::Agent(_)) | Self::Agent(_) => BootstrapKind::Agent,
         }
     }
-}
 
-fn recipe(wanted: Wanted, options: &Options, faults: &mut Vec<String>) -> BuildParams {
-    let admin = options.bootstrap.admin_bind.to_socket_addrs().ok().and_then(Iterator::min);
-    let admin = admin.filter(|admin| admin.port() != 0).unwrap_or_else(|| {
-        let example = SocketAddr::from((Ipv4Addr::LOCALHOST, 19000));
-        faults.push(format!("--admin-bind is not an address with a port; write it like {example}"));
-        example
-    });
-    let wait = (options.tokens.recheck_interval * 30).min(MAX_WAIT);
-    BuildParams { wanted, admin, grpc: default_grpc_address(), wait }
+    pub fn finish(
+        self,
+        options: &BootstrapOptions,
+        http: Option<&HttpConfig>,
+        errors: &mut Vec<ConfigError>,
+    ) -> Option<BootstrapConfig> {
+        let selector = match self {
+            Self::Complete(config) => return Some(config),
+            Self::Agent(selector) => selector,
+        };
+        let Ok(SchemeAddress { address: admin @ Address::Tcp { .. }, tls: None }) =
+            options.admin_bind.parse()
+        else {
+            let problem = "is not an address with a port; write it like 127.0.0.1:19000";
+            errors.push(ConfigError::BadValue("--admin-bind", problem));
+            return None;
+        };
+        Some(BootstrapConfig::Agent(Box::new(AgentBootstrap {
+            http: http?.clone(),
+            selector,
+            admin,
+        })))
+    }
 }

@@ -1,174 +1,205 @@
 //! How to reach Consul: from flags, from Consul's own variables, and from the bootstrap.
+//!
+//! Where the signs differ, TLS wins: a token must never go out in clear text by mistake.
 
 use std::path::PathBuf;
 
-use super::variable;
-use crate::cli::options::ConsulOptions;
-use crate::config::nomad;
-use crate::consul::Consul;
-use crate::model::address::{Address, Endpoint};
+use super::{ConfigError, nomad};
+use crate::cli::options::{ConsulOptions, GrpcOptions};
+use crate::model::address::{Address, SchemeAddress};
 use crate::model::bootstrap::{Bootstrap, Security};
-use crate::net::tls::{Identity, Tls, Trust, server_name};
-use crate::supervisor::settings::Supplier;
-use crate::xds::upstream::Target;
+use crate::model::consul::HttpConfig;
+use crate::model::env::Env;
+use crate::model::tls::{Identity, Target, Tls, Trust};
+use crate::supervisor::settings::BootstrapKind;
 
-pub struct Grpc {
+/// How to reach Consul's gRPC port.
+pub struct GrpcConfig {
     /// Where there are none, the bootstrap's count.
-    endpoints: Vec<Endpoint>,
-    grpc_ca: Option<PathBuf>,
-    ca: Option<PathBuf>,
-    name: Option<String>,
-    identity: Option<Identity>,
+    addresses: Vec<SchemeAddress>,
+    pub grpc_ca: Option<PathBuf>,
+    pub ca: Option<PathBuf>,
+    pub name: Option<String>,
+    pub identity: Option<Identity>,
+    env: Env,
 }
 
-impl Grpc {
-    pub fn targets(&self, bootstrap: &Bootstrap) -> Vec<Target> {
-        let own =
-            bootstrap.consul.iter().map(|address| Endpoint { address: address.clone(), tls: None });
-        let endpoints =
-            if self.endpoints.is_empty() { own.collect() } else { self.endpoints.clone() };
-        // Where the scheme does not say, any sign of TLS decides: a token must not go out in clear
-        // by mistake. `--ca-file` alone may be meant for HTTP, so it leaves the bootstrap's word be.
-        let signs = bootstrap.security != Security::Plain
-            || self.grpc_ca.is_some()
-            || self.ca.is_some() && !self.endpoints.is_empty();
-        let target = |Endpoint { address, tls }| Target {
-            tls: tls.unwrap_or(signs).then(|| self.tls(&address, &bootstrap.security)),
+impl GrpcConfig {
+    pub(super) fn parse(
+        consul: &ConsulOptions,
+        grpc: &GrpcOptions,
+        bootstrap: BootstrapKind,
+        env: &Env,
+        errors: &mut Vec<ConfigError>,
+    ) -> Self {
+        let mut given: Vec<_> =
+            grpc.grpc_addr.iter().map(|text| ("--grpc-addr", text.as_str())).collect();
+        // Under `raw_exec` the variable is the node's own, and names a port that the task cannot reach.
+        if given.is_empty() && bootstrap == BootstrapKind::Agent {
+            given.extend(env.get("CONSUL_GRPC_ADDR").map(|text| ("CONSUL_GRPC_ADDR", text)));
+        }
+        Self {
+            addresses: given
+                .into_iter()
+                .filter_map(|(origin, text)| address(origin, text, env, errors))
+                .collect(),
+            grpc_ca: path(&grpc.grpc_ca_file, &["CONSUL_GRPC_CACERT", "CONSUL_GRPC_CAPATH"], env),
+            ca: ca(consul, env),
+            name: server_name(consul, env),
+            identity: identity(consul, env).ok().flatten(),
+            env: env.clone(),
+        }
+    }
+
+    /// Where an Envoy on the bootstrap `own` reaches Consul, and where `newest` would.
+    pub fn targets(&self, own: &Bootstrap, newest: &Bootstrap) -> Vec<Target> {
+        let (mut targets, newest) = (self.targets_of(own), self.targets_of(newest));
+        if newest.iter().all(|target| target.tls.is_some()) {
+            // The operator has moved to TLS, so newer tokens must not go to the old plain port.
+            targets.retain(|target| target.tls.is_some());
+        }
+        for target in newest {
+            if !targets.contains(&target) {
+                targets.push(target);
+            }
+        }
+        targets
+    }
+
+    fn targets_of(&self, bootstrap: &Bootstrap) -> Vec<Target> {
+        let addresses = if self.has_addresses() {
+            self.addresses.clone()
+        } else {
+            let resolved =
+                bootstrap.consul.iter().map(|address| nomad::resolve_socket(address, &self.env));
+            resolved.map(|address| SchemeAddress { address, tls: None }).collect()
+        };
+        // `--ca-file` alone may be meant for HTTP, so it leaves the bootstrap's word be.
+        let asks_for_tls = bootstrap.security != Security::Plain
+            || self.has_own_ca()
+            || self.ca.is_some() && self.has_addresses();
+        let target = |SchemeAddress { address, tls }| Target {
+            tls: tls.unwrap_or(asks_for_tls).then(|| self.tls(&address, &bootstrap.security)),
             address,
         };
-        endpoints.into_iter().map(target).collect()
+        addresses.into_iter().map(target).collect()
     }
 
     fn tls(&self, address: &Address, security: &Security) -> Tls {
+        let identity = self.identity.clone();
         match (&self.grpc_ca, security) {
             // Envoy checks no name here, and agents' certificates rarely carry their address.
-            (None, Security::Tls(trust)) => Tls {
-                trust: trust.clone(),
-                name: self.name.clone(),
-                identity: self.identity.clone(),
-            },
-            _ => self.named_tls(address, self.grpc_ca.as_ref().or(self.ca.as_ref())),
+            (None, Security::Tls(trust)) => {
+                Tls { trust: trust.clone(), name: self.name.clone(), identity }
+            }
+            _ => named_tls(
+                address,
+                self.grpc_ca.clone().or(self.ca.clone()),
+                self.name.clone(),
+                identity,
+            ),
         }
     }
 
-    fn named_tls(&self, address: &Address, ca: Option<&PathBuf>) -> Tls {
-        Tls {
-            trust: ca.cloned().map_or(Trust::System, Trust::Path),
-            name: Some(self.name.clone().unwrap_or_else(|| address.host().to_owned())),
-            identity: self.identity.clone(),
+    /// Whether the keeper can check Consul's certificate as this bootstrap would have Envoy do.
+    pub fn check(&self, bootstrap: &Bootstrap) -> Result<(), String> {
+        if bootstrap.security == Security::Custom && !self.has_own_ca() && self.ca.is_none() {
+            return Err(
+                "the bootstrap checks Consul's certificate in a way that the keeper cannot \
+                        repeat; give --grpc-ca-file and --tls-server-name"
+                    .into(),
+            );
         }
+        Ok(())
     }
 
-    pub fn fault(&self, bootstrap: &Bootstrap) -> Option<String> {
-        let lost =
-            bootstrap.security == Security::Custom && self.grpc_ca.is_none() && self.ca.is_none();
-        lost.then(|| {
-            "the bootstrap checks Consul's certificate in a way that the keeper cannot repeat; \
-             give --grpc-ca-file and --tls-server-name"
-                .into()
-        })
+    pub fn has_addresses(&self) -> bool {
+        !self.addresses.is_empty()
+    }
+
+    pub fn has_own_ca(&self) -> bool {
+        self.grpc_ca.is_some()
     }
 }
 
-pub fn default_grpc_address() -> Address {
-    Address::Tcp { host: "127.0.0.1".into(), port: 8502 }
+/// The HTTP address where no option gives one. Without a need for it, none is guessed.
+pub fn default_http(allocation_socket: Option<PathBuf>, is_needed: bool) -> Option<Address> {
+    let local = is_needed.then(|| Address::Tcp { host: "127.0.0.1".into(), port: 8500 });
+    allocation_socket.map(Address::Unix).or(local)
 }
 
-pub fn connections(
+pub fn parse_http(
     options: &ConsulOptions,
-    supplier: Supplier,
-    needs_http: bool,
-    faults: &mut Vec<String>,
-) -> (Grpc, Option<Consul>) {
-    let path = |flag: &Option<PathBuf>, names: &[&str]| {
-        flag.clone().or_else(|| names.iter().find_map(|name| variable(name)).map(PathBuf::from))
+    default: Option<Address>,
+    env: &Env,
+    errors: &mut Vec<ConfigError>,
+) -> Option<HttpConfig> {
+    let identity = identity(options, env).map_err(|error| errors.push(error)).ok().flatten();
+    let SchemeAddress { address, tls } = match (&options.http_addr, env.get("CONSUL_HTTP_ADDR")) {
+        (Some(text), _) => address("--http-addr", text, env, errors)?,
+        (None, Some(text)) => address("CONSUL_HTTP_ADDR", text, env, errors)?,
+        (None, None) => SchemeAddress { address: default?, tls: None },
     };
-    let certificate = path(&options.client_cert, &["CONSUL_CLIENT_CERT"]);
-    let key = path(&options.client_key, &["CONSUL_CLIENT_KEY"]);
-    if certificate.is_some() != key.is_some() {
-        faults.push("--client-cert and --client-key go together; give the other too".into());
+    let mut secure = named_tls(&address, ca(options, env), server_name(options, env), identity);
+    let is_off =
+        |name, words: &[&str]| env.get(name).map(|value| words.contains(&&*value.to_lowercase()));
+    if is_off("CONSUL_HTTP_SSL_VERIFY", &["0", "f", "false"]) == Some(true) {
+        secure.trust = Trust::Anyone;
     }
-    // Under `raw_exec` the variable is the node's own, and names a port that the task cannot reach.
-    let inherited = variable("CONSUL_GRPC_ADDR")
-        .filter(|_| options.grpc_addr.is_empty() && supplier == Supplier::Consul);
-    let grpc = Grpc {
-        endpoints: (options.grpc_addr.iter().map(|text| ("--grpc-addr", text)))
-            .chain(inherited.iter().map(|text| ("CONSUL_GRPC_ADDR", text)))
-            .filter_map(|(origin, text)| endpoint(origin, text, faults))
-            .collect(),
-        grpc_ca: path(&options.grpc_ca_file, &["CONSUL_GRPC_CACERT", "CONSUL_GRPC_CAPATH"]),
-        ca: path(&options.ca_file, &["CONSUL_CACERT", "CONSUL_CAPATH"]),
-        name: options.tls_server_name.clone().or_else(|| variable("CONSUL_TLS_SERVER_NAME")),
-        identity: certificate.zip(key).map(|(certificate, key)| Identity { certificate, key }),
-    };
-    check_tls(&grpc, faults);
-
-    let given = (options.http_addr.clone().map(|text| ("--http-addr", text)))
-        .or_else(|| Some(("CONSUL_HTTP_ADDR", variable("CONSUL_HTTP_ADDR")?)));
-    let http = match (given, nomad::http_socket()) {
-        (Some((origin, text)), _) => endpoint(origin, &text, faults),
-        (None, Some(socket)) => Some(Endpoint { address: Address::Unix(socket), tls: None }),
-        (None, None) => endpoint("the default", "127.0.0.1:8500", faults).filter(|_| needs_http),
-    };
-    let consul = http.map(|Endpoint { address, tls }| {
-        let mut secure = grpc.named_tls(&address, grpc.ca.as_ref());
-        if switch("CONSUL_HTTP_SSL_VERIFY") == Some(false) {
-            secure.trust = Trust::Anyone;
-        }
-        Consul {
-            tls: (tls == Some(true) || asks_for_tls()).then_some(secure),
-            basic_auth: variable("CONSUL_HTTP_AUTH").map(Into::into),
-            namespace: options.namespace.clone().or_else(|| variable("CONSUL_NAMESPACE")),
-            partition: options.partition.clone().or_else(|| variable("CONSUL_PARTITION")),
-            address,
-        }
-    });
-    (grpc, consul)
+    // Only a clear "no" leaves TLS off, so that a misspelt value cannot expose the token.
+    let asks_for_tls = is_off("CONSUL_HTTP_SSL", &["0", "f", "false", "no", "off"]) == Some(false);
+    Some(HttpConfig {
+        target: Target { address, tls: (tls == Some(true) || asks_for_tls).then_some(secure) },
+        basic_auth: env.get("CONSUL_HTTP_AUTH").map(Into::into),
+        namespace: text(&options.namespace, "CONSUL_NAMESPACE", env),
+        partition: text(&options.partition, "CONSUL_PARTITION", env),
+    })
 }
 
-fn endpoint(origin: &str, text: &str, faults: &mut Vec<String>) -> Option<Endpoint> {
-    let mut endpoint: Endpoint =
-        text.parse().inspect_err(|fault| faults.push(format!("{origin} {fault}"))).ok()?;
-    if let Address::Unix(path) = &mut endpoint.address {
-        *path = nomad::resolve_socket(path);
-    }
-    Some(endpoint)
+/// TLS that checks the server's name: the one that is given, or else its host.
+fn named_tls(
+    address: &Address,
+    ca: Option<PathBuf>,
+    name: Option<String>,
+    identity: Option<Identity>,
+) -> Tls {
+    let name = name.unwrap_or_else(|| address.host().to_owned());
+    Tls { trust: ca.map_or(Trust::System, Trust::Path), name: Some(name), identity }
 }
 
-/// Only a clear "no" leaves TLS off, so that a misspelt value cannot expose the token.
-fn asks_for_tls() -> bool {
-    let off = |value: &str| matches!(value, "0" | "f" | "false" | "no" | "off");
-    variable("CONSUL_HTTP_SSL").is_some_and(|value| !off(&value.to_lowercase()))
+fn address(
+    origin: &'static str,
+    text: &str,
+    env: &Env,
+    errors: &mut Vec<ConfigError>,
+) -> Option<SchemeAddress> {
+    let parsed =
+        text.parse().map_err(|problem| errors.push(ConfigError::BadValue(origin, problem)));
+    let SchemeAddress { address, tls } = parsed.ok()?;
+    Some(SchemeAddress { address: nomad::resolve_socket(&address, env), tls })
 }
 
-/// A boolean as Go reads one.
-fn switch(name: &str) -> Option<bool> {
-    match variable(name)?.to_lowercase().as_str() {
-        "1" | "t" | "true" => Some(true),
-        "0" | "f" | "false" => Some(false),
-        _ => None,
+fn ca(options: &ConsulOptions, env: &Env) -> Option<PathBuf> {
+    path(&options.ca_file, &["CONSUL_CACERT", "CONSUL_CAPATH"], env)
+}
+
+fn server_name(options: &ConsulOptions, env: &Env) -> Option<String> {
+    text(&options.tls_server_name, "CONSUL_TLS_SERVER_NAME", env)
+}
+
+fn identity(options: &ConsulOptions, env: &Env) -> Result<Option<Identity>, ConfigError> {
+    let certificate = path(&options.client_cert, &["CONSUL_CLIENT_CERT"], env);
+    match (certificate, path(&options.client_key, &["CONSUL_CLIENT_KEY"], env)) {
+        (Some(certificate), Some(key)) => Ok(Some(Identity { certificate, key })),
+        (None, None) => Ok(None),
+        _ => Err(ConfigError::Unpaired("--client-cert", "--client-key")),
     }
 }
 
-/// Files that are absent or empty may yet be written, so only the others can be at fault.
-fn check_tls(grpc: &Grpc, faults: &mut Vec<String>) {
-    let written = |path: &PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
-    let mut check = |flag, trust, identity| {
-        faults.extend(
-            Tls { trust, name: None, identity }.config().err().map(|it| format!("{flag}: {it}")),
-        );
-    };
-    for (flag, ca) in [("--ca-file", &grpc.ca), ("--grpc-ca-file", &grpc.grpc_ca)] {
-        if let Some(ca) = ca.clone().filter(written) {
-            check(flag, Trust::Path(ca), None);
-        }
-    }
-    if let Some(identity) =
-        grpc.identity.clone().filter(|it| written(&it.certificate) && written(&it.key))
-    {
-        check("--client-cert", Trust::Anyone, Some(identity));
-    }
-    if let Some(Err(fault)) = grpc.name.as_deref().map(server_name) {
-        faults.push(format!("--tls-server-name {fault}; correct it"));
-    }
+fn path(flag: &Option<PathBuf>, variables: &[&str], env: &Env) -> Option<PathBuf> {
+    flag.clone().or_else(|| variables.iter().find_map(|name| env.get(name)).map(PathBuf::from))
+}
+
+fn text(flag: &Option<String>, variable: &str, env: &Env) -> Option<String> {
+    flag.clone().or_else(|| env.get(variable).map(str::to_owned))
 }

@@ -1,45 +1,51 @@
-//! Where the keeper serves its health, and so where its commands find it.
+//! Where the keeper serves its routes, and so where its commands find it.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
+use super::{ConfigError, nomad};
+use crate::model::address::{Address, SchemeAddress};
+use crate::model::env::Env;
 
-use crate::config::nomad;
-use crate::model::address::{Address, Endpoint};
-
+/// The keeper's port.
 pub struct Listen {
-    pub address: SocketAddr,
+    pub host: String,
+    pub port: u16,
     /// Nobody asked for this address, so nobody is counting on it.
-    pub optional: bool,
-}
-
-impl Default for Listen {
-    fn default() -> Self {
-        match nomad::keeper_port() {
-            Some(port) => Self { address: (Ipv4Addr::UNSPECIFIED, port).into(), optional: false },
-            None => Self { address: (Ipv4Addr::LOCALHOST, 20400).into(), optional: true },
-        }
-    }
+    pub is_optional: bool,
+    /// What to do if it is taken.
+    pub remedy: String,
 }
 
 impl Listen {
-    pub fn new(flag: &str, given: Option<&str>) -> Result<Self, String> {
-        let Some(given) = given else { return Ok(Self::default()) };
-        let found = match given.parse() {
-            Ok(Endpoint { address: Address::Tcp { host, port }, tls: None | Some(false) }) => {
-                (host, port).to_socket_addrs().ok().and_then(|found| found.min())
+    pub fn parse(flag: &'static str, given: Option<&str>, env: &Env) -> Result<Self, ConfigError> {
+        let mut remedy = "choose another address with --listen".to_owned();
+        let (host, port, is_optional) = match (given.map(str::parse), nomad::keeper_port(env)) {
+            (
+                Some(Ok(SchemeAddress {
+                    address: Address::Tcp { host, port },
+                    tls: None | Some(false),
+                })),
+                _,
+            ) => (host, port, false),
+            (Some(_), _) => {
+                return Err(ConfigError::BadValue(
+                    flag,
+                    "is not an address; write it like 127.0.0.1:20400",
+                ));
             }
-            _ => None,
+            (None, Some(port)) => {
+                if let Some(task) = nomad::proxy_task(env) {
+                    remedy = format!(
+                        "give this proxy a port of its own, labelled {}",
+                        task.port_label()
+                    );
+                }
+                ("0.0.0.0".into(), port, false)
+            }
+            (None, None) => ("127.0.0.1".into(), 20400, true),
         };
-        let address = found
-            .ok_or_else(|| format!("{flag} is not an address; write it like 127.0.0.1:20400"))?;
-        Ok(Self { address, optional: false })
+        Ok(Self { host, port, is_optional, remedy })
     }
 
-    pub fn bind(&self) -> Result<TcpListener, String> {
-        TcpListener::bind(self.address).map_err(|error| {
-            format!(
-                "cannot listen on {}: {error}; choose another address with --listen",
-                self.address
-            )
-        })
+    pub fn address(&self) -> Address {
+        Address::Tcp { host: self.host.clone(), port: self.port }
     }
 }

@@ -1,162 +1,164 @@
-//! Turns options and variables into a configuration, or into all of its faults at once.
+//! Turns options and variables into a configuration, or into all of its errors at once.
+//!
+//! It does no I/O. What depends on the machine is checked afterwards, in `runtime::host`.
 
-mod bootstrap;
-mod consul;
+pub mod bootstrap;
+pub mod consul;
+pub mod envoy_args;
 pub mod listen;
 pub mod nomad;
-mod sources;
+pub mod sources;
 
-use std::env;
 use std::path::PathBuf;
 
-pub use self::bootstrap::BootstrapFrom;
-use self::consul::Grpc;
+use self::bootstrap::BootstrapConfig;
+use self::consul::GrpcConfig;
+use self::envoy_args::EnvoyArgs;
 use self::listen::Listen;
-pub use self::sources::Origin;
-use crate::cli::options::Options;
-use crate::consul::Consul;
-use crate::consul::acl::Credentials;
-use crate::envoy::args::Args;
-use crate::envoy::command::{Launcher, locate};
-use crate::envoy::hot_restart::check_shared_memory;
-use crate::model::bootstrap::{Bootstrap, command, supply_from};
-use crate::model::token::Token;
-use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap, Version};
-use crate::supervisor::settings::{Reregister, Rotation, Settings, Supplier};
-use crate::sys::process::Reaper;
+use self::sources::{LoginConfig, SourceConfig};
+use crate::cli::options::{Options, ReregisterOption, RotationOption};
+use crate::model::consul::HttpConfig;
+use crate::model::env::Env;
+use crate::model::source::TokenSource;
+use crate::model::status::RotationMode;
+use crate::supervisor::settings::{BootstrapKind, Reregister, Settings};
 
 const DISABLED: &str =
     "Envoy's arguments have --disable-hot-restart; set --rotation to override that";
 
-/// An empty variable counts as unset.
-pub fn variable(name: &str) -> Option<String> {
-    env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+/// What is wrong with the options.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum ConfigError {
+    #[error(
+        "there is no bootstrap; give --bootstrap, --sidecar-for, --proxy-id or --bootstrap-command"
+    )]
+    NoBootstrap,
+    #[error("{0} and {1} both name a bootstrap; keep one")]
+    TwoBootstraps(&'static str, &'static str),
+    #[error("{0} and {1} go together; give the other too")]
+    Unpaired(&'static str, &'static str),
+    /// A flag or a variable, and a predicate.
+    #[error("{0} {1}")]
+    BadValue(&'static str, &'static str),
+    #[error("with {0} Envoy would not serve; run envoy itself for that")]
+    EnvoyWouldNotServe(String),
+    #[error("Envoy does not take {0}=VALUE; write {0} VALUE")]
+    EnvoyFlagWithEquals(String),
 }
 
+/// All that `run` needs to know.
 pub struct Config {
+    pub bootstrap: BootstrapConfig,
+    pub common: Common,
+}
+
+/// Options that have errors, and what could be made of the rest.
+pub struct Unfit {
+    pub errors: Vec<ConfigError>,
+    pub bootstrap: Option<BootstrapConfig>,
+    pub common: Common,
+}
+
+/// The configuration apart from the bootstrap. A value that did not parse is left out.
+pub struct Common {
     pub settings: Settings,
-    /// One for each of `settings.sources`.
-    pub origins: Vec<Origin>,
-    pub bootstrap: BootstrapFrom,
+    /// Best first.
+    pub sources: Vec<(TokenSource, SourceConfig)>,
     pub envoy: PathBuf,
-    pub envoy_args: Args,
-    pub grpc: Grpc,
-    pub consul: Option<Consul>,
+    pub envoy_args: EnvoyArgs,
+    pub grpc: GrpcConfig,
+    pub http: Option<HttpConfig>,
     /// Whether an option cannot work without Consul's HTTP API.
     pub needs_http: bool,
-    pub listen: Listen,
+    pub listen: Option<Listen>,
+    pub env: Env,
 }
 
 impl Config {
-    /// The configuration is fit to run only if there are no faults; `doctor` looks at it anyway.
-    pub fn new(options: &Options) -> (Self, Vec<String>) {
-        let mut faults = Vec::new();
-        let envoy_args = Args::sort(options.envoy_args.clone(), &mut faults);
-        let bootstrap = BootstrapFrom::new(options, &envoy_args, &mut faults);
-        let supplier = bootstrap.supplier();
-        let (sources, origins) =
-            sources::sources(&options.tokens, supplier, &mut faults).into_iter().unzip();
+    /// `allocation_socket` is Consul's HTTP socket in the allocation, if that exists.
+    pub fn parse(
+        options: &Options,
+        env: &Env,
+        allocation_socket: Option<PathBuf>,
+    ) -> Result<Self, Box<Unfit>> {
+        let mut errors = Vec::new();
+        let envoy_args = EnvoyArgs::parse(options.envoy_args.clone(), &mut errors);
+        let choice = bootstrap::choose(&options.bootstrap, &envoy_args, env, &mut errors);
+        let kind = choice.as_ref().map_or(BootstrapKind::File, bootstrap::Choice::kind);
         let needs_http = options.tokens.jwt_file.is_some()
-            || options.tokens.reregister == Reregister::Always
-            || supplier == Supplier::Consul;
-        let (grpc, consul) =
-            consul::connections(&options.consul, supplier, needs_http, &mut faults);
-        let (rotation, no_hot_restart) = match options.tokens.rotation {
-            None if envoy_args.disable_hot_restart => (Rotation::InPlace, Some(DISABLED.into())),
-            given => (given.unwrap_or(Rotation::HotRestart), check_shared_memory().err()),
-        };
-        let settings = Settings {
+            || options.tokens.reregister == ReregisterOption::Always
+            || kind == BootstrapKind::Agent;
+        let sources = sources::parse(&options.tokens, kind, env, &mut errors);
+        let grpc = GrpcConfig::parse(&options.consul, &options.grpc, kind, env, &mut errors);
+        let default_http = consul::default_http(allocation_socket, needs_http);
+        let http = consul::parse_http(&options.consul, default_http, env, &mut errors);
+        let bootstrap =
+            choice.and_then(|choice| choice.finish(&options.bootstrap, http.as_ref(), &mut errors));
+        let listen = Listen::parse("--listen", options.health.listen.as_deref(), env);
+        let common = Common {
+            settings: settings(options, &envoy_args, &sources, kind, http.is_some(), env),
+            listen: listen.map_err(|error| errors.push(error)).ok(),
+            envoy: options.envoy.envoy.clone(),
+            env: env.clone(),
             sources,
-            supplier,
-            rotation,
-            no_hot_restart,
-            reregister: options.tokens.reregister,
-            has_http: consul.is_some(),
-            recheck_interval: options.tokens.recheck_interval,
-            auth_grace: options.health.auth_grace,
-            outage_grace: options.health.outage_grace,
-            retry_attempts: options.consul.retry_attempts,
-            retry_backoff: options.consul.retry_backoff,
-            retry_max_backoff: options.consul.retry_max_backoff,
-            drain_timeout: options.envoy.drain_timeout,
-            shutdown_delay: options.envoy.shutdown_delay,
-            shutdown_timeout: options.envoy.shutdown_timeout,
-            required_listeners: options.health.require_listener.clone(),
-        };
-        let listen =
-            Listen::new("--listen", options.health.listen.as_deref()).unwrap_or_else(|fault| {
-                faults.push(fault);
-                Listen::default()
-            });
-        let envoy = options.envoy.envoy.clone();
-        let config = Self {
-            settings,
-            origins,
-            bootstrap,
-            envoy,
             envoy_args,
             grpc,
-            consul,
+            http,
             needs_http,
-            listen,
         };
-        (config, faults)
-    }
-
-    /// Faults in files that will not go away by waiting.
-    pub fn file_faults(&self) -> Vec<String> {
-        let mut faults = Vec::new();
-        if locate(&self.envoy).is_none() {
-            faults.push(format!(
-                "{} is not a program that can be run; install Envoy, or set --envoy",
-                self.envoy.display()
-            ));
+        match bootstrap {
+            Some(bootstrap) if errors.is_empty() => Ok(Self { bootstrap, common }),
+            bootstrap => Err(Box::new(Unfit { errors, bootstrap, common })),
         }
-        if let BootstrapFrom::File(path) = &self.bootstrap {
-            match Bootstrap::read(path) {
-                Ok((bootstrap, _)) => faults.extend(self.grpc.fault(&bootstrap)),
-                Err(fault) if fault.may_pass() => {}
-                Err(fault) => faults.push(format!("the bootstrap {} {fault}", path.display())),
-            }
-        }
-        faults
     }
+}
 
-    pub fn credentials(&self) -> Option<&Credentials> {
-        match self.origins.first() {
-            Some(Origin::Login(credentials)) => Some(credentials),
+impl Common {
+    pub fn login(&self) -> Option<&LoginConfig> {
+        match self.sources.first() {
+            Some((_, SourceConfig::Login(login))) => Some(login),
             _ => None,
         }
     }
+}
 
-    pub fn launcher(&self, reaper: Reaper, relay_socket: &str) -> Launcher {
-        Launcher {
-            reaper,
-            program: self.envoy.clone(),
-            args: self.envoy_args.passed.clone(),
-            relay_socket: relay_socket.to_owned(),
-            hot_restart: self.settings.no_hot_restart.is_none(),
-            shares_token: self.settings.rotates_by_restart(),
-        }
-    }
-
-    pub async fn fetch_bootstrap(
-        &self,
-        reaper: &Reaper,
-        token: Option<&Token>,
-        after: Option<Version>,
-    ) -> Result<LoadedBootstrap, BootstrapError> {
-        match (&self.bootstrap, &self.consul) {
-            (BootstrapFrom::File(path), _) => supply_from(path),
-            (BootstrapFrom::Command(script), _) => {
-                Ok(command::run(reaper, script, token).await?.into())
-            }
-            (BootstrapFrom::Consul(recipe), Some(consul)) => {
-                consul.bootstrap(recipe, token, after).await
-            }
-            (BootstrapFrom::Consul(_), None) => {
-                Err(BootstrapError::Invalid("correct --http-addr".into()))
-            }
-        }
+fn settings(
+    options: &Options,
+    envoy_args: &EnvoyArgs,
+    sources: &[(TokenSource, SourceConfig)],
+    bootstrap_kind: BootstrapKind,
+    has_http: bool,
+    env: &Env,
+) -> Settings {
+    let Options { tokens, grpc, envoy, health, .. } = options;
+    let (rotation, no_hot_restart) = match tokens.rotation {
+        None if envoy_args.disable_hot_restart => (RotationMode::InPlace, Some(DISABLED.into())),
+        None | Some(RotationOption::HotRestart) => (RotationMode::HotRestart, None),
+        Some(RotationOption::InPlace) => (RotationMode::InPlace, None),
+    };
+    Settings {
+        sources: sources.iter().map(|(source, _)| source.clone()).collect(),
+        bootstrap_kind,
+        gateway: options.bootstrap.gateway.or_else(|| nomad::proxy_task(env)?.gateway),
+        rotation,
+        no_hot_restart,
+        reregister: match tokens.reregister {
+            ReregisterOption::Auto => Reregister::Auto,
+            ReregisterOption::Always => Reregister::Always,
+            ReregisterOption::Never => Reregister::Never,
+        },
+        has_http,
+        recheck_interval: tokens.recheck_interval,
+        auth_grace: health.auth_grace,
+        outage_grace: health.outage_grace,
+        retry_attempts: grpc.retry_attempts,
+        retry_backoff: grpc.retry_backoff,
+        retry_max_backoff: grpc.retry_max_backoff,
+        hang_timeout: envoy.hang_timeout,
+        restart_timeout: envoy.restart_timeout,
+        drain_timeout: envoy.drain_timeout,
+        shutdown_delay: envoy.shutdown_delay,
+        shutdown_timeout: envoy.shutdown_timeout,
+        required_listeners: health.require_listener.clone(),
     }
 }

@@ -1,57 +1,81 @@
 //! All that the keeper takes from Nomad's environment and conventions.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
-use crate::config::variable;
+use crate::model::address::Address;
+use crate::model::env::Env;
+use crate::model::proxy::Gateway;
 
-fn secret(name: &str) -> Option<PathBuf> {
-    Some(Path::new(&variable("NOMAD_SECRETS_DIR")?).join(name))
+/// A task that Nomad has made for a proxy, as its name shows.
+pub struct ProxyTask<'a> {
+    pub service: &'a str,
+    pub gateway: Option<Gateway>,
 }
 
-pub fn bootstrap() -> Option<PathBuf> {
-    secret("envoy_bootstrap.json")
-}
+impl<'a> ProxyTask<'a> {
+    /// From a name such as `connect-proxy-web` or `connect-mesh-gateway`.
+    pub fn from_name(task: &'a str) -> Option<Self> {
+        match task.strip_prefix("connect-")?.split_once('-')? {
+            ("proxy", service) => Some(Self { service, gateway: None }),
+            (kind, service) => Some(Self { service, gateway: Some(Gateway::from_name(kind)?) }),
+        }
+    }
 
-/// The workload's own tokens. They are often absent, or unreadable to the task's user.
-pub fn token_files() -> impl Iterator<Item = PathBuf> {
-    ["si_token", "consul_token"].into_iter().filter_map(secret)
-}
-
-/// Nomad names sockets relative to a container's root, which is wrong under `raw_exec`.
-pub fn resolve_socket(path: &Path) -> PathBuf {
-    match (path.strip_prefix("alloc"), variable("NOMAD_ALLOC_DIR")) {
-        (Ok(rest), Some(alloc)) => Path::new(&alloc).join(rest),
-        _ => path.to_owned(),
+    pub fn port_label(&self) -> String {
+        format!("keeper_{}", self.service.replace('-', "_"))
     }
 }
 
-/// It exists only in a group with a Connect-native service.
-pub fn http_socket() -> Option<PathBuf> {
-    let socket = Path::new(&variable("NOMAD_ALLOC_DIR")?).join("tmp/consul_http.sock");
-    socket.exists().then_some(socket)
+pub fn proxy_task(env: &Env) -> Option<ProxyTask<'_>> {
+    ProxyTask::from_name(env.get("NOMAD_TASK_NAME")?)
+}
+
+fn secret(name: &str, env: &Env) -> Option<PathBuf> {
+    Some(Path::new(env.get("NOMAD_SECRETS_DIR")?).join(name))
+}
+
+/// The folder that the allocation's tasks share for sockets.
+pub fn shared_folder(env: &Env) -> Option<PathBuf> {
+    Some(Path::new(env.get("NOMAD_ALLOC_DIR")?).join("tmp"))
+}
+
+pub fn bootstrap(env: &Env) -> Option<PathBuf> {
+    secret("envoy_bootstrap.json", env)
+}
+
+/// The workload's own tokens. They are often absent, or unreadable to the task's user.
+pub fn token_files(env: &Env) -> impl Iterator<Item = PathBuf> {
+    ["si_token", "consul_token"].into_iter().filter_map(|name| secret(name, env))
+}
+
+/// Nomad names sockets relative to a container's root, which is wrong under `raw_exec`.
+pub fn resolve_socket(address: &Address, env: &Env) -> Address {
+    if let (Address::Unix(path), Some(alloc)) = (address, env.get("NOMAD_ALLOC_DIR"))
+        && let Ok(rest) = path.strip_prefix("alloc")
+    {
+        return Address::Unix(Path::new(alloc).join(rest));
+    }
+    address.clone()
+}
+
+/// Consul's HTTP socket. It exists only in a group with a Connect-native service.
+pub fn http_socket(env: &Env) -> Option<PathBuf> {
+    Some(shared_folder(env)?.join("consul_http.sock"))
 }
 
 /// The port labelled `keeper_<service>` or `keeper`.
-pub fn keeper_port() -> Option<u16> {
-    const PORT: &str = "NOMAD_PORT_keeper";
-    let task = variable("NOMAD_TASK_NAME").unwrap_or_default();
-    let port = match task.strip_prefix("connect-proxy-") {
-        Some(service) => variable(&format!("{PORT}_{}", service.replace('-', "_")))
-            .or_else(|| variable(&format!("{PORT}_{service}")))
-            .or_else(|| variable(PORT)),
+pub fn keeper_port(env: &Env) -> Option<u16> {
+    let port = |label: &str| env.get(&format!("NOMAD_PORT_{label}"));
+    let found = match proxy_task(env) {
+        Some(task) => (port(&task.port_label()))
+            .or_else(|| port(&format!("keeper_{}", task.service)))
+            .or_else(|| port("keeper")),
         // Another task of the group, such as `wait`, can only mean the one keeper there is.
-        None => variable(PORT).or_else(|| {
-            let mut ports = env::vars_os()
-                .filter(|(name, _)| name.to_string_lossy().starts_with(&format!("{PORT}_")))
-                .map(|(_, port)| port);
+        None => port("keeper").or_else(|| {
+            let mut ports = env.starting_with("NOMAD_PORT_keeper_");
             let first = ports.next()?;
-            ports.all(|port| port == first).then(|| first.into_string().ok())?
+            ports.all(|port| port == first).then_some(first)
         }),
     };
-    port?.parse().ok()
-}
-
-pub fn registered(proxy_id: &str) -> bool {
-    proxy_id.starts_with("_nomad-task-")
+    found?.parse().ok()
 }

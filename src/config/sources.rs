@@ -2,63 +2,80 @@
 
 use std::path::PathBuf;
 
-use super::variable;
+use super::{ConfigError, nomad};
 use crate::cli::options::TokenOptions;
-use crate::config::nomad;
-use crate::consul::acl::Credentials;
+use crate::model::env::Env;
+use crate::model::source::{SourceKind, TokenSource};
 use crate::model::token::Token;
-use crate::supervisor::settings::{Source, SourceKind, Supplier};
+use crate::supervisor::settings::BootstrapKind;
 
 /// Where a token source gets its values.
-pub enum Origin {
-    Login(Credentials),
+pub enum SourceConfig {
+    Login(LoginConfig),
     File(PathBuf),
     Bootstrap,
     Value(Token),
 }
 
+/// What the keeper logs in with.
+#[derive(Clone)]
+pub struct LoginConfig {
+    pub jwt_file: PathBuf,
+    pub auth_method: String,
+    /// The auth method's, where that is not the service's.
+    pub namespace: Option<String>,
+}
+
 /// Best first.
-pub fn sources(
+pub(super) fn parse(
     options: &TokenOptions,
-    supplier: Supplier,
-    faults: &mut Vec<String>,
-) -> Vec<(Source, Origin)> {
+    bootstrap: BootstrapKind,
+    env: &Env,
+    errors: &mut Vec<ConfigError>,
+) -> Vec<(TokenSource, SourceConfig)> {
     let mut sources = Vec::new();
-    let mut add = |kind, name, origin| sources.push((Source { kind, name }, origin));
+    let mut add = |kind, name, config| sources.push((TokenSource { kind, name }, config));
     match (options.jwt_file.clone(), options.auth_method.clone()) {
         (Some(jwt_file), Some(auth_method)) => {
             let name = format!("the login to {auth_method}");
-            add(SourceKind::Login, name, Origin::Login(Credentials { jwt_file, auth_method }));
+            let login =
+                LoginConfig { jwt_file, auth_method, namespace: options.login_namespace.clone() };
+            add(SourceKind::Login, name, SourceConfig::Login(login));
         }
         (None, None) => {}
-        _ => faults
-            .push("a login needs both --jwt-file and --auth-method; give the other too".into()),
+        _ => errors.push(ConfigError::Unpaired("--jwt-file", "--auth-method")),
     }
     let mut files: Vec<_> =
         options.token_file.iter().map(|path| (SourceKind::TokenFile, path.clone())).collect();
     if files.is_empty() {
         files.extend(
-            variable("CONSUL_HTTP_TOKEN_FILE").map(|path| (SourceKind::TokenFile, path.into())),
+            env.get("CONSUL_HTTP_TOKEN_FILE").map(|path| (SourceKind::TokenFile, path.into())),
         );
-        files.extend(nomad::token_files().map(|path| (SourceKind::NomadFile, path)));
+        files.extend(nomad::token_files(env).map(|path| (SourceKind::NomadFile, path)));
     }
     files.extend(options.agent_token_file.clone().map(|path| (SourceKind::AgentTokenFile, path)));
     for (kind, path) in files {
-        add(kind, path.display().to_string(), Origin::File(path));
+        add(kind, path.display().to_string(), SourceConfig::File(path));
     }
-    if supplier != Supplier::Consul {
-        add(SourceKind::Bootstrap, "the bootstrap".into(), Origin::Bootstrap);
+    if bootstrap != BootstrapKind::Agent {
+        add(SourceKind::Bootstrap, "the bootstrap".into(), SourceConfig::Bootstrap);
     }
-    // `docker run --env-file` leaves the quotes on.
-    match variable("CONSUL_HTTP_TOKEN").map(|secret| Token::new(secret.trim_matches(['"', '\'']))) {
-        Some(Some(token)) => {
-            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), Origin::Value(token));
+    match environment_token(env) {
+        Ok(Some(token)) => {
+            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), SourceConfig::Value(token))
         }
-        Some(None) => faults.push(
-            "CONSUL_HTTP_TOKEN cannot be a token (spaces, or not ASCII); correct or unset it"
-                .into(),
-        ),
-        None => {}
+        Ok(None) => {}
+        Err(error) => errors.push(error),
     }
     sources
+}
+
+pub fn environment_token(env: &Env) -> Result<Option<Token>, ConfigError> {
+    const NAME: &str = "CONSUL_HTTP_TOKEN";
+    let Some(secret) = env.get(NAME) else { return Ok(None) };
+    let problem = "cannot be a token (spaces, or not ASCII); correct or unset it";
+    // `docker run --env-file` leaves the quotes on.
+    Token::new(secret.trim_matches(['"', '\'']))
+        .map(Some)
+        .ok_or(ConfigError::BadValue(NAME, problem))
 }

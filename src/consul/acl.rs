@@ -1,90 +1,72 @@
 //! Logging in and out, and asking about a token.
 
-use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
-use reqwest::{Method, StatusCode};
-use serde_json::{Value, json};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::json;
 
-use super::{Consul, Error, Request};
+use super::client::Consul;
+use crate::model::consul::{ConsulError, LoginToken, TokenLookup};
 use crate::model::token::Token;
-use crate::model::token_file as forms;
-use crate::supervisor::protocol::{LoginToken, TokenLookup};
+use crate::net::http::Call;
 
-#[derive(Debug, Clone)]
-pub struct Credentials {
-    pub jwt_file: PathBuf,
-    pub auth_method: String,
-}
-
-impl Credentials {
-    pub fn jwt(&self) -> Result<Token, String> {
-        let found = forms::read(&self.jwt_file);
-        let mut found = found.map_err(|fault| format!("{} {fault}", self.jwt_file.display()))?;
-        Ok(found.swap_remove(0))
-    }
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct AclToken {
+    #[serde(rename = "SecretID", default)]
+    secret: String,
+    /// Consul writes times in its servers' zone.
+    create_time: Option<jiff::Timestamp>,
+    expiration_time: Option<jiff::Timestamp>,
 }
 
 impl Consul {
-    pub async fn log_in(&self, credentials: Credentials) -> Result<LoginToken, String> {
-        let method = credentials.auth_method.clone();
-        let jwt = tokio::task::spawn_blocking(move || credentials.jwt());
-        let jwt = jwt.await.map_err(|error| error.to_string())??;
+    pub async fn log_in(&self, auth_method: &str, jwt: &Token) -> Result<LoginToken, ConsulError> {
         let meta = json!({"client": "envoy-keeper"});
-        let body = json!({"AuthMethod": method, "BearerToken": jwt.expose(), "Meta": meta});
-        let request = Request::new(Method::POST, &["acl", "login"], None);
-        let reply = self.send(Request { body: Some(&body), secret: Some(&jwt), ..request }).await;
-        let made = match reply {
-            Ok(reply) => reply.json,
-            Err(error) if error.is(StatusCode::FORBIDDEN) => {
-                return Err(format!("{error}; check that {method} exists and has a binding rule"));
+        let body = json!({"AuthMethod": auth_method, "BearerToken": jwt.expose(), "Meta": meta});
+        let call =
+            Call { method: Method::POST, body: Some(&body), ..self.call(&["acl", "login"], None) };
+        let made: AclToken = match self.send(call, Some(jwt)).await {
+            Err(ConsulError::Status { status: status @ 403, message }) => {
+                let message =
+                    format!("{message}; check that {auth_method} exists and has a binding rule");
+                return Err(ConsulError::Status { status, message });
             }
-            Err(error) => return Err(error.to_string()),
+            reply => self.parse(&reply?)?,
         };
-        let token = made["SecretID"].as_str().and_then(Token::new).ok_or("Consul gave no token")?;
+        let token = Token::new(&made.secret);
+        let token = token.ok_or_else(|| ConsulError::Unreachable("Consul gave no token".into()))?;
         // Both times are from Consul's clock, so a skewed local one does no harm.
-        let created = time(&made["CreateTime"]).unwrap_or_else(SystemTime::now);
-        let life = time(&made["ExpirationTime"]).and_then(|end| end.duration_since(created).ok());
-        Ok(LoginToken { token, life })
+        let created = made.create_time.map_or_else(SystemTime::now, SystemTime::from);
+        let ttl =
+            made.expiration_time.and_then(|end| SystemTime::from(end).duration_since(created).ok());
+        Ok(LoginToken { token, ttl })
     }
 
-    pub async fn log_out(&self, token: &Token) -> Result<(), Error> {
-        match self.send(Request::new(Method::POST, &["acl", "logout"], Some(token))).await {
+    pub async fn log_out(&self, token: &Token) -> Result<(), ConsulError> {
+        let call = Call { method: Method::POST, ..self.call(&["acl", "logout"], Some(token)) };
+        match self.send(call, Some(token)).await {
             Err(error) if !is_gone(&error) => Err(error),
             _ => Ok(()),
         }
     }
 
-    pub async fn standing(&self, token: &Token) -> Result<TokenLookup, Error> {
-        let request = Request::new(Method::GET, &["acl", "token", "self"], Some(token));
-        match self.send(Request { query: &[("stale", "")], ..request }).await {
-            Ok(reply) => Ok(TokenLookup::Alive { expires: time(&reply.json["ExpirationTime"]) }),
-            Err(error) if is_gone(&error) => Ok(TokenLookup::Dead),
-            // ACLs are off.
-            Err(error) if error.is(StatusCode::UNAUTHORIZED) => {
-                Ok(TokenLookup::Alive { expires: None })
+    pub async fn look_up(&self, token: &Token) -> Result<TokenLookup, ConsulError> {
+        match self.get::<AclToken>(&["acl", "token", "self"], &[("stale", "")], Some(token)).await {
+            Ok(found) => {
+                Ok(TokenLookup::Valid { expires: found.expiration_time.map(SystemTime::from) })
             }
+            Err(error) if is_gone(&error) => Ok(TokenLookup::NotFound),
+            // ACLs are off.
+            Err(error) if error.has_status(401) => Ok(TokenLookup::Valid { expires: None }),
             Err(error) => Err(error),
         }
     }
 }
 
-fn is_gone(error: &Error) -> bool {
-    error.is(StatusCode::FORBIDDEN) || error.is(StatusCode::NOT_FOUND)
-}
-
-/// Consul writes times in its servers' zone, and humantime reads only UTC.
-fn time(value: &Value) -> Option<SystemTime> {
-    let text = value.as_str()?;
-    if text.ends_with('Z') {
-        return humantime::parse_rfc3339(text).ok();
-    }
-    let (local, zone) = text.split_at_checked(text.len().checked_sub("+00:00".len())?)?;
-    let local = humantime::parse_rfc3339_weak(local).ok()?;
-    let (hours, minutes) = zone.get(1..)?.split_once(':')?;
-    let offset =
-        Duration::from_secs(hours.parse::<u64>().ok()? * 3600 + minutes.parse::<u64>().ok()? * 60);
-    if zone.starts_with('-') { local.checked_add(offset) } else { local.checked_sub(offset) }
+fn is_gone(error: &ConsulError) -> bool {
+    error.has_status(403) || error.has_status(404)
 }
 
 #[cfg(test)]
@@ -93,9 +75,12 @@ mod tests {
 
     #[test]
     fn times_are_read_in_any_zone() {
-        let noon = time(&json!("2030-01-01T12:00:00.5Z")).unwrap();
-        assert_eq!(time(&json!("2030-01-01T17:30:00.5+05:30")), Some(noon));
-        assert_eq!(time(&json!("2030-01-01T04:00:00.5-08:00")), Some(noon));
-        assert_eq!(time(&Value::Null), None);
+        let time = |text: Option<&str>| {
+            serde_json::from_value::<AclToken>(json!({"CreateTime": text})).unwrap().create_time
+        };
+        let noon = time(Some("2030-01-01T12:00:00.5Z")).unwrap();
+        assert_eq!(time(Some("2030-01-01T17:30:00.5+05:30")), Some(noon));
+        assert_eq!(time(Some("2030-01-01T04:00:00.5-08:00")), Some(noon));
+        assert_eq!(time(None), None);
     }
 }

@@ -1,112 +1,200 @@
 //! Reads and rewrites the registration of a proxy and of the service behind it.
+//!
+//! A registration stays JSON, so that fields which the keeper does not know are written back too.
 
-use reqwest::{Method, StatusCode};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Consul, Error, ProxyId, Request};
+use super::client::Consul;
+use super::defaults::{CentralDefaults, keeps_all};
+use crate::model::consul::{ConsulError, Takeover};
+use crate::model::json::items;
 use crate::model::token::Token;
-use crate::supervisor::protocol::{Outcome, RegistrationOp};
 
 /// Nomad registers a service again when it differs from the job, which wipes this key.
-const MARK: &str = "envoy-keeper-resync";
+const RESYNC_META_KEY: &str = "envoy-keeper-resync";
 
-pub struct Registration<'a> {
-    consul: Consul,
-    proxy_id: &'a str,
-    token: &'a Token,
+/// Writes registrations with one token.
+pub struct Registrar<'a> {
+    pub consul: &'a Consul,
+    pub token: Option<&'a Token>,
 }
 
-impl<'a> Registration<'a> {
-    pub fn new(consul: &Consul, proxy: &'a ProxyId, token: &'a Token) -> Self {
-        Self { consul: consul.scoped(proxy), proxy_id: &proxy.id, token }
-    }
+/// One instance of a service in the catalog.
+#[derive(Deserialize)]
+struct CatalogEntry {
+    #[serde(rename = "ServiceID")]
+    id: String,
+    #[serde(rename = "ServiceProxy")]
+    proxy: Option<CatalogProxy>,
+}
 
-    pub async fn perform(&self, chore: RegistrationOp) -> Result<Outcome, String> {
-        let done = match chore {
-            RegistrationOp::AskNomad => self.ask_nomad().await,
-            RegistrationOp::LookForReceipt => self.look_for_receipt().await,
-            RegistrationOp::TakeOver => self.take_over().await,
-        };
-        done.map_err(|error| error.to_string())?
-            .ok_or_else(|| "the service is not registered".into())
-    }
+#[derive(Deserialize)]
+struct CatalogProxy {
+    #[serde(rename = "EnvoyExtensions")]
+    extensions: Option<Vec<Value>>,
+}
 
-    fn nomad_parent(&self) -> &str {
-        self.proxy_id.trim_end_matches("-sidecar-proxy")
-    }
+/// What it takes to write a proxy back as it was first registered.
+struct Unmerged {
+    defaults: CentralDefaults,
+    /// Its own `EnvoyExtensions`, or why they are not known.
+    extensions: Result<Vec<Value>, String>,
+}
 
-    async fn ask_nomad(&self) -> Result<Option<Outcome>, Error> {
-        let Some(mut parent) = self.get(self.nomad_parent()).await? else { return Ok(None) };
-        if !parent["Meta"].is_object() {
-            parent["Meta"] = Value::Null;
+impl Registrar<'_> {
+    /// Marks a service, so that Nomad registers it again with its proxy and its checks.
+    pub async fn request_resync(&self, service_id: &str) -> Result<(), ConsulError> {
+        let mut service = self.require(service_id).await?;
+        if service["Proxy"].is_object() {
+            // A gateway. Should Nomad stay away, it must not be left with pinned defaults.
+            let defaults = CentralDefaults::read(self.consul, &service, self.token).await?;
+            service = self.require(service_id).await?;
+            defaults.remove_from(&mut service["Proxy"], &Value::Null);
         }
-        parent["Meta"][MARK] = "pending".into();
-        self.put(parent).await?;
-        Ok(Some(Outcome::Asked))
+        if !service["Meta"].is_object() {
+            service["Meta"] = Value::Null;
+        }
+        service["Meta"][RESYNC_META_KEY] = "pending".into();
+        self.put(service).await
     }
 
-    async fn look_for_receipt(&self) -> Result<Option<Outcome>, Error> {
-        Ok(self.get(self.nomad_parent()).await?.map(|parent| match parent["Meta"].get(MARK) {
-            Some(_) => Outcome::NoReceipt,
-            None => Outcome::Receipt,
-        }))
+    pub async fn is_resync_pending(&self, service_id: &str) -> Result<bool, ConsulError> {
+        Ok(self.require(service_id).await?["Meta"].get(RESYNC_META_KEY).is_some())
     }
 
-    /// Each write follows its own reading, to leave a job's stop the least room to come between.
-    async fn take_over(&self) -> Result<Option<Outcome>, Error> {
-        let Some(proxy) = self.get(self.proxy_id).await? else { return Ok(None) };
+    /// Registers a proxy and its service again. `own` is the `Proxy` that was last written, and
+    /// keeps a value from passing for a default when the defaults come to equal it.
+    pub async fn take_over(
+        &self,
+        proxy_id: &str,
+        force: bool,
+        own: &mut Value,
+    ) -> Result<Takeover, ConsulError> {
+        let proxy = self.require(proxy_id).await?;
+        let Unmerged { defaults, extensions } = self.unmerged(&proxy).await?;
+        if let (Err(loss), false) = (&extensions, force) {
+            return Err(ConsulError::NotAttempted(format!(
+                "it cannot be written back whole: {loss}"
+            )));
+        }
+        // Each write follows its own reading, to leave a job's stop the least room to come between.
         let mut parent_id = None;
         if let Some(id) =
             proxy["Proxy"]["DestinationServiceID"].as_str().filter(|id| !id.is_empty())
-            && let Some(mut parent) = self.get(id).await?
+            && let Some(parent) = self.get(id).await?
         {
-            if let Some(meta) = parent["Meta"].as_object_mut() {
-                meta.remove(MARK);
-            }
             self.put(parent).await?;
             parent_id = Some(id.to_owned());
         }
-        let Some(proxy) = self.get(self.proxy_id).await? else { return Ok(None) };
-        self.put(proxy).await?;
-        if !self.tidy(parent_id.as_deref()).await? {
-            return Ok(None);
+        let mut merged = self.require(proxy_id).await?;
+        let before = merged["Proxy"].clone();
+        if let Some(extensions) =
+            extensions.clone().ok().filter(|own| !own.is_empty() && before.is_object())
+        {
+            merged["Proxy"]["EnvoyExtensions"] = extensions.into();
         }
-        let checks = self.consul.get(&["agent", "checks"], Some(self.token)).await?;
-        let mut owners =
-            checks.as_object().into_iter().flatten().map(|(_, it)| it["ServiceID"].as_str());
-        let has_checks = owners
-            .any(|id| id.is_some() && (id == Some(self.proxy_id) || id == parent_id.as_deref()));
-        Ok(Some(Outcome::TookOver { parent_id, has_checks }))
+        let mut written = merged.clone();
+        defaults.remove_from(&mut written["Proxy"], own);
+        self.put(written.clone()).await?;
+        if written != merged && self.has_lost(&before, &merged, &defaults).await? {
+            // This agent merges no defaults, so those values were the proxy's own.
+            written = merged;
+            self.put(written.clone()).await?;
+        }
+        *own = written["Proxy"].take();
+        if !self.deregister_if_orphaned(proxy_id, parent_id.as_deref()).await? {
+            return Err(ConsulError::NotRegistered);
+        }
+        let ids: Vec<&str> = parent_id.as_deref().into_iter().chain([proxy_id]).collect();
+        let has_checks = !self.consul.checks(&ids, self.token).await?.is_empty();
+        Ok(Takeover { parent_id, has_checks, loss: extensions.err() })
+    }
+
+    /// Whether the proxy now lacks a value of `before`, although the defaults are as they were.
+    async fn has_lost(
+        &self,
+        before: &Value,
+        proxy: &Value,
+        defaults: &CentralDefaults,
+    ) -> Result<bool, ConsulError> {
+        let after = self.require(proxy["ID"].as_str().unwrap_or_default()).await?;
+        Ok(!keeps_all(before, &after["Proxy"])
+            && CentralDefaults::read(self.consul, proxy, self.token).await? == *defaults)
+    }
+
+    async fn unmerged(&self, proxy: &Value) -> Result<Unmerged, ConsulError> {
+        let defaults = CentralDefaults::read(self.consul, proxy, self.token).await?;
+        // The agent leaves `EnvoyExtensions` out, but the catalog shows them.
+        let name = proxy["Service"].as_str().unwrap_or_default();
+        let listed: Vec<CatalogEntry> =
+            self.consul.get(&["catalog", "service", name], &[], self.token).await?;
+        let instances = listed.into_iter().filter(|entry| proxy["ID"] == entry.id);
+        let mut found: Vec<Vec<Value>> = instances
+            .map(|entry| entry.proxy.and_then(|it| it.extensions).unwrap_or_default())
+            .collect();
+        found.dedup();
+        let extensions = match &found[..] {
+            [only] => Ok(only
+                .iter()
+                .filter(|it| defaults.extensions().all(|other| other != *it))
+                .cloned()
+                .collect()),
+            [] => Err("the catalog does not show whether it has EnvoyExtensions".into()),
+            _ => {
+                Err("proxies with its ID have different EnvoyExtensions on different nodes".into())
+            }
+        };
+        Ok(Unmerged { defaults, extensions })
     }
 
     /// Removes the proxy if `parent_id` is gone, which Consul does not do for a proxy that was
     /// registered by itself. Tells whether the proxy is still there.
-    pub async fn tidy(&self, parent_id: Option<&str>) -> Result<bool, Error> {
-        if self.get(self.proxy_id).await?.is_none() {
+    pub async fn deregister_if_orphaned(
+        &self,
+        proxy_id: &str,
+        parent_id: Option<&str>,
+    ) -> Result<bool, ConsulError> {
+        if self.get(proxy_id).await?.is_none() {
             return Ok(false);
         }
         match parent_id {
             Some(id) if self.get(id).await?.is_none() => {
-                let path = ["agent", "service", "deregister", self.proxy_id];
-                self.consul.send(Request::new(Method::PUT, &path, Some(self.token))).await?;
+                self.consul
+                    .put(&["agent", "service", "deregister", proxy_id], None, self.token)
+                    .await?;
                 Ok(false)
             }
             _ => Ok(true),
         }
     }
 
-    async fn get(&self, id: &str) -> Result<Option<Value>, Error> {
-        match self.consul.get(&["agent", "service", id], Some(self.token)).await {
-            Err(error) if error.is(StatusCode::NOT_FOUND) => Ok(None),
-            service => Ok(Some(service?).filter(Value::is_object)),
-        }
+    async fn get(&self, id: &str) -> Result<Option<Value>, ConsulError> {
+        let found: Option<Value> = self.consul.find(&["agent", "service", id], self.token).await?;
+        Ok(found.filter(Value::is_object).map(without_central_upstreams))
     }
 
-    async fn put(&self, service: Value) -> Result<(), Error> {
-        let request =
-            Request::new(Method::PUT, &["agent", "service", "register"], Some(self.token));
-        self.consul.send(Request { body: Some(&definition(service)), ..request }).await.map(drop)
+    async fn require(&self, id: &str) -> Result<Value, ConsulError> {
+        self.get(id).await?.ok_or(ConsulError::NotRegistered)
     }
+
+    async fn put(&self, service: Value) -> Result<(), ConsulError> {
+        self.consul
+            .put(&["agent", "service", "register"], Some(&definition(service)), self.token)
+            .await
+    }
+}
+
+/// Central defaults are merged in as upstreams that listen nowhere, which a PUT refuses.
+fn without_central_upstreams(mut service: Value) -> Value {
+    if let Some(upstreams) = service.pointer_mut("/Proxy/Upstreams") {
+        let own = items(Some(upstreams)).filter(|upstream| {
+            upstream["LocalBindPort"].as_u64().is_some_and(|port| port != 0)
+                || upstream["LocalBindSocketPath"].as_str().is_some_and(|path| !path.is_empty())
+        });
+        *upstreams = own.cloned().collect();
+    }
+    service
 }
 
 /// Turns what the agent says of a service into what it takes. Its checks are left as they are.
@@ -117,13 +205,6 @@ fn definition(mut service: Value) -> Value {
         for key in ["ContentHash", "Datacenter", "PeerName", "CreateIndex", "ModifyIndex"] {
             fields.remove(key);
         }
-    }
-    if let Some(Value::Array(upstreams)) = service.pointer_mut("/Proxy/Upstreams") {
-        // Central defaults are merged in as upstreams that listen nowhere, which a PUT refuses.
-        upstreams.retain(|upstream| {
-            upstream["LocalBindPort"].as_u64().is_some_and(|port| port != 0)
-                || upstream["LocalBindSocketPath"].as_str().is_some_and(|path| !path.is_empty())
-        });
     }
     service
 }
@@ -141,6 +222,6 @@ mod tests {
         let read = json!({"Service": "web", "ContentHash": "1", "Datacenter": "dc1", "New": 1,
             "Proxy": {"Upstreams": upstreams}});
         let written = json!({"Name": "web", "New": 1, "Proxy": {"Upstreams": [port, path]}});
-        assert_eq!(definition(read), written);
+        assert_eq!(definition(without_central_upstreams(read)), written);
     }
 }

@@ -1,28 +1,29 @@
-//! Builds Envoy's command line, environment and bootstrap, and keeps the token out of its log.
+//! Runs the Envoy program: builds its command line, its environment and its bootstrap.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
-use std::{env, thread};
+use std::{env, io};
 
-use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::unistd::{AccessFlags, Pid, access};
-use tokio::sync::oneshot;
+use nix::unistd::{AccessFlags, access};
 
-use super::hot_restart::RestartDomain;
-use crate::model::bootstrap::{Bootstrap, Rendering};
+use super::admin::version_number;
+use crate::model::bootstrap::Bootstrap;
+use crate::model::bootstrap::render::Rendering;
 use crate::model::text::{one_line, without_dump};
 use crate::model::token::Token;
-use crate::sys::process::{Child, Exit, Reaper};
+use crate::sys::blocking::Workers;
+use crate::sys::memory::memfd;
+use crate::sys::process::{ExitStatus, Output, Reaper};
 
-const CHECK_DEADLINE: Duration = Duration::from_secs(30);
+const DEADLINE: Duration = Duration::from_secs(30);
 /// Variables that Envoy has no business with, by the start of their names.
-const WITHHELD: [&str; 7] = [
+const WITHHELD: [&str; 8] = [
     "CONSUL_HTTP_TOKEN",
     "CONSUL_TOKEN",
     "CONSUL_HTTP_AUTH",
@@ -30,8 +31,13 @@ const WITHHELD: [&str; 7] = [
     "VAULT_TOKEN",
     "NOTIFY_SOCKET",
     "WATCHDOG_",
+    "ENVOY_KEEPER_STATE",
 ];
 
+/// Envoy's file may be on a mount that hangs, and a large bootstrap is slow to write.
+static PREPARERS: Workers = Workers::new(2);
+
+/// How Envoy is run here.
 pub struct Launcher {
     pub reaper: Reaper,
     pub program: PathBuf,
@@ -40,97 +46,86 @@ pub struct Launcher {
     pub hot_restart: bool,
     /// Whether Envoy gets the stream's token, as it does when it restarts for each new one.
     pub shares_token: bool,
+    pub validation_timeout: Duration,
 }
 
-/// Resolves once all of an Envoy's log has been passed on.
-pub type Flushed = oneshot::Receiver<()>;
-
 impl Launcher {
-    pub async fn spawn(
+    /// The command that runs Envoy on `bootstrap`, and the file that it must inherit.
+    pub(super) async fn command(
         &self,
-        bootstrap: &Bootstrap,
-        token: Option<&Token>,
-        lineage: &RestartDomain,
-        epoch: u32,
-    ) -> io::Result<(Child, Flushed)> {
-        let stream_token = token.filter(|_| self.shares_token);
-        let rendering = Rendering { token, stream_token, takes_over: epoch > 0 };
-        let json = bootstrap.render(&self.relay_socket, rendering);
-        let (mut command, file) = self.command(&json, token)?;
-        lineage.prepare(&mut command, epoch).await;
-        command.args((!self.hot_restart).then_some("--disable-hot-restart"));
-        let (flushing, flushed) = oneshot::channel();
-        if let Some(token) = token.filter(|_| self.shares_token || bootstrap.repeats_token).cloned()
-        {
-            let (log, stderr) = io::pipe()?;
-            command.stderr(stderr);
-            thread::Builder::new().name("envoy-log".into()).spawn(move || {
-                pass_on(log, &token);
-                drop(flushing);
-            })?;
-        }
-        Ok((self.reaper.spawn(command, Some(file.as_raw_fd()))?, flushed))
-    }
-
-    /// Has Envoy check `bootstrap`, which does not disturb a running one.
-    pub async fn validate(&self, bootstrap: &Bootstrap) -> Result<(), String> {
-        // Envoy quotes a bootstrap that it refuses, so this one has no real token.
-        let placeholder = Token::new("placeholder");
-        let rendering = Rendering { token: placeholder.as_ref(), ..Rendering::default() };
-        let json = bootstrap.render(&self.relay_socket, rendering);
-        let (mut command, file) = self.command(&json, None).map_err(|error| self.failed(&error))?;
-        command.args(["--mode", "validate"]);
-        let output = self.reaper.output(command, Some(file.as_raw_fd()), 0, CHECK_DEADLINE).await;
-        let output = output.map_err(|error| self.failed(&error))?;
-        if output.exit == Exit::Code(0) {
-            return Ok(());
-        }
-        let log = output.stderr.replace(&json, "...");
-        let words = log.rsplit_once("[critical]").map_or(log.as_str(), |(_, last)| last);
-        let words = words.rsplit_once("': ").map_or(words, |(_, cause)| cause);
-        Err(format!(
-            "Envoy's check of the bootstrap {}: {}",
-            output.exit,
-            one_line(&without_dump(words))
-        ))
-    }
-
-    /// Such as `1.40.2`.
-    pub async fn version(&self) -> Result<String, String> {
-        let mut command = Command::new(&self.program);
-        command.arg("--version");
-        let output = self.reaper.output(command, None, 1024, CHECK_DEADLINE).await;
-        let output = output.map_err(|error| self.failed(&error))?;
-        let text = String::from_utf8_lossy(&output.stdout);
-        let version = text.split_once("version:").and_then(|(_, build)| build.split('/').nth(1));
-        let program = self.program.display();
-        version.map(one_line).ok_or_else(|| format!("{program} is not Envoy; correct --envoy"))
-    }
-
-    /// Whether `pid` runs the very file that a new Envoy would. Behind a wrapper it never does.
-    pub fn is_run_by(&self, pid: Pid) -> bool {
-        let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-        let running = identity(format!("/proc/{pid}/exe").into());
-        running.is_some() && running == locate(&self.program).and_then(identity)
-    }
-
-    pub fn failed(&self, error: &io::Error) -> String {
-        format!("cannot run {}: {error}; check --envoy", self.program.display())
-    }
-
-    /// The bootstrap goes in a memfd, so that it never touches a disk.
-    fn command(&self, json: &str, token: Option<&Token>) -> io::Result<(Command, File)> {
-        let mut file = File::from(memfd_create("bootstrap", MFdFlags::MFD_CLOEXEC)?);
-        file.write_all(json.as_bytes())?;
+        bootstrap: &Arc<Bootstrap>,
+        rendering: Rendering,
+    ) -> io::Result<(Command, File)> {
+        let token = rendering.token.clone();
+        let rendering = Rendering { relay_socket: self.relay_socket.clone(), ..rendering };
+        let (bootstrap, program) = (bootstrap.clone(), self.program.clone());
+        let prepare = move || {
+            locate(&program).ok_or(io::Error::from(nix::Error::ENOENT))?;
+            memfd("bootstrap", bootstrap.render(&rendering).as_bytes())
+        };
+        let file = PREPARERS.run(DEADLINE, prepare).await??;
         let mut command = Command::new(&self.program);
         command.args(["-c", &format!("/dev/fd/{}", file.as_raw_fd())]).args(&self.args);
         for (name, value) in env::vars_os() {
             let withheld = WITHHELD.iter().any(|start| name.to_string_lossy().starts_with(start));
-            if withheld || token.is_some_and(|token| value == token.expose()) {
+            if withheld || token.as_ref().is_some_and(|token| value == token.expose()) {
                 command.env_remove(name);
             }
         }
         Ok((command, file))
+    }
+
+    /// Has Envoy check `bootstrap`, which does not disturb a running one.
+    pub async fn validate(&self, bootstrap: &Arc<Bootstrap>) -> Result<(), String> {
+        // Envoy quotes a bootstrap that it refuses, so this one has no real token.
+        let rendering = Rendering { token: Token::new("placeholder"), ..Rendering::default() };
+        let checked = async {
+            let (mut command, file) = self.command(bootstrap, rendering).await?;
+            command.args(["--mode", "validate"]);
+            self.reaper.output(command, Some(file.as_raw_fd()), 0, self.validation_timeout).await
+        };
+        let Output { exit, stderr, .. } = checked.await.map_err(|error| self.failed(&error))?;
+        if exit == ExitStatus::Code(0) {
+            return Ok(());
+        }
+        let message = stderr.rsplit_once("[critical]").map_or(&*stderr, |(_, last)| last);
+        let message = message.rsplit_once("': ").map_or(message, |(_, cause)| cause);
+        Err(format!("Envoy's check of the bootstrap {exit}: {}", one_line(&without_dump(message))))
+    }
+
+    /// Such as `1.40.2`.
+    pub async fn version(&self) -> Result<String, String> {
+        let text = self.print("--version").await?;
+        let version = text.split_once("version:").and_then(|(_, build)| version_number(build));
+        version.ok_or_else(|| format!("{} is not Envoy; correct --envoy", self.program.display()))
+    }
+
+    /// Such as `11.104`.
+    pub async fn hot_restart_version(&self) -> Result<String, String> {
+        Ok(one_line(&self.print("--hot-restart-version").await?))
+    }
+
+    async fn print(&self, flag: &str) -> Result<String, String> {
+        let mut command = Command::new(&self.program);
+        command.arg(flag);
+        let output = self.reaper.output(command, None, 1024, DEADLINE).await;
+        let output = output.map_err(|error| self.failed(&error))?;
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned() + &output.stderr)
+    }
+
+    /// Whether `pid` runs the very file that a new Envoy would. Behind a wrapper it never does.
+    pub(super) async fn is_run_by(&self, pid: u32) -> bool {
+        let program = self.program.clone();
+        let compare = move || {
+            let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+            let running = identity(PathBuf::from(format!("/proc/{pid}/exe")));
+            running.is_some() && running == locate(&program).and_then(identity)
+        };
+        PREPARERS.run(DEADLINE, compare).await.unwrap_or(false)
+    }
+
+    pub fn failed(&self, error: &io::Error) -> String {
+        format!("cannot run {}: {error}; check --envoy", self.program.display())
     }
 }
 
@@ -142,13 +137,4 @@ pub fn locate(program: &Path) -> Option<PathBuf> {
     }
     let folders = env::var_os("PATH").unwrap_or_else(|| "/bin:/usr/bin".into());
     env::split_paths(&folders).map(|folder| folder.join(program)).find(runs)
-}
-
-/// Envoy prints its token in debug logs, and with a bootstrap that it refuses.
-fn pass_on(log: io::PipeReader, token: &Token) {
-    for line in BufReader::new(log).split(b'\n').map_while(Result::ok) {
-        let line = token.redact(&String::from_utf8_lossy(&line)) + "\n";
-        // With nowhere to write, reading on still keeps Envoy from blocking.
-        let _ = io::stderr().write_all(line.as_bytes());
-    }
 }

@@ -7,8 +7,7 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
-
-use nix::unistd::Pid;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::model::address::Address;
 
@@ -18,11 +17,14 @@ const UNIX_CONNECTED: &str = "03";
 
 type Inodes = HashSet<u64>;
 
-pub struct Sockets {
-    pid: Pid,
+/// What is known of one Envoy's sockets.
+pub struct Connections {
+    pid: u32,
     admin: Address,
-    /// Every TCP port that it was seen to listen on, and may still have connections from.
-    ports: HashSet<u16>,
+    /// Every address that it was seen to listen on, and may still have connections from.
+    addresses: HashSet<SocketAddr>,
+    /// Its listening sockets, when they were last noted.
+    listeners: Inodes,
     /// Its sockets at the last reading of the tables.
     seen: Inodes,
     /// Those that it accepted, which leaves out the xDS stream and pooled upstream connections.
@@ -30,41 +32,53 @@ pub struct Sockets {
 }
 
 struct TcpRow {
-    port: u16,
+    local: SocketAddr,
     listens: bool,
     inode: u64,
 }
 
-impl Sockets {
-    pub fn new(pid: Pid, admin: Address) -> Self {
-        Self { pid, admin, ports: HashSet::new(), seen: Inodes::new(), accepted: Inodes::new() }
+impl Connections {
+    pub fn new(pid: u32, admin: Address) -> Self {
+        let (listeners, seen, accepted) = Default::default();
+        Self { pid, admin, addresses: HashSet::new(), listeners, seen, accepted }
     }
 
-    /// Notes its ports, and tells whether it has closed all that it once had.
-    pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
+    pub fn note_listeners(&mut self) -> io::Result<()> {
         let owned = self.owned()?;
-        let mut ports = Vec::new();
+        self.listeners.clear();
         for table in self.tcp_tables()? {
             // Listeners come first.
-            let listeners = table.take_while(|row| row.listens);
-            ports.extend(listeners.filter(|row| owned.contains(&row.inode)).map(|row| row.port));
+            for row in table.take_while(|row| row.listens) {
+                if owned.contains(&row.inode) && !self.is_admin(row.local) {
+                    self.addresses.insert(row.local);
+                    self.listeners.insert(row.inode);
+                }
+            }
         }
-        self.ports.extend(&ports);
-        Ok(ports.is_empty() && !self.ports.is_empty())
+        Ok(())
     }
 
-    pub fn connections(&mut self) -> io::Result<usize> {
+    /// Whether it has closed every listener that was noted.
+    pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
+        Ok(!self.listeners.is_empty() && self.owned()?.is_disjoint(&self.listeners))
+    }
+
+    pub fn count(&mut self) -> io::Result<usize> {
         let owned = self.owned()?;
         self.accepted.retain(|inode| owned.contains(inode));
         if !self.accepted.is_empty() && owned.is_subset(&self.seen) {
             return Ok(self.accepted.len());
         }
         // Its successor's listeners count too, since they were its own.
-        let mut listening = self.ports.clone();
+        let mut listening = self.addresses.clone();
         for row in self.tcp_tables()?.into_iter().flatten() {
-            if row.listens {
-                listening.insert(row.port);
-            } else if listening.contains(&row.port) && owned.contains(&row.inode) {
+            if self.is_admin(row.local) {
+                continue;
+            } else if row.listens {
+                listening.insert(row.local);
+            } else if owned.contains(&row.inode)
+                && bindings(row.local).any(|to| listening.contains(&to))
+            {
                 self.accepted.insert(row.inode);
             }
         }
@@ -82,39 +96,68 @@ impl Sockets {
         Ok(self.accepted.len())
     }
 
+    /// The port alone does not tell: a gateway in host mode serves on it too, at another IP.
+    fn is_admin(&self, local: SocketAddr) -> bool {
+        let Address::Tcp { host, port } = &self.admin else { return false };
+        let admin = host.parse().map(|ip| SocketAddr::new(ip, *port));
+        admin.is_ok_and(|admin| bindings(local).any(|to| to == admin))
+    }
+
     fn owned(&self) -> io::Result<Inodes> {
-        let inode = |entry: fs::DirEntry| {
-            let target = fs::read_link(entry.path()).ok()?;
-            target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse::<u64>().ok()
-        };
-        Ok(fs::read_dir(format!("/proc/{}/fd", self.pid))?.flatten().filter_map(inode).collect())
+        let mut inodes = Inodes::new();
+        for entry in fs::read_dir(format!("/proc/{}/fd", self.pid))? {
+            // A descriptor can close while the folder is read.
+            let target = fs::read_link(entry?.path()).unwrap_or_default();
+            let inode =
+                target.to_str().and_then(|it| it.strip_prefix("socket:[")?.strip_suffix(']'));
+            inodes.extend(inode.and_then(|inode| inode.parse::<u64>().ok()));
+        }
+        Ok(inodes)
     }
 
     fn table(&self, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
-        let lines =
-            BufReader::new(File::open(format!("/proc/{}/net/{name}", self.pid))?).split(b'\n');
-        Ok(lines.map_while(Result::ok).filter_map(|line| String::from_utf8(line).ok()))
+        let table = BufReader::new(File::open(format!("/proc/{}/net/{name}", self.pid))?);
+        let lines = table.split(b'\n').map_while(Result::ok);
+        Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
     }
 
-    /// Without the admin port. There is no `tcp6` where IPv6 is off.
     fn tcp_tables(&self) -> io::Result<Vec<impl Iterator<Item = TcpRow> + use<>>> {
-        let admin = match self.admin {
-            Address::Tcp { port, .. } => Some(port),
-            Address::Unix(_) => None,
-        };
-        let tables = [self.table("tcp")?].into_iter().chain(self.table("tcp6"));
-        let row = move |line: String| TcpRow::parse(&line).filter(|row| Some(row.port) != admin);
-        Ok(tables.map(|table| table.filter_map(row)).collect())
+        let mut tables = vec![self.table("tcp")?];
+        match self.table("tcp6") {
+            // There is none where IPv6 is off. Any other failure must not pass for "no connection".
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            table => tables.push(table?),
+        }
+        Ok(tables.into_iter().map(|table| table.filter_map(|line| TcpRow::parse(&line))).collect())
     }
+}
+
+/// The addresses that a listener can be bound to, to accept a connection to `local`.
+fn bindings(local: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+    let ips = [local.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+    ips.into_iter().map(move |ip| SocketAddr::new(ip, local.port()))
 }
 
 impl TcpRow {
     fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split_ascii_whitespace();
+        let (ip, port) = fields.nth(1)?.split_once(':')?;
         Some(Self {
-            port: u16::from_str_radix(fields.nth(1)?.rsplit_once(':')?.1, 16).ok()?,
+            local: SocketAddr::new(parse_ip(ip)?, u16::from_str_radix(port, 16).ok()?),
             listens: fields.nth(1)? == TCP_LISTEN,
             inode: fields.nth(5)?.parse().ok()?,
         })
+    }
+}
+
+/// The kernel prints an address as 32-bit words in the machine's own byte order.
+fn parse_ip(hex: &str) -> Option<IpAddr> {
+    let mut bytes = Vec::with_capacity(16);
+    for word in hex.as_bytes().chunks(8) {
+        bytes.extend(u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok()?.to_ne_bytes());
+    }
+    match <[u8; 4]>::try_from(&bytes[..]) {
+        Ok(v4) => Some(v4.into()),
+        Err(_) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
     }
 }

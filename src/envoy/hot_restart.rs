@@ -1,12 +1,13 @@
 //! All that rests on Envoy's undocumented hot-restart behaviour. The restart tests pin it on
-//! Envoy 1.36 and 1.40.
+//! Envoy 1.36 to 1.40.
 //!
 //! Left alone, a new Envoy ends its parent after a fixed time, connections or not, and ending the
 //! parent earlier aborts the child. That order is a SIGTERM which the parent sends to itself. So
 //! every Envoy runs with SIGTERM blocked and gives the order at once: the child is then free of
 //! its parent, which drains until the keeper sends SIGINT.
 
-use std::fs::{self, OpenOptions};
+use std::cell::RefCell;
+use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
@@ -14,13 +15,9 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Mutex;
 
 use nix::sys::signal::{SigSet, Signal};
-use nix::unistd::Pid;
 use tokio::task::JoinSet;
-
-use crate::locked;
 
 const SHM: &str = "/dev/shm";
 /// The first two words of the one layout of shared memory that is known.
@@ -34,18 +31,27 @@ pub fn check_shared_memory() -> Result<(), String> {
         .map_err(|error| format!("{SHM} cannot be written ({}); mount a tmpfs there", error.kind()))
 }
 
-/// Whether `parent` has had its child's order to end, which completes the handover.
-pub fn dismissed(parent: Pid) -> bool {
+/// Why hot restarts cannot be used with an Envoy of this `--hot-restart-version`, if they cannot.
+pub fn check_version(version: &str) -> Result<(), String> {
+    let known = format!("{SHM_VERSION}.{SHM_SIZE}");
+    if version == known {
+        return Ok(());
+    }
+    Err(format!("Envoy's hot-restart version is {version}, and the keeper knows only {known}"))
+}
+
+/// Whether `parent` has been told to end. Some sandboxes do not show pending signals.
+pub fn terminate_pending(parent: u32) -> Option<bool> {
     let status = fs::read_to_string(format!("/proc/{parent}/status")).unwrap_or_default();
     let pending = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"));
     let pending = pending.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    pending.is_some_and(|mask| mask & (1 << (Signal::SIGTERM as u32 - 1)) != 0)
+    pending.map(|mask| mask & (1 << (Signal::SIGTERM as u32 - 1)) != 0)
 }
 
 /// The Envoys that hand over to each other, from one cold start on.
 pub struct RestartDomain {
     pub base_id: u32,
-    stand_in: Mutex<JoinSet<()>>,
+    child_socket: RefCell<JoinSet<()>>,
 }
 
 impl RestartDomain {
@@ -53,14 +59,13 @@ impl RestartDomain {
     pub fn new() -> Self {
         let mut ids = std::iter::repeat_with(|| fastrand::u32(1000..200_000_000));
         let base_id = ids.find(|id| !shared_memory(*id).exists()).expect("an endless iterator");
-        Self { base_id, stand_in: Mutex::default() }
+        Self { base_id, child_socket: RefCell::default() }
     }
 
     /// Makes `command` the Envoy of `epoch`.
     #[allow(unsafe_code)]
     pub async fn prepare(&self, command: &mut Command, epoch: u32) {
-        let mut stand_in = std::mem::take(&mut *locked(&self.stand_in));
-        stand_in.shutdown().await;
+        self.child_socket.take().shutdown().await;
         if let Err(error) = self.clear_initializing() {
             tracing::debug!("shared memory is left as it is: {error}");
         }
@@ -76,29 +81,42 @@ impl RestartDomain {
         unsafe { command.pre_exec(move || Ok(term.thread_set_mask()?)) };
     }
 
+    /// Why the running Envoy's shared memory rules hot restarts out, if it does.
+    pub fn check_layout(&self) -> Result<(), String> {
+        match self.open().and_then(|file| version_of(&file)) {
+            Ok(version) => check_version(&version),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                Err(format!("Envoy has no shared memory in {SHM}"))
+            }
+            // A lack of descriptors passes, and will show when the child is started.
+            Err(_) => Ok(()),
+        }
+    }
+
     /// A child that died early leaves a flag set, which makes every later one exit.
     fn clear_initializing(&self) -> io::Result<()> {
-        let file = OpenOptions::new().read(true).write(true).open(shared_memory(self.base_id))?;
-        let word = |offset| {
-            let mut bytes = [0; 8];
-            file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
-        };
-        if (word(0)?, word(8)?) != (SHM_SIZE, SHM_VERSION) {
-            return Err(io::Error::other("its layout is not the known one"));
-        }
-        file.write_all_at(&(word(SHM_SIZE - 8)? & !1).to_ne_bytes(), SHM_SIZE - 8)
+        const FLAGS: u64 = SHM_SIZE - 8;
+        let file = self.open()?;
+        check_version(&version_of(&file)?).map_err(io::Error::other)?;
+        file.write_all_at(&(word(&file, FLAGS)? & !1).to_ne_bytes(), FLAGS)
+    }
+
+    fn open(&self) -> io::Result<File> {
+        OpenOptions::new().read(true).write(true).open(shared_memory(self.base_id))
     }
 
     /// Takes the socket of a child that died, until the next one starts. A parent that owes it a
     /// reply tries once a second, and aborts if ten tries find nobody there.
-    pub fn stand_in_for(&self, epoch: u32) -> io::Result<()> {
+    pub fn hold_child_socket(&self, epoch: u32) -> io::Result<()> {
         let name = format!("envoy_domain_socket_child_{}", self.base_id * 10 + epoch % 3);
         // Envoy binds the whole address, padding included.
         let socket =
             UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("{name:\0<107}"))?)?;
         socket.set_nonblocking(true)?;
         let socket = tokio::net::UnixDatagram::from_std(socket)?;
-        locked(&self.stand_in).spawn(async move { while socket.recv(&mut [0]).await.is_ok() {} });
+        self.child_socket
+            .borrow_mut()
+            .spawn(async move { while socket.recv(&mut [0]).await.is_ok() {} });
         Ok(())
     }
 }
@@ -108,6 +126,16 @@ impl Drop for RestartDomain {
     fn drop(&mut self) {
         let _ = fs::remove_file(shared_memory(self.base_id));
     }
+}
+
+/// As `--hot-restart-version` prints it. The file begins with its size and its version.
+fn version_of(shared_memory: &File) -> io::Result<String> {
+    Ok(format!("{}.{}", word(shared_memory, 8)?, word(shared_memory, 0)?))
+}
+
+fn word(file: &File, offset: u64) -> io::Result<u64> {
+    let mut bytes = [0; 8];
+    file.read_exact_at(&mut bytes, offset).map(|()| u64::from_ne_bytes(bytes))
 }
 
 fn shared_memory(base_id: u32) -> PathBuf {

@@ -1,247 +1,266 @@
-//! Follows each Envoy from its start to its end, and reports what happens to it.
+//! One Envoy process: starts it, carries out commands on it, and waits for its end.
 
-use std::collections::HashMap;
-use std::future::pending;
+use std::cell::{Cell, RefCell};
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::net::TcpListener;
+use std::os::fd::AsRawFd;
+use std::rc::{Rc, Weak};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::admin::Admin;
-use super::command::{Flushed, Launcher};
-use super::connections::Sockets;
-use super::hot_restart::{RestartDomain, dismissed};
-use crate::locked;
+use super::command::Launcher;
+use super::connections::Connections;
+use super::hot_restart::{self, RestartDomain};
+use super::log_filter;
+use super::threads::Threads;
+use crate::model::address::Address;
 use crate::model::bootstrap::Bootstrap;
-use crate::supervisor::protocol::{
-    EnvoyCommand, EnvoyEvent, EnvoyId, Event, Events, ExitInfo, Spawn,
+use crate::model::bootstrap::render::Rendering;
+use crate::model::envoy::{
+    EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo, RestartError,
 };
+use crate::model::token::Token;
+use crate::sys::blocking::Workers;
 use crate::sys::cgroup::Cgroups;
-use crate::sys::process::{Child, Exit};
+use crate::sys::process::{Child, ExitStatus};
+use crate::sys::sync::locked;
 
-const QUICK: Duration = Duration::from_millis(2);
-const SLOW: Duration = Duration::from_secs(1);
+/// How long an Envoy that is ended gets to flush its logs.
+const FLUSH: Duration = Duration::from_millis(500);
+/// How far apart the two looks at its threads are. An idle worker wakes several times in this.
+const PROGRESS_SPAN: Duration = Duration::from_secs(1);
 
-pub struct Processes {
-    launcher: Launcher,
-    cgroups: Cgroups,
-    events: Events,
-    members: Mutex<HashMap<EnvoyId, Arc<EnvoyProcess>>>,
-}
+static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
 
-struct EnvoyProcess {
+/// A running Envoy. Dropping it kills it.
+pub struct EnvoyProcess {
     child: Child,
+    log_filter: Option<Child>,
     epoch: u32,
-    lineage: Arc<RestartDomain>,
+    domain: Rc<RestartDomain>,
+    parent: Weak<Self>,
+    /// Where its admin API listens.
+    admin_address: Address,
     admin: Admin,
-    sockets: Arc<tokio::sync::Mutex<Sockets>>,
-    /// Rung on xDS traffic, after which a starting Envoy may be live.
-    stirred: Notify,
+    connections: Arc<Mutex<Connections>>,
+    /// The listeners whose sockets have been noted.
+    noted_listeners: RefCell<Option<Vec<String>>>,
+    /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
+    shows_handover: Cell<bool>,
+    oom_kills_before: u64,
 }
 
-impl Processes {
-    pub fn new(launcher: Launcher, events: Events) -> Arc<Self> {
-        Arc::new(Self { launcher, cgroups: Cgroups::own(), events, members: Mutex::default() })
+/// Reads `/proc` off the loop's thread.
+async fn read_proc<T: Send + 'static>(
+    read: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Option<T> {
+    static READERS: Workers = Workers::new(3);
+    READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
+}
+
+impl EnvoyProcess {
+    /// Starts an Envoy: cold, or as the child of `parent`.
+    pub async fn spawn(
+        launcher: &Launcher,
+        bootstrap: &Arc<Bootstrap>,
+        token: Option<Token>,
+        parent: Option<Rc<Self>>,
+    ) -> io::Result<Self> {
+        let (domain, epoch) = match &parent {
+            Some(parent) => (parent.domain.clone(), parent.epoch + 1),
+            None => (Rc::new(RestartDomain::new()), 0),
+        };
+        let (admin_address, admin_port) = choose_admin_port(&bootstrap.admin, parent.as_deref())?;
+        let rendering = Rendering {
+            stream_token: token.clone().filter(|_| launcher.shares_token),
+            token: token.clone(),
+            admin_port,
+            is_child: parent.is_some(),
+            ..Rendering::default()
+        };
+        let (mut command, file) = launcher.command(bootstrap, rendering).await?;
+        domain.prepare(&mut command, epoch).await;
+        command.args((!launcher.hot_restart).then_some("--disable-hot-restart"));
+        let (log, stderr) = io::pipe()?;
+        command.stderr(stderr);
+        if let Some(parent) = &parent {
+            parent
+                .shows_handover
+                .set(hot_restart::terminate_pending(parent.child.pid) == Some(false));
+        }
+        let child = launcher.reaper.spawn(command, Some(file.as_raw_fd()))?;
+        let secret = token.filter(|_| launcher.shares_token || bootstrap.repeats_token);
+        let log_filter = Some(log_filter::spawn(&launcher.reaper, log, secret.as_ref())?);
+        let parent = parent.as_ref().map(Rc::downgrade).unwrap_or_default();
+        Ok(Self { log_filter, parent, ..Self::new(child, epoch, domain, admin_address) })
     }
 
-    fn member(&self, id: EnvoyId) -> Option<Arc<EnvoyProcess>> {
-        locked(&self.members).get(&id).cloned()
-    }
-
-    fn report(&self, id: EnvoyId, event: EnvoyEvent) {
-        self.events.send(Event::Envoy(id, event));
-    }
-
-    pub fn stir(&self, id: EnvoyId) {
-        if let Some(member) = self.member(id) {
-            member.stirred.notify_one();
+    fn new(child: Child, epoch: u32, domain: Rc<RestartDomain>, admin_address: Address) -> Self {
+        Self {
+            connections: Arc::new(Connections::new(child.pid, admin_address.clone()).into()),
+            child,
+            log_filter: None,
+            epoch,
+            domain,
+            parent: Weak::new(),
+            admin: Admin::new(&admin_address),
+            admin_address,
+            noted_listeners: RefCell::default(),
+            shows_handover: Cell::new(false),
+            oom_kills_before: CGROUPS.oom_kills(),
         }
     }
 
-    pub async fn connections(&self, id: EnvoyId) -> Option<usize> {
-        timeout(SLOW, self.member(id)?.ask(Sockets::connections)).await.ok()?
+    pub fn info(&self) -> ProcessInfo {
+        ProcessInfo { pid: self.child.pid, epoch: self.epoch, admin: self.admin_address.clone() }
     }
 
-    /// Whether `serving` can be replaced.
-    pub async fn vet(
+    /// Whether a child on `bootstrap` can replace this Envoy.
+    pub async fn check_restart(
         &self,
-        serving: EnvoyId,
-        bootstrap: &Bootstrap,
+        launcher: &Launcher,
+        bootstrap: &Arc<Bootstrap>,
         token_only: bool,
-    ) -> Result<(), String> {
-        let serving = self.member(serving).ok_or("the serving Envoy has ended")?;
-        self.cgroups.check_room(serving.child.pid)?;
-        // Its ports must be noted while it still listens on them.
-        serving.has_stopped_listening().await;
-        // Envoy's check takes as long as the restart. It is left out only where `serving` shows
+    ) -> Result<(), RestartError> {
+        self.domain.check_layout().map_err(RestartError::Unsupported)?;
+        CGROUPS.check_headroom(self.child.pid).map_err(RestartError::NoRoom)?;
+        // Envoy's check takes as long as the restart. It is left out only where this Envoy shows
         // that it would pass: the same program, on the same bootstrap, with no file to lose.
-        if token_only && !bootstrap.reads_files() && self.launcher.is_run_by(serving.child.pid) {
+        if token_only && !bootstrap.reads_files && launcher.is_run_by(self.child.pid).await {
             return Ok(());
         }
-        self.launcher.validate(bootstrap).await
+        launcher.validate(bootstrap).await.map_err(RestartError::Invalid)
     }
 
-    pub async fn spawn(self: &Arc<Self>, Spawn { id, parent, bootstrap, token }: Spawn) {
-        let parent = parent.and_then(|id| Some((id, self.member(id)?)));
-        let (lineage, epoch) = match &parent {
-            Some((_, parent)) => (parent.lineage.clone(), parent.epoch + 1),
-            None => (Arc::new(RestartDomain::new()), 0),
-        };
-        match self.launcher.spawn(&bootstrap, token.as_ref(), &lineage, epoch).await {
-            Ok((child, flushed)) => {
-                self.report(id, EnvoyEvent::Spawned { pid: child.pid, epoch });
-                let admin = Admin(bootstrap.admin.reachable());
-                let sockets = Arc::new(Sockets::new(child.pid, admin.0.clone()).into());
-                let member = Arc::new(EnvoyProcess {
-                    child,
-                    epoch,
-                    lineage,
-                    admin,
-                    sockets,
-                    stirred: Notify::new(),
-                });
-                locked(&self.members).insert(id, member.clone());
-                tokio::spawn(self.clone().follow(id, member, parent, flushed));
-            }
-            Err(error) => {
-                let death = ExitInfo { status: 127, words: self.launcher.failed(&error) };
-                self.report(id, EnvoyEvent::Exited(death));
-            }
-        }
-    }
-
-    async fn follow(
-        self: Arc<Self>,
-        id: EnvoyId,
-        member: Arc<EnvoyProcess>,
-        mut parent: Option<(EnvoyId, Arc<EnvoyProcess>)>,
-        flushed: Flushed,
-    ) {
-        let oom_kills = self.cgroups.oom_kills();
-        let start = async {
-            self.await_live(id, &member, parent.as_ref().map(|(_, parent)| parent.as_ref())).await;
-            parent = None;
-            self.report(id, EnvoyEvent::Live);
-            pending().await
-        };
-        let exit = tokio::select! { exit = member.child.wait() => exit, exit = start => exit };
-        if parent.is_some()
-            && let Err(error) = member.lineage.stand_in_for(member.epoch)
+    pub async fn wait(&self) -> ExitInfo {
+        let exit = self.child.wait().await;
+        if self.parent.upgrade().is_some()
+            && let Err(error) = self.domain.hold_child_socket(self.epoch)
         {
             tracing::warn!("cannot take the socket of the failed Envoy: {error}");
         }
-        let _ = timeout(SLOW / 4, flushed).await;
-        locked(&self.members).remove(&id);
-        drop(member);
-        self.report(id, EnvoyEvent::Exited(self.death(exit, oom_kills)));
-        // It may have told its parent to drain just before it died.
-        if let Some((id, parent)) = parent
-            && patiently(15 * SLOW, || parent.has_stopped_listening()).await
-        {
-            self.report(id, EnvoyEvent::Displaced);
+        if let Some(filter) = &self.log_filter {
+            // Its last words should come before the keeper's.
+            let _ = timeout(FLUSH / 2, filter.wait()).await;
         }
-    }
-
-    async fn await_live(&self, id: EnvoyId, member: &EnvoyProcess, parent: Option<&EnvoyProcess>) {
-        let mut pause = SLOW;
-        loop {
-            let stirred = timeout(pause, member.stirred.notified()).await.is_ok();
-            pause = if stirred { QUICK } else { SLOW.min(pause * 3 / 2) };
-            match member.admin.is_live(member.lineage.base_id, member.epoch).await {
-                Some(true) => break,
-                // Name lookups can keep a sound Envoy from the relay for a long time.
-                Some(false) => self.report(id, EnvoyEvent::Pulse),
-                None => {}
-            }
-            // Whatever its admin port says, one that has taken over must not be killed as late.
-            if let Some(parent) = parent
-                && dismissed(parent.child.pid)
-                && parent.has_stopped_listening().await
-            {
-                return;
-            }
-        }
-        if let Some(parent) = parent {
-            // Some sandboxes do not show pending signals. There the time limit has to do.
-            patiently(2 * SLOW, async || dismissed(parent.child.pid)).await;
-        }
-    }
-
-    fn death(&self, exit: Exit, oom_kills_before: u64) -> ExitInfo {
-        let starved =
-            exit == Exit::Signal(Signal::SIGKILL) && self.cgroups.oom_kills() > oom_kills_before;
-        let words = match self.cgroups.limit().filter(|_| starved) {
+        let is_starved = exit == ExitStatus::Signal(Signal::SIGKILL)
+            && CGROUPS.oom_kills() > self.oom_kills_before;
+        let message = match is_starved.then(|| CGROUPS.limit()).flatten() {
             Some(limit) => {
                 format!("{exit} at the memory limit of {} MiB; raise the limit", limit.mib)
             }
             None => exit.to_string(),
         };
-        ExitInfo { status: exit.status(), words }
+        ExitInfo { status: exit.status(), message }
     }
 
-    pub fn order(self: &Arc<Self>, id: EnvoyId, order: EnvoyCommand) {
-        let Some(member) = self.member(id) else { return };
-        let fleet = self.clone();
-        tokio::spawn(async move {
-            match order {
-                EnvoyCommand::Kill => member.child.signal(Signal::SIGKILL),
-                EnvoyCommand::ReopenLogs => member.child.signal(Signal::SIGUSR1),
-                EnvoyCommand::End => {
-                    member.child.signal(Signal::SIGINT);
-                    let _ = timeout(SLOW / 2, member.child.wait()).await;
-                    member.child.signal(Signal::SIGKILL);
-                }
-                EnvoyCommand::DrainInbound => {
-                    if let Err(error) = member.admin.drain_inbound().await {
-                        tracing::warn!("cannot ask clients to leave, so waiting for them: {error}");
-                    }
-                }
-                EnvoyCommand::ListListeners => {
-                    if let Some(names) = member.admin.listeners().await {
-                        fleet.report(id, EnvoyEvent::Listeners(names));
-                    }
-                }
-                EnvoyCommand::ReadLeaf => {
-                    if let Some(expiring) = member.admin.leaf_is_expiring().await {
-                        fleet.events.send(Event::Leaf { expiring });
-                    }
-                }
-                EnvoyCommand::CountConnections => {
-                    let count = member.ask(Sockets::connections).await;
-                    fleet.report(id, EnvoyEvent::Connections(count));
+    /// Returns the answer, if the command is a question.
+    pub async fn execute(&self, command: EnvoyCommand) -> Option<EnvoyEvent> {
+        match command {
+            EnvoyCommand::Kill => self.child.signal(Signal::SIGKILL),
+            EnvoyCommand::KillUnlessServing => self.kill_unless_serving().await,
+            EnvoyCommand::Terminate => {
+                self.child.signal(Signal::SIGINT);
+                let _ = timeout(FLUSH, self.child.wait()).await;
+                self.child.signal(Signal::SIGKILL);
+            }
+            EnvoyCommand::ReopenLogs => self.child.signal(Signal::SIGUSR1),
+            EnvoyCommand::DrainInbound | EnvoyCommand::DrainAll => {
+                if let Err(error) = self.admin.drain(command == EnvoyCommand::DrainInbound).await {
+                    tracing::warn!("cannot ask clients to leave, so waiting for them: {error}");
                 }
             }
-        });
-    }
-}
-
-impl EnvoyProcess {
-    async fn has_stopped_listening(&self) -> bool {
-        self.ask(Sockets::has_stopped_listening).await == Some(true)
-    }
-
-    /// Reads `/proc` off the loop's thread, one reading at a time.
-    async fn ask<T: Send + 'static>(
-        &self,
-        question: fn(&mut Sockets) -> io::Result<T>,
-    ) -> Option<T> {
-        let mut sockets = self.sockets.clone().lock_owned().await;
-        tokio::task::spawn_blocking(move || question(&mut sockets)).await.ok()?.ok()
-    }
-}
-
-/// Asks ever more slowly, until the answer is yes or `limit` has passed.
-async fn patiently<F: Future<Output = bool>>(limit: Duration, ask: impl Fn() -> F) -> bool {
-    let (end, mut pause) = (Instant::now() + limit, QUICK);
-    while !ask().await {
-        if Instant::now() >= end {
-            return false;
+            EnvoyCommand::CheckLive => {
+                let version = self.admin.version_if_live(self.domain.base_id, self.epoch).await;
+                return Some(EnvoyEvent::Live(version));
+            }
+            EnvoyCommand::CheckProgress => {
+                return Some(EnvoyEvent::Progress(self.progress().await));
+            }
+            EnvoyCommand::ObserveHandover => {
+                return Some(EnvoyEvent::Handover(self.observe().await));
+            }
+            EnvoyCommand::ListListeners => {
+                return Some(EnvoyEvent::Listeners(self.listeners().await));
+            }
+            EnvoyCommand::ReadLeaf => return Some(EnvoyEvent::Leaf(self.admin.leaf().await)),
+            EnvoyCommand::CountConnections => {
+                return Some(EnvoyEvent::Connections(self.count_connections().await));
+            }
         }
-        sleep(pause).await;
-        pause = (SLOW / 10).min(pause * 3 / 2);
+        None
     }
-    true
+
+    /// Stops it before looking, so that it cannot take over between the look and the kill.
+    async fn kill_unless_serving(&self) {
+        self.child.signal(Signal::SIGSTOP);
+        let mut is_safe = false;
+        for _ in 0..100 {
+            let Some(threads) = self.threads().await else { break };
+            is_safe = !threads.has_workers();
+            if threads.is_stopped() || !is_safe {
+                break;
+            }
+            sleep(Duration::from_millis(2)).await;
+        }
+        self.child.signal(if is_safe { Signal::SIGKILL } else { Signal::SIGCONT });
+    }
+
+    async fn threads(&self) -> Option<Threads> {
+        let pid = self.child.pid;
+        read_proc(move || Threads::read(pid)).await
+    }
+
+    async fn progress(&self) -> Option<bool> {
+        let before = self.threads().await?;
+        sleep(PROGRESS_SPAN).await;
+        Some(self.threads().await?.made_progress(&before))
+    }
+
+    async fn observe(&self) -> ParentObservation {
+        let pending = hot_restart::terminate_pending(self.child.pid);
+        ParentObservation {
+            terminate_pending: pending.filter(|_| self.shows_handover.get()),
+            stopped_listening: self.sockets(Connections::has_stopped_listening).await == Some(true),
+        }
+    }
+
+    async fn listeners(&self) -> Option<Vec<String>> {
+        let names = self.admin.listeners().await;
+        // A listener that is removed later keeps its connections, so each is noted while it lasts.
+        let is_noted = names.is_some() && *self.noted_listeners.borrow() == names;
+        if !is_noted && self.sockets(Connections::note_listeners).await.is_some() {
+            self.noted_listeners.replace(names.clone());
+        }
+        names
+    }
+
+    pub async fn count_connections(&self) -> Option<usize> {
+        self.sockets(Connections::count).await
+    }
+
+    async fn sockets<T: Send + 'static>(
+        &self,
+        ask: fn(&mut Connections) -> io::Result<T>,
+    ) -> Option<T> {
+        let connections = self.connections.clone();
+        read_proc(move || ask(&mut locked(&connections))).await
+    }
+}
+
+/// The admin address, and its port if the bootstrap leaves that open. A child keeps its parent's.
+fn choose_admin_port(
+    given: &Address,
+    parent: Option<&EnvoyProcess>,
+) -> io::Result<(Address, Option<u16>)> {
+    let Address::Tcp { host, port: 0 } = given else { return Ok((given.clone(), None)) };
+    let port = match parent.map(|parent| &parent.admin_address) {
+        Some(Address::Tcp { host: parents, port }) if parents == host => *port,
+        _ => TcpListener::bind((host.as_str(), 0))?.local_addr()?.port(),
+    };
+    Ok((Address::Tcp { host: host.clone(), port }, Some(port)))
 }

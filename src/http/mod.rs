@@ -1,4 +1,4 @@
-//! The routes.
+//! The keeper's own HTTP server, and its metrics.
 
 pub mod metrics;
 pub mod server;

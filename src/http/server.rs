@@ -1,53 +1,75 @@
-//! The keeper's own HTTP server. It only reads.
+//! A small HTTP server that only reads. No client can keep another waiting.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::io;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::Full;
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, Response, StatusCode};
+use hyper::{Method, Request, StatusCode};
 use hyper_util::rt::TokioIo;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{mpsc, oneshot};
-use tokio::task::JoinHandle;
+use tokio::net::{TcpListener, UnixListener};
+use tokio::task::{JoinHandle, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use crate::model::health::{Condition, Status};
+use crate::model::health::Condition;
+use crate::net::dial::Io;
 
 const MAX_CONNECTIONS: usize = 128;
-const CONNECTION_LIFE: Duration = Duration::from_secs(5);
+/// How long a client has to send its request, and then to get the answer.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
 const MAX_REQUEST_HEAD: usize = 16 * 1024;
 
-#[derive(Debug, Clone, Copy)]
-pub enum Route {
-    Health,
-    Ready,
-    Live,
-    Status,
-    Metrics,
+pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+/// A socket to serve on.
+pub enum Listener {
+    Tcp(TcpListener),
+    Unix(UnixListener),
 }
 
-pub type Page = Response<Full<Bytes>>;
-/// Every route is answered by the supervisor's loop, so a stuck loop fails them all.
-pub type Query = (Route, oneshot::Sender<Page>);
+impl Listener {
+    pub fn tcp(listener: std::net::TcpListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self::Tcp(listener.try_into()?))
+    }
 
-pub async fn serve(listener: TcpListener, queries: mpsc::Sender<Query>) {
+    pub fn unix(listener: std::os::unix::net::UnixListener) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        Ok(Self::Unix(listener.try_into()?))
+    }
+
+    async fn accept(&self) -> io::Result<Box<dyn Io>> {
+        Ok(match self {
+            Self::Tcp(listener) => Box::new(listener.accept().await?.0),
+            Self::Unix(listener) => Box::new(listener.accept().await?.0),
+        })
+    }
+}
+
+/// Answers GET and HEAD with what `respond` gives for the path.
+pub async fn serve(listener: Listener, respond: impl AsyncFn(&str) -> Response + 'static) {
+    let respond = Rc::new(respond);
     let mut connections: VecDeque<JoinHandle<()>> = VecDeque::new();
     loop {
         let accepted = listener.accept().await;
         connections.retain(|connection| !connection.is_finished());
         // A health check is quick and young, so it is the oldest connection that makes room.
-        let full = connections.len() >= MAX_CONNECTIONS || accepted.is_err();
-        if full && let Some(oldest) = connections.pop_front() {
+        let is_full = connections.len() >= max_connections() || accepted.is_err();
+        if is_full && let Some(oldest) = connections.pop_front() {
             oldest.abort();
         }
         match accepted {
-            Ok((socket, _)) => {
-                connections.push_back(tokio::spawn(converse(socket, queries.clone())));
+            Ok(socket) => {
+                connections.push_back(spawn_local(serve_connection(socket, respond.clone())))
             }
             Err(_) => sleep(Duration::from_millis(20)).await,
         }
@@ -55,55 +77,62 @@ pub async fn serve(listener: TcpListener, queries: mpsc::Sender<Query>) {
     }
 }
 
-async fn converse(socket: TcpStream, queries: mpsc::Sender<Query>) {
-    let service = service_fn(|request| answer(request, queries.clone()));
+/// Clients must never use up the descriptors that Envoy's stream needs.
+fn max_connections() -> usize {
+    let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
+    limit.map_or(MAX_CONNECTIONS, |(soft, _)| MAX_CONNECTIONS.min(soft as usize / 8))
+}
+
+async fn serve_connection(socket: Box<dyn Io>, respond: Rc<impl AsyncFn(&str) -> Response>) {
+    let has_asked = Cell::new(false);
+    let service = service_fn(|request: Request<_>| {
+        has_asked.set(true);
+        let respond = respond.clone();
+        async move {
+            if matches!(*request.method(), Method::GET | Method::HEAD) {
+                return Ok::<_, Infallible>(respond(request.uri().path()).await);
+            }
+            let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "use GET or HEAD\n");
+            response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
+            Ok(response)
+        }
+    });
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_HEAD);
+    let mut exchange = std::pin::pin!(http.serve_connection(TokioIo::new(socket), service));
     // A client that is slow or speaks nonsense has only itself to blame.
-    let _ = timeout(CONNECTION_LIFE, http.serve_connection(TokioIo::new(socket), service)).await;
-}
-
-async fn answer<B>(request: Request<B>, queries: mpsc::Sender<Query>) -> Result<Page, Infallible> {
-    let route = match request.uri().path() {
-        "/health" => Route::Health,
-        "/ready" => Route::Ready,
-        "/live" => Route::Live,
-        "/status" => Route::Status,
-        "/metrics" => Route::Metrics,
-        _ => {
-            return Ok(text(
-                StatusCode::NOT_FOUND,
-                "try /health, /ready, /live, /status or /metrics\n",
-            ));
-        }
-    };
-    if !matches!(*request.method(), Method::GET | Method::HEAD) {
-        let mut page = text(StatusCode::METHOD_NOT_ALLOWED, "use GET or HEAD\n");
-        page.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));
-        return Ok(page);
+    if timeout(REQUEST_TIMEOUT, &mut exchange).await.is_err() && has_asked.get() {
+        let _ = timeout(RESPONSE_TIMEOUT, exchange).await;
     }
-    let (reply, page) = oneshot::channel();
-    let _ = queries.send((route, reply)).await;
-    Ok(page.await.unwrap_or_else(|_| text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n")))
 }
 
-pub fn page(status: StatusCode, content_type: &'static str, body: String) -> Page {
-    let mut page = Response::new(body.into());
-    *page.status_mut() = status;
-    page.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
-    page.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-    page
+pub fn streamed(
+    content_type: &'static str,
+    body: impl hyper::body::Body<Data = Bytes, Error = Infallible> + Send + 'static,
+) -> Response {
+    let mut response = Response::new(body.boxed_unsync());
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
 }
 
-fn text(status: StatusCode, body: &str) -> Page {
-    page(status, "text/plain", body.into())
+pub fn response(status: StatusCode, content_type: &'static str, body: String) -> Response {
+    let mut response = streamed(content_type, Full::from(body));
+    *response.status_mut() = status;
+    response
 }
 
-pub fn json(status: StatusCode, body: &impl serde::Serialize) -> Page {
-    page(status, "application/json", serde_json::to_string(body).unwrap_or_default() + "\n")
+pub fn text(status: StatusCode, body: &str) -> Response {
+    response(status, "text/plain", body.into())
 }
 
-pub fn verdict(condition: &Condition) -> Page {
-    let critical = condition.status == Status::Critical;
-    json(if critical { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK }, condition)
+pub fn json(status: StatusCode, body: &impl serde::Serialize) -> Response {
+    response(status, "application/json", serde_json::to_string(body).unwrap_or_default() + "\n")
+}
+
+pub fn health_response(condition: &Condition) -> Response {
+    json(
+        if condition.is_critical() { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::OK },
+        condition,
+    )
 }

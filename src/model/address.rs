@@ -1,17 +1,13 @@
 //! Addresses as Consul's tools write them.
 
-use std::fs::{File, OpenOptions};
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
-use std::{fmt, io};
 
-use hyper::http::uri::Authority;
+use http::uri::Authority;
 
-const MAX_SOCKET_PATH: usize = 107;
-
+/// A host and a port, or a unix socket.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Address {
     Tcp { host: String, port: u16 },
@@ -57,12 +53,12 @@ impl fmt::Display for Address {
 
 /// An address, and whether its scheme asks for TLS, forbids it or leaves it open.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Endpoint {
+pub struct SchemeAddress {
     pub address: Address,
     pub tls: Option<bool>,
 }
 
-impl FromStr for Endpoint {
+impl FromStr for SchemeAddress {
     /// It does not quote the text, which may hold a password.
     type Err = &'static str;
 
@@ -91,29 +87,6 @@ impl FromStr for Endpoint {
     }
 }
 
-/// A socket's path in a form that fits a socket address, which allocation folders outgrow.
-pub struct SocketPath {
-    pub path: PathBuf,
-    _folder: Option<File>,
-}
-
-impl SocketPath {
-    pub fn new(path: &Path) -> io::Result<Self> {
-        if let Some(name) = path.to_str().and_then(|path| path.strip_prefix('@')) {
-            return Ok(Self { path: format!("\0{name}").into(), _folder: None });
-        }
-        match (path.parent(), path.file_name()) {
-            (Some(folder), Some(name)) if path.as_os_str().len() > MAX_SOCKET_PATH => {
-                let folder =
-                    OpenOptions::new().read(true).custom_flags(nix::libc::O_PATH).open(folder)?;
-                let path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
-                Ok(Self { path, _folder: Some(folder) })
-            }
-            _ => Ok(Self { path: path.to_owned(), _folder: None }),
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -128,11 +101,11 @@ mod tests {
             (":20400", "0.0.0.0:20400", None),
             ("unix:///run/consul.sock", "unix:///run/consul.sock", None),
         ] {
-            let endpoint: Endpoint = text.parse().unwrap();
+            let endpoint: SchemeAddress = text.parse().unwrap();
             assert_eq!((endpoint.address.to_string().as_str(), endpoint.tls), (address, tls));
         }
         for text in ["", "consul", "ftp://a:1", "unix://", "http://a:99999", "a:1/b", "u:p@a:1"] {
-            assert!(text.parse::<Endpoint>().is_err(), "{text}");
+            assert!(text.parse::<SchemeAddress>().is_err(), "{text}");
         }
     }
 }

@@ -1,29 +1,22 @@
 //! The verdict that `/health` gives.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
+use super::json::label;
+
+/// The status of a check, as Consul names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Status {
+pub enum HealthStatus {
     Passing,
     Warning,
     Critical,
 }
 
-impl Status {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Passing => "passing",
-            Self::Warning => "warning",
-            Self::Critical => "critical",
-        }
-    }
-}
-
-/// Of two conditions with the same status, the earlier here gives the verdict.
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
-)]
+/// What is wrong. Of two conditions with the same status, the earlier here gives the verdict.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Ok,
@@ -32,11 +25,14 @@ pub enum Reason {
     Stopping,
     EnvoyDown,
     MissingListener,
+    EnvoyUnsupported,
     PermissionDenied,
     RegistrationStale,
+    EnvoyBusy,
     ConsulUnreachable,
     NoConfig,
     ChecksStale,
+    NomadSilent,
     CandidateRejected,
     TokenFallback,
     RestartPending,
@@ -44,14 +40,32 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub fn name(self) -> String {
-        serde_json::json!(self).as_str().unwrap_or_default().to_owned()
-    }
+    pub const ALL: [Self; 18] = [
+        Self::Ok,
+        Self::AclNotFound,
+        Self::Starting,
+        Self::Stopping,
+        Self::EnvoyDown,
+        Self::MissingListener,
+        Self::EnvoyUnsupported,
+        Self::PermissionDenied,
+        Self::RegistrationStale,
+        Self::EnvoyBusy,
+        Self::ConsulUnreachable,
+        Self::NoConfig,
+        Self::ChecksStale,
+        Self::NomadSilent,
+        Self::CandidateRejected,
+        Self::TokenFallback,
+        Self::RestartPending,
+        Self::ConfigRejected,
+    ];
 }
 
+/// One finding about the proxy's health.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Condition {
-    pub status: Status,
+    pub status: HealthStatus,
     pub reason: Reason,
     /// A sentence that says what to do.
     pub detail: String,
@@ -59,12 +73,24 @@ pub struct Condition {
 
 impl Condition {
     pub fn ok(detail: &str) -> Self {
-        Self { status: Status::Passing, reason: Reason::Ok, detail: detail.into() }
+        Self { status: HealthStatus::Passing, reason: Reason::Ok, detail: detail.into() }
+    }
+
+    pub fn warning(reason: Reason, detail: impl Into<String>) -> Self {
+        Self { status: HealthStatus::Warning, reason, detail: detail.into() }
+    }
+
+    pub fn critical(reason: Reason, detail: impl Into<String>) -> Self {
+        Self { status: HealthStatus::Critical, reason, detail: detail.into() }
+    }
+
+    pub fn is_critical(&self) -> bool {
+        self.status == HealthStatus::Critical
     }
 }
 
-impl std::fmt::Display for Condition {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} {}: {}", self.status.name(), self.reason.name(), self.detail)
+impl fmt::Display for Condition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}: {}", label(self.status), label(self.reason), self.detail)
     }
 }

@@ -1,27 +1,42 @@
 //! The JSON of `/status`. Tokens appear only as the first 8 hex digits of their SHA-256.
+//!
+//! `docs/reference.md` describes each field. One that a released keeper lacks must be optional.
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::health::Condition;
+use super::health::Condition;
+use super::proxy::Gateway;
 
+/// All that the keeper knows.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Report {
+pub struct Status {
     #[serde(flatten)]
     pub health: Condition,
     pub conditions: Vec<Condition>,
     pub ready: bool,
     pub version: String,
+    pub envoy_version: Option<String>,
     pub uptime_seconds: u64,
     pub proxy_id: Option<String>,
-    pub rotation: String,
+    pub gateway: Option<Gateway>,
+    pub rotation: RotationMode,
     pub active_token: Option<ActiveToken>,
-    pub sources: Vec<Source>,
-    pub stream: Stream,
-    pub registration: Registration,
+    pub sources: Vec<SourceStatus>,
+    pub stream: StreamStatus,
+    pub registration: RegistrationStatus,
     pub generations: Vec<Generation>,
-    pub events: Vec<Entry>,
+    pub events: Vec<LogEntry>,
 }
 
+/// How Envoy gets a new token.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RotationMode {
+    HotRestart,
+    InPlace,
+}
+
+/// The token that streams are opened with.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ActiveToken {
     pub source: String,
@@ -29,60 +44,108 @@ pub struct ActiveToken {
     pub expires_in_seconds: Option<u64>,
 }
 
+/// One token source.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Source {
+pub struct SourceStatus {
     pub kind: String,
     pub name: String,
-    pub tokens: Vec<Token>,
+    pub tokens: Vec<TokenStatus>,
     /// Why the source gives no new token.
     pub problem: Option<String>,
 }
 
+/// One token of a source.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Token {
+pub struct TokenStatus {
     pub sha256: String,
     pub age_seconds: u64,
     pub expires_in_seconds: Option<u64>,
-    /// `active`, `spare`, `refused` or `inconclusive`.
-    pub fate: String,
+    pub fate: Fate,
     pub detail: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Stream {
-    /// `answered`, `unanswered`, `retrying` or `closed`.
-    pub state: String,
-    pub failures: u32,
-    pub last_ending: Option<StreamError>,
+/// What has become of a token.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fate {
+    Active,
+    Spare,
+    Refused,
+    Inconclusive,
 }
 
+/// The serving Envoy's xDS stream.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct StreamError {
+pub struct StreamStatus {
+    pub state: StreamState,
+    pub failures: u32,
+    pub last_ending: Option<LastEnding>,
+}
+
+/// How far a stream has got.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StreamState {
+    Answered,
+    Unanswered,
+    Retrying,
+    Closed,
+}
+
+/// How the last stream that failed did so.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LastEnding {
     pub code: Option<u8>,
     pub message: String,
     pub seconds_ago: u64,
 }
 
+/// What the keeper has done about the proxy's registration.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Registration {
-    /// `untouched`, `asked_nomad`, `taken_over`, `off` or `no_http_address`.
-    pub state: String,
+pub struct RegistrationStatus {
+    pub state: RegistrationState,
     pub problem: Option<String>,
+    /// When Nomad or the keeper last finished registering it again. Absent if neither has.
+    pub renewed_seconds_ago: Option<u64>,
 }
 
+/// Who has the registration.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RegistrationState {
+    Untouched,
+    AskedNomad,
+    TakenOver,
+    Off,
+    NoHttpAddress,
+}
+
+/// One Envoy process.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Generation {
     pub id: u64,
-    /// `starting`, `serving` or `draining`.
-    pub state: String,
-    pub pid: Option<i32>,
+    pub state: GenerationState,
+    pub pid: Option<u32>,
     pub epoch: Option<u32>,
+    pub admin: Option<String>,
     pub age_seconds: u64,
     pub connections: Option<usize>,
+    /// The token that a custom template has it use outside the xDS stream.
+    pub token: Option<String>,
 }
 
+/// An Envoy's part in serving.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GenerationState {
+    Starting,
+    Serving,
+    Draining,
+}
+
+/// One recent line of the log.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct LogEntry {
     pub time: String,
     pub message: String,
 }

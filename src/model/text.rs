@@ -1,4 +1,4 @@
-//! Text that comes from outside: files as editors save them, and other programs' words.
+//! Text that comes from outside: files as editors save them, and other programs' messages.
 
 use std::error::Error;
 
@@ -21,7 +21,7 @@ pub fn decode(bytes: &[u8]) -> String {
     text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']).to_owned()
 }
 
-/// Makes another program's words fit for one line of a log or a terminal.
+/// Makes another program's message fit for one line of a log or a terminal.
 pub fn one_line(text: &str) -> String {
     let words = text.split(|c: char| c.is_whitespace() || c.is_control());
     let mut line = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
@@ -46,7 +46,7 @@ pub fn without_dump(complaint: &str) -> String {
     }
 }
 
-/// The innermost cause, which is where libraries keep the words that an operator can act on.
+/// The innermost cause, which is where libraries keep the message that an operator can act on.
 pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
         error = source;

@@ -1,11 +1,12 @@
-//! A Consul token, and the forms in which files hold one.
+//! A Consul ACL token.
 
 use std::fmt;
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
-use hyper::header::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
+
+use super::text::one_line;
 
 pub const HEADER: &str = "x-consul-token";
 const MAX_LENGTH: usize = 32 * 1024;
@@ -34,23 +35,16 @@ impl Token {
         self.secret.expose_secret()
     }
 
-    pub fn header(&self) -> HeaderValue {
-        let mut value =
-            HeaderValue::from_str(self.expose()).expect("`new` took visible ASCII only");
-        value.set_sensitive(true);
-        value
-    }
-
     pub fn redact(&self, text: &str) -> String {
         text.replace(self.expose(), "[redacted]")
     }
 }
 
-/// The words of a program that was given `token`, made fit to show.
-pub fn quote(words: &str, token: Option<&Token>) -> String {
+/// A message of a program that was given `token`, on one line and without the token.
+pub fn sanitize(message: &str, token: Option<&Token>) -> String {
     match token {
-        Some(token) => crate::model::text::one_line(&token.redact(words)),
-        None => crate::model::text::one_line(words),
+        Some(token) => one_line(&token.redact(message)),
+        None => one_line(message),
     }
 }
 
@@ -80,6 +74,6 @@ mod tests {
     fn a_token_prints_as_its_digest() {
         let token = Token::new("abc").unwrap();
         assert_eq!(format!("{token} {token:?}"), "ba7816bf ba7816bf");
-        assert_eq!(quote("bad\nabc", Some(&token)), "bad [redacted]");
+        assert_eq!(sanitize("bad\nabc", Some(&token)), "bad [redacted]");
     }
 }

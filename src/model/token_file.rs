@@ -1,12 +1,9 @@
 //! Finds the token in a file: bare, in an env file, in JSON, or in a tool's printed output.
 
-use std::path::Path;
-
-use serde_json::Value;
-
+use super::file::FileError;
+use super::json::Shallow;
+use super::text;
 use super::token::Token;
-use crate::model::text;
-use crate::sys::file as files;
 
 pub const MAX_FILE: u64 = 1024 * 1024;
 
@@ -16,11 +13,13 @@ const NAMES: [&str; 4] = ["CONSUL_HTTP_TOKEN", "CONSUL_TOKEN", "SecretID", "toke
 const PREFIXES: [&str; 7] =
     ["export ", "declare -x ", "readonly ", "set ", "$env:", "Environment=", "- "];
 /// Where Vault and Consul's configuration nest the object that holds the token.
-const NESTS: [&str; 5] = ["", "/data", "/data/data", "/acl/tokens", "/consul"];
+const NESTS: [&[&str]; 5] = [&[], &["data"], &["data", "data"], &["acl", "tokens"], &["consul"]];
 
-/// Why a file gives no token. No variant carries any of the file's content.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum NoToken {
+/// Why a file gives no token. It prints as a predicate, and never carries the file's content.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum TokenFileError {
+    #[error(transparent)]
+    Unreadable(#[from] FileError),
     #[error("is empty; write the token into it")]
     Empty,
     #[error("is cut off; write it again in full")]
@@ -39,14 +38,8 @@ pub enum NoToken {
     Malformed,
 }
 
-/// Reads a token file, or says what is wrong in words that follow the file's name.
-pub fn read(path: &Path) -> Result<Vec<Token>, String> {
-    let bytes = files::read(path, MAX_FILE).map_err(|fault| fault.to_string())?;
-    parse(&bytes).map_err(|fault| fault.to_string())
-}
-
 /// The tokens in a file, best first. There is at least one.
-pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, NoToken> {
+pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, TokenFileError> {
     let text = text::decode(bytes)
         .replace(['\u{feff}', '\u{200b}'], "")
         .replace(['\t', '\u{a0}'], " ")
@@ -58,8 +51,8 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, NoToken> {
         .filter(|line| !line.is_empty() && !is_comment(line))
         .collect();
     match lines.first() {
-        None => Err(NoToken::Empty),
-        Some(first) if first.starts_with("{{") => Err(NoToken::Unrendered),
+        None => Err(TokenFileError::Empty),
+        Some(first) if first.starts_with("{{") => Err(TokenFileError::Unrendered),
         Some(first) if first.starts_with('{') => from_json(&lines.join("\n")),
         Some(_) => from_lines(&lines).map(|token| vec![token]),
     }
@@ -69,34 +62,33 @@ fn is_comment(text: &str) -> bool {
     text.starts_with(['#', ';']) || text.starts_with("// ") || text.starts_with("```")
 }
 
-fn from_json(text: &str) -> Result<Vec<Token>, NoToken> {
+fn from_json(text: &str) -> Result<Vec<Token>, TokenFileError> {
     let without_last_commas = || text.replace(",\n}", "\n}").replace(",}", "}");
     let json = serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_last_commas()));
-    let json: Value = json.map_err(|error| {
-        if error.is_eof() { NoToken::CutOff } else { NoToken::BadJson(error.line()) }
+    let json: Shallow = json.map_err(|error| {
+        if error.is_eof() { TokenFileError::CutOff } else { TokenFileError::BadJson(error.line()) }
     })?;
-    let mut fault = NoToken::Unnamed;
-    for object in NESTS.iter().filter_map(|nest| json.pointer(nest)?.as_object()) {
-        let field = |name: &&str| {
-            let (_, value) = object.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
-            value.as_str().map(str::trim)
-        };
+    let mut error = TokenFileError::Unnamed;
+    for nest in NESTS {
+        let object = nest.iter().try_fold(json.clone(), |object, key| object.object(key));
+        let Some(object) = object else { continue };
+        let field = |name: &&str| object.string_in_any_case(name);
         let mut tokens = Vec::new();
         let named = NAMES.iter().find_map(field);
         for value in named.into_iter().chain(["default", "agent"].iter().filter_map(field)) {
-            match checked(value) {
+            match checked(value.trim()) {
                 Ok(token) => tokens.push(token),
-                Err(cause) => fault = cause,
+                Err(cause) => error = cause,
             }
         }
         if !tokens.is_empty() {
             return Ok(tokens);
         }
     }
-    Err(fault)
+    Err(error)
 }
 
-fn from_lines(lines: &[&str]) -> Result<Token, NoToken> {
+fn from_lines(lines: &[&str]) -> Result<Token, TokenFileError> {
     let pairs: Vec<(&str, &str)> = lines.iter().copied().filter_map(assignment).collect();
     for name in NAMES {
         let mut values =
@@ -104,14 +96,14 @@ fn from_lines(lines: &[&str]) -> Result<Token, NoToken> {
         let Some(last) = values.next_back() else { continue };
         // In a configuration file another `token` may be Vault's, and must not go to Consul.
         if name == "token" && values.any(|other| other != last) {
-            return Err(NoToken::Ambiguous);
+            return Err(TokenFileError::Ambiguous);
         }
         return checked(unquote(last)?);
     }
     match lines {
-        _ if !pairs.is_empty() => Err(NoToken::Unnamed),
+        _ if !pairs.is_empty() => Err(TokenFileError::Unnamed),
         [first, rest @ ..] if rest.iter().all(|line| line == first) => checked(unquote(first)?),
-        _ => Err(NoToken::Ambiguous),
+        _ => Err(TokenFileError::Ambiguous),
     }
 }
 
@@ -135,9 +127,9 @@ fn assignment(mut line: &str) -> Option<(&str, &str)> {
 }
 
 /// Takes off the quotes, a trailing comment and a statement's semicolon.
-fn unquote(value: &str) -> Result<&str, NoToken> {
+fn unquote(value: &str) -> Result<&str, TokenFileError> {
     if let Some(quote @ ('"' | '\'')) = value.chars().next() {
-        let (inside, _) = value[1..].split_once(quote).ok_or(NoToken::CutOff)?;
+        let (inside, _) = value[1..].split_once(quote).ok_or(TokenFileError::CutOff)?;
         return Ok(inside.trim());
     }
     let word = match value.split_once(' ') {
@@ -148,12 +140,14 @@ fn unquote(value: &str) -> Result<&str, NoToken> {
     Ok(word.trim_end_matches(';'))
 }
 
-fn checked(value: &str) -> Result<Token, NoToken> {
+fn checked(value: &str) -> Result<Token, TokenFileError> {
     match value {
-        "" => Err(NoToken::Unset),
-        "null" => Err(NoToken::Unrendered),
-        _ if value.starts_with(['<', '$']) || value.contains("{{") => Err(NoToken::Unrendered),
-        _ => Token::new(value).ok_or(NoToken::Malformed),
+        "" => Err(TokenFileError::Unset),
+        "null" => Err(TokenFileError::Unrendered),
+        _ if value.starts_with(['<', '$']) || value.contains("{{") => {
+            Err(TokenFileError::Unrendered)
+        }
+        _ => Token::new(value).ok_or(TokenFileError::Malformed),
     }
 }
 
@@ -195,7 +189,7 @@ mod tests {
         "{\n\"SecretID\":\"@\",\n}",
     ];
 
-    fn secrets(bytes: &[u8]) -> Result<Vec<String>, NoToken> {
+    fn secrets(bytes: &[u8]) -> Result<Vec<String>, TokenFileError> {
         Ok(parse(bytes)?.iter().map(|token| token.expose().to_owned()).collect())
     }
 
@@ -217,25 +211,25 @@ mod tests {
     #[test]
     fn files_without_a_token_name_the_cause() {
         for (text, cause) in [
-            ("", NoToken::Empty),
-            (" \r\n# nothing\n", NoToken::Empty),
-            ("CONSUL_HTTP_TOKEN=\n", NoToken::Unset),
-            ("CONSUL_HTTP_TOKEN= # later\n", NoToken::Unset),
-            ("CONSUL_HTTP_TOKEN=a\nCONSUL_HTTP_TOKEN=''\n", NoToken::Unset),
-            ("<no value>\n", NoToken::Unrendered),
-            ("{{ with secret \"consul/creds/web\" }}", NoToken::Unrendered),
-            ("CONSUL_HTTP_TOKEN=${TOKEN}", NoToken::Unrendered),
-            ("null\n", NoToken::Unrendered),
-            ("NOMAD_TOKEN=other\n", NoToken::Unnamed),
-            ("NOMAD_TOKEN=\n", NoToken::Unnamed),
-            ("AccessorID: other\n", NoToken::Unnamed),
-            ("{\"replication\":\"other\"}", NoToken::Unnamed),
-            ("{\"SecretID\": \"6a0d", NoToken::CutOff),
-            ("CONSUL_HTTP_TOKEN=\"6a0d", NoToken::CutOff),
-            ("{\"SecretID\": 6a0d}", NoToken::BadJson(1)),
-            ("one\ntwo\n", NoToken::Ambiguous),
-            ("consul {\ntoken = \"a\"\n}\nvault {\ntoken = \"b\"\n}", NoToken::Ambiguous),
-            ("Permission denied\n", NoToken::Malformed),
+            ("", TokenFileError::Empty),
+            (" \r\n# nothing\n", TokenFileError::Empty),
+            ("CONSUL_HTTP_TOKEN=\n", TokenFileError::Unset),
+            ("CONSUL_HTTP_TOKEN= # later\n", TokenFileError::Unset),
+            ("CONSUL_HTTP_TOKEN=a\nCONSUL_HTTP_TOKEN=''\n", TokenFileError::Unset),
+            ("<no value>\n", TokenFileError::Unrendered),
+            ("{{ with secret \"consul/creds/web\" }}", TokenFileError::Unrendered),
+            ("CONSUL_HTTP_TOKEN=${TOKEN}", TokenFileError::Unrendered),
+            ("null\n", TokenFileError::Unrendered),
+            ("NOMAD_TOKEN=other\n", TokenFileError::Unnamed),
+            ("NOMAD_TOKEN=\n", TokenFileError::Unnamed),
+            ("AccessorID: other\n", TokenFileError::Unnamed),
+            ("{\"replication\":\"other\"}", TokenFileError::Unnamed),
+            ("{\"SecretID\": \"6a0d", TokenFileError::CutOff),
+            ("CONSUL_HTTP_TOKEN=\"6a0d", TokenFileError::CutOff),
+            ("{\"SecretID\": 6a0d}", TokenFileError::BadJson(1)),
+            ("one\ntwo\n", TokenFileError::Ambiguous),
+            ("consul {\ntoken = \"a\"\n}\nvault {\ntoken = \"b\"\n}", TokenFileError::Ambiguous),
+            ("Permission denied\n", TokenFileError::Malformed),
         ] {
             assert_eq!(secrets(text.as_bytes()), Err(cause), "{text:?}");
         }
@@ -247,7 +241,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(40))]
+        #![proptest_config(crate::model::seeded(40))]
 
         #[test]
         fn every_form_however_saved_gives_the_token(
@@ -271,7 +265,7 @@ mod tests {
                 bytes.splice(at..at, noise.iter().copied());
                 for damaged in [&bytes[..], &bytes[..at]] {
                     match parse(damaged) {
-                        Ok(tokens) => prop_assert!(tokens[0].header().is_sensitive()),
+                        Ok(tokens) => prop_assert!(::http::HeaderValue::from_str(tokens[0].expose()).is_ok()),
                         Err(cause) => prop_assert!(!cause.to_string().contains(&SECRET[..6])),
                     }
                 }

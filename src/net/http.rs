@@ -2,47 +2,76 @@
 
 use std::time::Duration;
 
-use reqwest::header::HeaderMap;
-use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, redirect};
-use rustls::ClientConfig;
+use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::{Client, Method, StatusCode, Url, redirect};
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
 
-use crate::model::address::{Address, SocketPath};
+use super::dial::{CONNECT_TIMEOUT, SocketPath};
+use super::tls::load_config;
+use crate::model::address::Address;
 use crate::model::text::root_cause;
+use crate::model::tls::Tls;
+use crate::model::token::{self, Token};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_BODY: usize = 16 * 1024 * 1024;
 
+/// One request.
+#[derive(Clone)]
+pub struct Call<'a> {
+    pub address: &'a Address,
+    pub tls: Option<&'a Tls>,
+    pub method: Method,
+    /// Each segment is escaped, so that an ID stays one segment.
+    pub path: Vec<&'a str>,
+    pub query: Vec<(&'a str, &'a str)>,
+    pub token: Option<&'a Token>,
+    /// `user` or `user:password`.
+    pub basic_auth: Option<&'a SecretString>,
+    pub body: Option<&'a Value>,
+    pub timeout: Duration,
+    pub max_body: usize,
+}
+
+/// The whole answer to a [`Call`].
 pub struct Reply {
     pub status: StatusCode,
     pub headers: HeaderMap,
     pub body: Vec<u8>,
 }
 
-pub struct Call<'a> {
-    pub address: &'a Address,
-    pub tls: Option<ClientConfig>,
-    pub method: Method,
-    /// Each segment is escaped, so that an ID stays one segment.
-    pub path: &'a [&'a str],
-    pub timeout: Duration,
-}
-
 impl<'a> Call<'a> {
-    pub fn get(address: &'a Address, path: &'a [&'a str], timeout: Duration) -> Self {
-        Self { address, tls: None, method: Method::GET, path, timeout }
+    pub fn get(address: &'a Address, path: &[&'a str], timeout: Duration) -> Self {
+        Self {
+            address,
+            tls: None,
+            method: Method::GET,
+            path: path.to_vec(),
+            query: Vec::new(),
+            token: None,
+            basic_auth: None,
+            body: None,
+            timeout,
+            max_body: MAX_BODY,
+        }
     }
 
-    pub async fn send(self) -> Result<Reply, String> {
-        self.send_with(|request| request).await
+    pub async fn send(&self) -> Result<Reply, String> {
+        let mut response = self.open().await?;
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(|error| self.failed(&error))? {
+            if body.len() + chunk.len() > self.max_body {
+                let limit = self.max_body / 1024;
+                return Err(format!("{}: the answer is larger than {limit} KiB", self.address));
+            }
+            body.extend_from_slice(&chunk);
+        }
+        let headers = std::mem::take(response.headers_mut());
+        Ok(Reply { status: response.status(), headers, body })
     }
 
-    /// Sends the request once `finish` has added its query, headers and body.
-    pub async fn send_with(
-        self,
-        finish: impl FnOnce(RequestBuilder) -> RequestBuilder,
-    ) -> Result<Reply, String> {
-        let failed =
-            |error: &dyn std::error::Error| format!("{}: {}", self.address, root_cause(error));
+    /// Sends the request, and leaves the body to be read.
+    pub async fn open(&self) -> Result<reqwest::Response, String> {
         // A proxy or a redirect would carry the token somewhere else.
         let client = Client::builder()
             .no_proxy()
@@ -50,34 +79,43 @@ impl<'a> Call<'a> {
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(self.timeout);
         let (client, scheme) = match self.tls {
-            Some(tls) => (client.tls_backend_preconfigured(tls), "https"),
+            Some(tls) => (client.tls_backend_preconfigured(load_config(tls).await?), "https"),
             None => (client.tls_certs_only([]), "http"),
         };
         let (client, authority, _socket) = match self.address {
             Address::Tcp { .. } => (client, self.address.to_string(), None),
             Address::Unix(path) => {
-                let socket = SocketPath::new(path).map_err(|error| failed(&error))?;
+                let socket = SocketPath::new(path).map_err(|error| self.failed(&error))?;
                 (client.unix_socket(socket.path.clone()), "localhost".into(), Some(socket))
             }
         };
-        let mut url =
-            Url::parse(&format!("{scheme}://{authority}")).map_err(|error| failed(&error))?;
+        let url = Url::parse(&format!("{scheme}://{authority}"));
+        let mut url = url.map_err(|error| self.failed(&error))?;
         if let Ok(mut segments) = url.path_segments_mut() {
-            segments.clear().extend(self.path);
+            segments.clear().extend(&self.path);
         }
-        let request = client.build().map_err(|error| failed(&error))?.request(self.method, url);
-        let mut response = finish(request).send().await.map_err(|error| failed(&error))?;
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(|error| failed(&error))? {
-            body.extend_from_slice(&chunk);
-            if body.len() > MAX_BODY {
-                return Err(format!("{}: the answer is larger than 16 MiB", self.address));
-            }
+        let client = client.build().map_err(|error| self.failed(&error))?;
+        let mut request = client.request(self.method.clone(), url).query(&self.query);
+        if let Some(token) = self.token {
+            request = request.header(token::HEADER, token_header(token));
         }
-        Ok(Reply {
-            status: response.status(),
-            headers: std::mem::take(response.headers_mut()),
-            body,
-        })
+        if let Some(auth) = self.basic_auth.map(ExposeSecret::expose_secret) {
+            let (user, password) = auth.split_once(':').unwrap_or((auth, ""));
+            request = request.basic_auth(user, Some(password));
+        }
+        if let Some(body) = self.body {
+            request = request.json(body);
+        }
+        request.send().await.map_err(|error| self.failed(&error))
     }
+
+    fn failed(&self, error: &dyn std::error::Error) -> String {
+        format!("{}: {}", self.address, root_cause(error))
+    }
+}
+
+pub fn token_header(token: &Token) -> HeaderValue {
+    let mut value = HeaderValue::from_str(token.expose()).expect("a token is visible ASCII");
+    value.set_sensitive(true);
+    value
 }

@@ -1,5 +1,6 @@
-//! Addresses, TLS and the HTTP client that every edge shares.
+//! Sockets, TLS and the HTTP client that the adapters share.
 
+pub mod dial;
 pub mod http;
 pub mod tls;
 

@@ -1,8 +1,9 @@
 //! TLS towards Consul. Files are read for each connection, so renewed ones are picked up.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -13,95 +14,74 @@ use rustls::server::ParsedCertificate;
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 
 use crate::model::text;
-use crate::sys::file as files;
+use crate::model::tls::{Identity, Tls, Trust};
+use crate::sys::blocking::Workers;
+use crate::sys::file;
 
 const MAX_PEM: u64 = 4 * 1024 * 1024;
 
 static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
     LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Trust {
-    System,
-    Inline(String),
-    /// A PEM file, or a folder of them.
-    Path(PathBuf),
-    /// Only for the HTTP API, and only with `CONSUL_HTTP_SSL_VERIFY=false`.
-    Anyone,
+/// As [`read_config`], but off the loop's thread.
+pub async fn load_config(tls: &Tls) -> Result<ClientConfig, String> {
+    static READERS: Workers = Workers::new(2);
+    let tls = tls.clone();
+    let read = READERS.run(Duration::from_secs(5), move || read_config(&tls)).await;
+    read.map_err(|error| format!("cannot read the certificates: {error}; check their mount"))?
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Identity {
-    pub certificate: PathBuf,
-    pub key: PathBuf,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct Tls {
-    pub trust: Trust,
-    /// The name that the server's certificate must carry, if any must.
-    pub name: Option<String>,
-    pub identity: Option<Identity>,
-}
-
-impl Tls {
-    pub fn config(&self) -> Result<ClientConfig, String> {
-        let provider = Arc::new(crypto::aws_lc_rs::default_provider());
-        let verifier = Verifier {
-            roots: self.trust.roots()?,
-            name: self.name.as_deref().map(server_name).transpose()?,
-            algorithms: provider.signature_verification_algorithms,
-        };
-        let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?
-            .dangerous()
-            .with_custom_certificate_verifier(Arc::new(verifier));
-        let Some(Identity { certificate, key }) = &self.identity else {
-            return Ok(builder.with_no_client_auth());
-        };
-        let chain = certificates(&read_pem(certificate)?);
-        let secret = PrivateKeyDer::from_pem_slice(read_pem(key)?.as_bytes())
-            .map_err(|_| format!("{} holds no private key; give it in PEM form", key.display()))?;
-        builder.with_client_auth_cert(chain, secret).map_err(|error| {
-            let (certificate, key) = (certificate.display(), key.display());
-            format!("{certificate} and {key} are not a PEM certificate and its key ({error})")
-        })
-    }
+pub fn read_config(tls: &Tls) -> Result<ClientConfig, String> {
+    let provider = Arc::new(crypto::aws_lc_rs::default_provider());
+    let verifier = Verifier {
+        roots: roots(&tls.trust)?,
+        name: tls.name.as_deref().map(server_name).transpose()?,
+        algorithms: provider.signature_verification_algorithms,
+    };
+    let builder = ClientConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .map_err(|error| error.to_string())?
+        .dangerous()
+        .with_custom_certificate_verifier(Arc::new(verifier));
+    let Some(Identity { certificate, key }) = &tls.identity else {
+        return Ok(builder.with_no_client_auth());
+    };
+    let chain = certificates(&read_pem(certificate)?);
+    let secret = PrivateKeyDer::from_pem_slice(read_pem(key)?.as_bytes())
+        .map_err(|_| format!("{} holds no private key; give it in PEM form", key.display()))?;
+    builder.with_client_auth_cert(chain, secret).map_err(|error| {
+        let (certificate, key) = (certificate.display(), key.display());
+        format!("{certificate} and {key} are not a PEM certificate and its key ({error})")
+    })
 }
 
 pub fn server_name(name: &str) -> Result<ServerName<'static>, String> {
     ServerName::try_from(name.to_owned()).map_err(|_| format!("{name:?} is not a host name"))
 }
 
-impl Trust {
-    fn roots(&self) -> Result<Option<RootCertStore>, String> {
-        let (found, origin) = match self {
-            Self::Anyone => return Ok(None),
-            Self::System => (SYSTEM_ROOTS.clone(), "the system's store".into()),
-            Self::Inline(pem) => (certificates(pem), "the bootstrap".into()),
-            Self::Path(path) => {
-                let pem = match fs::read_dir(path) {
-                    Ok(folder) => {
-                        folder.flatten().flat_map(|file| read_pem(&file.path())).collect()
-                    }
-                    Err(_) => read_pem(path)?,
-                };
-                (certificates(&pem), path.display().to_string())
-            }
-        };
-        let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(found);
-        if roots.is_empty() {
-            return Err(format!("{origin} holds no CA certificate; give --ca-file in PEM form"));
+fn roots(trust: &Trust) -> Result<Option<RootCertStore>, String> {
+    let (found, origin) = match trust {
+        Trust::Anyone => return Ok(None),
+        Trust::System => (SYSTEM_ROOTS.clone(), "the system's store".into()),
+        Trust::Inline(pem) => (certificates(pem), "the bootstrap".into()),
+        Trust::Path(path) => {
+            let pem = match fs::read_dir(path) {
+                Ok(folder) => folder.flatten().flat_map(|file| read_pem(&file.path())).collect(),
+                Err(_) => read_pem(path)?,
+            };
+            (certificates(&pem), path.display().to_string())
         }
-        Ok(Some(roots))
+    };
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(found);
+    if roots.is_empty() {
+        return Err(format!("{origin} holds no CA certificate; give --ca-file in PEM form"));
     }
+    Ok(Some(roots))
 }
 
 fn read_pem(path: &Path) -> Result<String, String> {
-    let bytes =
-        files::read(path, MAX_PEM).map_err(|fault| format!("{} {fault}", path.display()))?;
+    let bytes = file::read(path, MAX_PEM).map_err(|error| format!("{} {error}", path.display()))?;
     Ok(text::decode(&bytes).lines().flat_map(|line| [line.trim(), "\n"]).collect())
 }
 

@@ -1,40 +1,111 @@
-//! Asks the agent what xDS never says: whether it has servers, and when tokens expire.
+//! Asks the agent what xDS never says: whether it has a leader, when tokens expire, and whether
+//! the service's checks reach the catalog.
 
-use super::context::{Backoff, Context};
-use super::protocol::{Action, ConsulRequest};
-use super::xds::Ongoing;
+use std::time::{Duration, Instant};
+
+use super::action::{Action, ConsulRequest};
+use super::backoff::{Failure, Job, Ongoing};
+use super::context::Context;
+use super::tokens::Tokens;
+use crate::model::consul::{AgentStatus, ConsulError, TokenLookup};
+use crate::model::ids::RunId;
+use crate::model::notice::Notice;
+use crate::model::proxy::{Gateway, ProxyId};
 use crate::model::token::Token;
 
+/// An agent that fails to sync a check tries again after 15 s. This allows for two tries.
+const CATALOG_LAG: Duration = Duration::from_secs(30);
+
+/// What the agent last said.
 #[derive(Default)]
 pub struct Agent {
-    pub servers_lost: Option<Ongoing>,
-    pub retry: Backoff,
-    busy: bool,
+    job: Job<(), ConsulError>,
+    no_leader: Option<Ongoing>,
+    /// When it was last seen without a leader.
+    last_without_leader: Option<Instant>,
+    checks_differ: Option<Ongoing<()>>,
+    gateway: Option<Gateway>,
 }
 
 impl Agent {
-    pub fn answered(&mut self, cx: &mut Context, servers_lost: Option<String>) {
-        self.busy = false;
-        self.servers_lost =
-            servers_lost.and_then(|it| Ongoing::go_on(self.servers_lost.take(), cx.now, it));
-        if let Some(lost) = &self.servers_lost {
-            self.retry.fail(cx, &lost.words);
-        } else {
-            self.retry.reset();
-            self.retry.delay_until(cx.now + cx.settings.recheck_interval);
+    pub fn reconcile(
+        &mut self,
+        cx: &mut Context,
+        tokens: &Tokens,
+        checks_token: Option<&Token>,
+        proxy: Option<&ProxyId>,
+    ) {
+        if !cx.settings.has_http || !self.job.is_due(cx) {
+            return;
         }
+        let due = tokens.entries().iter().filter(|entry| entry.needs_lookup(cx));
+        let request = ConsulRequest::AskAgent {
+            tokens: due.map(|entry| entry.token()).chain(checks_token).cloned().collect(),
+            proxy: proxy.cloned(),
+            token: tokens.usable().cloned(),
+        };
+        let run = self.job.start(cx, ());
+        cx.act(Action::Consul(run, request));
     }
 
-    pub fn failed(&mut self, cx: &mut Context, cause: &str) {
-        self.busy = false;
-        self.servers_lost = None;
-        self.retry.fail_aloud(cx, "Consul's HTTP API does not answer", cause);
+    /// Returns what it says of tokens.
+    pub fn on_answer(
+        &mut self,
+        cx: &mut Context,
+        run: RunId,
+        result: Result<AgentStatus, ConsulError>,
+    ) -> Vec<(Token, TokenLookup)> {
+        if self.job.finish(run).is_none() {
+            return Vec::new();
+        }
+        let backoff = &mut self.job.backoff;
+        let status = match result {
+            Ok(status) => {
+                backoff.reset();
+                backoff.delay_until(cx.now + cx.settings.poll_interval());
+                status
+            }
+            Err(error) => {
+                if backoff.fail(cx, error.clone()) == Failure::New {
+                    cx.report(Notice::AgentUnreachable(error));
+                }
+                AgentStatus::default()
+            }
+        };
+        if status.no_leader.is_some() {
+            self.last_without_leader = Some(cx.now);
+        }
+        Ongoing::update(&mut self.no_leader, cx.now, status.no_leader);
+        Ongoing::update(&mut self.checks_differ, cx.now, status.checks_differ.then_some(()));
+        self.gateway = status.gateway.or(self.gateway);
+        status.lookups
     }
 
-    pub fn advance(&mut self, cx: &mut Context, about: impl Iterator<Item = Token>) {
-        if cx.settings.has_http && !self.busy && self.retry.due(cx) {
-            self.busy = true;
-            cx.act(Action::Consul(ConsulRequest::AskAgent { about: about.collect() }));
-        }
+    pub fn on_rotated(&mut self) {
+        self.job.backoff.retry_now();
+    }
+
+    pub fn no_leader(&self) -> Option<&Ongoing> {
+        self.no_leader.as_ref()
+    }
+
+    /// The later of `since` and the agent's last time without a leader. `None` while it has none.
+    pub fn with_leader_since(&self, since: Option<Instant>) -> Option<Instant> {
+        let since = since.filter(|_| self.no_leader.is_none())?;
+        Some(self.last_without_leader.map_or(since, |last| last.max(since)))
+    }
+
+    pub fn checks_have_differed_for_long(&self) -> bool {
+        self.checks_differ
+            .as_ref()
+            .is_some_and(|fault| fault.last_seen - fault.since >= CATALOG_LAG)
+    }
+
+    pub fn gateway(&self) -> Option<Gateway> {
+        self.gateway
+    }
+
+    pub fn error(&self) -> Option<&ConsulError> {
+        self.job.backoff.error()
     }
 }

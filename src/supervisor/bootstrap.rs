@@ -2,99 +2,176 @@
 
 use std::sync::Arc;
 
-use super::context::{Backoff, Context};
-use super::generations::Wanted;
-use super::protocol::{Action, BootstrapError, LoadedBootstrap, Version};
-use super::settings::Supplier;
+use super::action::Action;
+use super::backoff::{Backoff, Failure, Job};
+use super::context::Context;
+use super::envoys::Desired;
+use super::settings::BootstrapKind;
 use super::tokens::Tokens;
-use crate::model::bootstrap::Bootstrap;
+use super::xds::XdsStatus;
+use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap, QueryCursor};
+use crate::model::ids::RunId;
+use crate::model::notice::Notice;
+use crate::model::proxy::Gateway;
 use crate::model::token::Token;
 
-#[derive(Default)]
-pub struct Supply {
-    pub current: Option<Arc<Bootstrap>>,
-    pub fault: Option<BootstrapError>,
-    /// The token of the latest call.
-    pub asked_with: Option<Token>,
-    pub retry: Backoff,
-    busy: bool,
-    /// The command has done its work for the token in `asked_with`.
-    done: bool,
-    /// The bootstrap's own token.
-    printed: Option<Token>,
-    version: Option<Version>,
+/// Where bootstraps come from, and what each way has to remember.
+enum BootstrapSource {
+    /// The runtime watches the file, so there is nothing to ask for.
+    File,
+    /// It runs whenever its last output is outdated: by a new token, by SIGHUP, or by a stream that
+    /// stays unanswered. `own_token` is one that the command made itself.
+    Command { is_outdated: bool, own_token: Option<Token>, silence: Backoff<()> },
+    /// A blocking query follows the registration without end. After a failure it starts afresh.
+    Agent { cursor: Option<QueryCursor> },
 }
 
-impl Supply {
-    /// Tells whether the bootstrap differs from the last.
-    pub fn arrived(&mut self, cx: &mut Context, supplied: LoadedBootstrap) -> bool {
-        let changed = self.current.as_ref() != Some(&supplied.bootstrap);
-        if changed {
-            self.current = Some(supplied.bootstrap);
-        }
-        self.printed = supplied.token;
-        self.busy = false;
-        self.done = true;
-        self.fault = None;
-        self.version = supplied.version;
-        self.retry.reset();
-        if cx.settings.supplier == Supplier::Consul {
-            // A query that does not block must not spin.
-            self.retry.delay_until(cx.now + cx.settings.retry_backoff);
-        }
-        changed
-    }
+/// The newest bootstrap and its source.
+pub struct BootstrapState {
+    source: BootstrapSource,
+    current: Option<LoadedBootstrap>,
+    /// The token of the latest call.
+    asked_with: Option<Token>,
+    job: Job<(), BootstrapError>,
+}
 
-    pub fn failed(&mut self, cx: &mut Context, fault: BootstrapError) {
-        let what = match self.current {
-            Some(_) => "keeping the last bootstrap",
-            None => "waiting for a bootstrap",
+impl BootstrapState {
+    pub fn new(kind: BootstrapKind) -> Self {
+        let source = match kind {
+            BootstrapKind::File => BootstrapSource::File,
+            BootstrapKind::Command => BootstrapSource::Command {
+                is_outdated: true,
+                own_token: None,
+                silence: Backoff::default(),
+            },
+            BootstrapKind::Agent => BootstrapSource::Agent { cursor: None },
         };
-        self.retry.fail_aloud(cx, what, &fault.to_string());
-        self.busy = false;
-        self.version = None;
-        self.fault = Some(fault);
+        Self { source, current: None, asked_with: None, job: Job::default() }
     }
 
-    pub fn reload(&mut self) {
-        self.done = false;
-        self.retry.retry_now();
-    }
-
-    /// What a new Envoy would start with: the working token, or before there is one, the active.
-    pub fn wanted<'a>(&'a self, cx: &Context, tokens: &'a Tokens) -> Option<Wanted<'a>> {
-        let token = tokens.working.as_ref().map(|working| &working.token).or(tokens.active());
-        Some(Wanted { bootstrap: self.current.as_ref()?, token, outdated: self.is_behind(cx) })
-    }
-
-    /// A restart now would be followed by another, or would use a bootstrap for the wrong token.
-    fn is_behind(&self, cx: &Context) -> bool {
-        cx.settings.supplier == Supplier::Command && !self.done
-    }
-
-    /// A fault that stands between the operator's wish and a restart.
-    pub fn blocking_fault(&self, cx: &Context) -> Option<&BootstrapError> {
-        let fault = self.fault.as_ref().filter(|_| self.current.is_some())?;
-        (self.is_behind(cx) || matches!(fault, BootstrapError::Invalid(_))).then_some(fault)
-    }
-
-    pub fn advance(&mut self, cx: &mut Context, token: Option<&Token>) {
-        if cx.settings.supplier == Supplier::File {
-            return;
+    pub fn reconcile(&mut self, cx: &mut Context, tokens: &Tokens, xds: &XdsStatus) {
+        let (token, after) = match &mut self.source {
+            BootstrapSource::File => return,
+            BootstrapSource::Agent { cursor } => {
+                if self.asked_with.as_ref() != tokens.active() {
+                    self.job.cancel(cx);
+                }
+                (tokens.active().cloned(), cursor.clone())
+            }
+            BootstrapSource::Command { is_outdated, own_token, silence } => {
+                // A query can follow every try of a token, but a command runs for one that works.
+                let token = match tokens.last_accepted() {
+                    Some(accepted) => Some(accepted.clone()),
+                    None if self.current.is_none() => tokens.active().cloned(),
+                    None => self.asked_with.clone(),
+                };
+                // A command that makes its own token must not run again for that one, without end.
+                if token != self.asked_with && (token.is_none() || token != *own_token) {
+                    *is_outdated = true;
+                    self.job.cancel(cx);
+                }
+                // The agent may have lost a registration that the command makes.
+                match xds.silent_at() {
+                    Some(at) if !*is_outdated && cx.due(at) && silence.is_due(cx) => {
+                        silence.fail(cx, ());
+                        *is_outdated = true;
+                    }
+                    Some(_) => {}
+                    None => silence.reset(),
+                }
+                (token, None)
+            }
+        };
+        self.asked_with.clone_from(&token);
+        let is_wanted = !matches!(self.source, BootstrapSource::Command { is_outdated: false, .. });
+        if is_wanted && self.job.is_due(cx) {
+            let run = self.job.start(cx, ());
+            cx.act(Action::FetchBootstrap { run, token, after });
         }
-        // A command that makes its own token must not be run again for that token, without end.
-        let its_own = token.is_some() && token == self.printed.as_ref();
-        if self.asked_with.as_ref() != token {
-            self.asked_with = token.cloned();
-            if !its_own {
-                self.busy = false;
-                self.done = false;
+    }
+
+    /// `None` for the result of a call that has been superseded.
+    pub fn finish(&mut self, run: RunId) -> Option<()> {
+        self.job.finish(run)
+    }
+
+    pub fn on_loaded(&mut self, cx: &mut Context, mut loaded: LoadedBootstrap) {
+        self.job.backoff.reset();
+        match &mut self.source {
+            BootstrapSource::File => {}
+            BootstrapSource::Command { is_outdated, own_token, .. } => {
+                *is_outdated = false;
+                own_token.clone_from(&loaded.token);
+            }
+            BootstrapSource::Agent { cursor } => {
+                cursor.clone_from(&loaded.cursor);
+                // A query that does not block must not spin.
+                self.job.backoff.delay_until(cx.now + cx.settings.retry_backoff);
             }
         }
-        let wanted = cx.settings.supplier == Supplier::Consul || !self.done;
-        if wanted && !self.busy && self.retry.due(cx) {
-            self.busy = true;
-            cx.act(Action::FetchBootstrap { token: token.cloned(), after: self.version.clone() });
+        let old = self.current.take();
+        let was_ignored = old.as_ref().and_then(|old| old.ignored.as_ref());
+        if let Some(message) = loaded.ignored.clone().filter(|now| Some(now) != was_ignored) {
+            cx.report(Notice::SettingsIgnored { message });
         }
+        if let Some(old) = old.filter(|old| old.bootstrap == loaded.bootstrap) {
+            // One copy is enough, and it compares with the running Envoy's at no cost.
+            loaded.bootstrap = old.bootstrap;
+        }
+        self.current = Some(loaded);
+    }
+
+    pub fn on_failed(&mut self, cx: &mut Context, error: BootstrapError) {
+        if let BootstrapSource::Agent { cursor } = &mut self.source {
+            *cursor = None;
+        }
+        if self.job.backoff.fail(cx, error.clone()) == Failure::New {
+            cx.report(Notice::BootstrapFailed { error, has_older: self.current.is_some() });
+        }
+    }
+
+    pub fn on_reload(&mut self, cx: &mut Context) {
+        if let BootstrapSource::Command { is_outdated, .. } = &mut self.source {
+            // A run that is under way may have read its input before the operator changed it.
+            *is_outdated = true;
+            self.job.cancel(cx);
+        }
+        self.job.backoff.retry_now();
+    }
+
+    pub fn on_token_changed(&mut self) {
+        self.job.backoff.retry_now();
+    }
+
+    /// What a new Envoy would start with: the last accepted token, or before one, the active.
+    pub fn desired<'a>(&'a self, tokens: &'a Tokens) -> Option<Desired<'a>> {
+        let token = tokens.last_accepted().or(tokens.active());
+        Some(Desired { bootstrap: self.current()?, token, is_outdated: self.is_outdated() })
+    }
+
+    fn is_outdated(&self) -> bool {
+        matches!(self.source, BootstrapSource::Command { is_outdated: true, .. })
+    }
+
+    pub fn current(&self) -> Option<&Arc<Bootstrap>> {
+        self.current.as_ref().map(|loaded| &loaded.bootstrap)
+    }
+
+    pub fn gateway(&self) -> Option<Gateway> {
+        self.current.as_ref()?.gateway
+    }
+
+    pub fn asked_with(&self) -> Option<&Token> {
+        self.asked_with.as_ref()
+    }
+
+    pub fn error(&self) -> Option<&BootstrapError> {
+        self.job.backoff.error()
+    }
+
+    /// An error that stands between the operator's wish and a restart.
+    pub fn blocking_error(&self) -> Option<&BootstrapError> {
+        let error = self.error().filter(|_| self.current.is_some())?;
+        (self.is_outdated() || matches!(error, BootstrapError::Invalid(_))).then_some(error)
     }
 }

@@ -1,21 +1,42 @@
-//! What every part of the machine shares: the time, the retry schedule and the way out.
+//! What every part of the supervisor shares during one step.
 
 use std::time::{Duration, Instant};
 
-use super::protocol::{Action, Level};
+use super::action::Action;
 use super::settings::Settings;
-use crate::http::metrics::Count;
+use crate::model::ids::RunId;
+use crate::model::notice::Notice;
 
+/// The time and the settings, and what the step has asked for so far.
 pub struct Context {
     pub now: Instant,
     pub settings: Settings,
-    pub rng: fastrand::Rng,
-    pub actions: Vec<Action>,
-    pub deadline: Option<Instant>,
+    rng: fastrand::Rng,
+    actions: Vec<Action>,
+    deadline: Option<Instant>,
+    runs: u64,
 }
 
 impl Context {
-    /// Whether `at` has come. If not, the machine is woken then, so no timer can be forgotten.
+    pub fn new(settings: Settings, now: Instant, seed: u64) -> Self {
+        let rng = fastrand::Rng::with_seed(seed);
+        Self { now, settings, rng, actions: Vec::new(), deadline: Some(now), runs: 0 }
+    }
+
+    pub fn begin_step(&mut self, now: Instant) {
+        self.now = now;
+        self.deadline = None;
+    }
+
+    pub fn end_step(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// Whether `at` has come. If not, the supervisor is woken then, so no timer can be forgotten.
     pub fn due(&mut self, at: Instant) -> bool {
         if at > self.now {
             self.deadline = Some(self.deadline.map_or(at, |deadline| deadline.min(at)));
@@ -33,65 +54,21 @@ impl Context {
         due
     }
 
+    /// A number from 0 to 1.
+    pub fn random(&mut self) -> f64 {
+        self.rng.f64()
+    }
+
+    pub fn next_run(&mut self) -> RunId {
+        self.runs += 1;
+        RunId(self.runs)
+    }
+
     pub fn act(&mut self, action: Action) {
         self.actions.push(action);
     }
 
-    pub fn count(&mut self, count: Count) {
-        self.act(Action::Count(count));
-    }
-
-    pub fn info(&mut self, text: String) {
-        self.act(Action::Note(Level::Info, text));
-    }
-
-    pub fn warn(&mut self, text: String) {
-        self.act(Action::Note(Level::Warn, text));
-    }
-}
-
-/// One activity's place on the retry schedule.
-#[derive(Debug, Default, Clone)]
-pub struct Backoff {
-    pub failures: u32,
-    not_before: Option<Instant>,
-    /// Why it last failed.
-    pub cause: Option<String>,
-}
-
-impl Backoff {
-    /// Doubles the pause up to the cap, and takes off up to half, so that keepers spread out.
-    /// Tells whether `cause` is news.
-    pub fn fail(&mut self, cx: &mut Context, cause: impl ToString) -> bool {
-        let doubled = cx.settings.retry_backoff.saturating_mul(1 << self.failures.min(31));
-        let pause = doubled.min(cx.settings.retry_max_backoff).mul_f64(1.0 - cx.rng.f64() / 2.0);
-        self.failures = self.failures.saturating_add(1);
-        self.not_before = Some(cx.now + pause);
-        let cause = Some(cause.to_string());
-        std::mem::replace(&mut self.cause, cause) != self.cause
-    }
-
-    /// Fails, and warns once for each new cause rather than for each attempt.
-    pub fn fail_aloud(&mut self, cx: &mut Context, what: &str, cause: &str) {
-        if self.fail(cx, cause) {
-            cx.warn(format!("{what}: {cause}"));
-        }
-    }
-
-    pub fn due(&self, cx: &mut Context) -> bool {
-        self.not_before.is_none_or(|at| cx.due(at))
-    }
-
-    /// Allows one attempt now, because something has changed.
-    pub fn retry_now(&mut self) {
-        self.not_before = None;
-    }
-
-    pub fn delay_until(&mut self, at: Instant) {
-        self.not_before = self.not_before.max(Some(at));
-    }
-
-    pub fn reset(&mut self) {
-        *self = Self::default();
+    pub fn report(&mut self, notice: Notice) {
+        self.act(Action::Report(notice));
     }
 }

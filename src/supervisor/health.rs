@@ -1,27 +1,25 @@
-//! Derives health from the machine's state. Nothing here is stored, so nothing can go stale.
+//! Derives health from the supervisor's state. Nothing here is stored, so nothing can go stale.
 
 use std::cmp::Reverse;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Supervisor;
-use super::generations::Restart;
-use super::protocol::Rank;
+use super::envoy::{Envoy, Liveness};
+use super::restart::Restart;
 use super::settings::Reregister;
-use super::xds::Ongoing;
-use crate::model::health::{Condition, Reason, Status};
+use super::xds::{graced, unreachable};
+use crate::model::consul::{ConsulError, TokenLookup};
+use crate::model::grpc::Code;
+use crate::model::health::{Condition, Reason};
+use crate::model::ids::Rank;
+use crate::model::source::{SourceKind, TokenSource};
+use crate::model::xds::TypeUrl;
 
-/// How long a stream may go unanswered, or a restart may take, before that is worth a word.
-const PATIENCE: Duration = Duration::from_secs(3);
-
-fn warning(reason: Reason, detail: impl Into<String>) -> Condition {
-    Condition { status: Status::Warning, reason, detail: detail.into() }
-}
-
-fn critical(reason: Reason, detail: impl Into<String>) -> Condition {
-    Condition { status: Status::Critical, reason, detail: detail.into() }
-}
+/// How long a restart may take before that is worth a word.
+const SLOW_RESTART: Duration = Duration::from_secs(3);
 
 impl Supervisor {
+    /// The worst condition.
     pub fn health(&self) -> Condition {
         let worst = self.conditions().into_iter().next();
         worst.unwrap_or_else(|| Condition::ok("Envoy serves, and Consul feeds it."))
@@ -36,181 +34,246 @@ impl Supervisor {
     pub fn conditions(&self) -> Vec<Condition> {
         let single = [
             self.not_ready(),
+            self.envoy_busy(),
             self.acl_not_found(),
-            self.no_config().or_else(|| self.stream_fault()),
-            self.servers_lost(),
+            self.xds.condition(&self.cx),
+            self.agent.no_leader().map(|outage| unreachable(&self.cx, outage)),
             self.registration_stale(),
             self.checks_stale(),
+            self.nomad_silent(),
             self.restart_pending(),
         ];
-        let mut all: Vec<_> = single
-            .into_iter()
-            .flatten()
-            .chain(self.refused_tokens())
-            .chain(self.refused_updates())
-            .collect();
+        let mut all: Vec<Condition> = single.into_iter().flatten().collect();
+        all.extend(self.rejected_tokens());
+        all.extend(self.dead_nomad_tokens());
+        all.extend(self.rejected_updates());
         all.sort_by_key(|condition| (Reverse(condition.status), condition.reason));
         all
     }
 
-    /// A warning that turns critical once it has lasted for `grace`.
-    fn graced(&self, since: Instant, grace: Duration, reason: Reason, detail: String) -> Condition {
-        if self.cx.now - since >= grace {
-            critical(reason, detail)
-        } else {
-            warning(reason, detail)
-        }
-    }
-
     fn not_ready(&self) -> Option<Condition> {
-        let (reason, detail) = match (&self.generations.serving, &self.generations.cold_start.cause)
-        {
-            _ if self.stop.is_some() => {
+        let (reason, detail) = match (self.envoys.serving(), self.envoys.last_crash()) {
+            _ if self.shutdown.is_some() => {
                 (Reason::Stopping, "The keeper is stopping; send traffic elsewhere.".into())
             }
-            (Some(envoy), _) if envoy.is_frozen() => {
+            (Some(envoy), _) if envoy.liveness() == Liveness::Frozen => {
                 (Reason::EnvoyDown, "Envoy does not answer, and will be replaced.".into())
             }
-            (Some(envoy), _) if envoy.live => {
-                let required = &self.cx.settings.required_listeners;
-                let name = required.iter().find(|name| !envoy.has_listener(name))?;
-                let remedy = "check that this node and the registration support it";
-                (Reason::MissingListener, format!("Envoy has no listener {name}; {remedy}."))
-            }
-            (_, Some(cause)) => {
-                (Reason::EnvoyDown, format!("{cause}; another is starting. Read its log."))
+            (Some(envoy), _) if envoy.is_live() => return self.not_listening(envoy),
+            (_, Some(crash)) => {
+                let detail = format!("Envoy {}; another is starting. Read its log.", crash.message);
+                (Reason::EnvoyDown, detail)
             }
             _ => (Reason::Starting, format!("Waiting for {}.", self.awaited())),
         };
-        Some(critical(reason, detail))
+        Some(Condition::critical(reason, detail))
+    }
+
+    /// Envoy calls itself live once it has given up waiting, even with no listener at all.
+    fn not_listening(&self, envoy: &Envoy) -> Option<Condition> {
+        let refused = envoy.session().nacks().iter().find(|(kind, _)| kind.is(TypeUrl::LISTENER));
+        let may_have_none = self.gateway().is_some() && envoy.got_listeners() && refused.is_none();
+        let detail = if envoy.has_dynamic_listener() || may_have_none {
+            let required = &self.cx.settings.required_listeners;
+            let name = required.iter().find(|name| !envoy.has_listener(name))?;
+            let remedy = "check that this node and the registration support it";
+            format!("Envoy has no listener {name}; {remedy}.")
+        } else if let Some((_, error)) = refused {
+            format!("Envoy has no listener: {error}. {}.", nack_remedy(error))
+        } else {
+            return Some(Condition::critical(
+                Reason::Starting,
+                format!("Waiting for {}.", self.awaited()),
+            ));
+        };
+        Some(Condition::critical(Reason::MissingListener, detail))
     }
 
     fn awaited(&self) -> String {
-        if let Some(cause) = self.login_fault() {
-            return format!("a login: {cause}");
+        if let Some(error) = self.login_error() {
+            return format!("a login: {error}");
         }
-        let Some(bootstrap) = &self.supply.current else {
-            let cause = self.supply.fault.as_ref();
-            return cause.map_or("a bootstrap".into(), |cause| format!("a bootstrap: {cause}"));
+        let Some(bootstrap) = self.bootstrap.current() else {
+            let error = self.bootstrap.error();
+            return error.map_or("a bootstrap".into(), |error| format!("a bootstrap: {error}"));
         };
-        let link = self.generations.serving.as_ref().map(|envoy| &envoy.link);
-        match link.and_then(|link| link.retry.cause.as_ref()).filter(|_| self.no_config().is_none())
-        {
-            Some(cause) => format!("Consul: {cause}"),
-            None => {
-                format!("Consul to configure {}; check that it is registered", bootstrap.proxy.id)
+        let id = &bootstrap.proxy.id;
+        match self.envoys.serving().map(Envoy::session) {
+            Some(session) if session.is_established() => {
+                format!("Envoy to open the listeners of {id}")
             }
+            Some(session)
+                if !self.xds.is_silent(&self.cx)
+                    && let Some(error) = session.error() =>
+            {
+                format!("Consul: {error}")
+            }
+            _ => format!("Consul to configure {id}; check that it is registered"),
         }
+    }
+
+    fn envoy_busy(&self) -> Option<Condition> {
+        self.envoys.serving().filter(|envoy| envoy.liveness() == Liveness::Busy)?;
+        let detail = "Envoy's main thread is busy, so updates wait, but its workers serve. \
+                      Look for a large update, a blocked file or too little CPU.";
+        Some(Condition::warning(Reason::EnvoyBusy, detail))
     }
 
     /// Why there is no token to be had, if the keeper's own login should supply it.
-    fn login_fault(&self) -> Option<&String> {
-        self.login.retry.cause.as_ref().filter(|_| self.tokens.usable().is_none())
+    fn login_error(&self) -> Option<&ConsulError> {
+        self.login.error().filter(|_| self.tokens.usable().is_none())
     }
 
     fn acl_not_found(&self) -> Option<Condition> {
-        let words = self.feed.not_found.as_ref()?;
+        let message = self.xds.not_found()?;
         // Code 10 shows that a later token got in, so the registration is then the fault to name.
-        let stale = self.registration_stale().is_some_and(|it| it.status == Status::Critical);
-        if stale && self.tokens.usable().is_some() {
+        let is_stale = self.registration_stale().is_some_and(|stale| stale.is_critical());
+        if is_stale && self.tokens.usable().is_some() {
             return None;
         }
-        let remedy = match self.login_fault() {
-            Some(cause) => format!("the login works: {cause}"),
-            None => "a valid token is supplied".into(),
+        let remedy =
+            self.tokens.offered().find_map(|(candidate, _)| self.nomad_remedy(candidate.rank));
+        let until = match (self.login_error(), remedy) {
+            (Some(error), _) => format!("the login works: {error}"),
+            (None, Some(remedy)) => format!("a valid token is supplied: {remedy}"),
+            (None, None) => "a valid token is supplied".into(),
         };
-        let detail = format!("Consul says: {words}. Envoy gets no updates until {remedy}.");
-        Some(critical(Reason::AclNotFound, detail))
-    }
-
-    /// Once Consul holds a stream open in silence, the last one's ending is out of date.
-    fn no_config(&self) -> Option<Condition> {
-        let since = self.feed.silent_since.filter(|since| self.cx.now - *since >= PATIENCE)?;
-        let since = self.feed.outage.as_ref().map_or(since, |outage| outage.since);
-        let detail = "Consul does not answer; check that the proxy is registered with this agent.";
-        Some(self.graced(since, self.cx.settings.outage_grace, Reason::NoConfig, detail.into()))
-    }
-
-    fn stream_fault(&self) -> Option<Condition> {
-        let Some(Ongoing { since, words }) = &self.feed.denied else {
-            return self.feed.outage.as_ref().map(|outage| self.unreachable(outage));
-        };
-        let detail = format!("Consul says: {words}. Supply a token with service:write.");
-        Some(self.graced(*since, self.cx.settings.auth_grace, Reason::PermissionDenied, detail))
-    }
-
-    fn servers_lost(&self) -> Option<Condition> {
-        self.agent.servers_lost.as_ref().map(|outage| self.unreachable(outage))
-    }
-
-    fn unreachable(&self, Ongoing { since, words }: &Ongoing) -> Condition {
-        let detail = format!("{words}. Envoy keeps its last configuration; check Consul.");
-        self.graced(*since, self.cx.settings.outage_grace, Reason::ConsulUnreachable, detail)
+        let detail = format!("Consul says: {message}. Envoy gets no updates until {until}.");
+        Some(Condition::critical(Reason::AclNotFound, detail))
     }
 
     fn registration_stale(&self) -> Option<Condition> {
-        let Ongoing { since, words } = self.registration.stale.as_ref()?;
-        let settings = &self.cx.settings;
-        let remedy = match &self.registration.retry.cause {
-            _ if settings.reregister == Reregister::Never => "Register it again".into(),
-            _ if !settings.has_http => "Register it again, or set --http-addr".into(),
-            Some(cause) => format!("Register it again, as the keeper cannot: {cause}"),
-            None => "The keeper is registering it again".into(),
+        let (stale, settings) = (self.registration.stale()?, &self.cx.settings);
+        let again = if self.is_registered_by_nomad() {
+            "Restart the Nomad client with a valid token, and run `envoy-keeper node release`"
+        } else {
+            "Register it again"
         };
-        let detail = format!("The service's registration token seems dead: {words}. {remedy}.");
-        Some(self.graced(*since, settings.auth_grace, Reason::RegistrationStale, detail))
+        let remedy = match self.registration.error() {
+            _ if settings.reregister == Reregister::Never => again.into(),
+            _ if !settings.has_http => format!("{again}, or set --http-addr"),
+            Some(error) => format!("{again}, as the keeper cannot: {error}"),
+            None if self.registration.is_being_mended() => "The keeper is renewing it".into(),
+            None => again.into(),
+        };
+        let detail =
+            format!("The service's registration token seems dead: {}. {remedy}.", stale.cause);
+        Some(graced(
+            self.cx.now - stale.since,
+            settings.auth_grace,
+            Reason::RegistrationStale,
+            detail,
+        ))
     }
 
     fn checks_stale(&self) -> Option<Condition> {
-        let detail = "The service's checks are still on a dead token; register them again.";
-        self.registration.checks_are_stale().then(|| warning(Reason::ChecksStale, detail))
+        let remedy = if self.is_registered_by_nomad() {
+            "restart the Nomad client with a valid token"
+        } else {
+            "register them again"
+        };
+        let detail = format!("The service's checks are still on a dead token; {remedy}.");
+        self.registration
+            .checks_are_stale()
+            .then(|| Condition::warning(Reason::ChecksStale, detail))
     }
 
-    fn refused_tokens(&self) -> Vec<Condition> {
-        let active = self.tokens.active.as_ref().filter(|_| self.tokens.usable().is_some());
+    fn nomad_silent(&self) -> Option<Condition> {
+        let detail = "Nomad has not registered the service again. Its own token may be dead: \
+                      restart the Nomad client with a new token.";
+        let is_silent = self.registration.nomad_is_silent(&self.cx);
+        is_silent.then(|| Condition::warning(Reason::NomadSilent, detail))
+    }
+
+    /// The candidates that Consul refuses while another token works.
+    fn rejected_tokens(&self) -> Vec<Condition> {
+        let active = self.tokens.active_candidate().filter(|_| self.tokens.usable().is_some());
         let Some(active) = active else { return Vec::new() };
-        let name = |rank: Rank| &self.cx.settings.sources[rank.0].name;
-        let conditions = self.tokens.rejected(&self.cx).map(|(candidate, record, ending)| {
-            let (token, source, used) = (&candidate.token, name(candidate.rank), name(active.rank));
-            let refusal = format!("Consul refuses token {token} from {source}: {ending}");
-            if record.died && candidate.rank < active.rank {
-                warning(Reason::TokenFallback, format!("{refusal}. Replace it; {used} stands in."))
-            } else {
-                warning(
-                    Reason::CandidateRejected,
-                    format!("{refusal}. Replace it; the working one stays."),
-                )
+        let rejected = self.tokens.candidates().filter_map(|(candidate, entry)| {
+            let (error, source) = (entry.rejection()?, self.source(candidate.rank));
+            // Nomad's token for templates often lacks service:write, and was never meant for this.
+            let is_unasked = source.kind == SourceKind::NomadFile && !entry.ever_accepted();
+            if is_unasked && error.code() == Some(Code::PERMISSION_DENIED) {
+                return None;
             }
+            let refusal =
+                format!("Consul refuses token {} from {}: {error}", entry.token(), source.name);
+            let remedy = self.nomad_remedy(candidate.rank).map(|remedy| format!(": {remedy}"));
+            let remedy = format!("Replace it{}", remedy.unwrap_or_default());
+            Some(if entry.was_rejected_while_active() && candidate.rank < active.rank {
+                let detail =
+                    format!("{refusal}. {remedy}; {} stands in.", self.source(active.rank).name);
+                Condition::warning(Reason::TokenFallback, detail)
+            } else {
+                let detail = format!("{refusal}. {remedy}; the working one stays.");
+                Condition::warning(Reason::CandidateRejected, detail)
+            })
         });
-        conditions.collect()
+        rejected.collect()
+    }
+
+    /// Nomad's own token, if it has died while the stream runs on a better one.
+    fn dead_nomad_tokens(&self) -> Option<Condition> {
+        let active = self.tokens.active_candidate().filter(|_| self.tokens.usable().is_some())?;
+        self.tokens.offered().find_map(|(spare, entry)| {
+            let source = self.source(spare.rank);
+            let is_dead = entry.lookup() == Some(TokenLookup::NotFound) && spare.rank > active.rank;
+            let remedy = self.nomad_remedy(spare.rank).filter(|_| is_dead)?;
+            let detail =
+                format!("Nomad's token {} from {} is dead; {remedy}.", spare.token, source.name);
+            Some(Condition::warning(Reason::CandidateRejected, detail))
+        })
     }
 
     fn restart_pending(&self) -> Option<Condition> {
-        if let Some(fault) = self.supply.blocking_fault(&self.cx) {
-            let detail = format!("Envoy keeps its last bootstrap: {fault}.");
-            return Some(warning(Reason::RestartPending, detail));
+        if let Some(error) = self.bootstrap.blocking_error() {
+            let detail = format!("Envoy keeps its last bootstrap: {error}.");
+            return Some(Condition::warning(Reason::RestartPending, detail));
         }
-        let generations = &self.generations;
-        let wanted = self.supply.wanted(&self.cx, &self.tokens).filter(|_| self.stop.is_none())?;
-        let why = generations.why_restart(&self.cx, &wanted)?;
-        let obstacle = match &generations.beside {
-            Restart::Newcomer(envoy) if self.cx.now - envoy.started < PATIENCE => None,
-            Restart::Newcomer(_) => Some("the new Envoy is slow to start".into()),
-            // The stream is only resuming with a new token.
-            _ if self.feed.failures == 0 && !generations.is_established() => None,
-            _ => generations.obstacle(&self.cx, &wanted),
+        let desired = self.bootstrap.desired(&self.tokens).filter(|_| self.shutdown.is_none())?;
+        let cause = self.envoys.restart_cause(&self.cx, &desired)?.text();
+        let is_fed = self.envoys.serving().is_some_and(|envoy| envoy.session().is_established());
+        let obstacle = match (self.envoys.restart(), self.envoys.restart().child()) {
+            (_, Some(child)) if self.cx.now - child.started() < SLOW_RESTART => None,
+            (Restart::Starting { lacks: Some(lacks), .. }, _) => {
+                Some(format!("the new Envoy is slow to start: it lacks {lacks}"))
+            }
+            (_, Some(_)) => Some("the new Envoy is slow to start".into()),
+            // The stream is only resuming.
+            _ if self.xds.failures() == 0 && !is_fed => self.cx.settings.no_hot_restart.clone(),
+            _ => self.envoys.blocked_by(&self.cx, &desired),
         };
-        let cause = obstacle.or_else(|| generations.restart.cause.clone())?;
-        let detail = format!("A hot restart is due, because {why}, but {cause}.");
-        Some(warning(Reason::RestartPending, detail))
+        let obstacle = obstacle.or_else(|| self.envoys.restart_error().map(ToString::to_string))?;
+        let detail = format!("A hot restart is due, because {cause}, but {obstacle}.");
+        Some(Condition::warning(Reason::RestartPending, detail))
     }
 
-    fn refused_updates(&self) -> impl Iterator<Item = Condition> {
-        let rejections =
-            self.generations.serving.iter().flat_map(|envoy| &envoy.link.rejections.reasons);
-        rejections.map(|(kind, error)| {
-            let detail = format!("Envoy refused a {kind} update: {error}. Correct it in Consul.");
-            warning(Reason::ConfigRejected, detail)
+    fn rejected_updates(&self) -> impl Iterator<Item = Condition> {
+        let nacks = self.envoys.serving().into_iter().flat_map(|envoy| envoy.session().nacks());
+        nacks.map(|(kind, error)| {
+            let detail = format!("Envoy refused a {kind} update: {error}. {}.", nack_remedy(error));
+            Condition::warning(Reason::ConfigRejected, detail)
         })
+    }
+
+    fn source(&self, rank: Rank) -> &TokenSource {
+        &self.cx.settings.sources[rank.0]
+    }
+
+    fn is_registered_by_nomad(&self) -> bool {
+        self.bootstrap.current().is_some_and(|bootstrap| bootstrap.proxy.is_registered_by_nomad())
+    }
+
+    fn nomad_remedy(&self, rank: Rank) -> Option<&'static str> {
+        self.source(rank).kind.nomad_remedy().filter(|_| self.is_registered_by_nomad())
+    }
+}
+
+/// Envoy gives no code with a NACK, only its own text.
+fn nack_remedy(error: &str) -> &'static str {
+    if error.contains("cannot bind") || error.contains("failed to bind") {
+        "Free that address and port, or register the proxy with another"
+    } else {
+        "Correct it in Consul"
     }
 }

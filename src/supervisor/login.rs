@@ -2,105 +2,156 @@
 
 use std::time::{Duration, Instant};
 
-use super::context::{Backoff, Context};
-use super::protocol::{Action, ConsulRequest, LoginToken};
+use super::action::{Action, ConsulRequest};
+use super::backoff::{Failure, Job};
+use super::context::Context;
 use super::tokens::Tokens;
-use crate::http::metrics::Count;
+use crate::model::consul::{ConsulError, LoginToken};
+use crate::model::grpc::Code;
+use crate::model::ids::RunId;
+use crate::model::notice::Notice;
+use crate::model::source::SourceKind;
 use crate::model::token::Token;
-use crate::xds::Code;
 
 /// How long Consul's followers may go on refusing a token that was just made.
 const REPLICATION: Duration = Duration::from_secs(30);
-
 /// Between logins, so that tokens which die at once cause no storm.
 const LEAST_GAP: Duration = Duration::from_millis(500);
+/// While logouts fail, older tokens than these are left to expire.
+const MAX_OWNED: usize = 16;
 
-pub struct Session {
-    pub token: Token,
+/// The token of the latest login.
+struct CurrentLogin {
+    token: Token,
     began: Instant,
-    pub expires: Option<Instant>,
-    pub renew_at: Option<Instant>,
+    expires: Option<Instant>,
+    renew_at: Option<Instant>,
 }
 
+/// The keeper's own logins.
 #[derive(Default)]
 pub struct Login {
-    pub session: Option<Session>,
-    pub retry: Backoff,
-    pub busy: bool,
-    wanted: bool,
-    /// Every token that the keeper made and has not logged out.
-    pub owned: Vec<Token>,
-    leaving: Option<Token>,
-    logout: Backoff,
+    current: Option<CurrentLogin>,
+    is_wanted: bool,
+    logging_in: Job<(), ConsulError>,
+    /// Every token that the keeper made and has not logged out, oldest first.
+    owned: Vec<Token>,
+    logging_out: Job<Token, ConsulError>,
 }
 
 impl Login {
-    /// A first attempt is due or under way, and is worth waiting for before a lesser token is used.
-    pub fn is_promising(&self) -> bool {
-        self.wanted && self.retry.failures == 0
+    /// Logs in at the start, at about two thirds of a token's life, and when the token has died.
+    pub fn renew(&mut self, cx: &mut Context, tokens: &Tokens, stopping: bool) {
+        let is_configured = cx.settings.sources.iter().any(|it| it.kind == SourceKind::Login);
+        if !is_configured || stopping && self.current.is_none() {
+            return;
+        }
+        self.is_wanted = self.is_logging_in() || self.needs_token(cx, tokens);
+        if self.is_wanted && self.logging_in.is_due(cx) {
+            let run = self.logging_in.start(cx, ());
+            cx.act(Action::Consul(run, ConsulRequest::LogIn));
+        }
     }
 
-    pub fn logged_in(
+    fn needs_token(&self, cx: &mut Context, tokens: &Tokens) -> bool {
+        let Some(current) = &self.current else { return true };
+        let is_dead = tokens.entry(&current.token).is_some_and(|entry| match entry.rejection() {
+            // Code 7 for a token that has worked is an outage, or an edit that a new one would share.
+            Some(error) if entry.ever_accepted() => error.code() == Some(Code::UNAUTHENTICATED),
+            Some(_) => cx.due(current.began + REPLICATION),
+            None => false,
+        });
+        is_dead || current.renew_at.is_some_and(|at| cx.due(at))
+    }
+
+    /// Returns the new token.
+    pub fn on_logged_in(
         &mut self,
         cx: &mut Context,
-        result: Result<LoginToken, String>,
+        run: RunId,
+        result: Result<LoginToken, ConsulError>,
     ) -> Option<Token> {
-        self.busy = false;
-        self.wanted = false;
-        cx.count(Count::Login { succeeded: result.is_ok() });
-        let LoginToken { token, life } =
-            result.inspect_err(|cause| self.retry.fail_aloud(cx, "cannot log in", cause)).ok()?;
-        cx.info(format!("logged in, and got token {token}"));
-        self.retry.reset();
-        self.retry.delay_until(cx.now + LEAST_GAP);
-        let share = 0.62 + cx.rng.f64() / 10.0;
-        self.session = Some(Session {
+        self.logging_in.finish(run)?;
+        self.is_wanted = false;
+        let backoff = &mut self.logging_in.backoff;
+        let LoginToken { token, ttl } = match result {
+            Ok(made) => made,
+            Err(error) => {
+                let repeated = backoff.fail(cx, error.clone()) == Failure::Repeated;
+                cx.report(Notice::LoginFailed { error, repeated });
+                return None;
+            }
+        };
+        cx.report(Notice::LoggedIn(token.clone()));
+        backoff.reset();
+        backoff.delay_until(cx.now + LEAST_GAP);
+        let share = 0.62 + cx.random() / 10.0;
+        self.current = Some(CurrentLogin {
             token: token.clone(),
             began: cx.now,
-            expires: life.map(|life| cx.now + life),
-            renew_at: life.map(|life| cx.now + life.mul_f64(share)),
+            expires: ttl.map(|ttl| cx.now + ttl),
+            renew_at: ttl.map(|ttl| cx.now + ttl.mul_f64(share)),
         });
         self.owned.push(token.clone());
         Some(token)
     }
 
-    pub fn renew(&mut self, cx: &mut Context, tokens: &Tokens) {
-        self.wanted = self.busy || self.needs_token(cx, tokens);
-        if self.wanted && !self.busy && self.retry.due(cx) {
-            self.busy = true;
-            cx.act(Action::Consul(ConsulRequest::LogIn));
+    pub fn on_jwt_written(&mut self) {
+        self.logging_in.backoff.retry_now();
+    }
+
+    pub fn log_out_unused(&mut self, cx: &mut Context, in_use: impl Fn(&Token) -> bool) {
+        let current = self.current.as_ref().map(|current| &current.token);
+        let unused = self.owned.iter().position(|token| Some(token) != current && !in_use(token));
+        let Some(oldest) = unused else { return };
+        if self.owned.len() > MAX_OWNED {
+            cx.report(Notice::TokenLeft(self.owned.remove(oldest)));
+        } else if self.logging_out.is_due(cx) {
+            let token = self.owned[oldest].clone();
+            let run = self.logging_out.start(cx, token.clone());
+            cx.act(Action::Consul(run, ConsulRequest::LogOut(token)));
         }
     }
 
-    fn needs_token(&self, cx: &mut Context, tokens: &Tokens) -> bool {
-        let Some(session) = &self.session else { return true };
-        let dead = tokens.record(&session.token).is_some_and(|record| match record.refusal() {
-            // Code 7 for a token that has worked is an outage, or an edit that a new one would share.
-            Some(ending) if record.worked => ending.code == Some(Code::UNAUTHENTICATED),
-            Some(_) => cx.due(session.began + REPLICATION),
-            None => false,
-        });
-        dead || session.renew_at.is_some_and(|at| cx.due(at))
-    }
-
-    pub fn logged_out(&mut self, cx: &mut Context, result: Result<(), String>) {
-        let Some(token) = self.leaving.take() else { return };
+    pub fn on_logged_out(&mut self, cx: &mut Context, run: RunId, result: Result<(), ConsulError>) {
+        let Some(token) = self.logging_out.finish(run) else { return };
         match result {
             Ok(()) => {
-                cx.info(format!("logged out token {token}"));
                 self.owned.retain(|owned| *owned != token);
-                self.logout.reset();
+                self.logging_out.backoff.reset();
+                cx.report(Notice::LoggedOut(token));
             }
-            Err(cause) => self.logout.fail_aloud(cx, "cannot log out an old token yet", &cause),
+            Err(error) => {
+                if self.logging_out.backoff.fail(cx, error.clone()) == Failure::New {
+                    cx.report(Notice::LogoutFailed(error));
+                }
+            }
         }
     }
 
-    pub fn retire(&mut self, cx: &mut Context, needed: impl Fn(&Token) -> bool) {
-        let current = self.session.as_ref().map(|session| &session.token);
-        let spent = self.owned.iter().find(|token| Some(*token) != current && !needed(token));
-        if let Some(token) = spent.filter(|_| self.leaving.is_none() && self.logout.due(cx)) {
-            self.leaving = Some(token.clone());
-            cx.act(Action::Consul(ConsulRequest::LogOut(token.clone())));
-        }
+    /// Whether a login is due or under way that has not failed yet. It is worth waiting for.
+    pub fn first_attempt_pending(&self) -> bool {
+        self.is_wanted && self.error().is_none()
+    }
+
+    pub fn is_logging_in(&self) -> bool {
+        self.logging_in.is_running()
+    }
+
+    pub fn error(&self) -> Option<&ConsulError> {
+        self.logging_in.backoff.error()
+    }
+
+    pub fn owned(&self) -> &[Token] {
+        &self.owned
+    }
+
+    pub fn owns(&self, token: &Token) -> bool {
+        self.owned.contains(token)
+    }
+
+    /// When `token` expires, if it is that of the latest login.
+    pub fn expiry_of(&self, token: &Token) -> Option<Instant> {
+        self.current.as_ref().filter(|current| current.token == *token)?.expires
     }
 }

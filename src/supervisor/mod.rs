@@ -1,20 +1,22 @@
 //! Every decision, as a state machine without I/O.
 //!
-//! An event changes facts (`apply`). Then `advance` compares the facts with what should be, and
-//! asks for whatever is missing and due. Health is derived from the same facts.
+//! A step has two halves. [`Supervisor::apply`] hands an event to the part that it concerns. Then
+//! [`Supervisor::reconcile`] compares what is with what should be, and asks for whatever is missing
+//! and due. Health is derived from the same state.
 
-mod advance;
+pub mod action;
 mod agent;
-mod apply;
+mod backoff;
 mod bootstrap;
 mod context;
 mod envoy;
-mod generations;
+mod envoys;
+pub mod event;
 mod health;
 mod login;
-mod nacks;
-pub mod protocol;
 mod registration;
+mod restart;
+mod session;
 pub mod settings;
 mod shutdown;
 #[cfg(test)]
@@ -25,76 +27,318 @@ mod xds;
 
 use std::time::Instant;
 
+use self::action::{Action, Cleanup, OwnedRegistration};
 use self::agent::Agent;
-use self::bootstrap::Supply;
+use self::bootstrap::BootstrapState;
 use self::context::Context;
-use self::generations::Generations;
+use self::envoy::Envoy;
+use self::envoys::Envoys;
+use self::event::Event;
 use self::login::Login;
-use self::protocol::{Action, Event, Rank};
-use self::registration::Registration;
-use self::settings::{Settings, SourceKind};
-use self::shutdown::Stop;
-use self::tokens::Tokens;
+use self::registration::{Inputs, Registration};
+use self::settings::{BootstrapKind, Settings};
+use self::shutdown::{Exit, Shutdown};
+use self::tokens::{Accepted, Tokens};
 use self::xds::XdsStatus;
+use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
+use crate::model::exit;
+use crate::model::grpc::{Code, StreamError};
+use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::notice::Notice;
+use crate::model::proxy::Gateway;
+use crate::model::source::SourceKind;
+use crate::model::token::Token;
+use crate::model::xds::StreamEvent;
 
+/// The state of one proxy: its tokens, its Envoys and its standing with Consul.
 pub struct Supervisor {
     cx: Context,
     started: Instant,
     tokens: Tokens,
-    supply: Supply,
-    generations: Generations,
-    feed: XdsStatus,
     login: Login,
-    registration: Registration,
+    bootstrap: BootstrapState,
+    envoys: Envoys,
+    xds: XdsStatus,
     agent: Agent,
-    leaf_expiring: bool,
-    next_leaf_reading: Instant,
-    stop: Option<Stop>,
+    registration: Registration,
+    shutdown: Option<Shutdown>,
 }
 
 impl Supervisor {
     /// `first` is what the sources hold at the start, so that the first choice knows them all.
     pub fn new(settings: Settings, now: Instant, seed: u64, first: Vec<Event>) -> Self {
-        let mut machine = Self {
+        let mut supervisor = Self {
             started: now,
-            tokens: Tokens::new(settings.sources.len()),
-            supply: Supply::default(),
-            generations: Generations::new(now),
-            feed: XdsStatus::default(),
+            tokens: Tokens::new(&settings),
             login: Login::default(),
-            registration: Registration::new(settings.reregister),
+            bootstrap: BootstrapState::new(settings.bootstrap_kind),
+            envoys: Envoys::default(),
+            xds: XdsStatus::default(),
             agent: Agent::default(),
-            leaf_expiring: false,
-            next_leaf_reading: now,
-            stop: None,
-            cx: Context {
-                now,
-                settings,
-                rng: fastrand::Rng::with_seed(seed),
-                actions: Vec::new(),
-                deadline: Some(now),
-            },
+            registration: Registration::new(settings.reregister),
+            shutdown: None,
+            cx: Context::new(settings, now, seed),
         };
         for event in first {
-            machine.apply(event);
+            supervisor.apply(event);
         }
-        machine
+        supervisor
     }
 
     pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
-        self.cx.now = now;
-        self.cx.deadline = None;
+        self.cx.begin_step(now);
         self.apply(event);
-        self.advance();
-        std::mem::take(&mut self.cx.actions)
+        self.reconcile();
+        self.cx.end_step()
     }
 
-    /// When to send `Event::Tick` if nothing else happens.
+    /// When to send [`Event::Tick`] if nothing else happens.
     pub fn deadline(&self) -> Option<Instant> {
-        self.cx.deadline
+        self.cx.deadline()
     }
 
-    fn rank(&self, kind: SourceKind) -> Option<Rank> {
-        self.cx.settings.sources.iter().position(|source| source.kind == kind).map(Rank)
+    fn apply(&mut self, event: Event) {
+        let cx = &mut self.cx;
+        match event {
+            Event::Tick => {}
+            Event::Stop => match &mut self.shutdown {
+                Some(shutdown) => shutdown.hurry(),
+                None => self.stop(Exit { status: 0, cause: "a signal asked for it".into() }),
+            },
+            Event::Reload => {
+                self.bootstrap.on_reload(cx);
+                self.envoys.on_reload(cx);
+            }
+            Event::ReopenLogs => self.envoys.reopen_logs(cx),
+            Event::SourceRead(rank, Ok(tokens)) => self.tokens.offer(cx, rank, tokens),
+            Event::SourceRead(rank, Err(error)) => self.tokens.on_file_error(cx, rank, error),
+            Event::JwtWritten => self.login.on_jwt_written(),
+            Event::BootstrapRead(result) => self.on_bootstrap(result),
+            Event::BootstrapFetched(run, result) => {
+                if self.bootstrap.finish(run).is_some() {
+                    self.on_bootstrap(result);
+                }
+            }
+            Event::Stream(envoy, stream, event) => self.on_stream(envoy, stream, event),
+            Event::TokenProbed(run, result) => self.tokens.on_probed(cx, run, result),
+            Event::Validated(run, result) => self.envoys.on_validated(cx, run, result),
+            Event::Compared(child, lacks) => self.envoys.on_compared(cx, child, lacks),
+            Event::Envoy(id, event) => {
+                if let Some(exit) = self.envoys.on_event(cx, id, event) {
+                    self.stop(exit);
+                }
+            }
+            Event::LoggedIn(run, result) => {
+                if let Some(token) = self.login.on_logged_in(cx, run, result) {
+                    self.tokens.offer_from(cx, SourceKind::Login, Some(token));
+                }
+            }
+            Event::LoggedOut(run, result) => self.login.on_logged_out(cx, run, result),
+            Event::RegistrationDone(run, result) => self.registration.on_done(cx, run, result),
+            Event::AgentAnswered(run, result) => {
+                for (token, lookup) in self.agent.on_answer(cx, run, result) {
+                    self.registration.on_lookup(&token, lookup);
+                    self.tokens.on_lookup(cx, &token, lookup);
+                }
+            }
+        }
+    }
+
+    /// The order matters: each phase works with what the ones before it have settled.
+    fn reconcile(&mut self) {
+        let stopping = self.shutdown.is_some();
+
+        // 1. Learn from the serving Envoy's stream, which a child may just have brought along.
+        self.learn_from_stream();
+
+        // 2. Choose the token. A login that is under way is worth waiting for.
+        self.login.renew(&mut self.cx, &self.tokens, stopping);
+        self.choose_token();
+        let token_is_coming = self.login.first_attempt_pending() && self.tokens.usable().is_none();
+
+        // 3. Get a bootstrap for that token, and an Envoy for both.
+        if !stopping && !token_is_coming {
+            self.bootstrap.reconcile(&mut self.cx, &self.tokens, &self.xds);
+            if let Some(desired) = self.bootstrap.desired(&self.tokens) {
+                self.envoys.start(&mut self.cx, &desired);
+            }
+        }
+        self.envoys.supervise(&mut self.cx);
+
+        // 4. Put every stream on that token.
+        let newest = self.bootstrap.current();
+        self.envoys.reconcile_streams(&mut self.cx, self.tokens.active(), newest, token_is_coming);
+        self.xds.observe(&mut self.cx, self.envoys.serving().map(Envoy::session));
+
+        // 5. Only then move the registration, and log out what nothing uses any more.
+        if !stopping {
+            self.reconcile_registration();
+        }
+        let in_use = |token: &Token| self.tokens.in_use(token) || self.registration.holds(token);
+        self.login.log_out_unused(&mut self.cx, in_use);
+
+        // 6. Leave, once all is drained.
+        self.reconcile_shutdown();
+    }
+
+    fn learn_from_stream(&mut self) {
+        let session = self.envoys.serving().map(Envoy::session);
+        let Some(token) = session.and_then(|session| session.established_token()) else { return };
+        let Some(accepted) = self.tokens.on_stream_established(&mut self.cx, token) else { return };
+        self.xds.on_token_accepted();
+        match accepted {
+            Accepted::First if self.login.owns(token) => {}
+            Accepted::First => self.registration.on_first_token(token),
+            Accepted::Rotated(source) => {
+                self.registration.on_rotated(source);
+                self.bootstrap.on_token_changed();
+                self.envoys.on_rotated();
+                self.agent.on_rotated();
+            }
+        }
+    }
+
+    fn choose_token(&mut self) {
+        if !self.login.first_attempt_pending() {
+            if self.tokens.fail_over(&self.cx).is_some() {
+                self.envoys.on_failed_over();
+                self.bootstrap.on_token_changed();
+            }
+        }
+        let established = self.envoys.serving().filter(|envoy| envoy.session().is_established());
+        if let Some(serving) = established {
+            let routes = serving.routes(self.bootstrap.current());
+            self.tokens.probe(&mut self.cx, routes);
+        }
+        self.tokens.prune(&mut self.cx);
+    }
+
+    fn reconcile_registration(&mut self) {
+        let serving = self.envoys.serving();
+        let proxy = serving.map(|envoy| &envoy.bootstrap().proxy);
+        let checks_token = self.registration.checks_token();
+        self.agent.reconcile(&mut self.cx, &self.tokens, checks_token, proxy);
+        let Some(serving) = serving else { return };
+        let inputs = Inputs {
+            proxy: &serving.bootstrap().proxy,
+            is_gateway: self.gateway().is_some(),
+            token: self.tokens.usable(),
+            token_is_login: self.tokens.active().is_some_and(|token| self.login.owns(token)),
+            stream_stable: serving.session().is_established() && self.tokens.is_steady(),
+            keeps_aborting: self.xds.keeps_aborting(),
+            checks_differ: self.agent.checks_have_differed_for_long(),
+            leaf: serving.leaf(),
+            reachable_since: self.agent.with_leader_since(self.xds.established_since()),
+        };
+        self.registration.reconcile(&mut self.cx, &inputs);
+    }
+
+    fn reconcile_shutdown(&mut self) {
+        let is_gateway = self.gateway().is_some();
+        let Some(shutdown) = &mut self.shutdown else { return };
+        shutdown.reconcile(&mut self.cx, &mut self.envoys, is_gateway);
+        // Leaving during a login would leave its token behind.
+        let login_settled = !self.login.is_logging_in() || shutdown.is_out_of_time(&mut self.cx);
+        if self.envoys.all().next().is_none() && login_settled {
+            let exit = Action::Exit(shutdown.status(), self.cleanup());
+            self.cx.act(exit);
+        }
+    }
+
+    fn on_bootstrap(&mut self, result: Result<LoadedBootstrap, BootstrapError>) {
+        let (cx, is_first) = (&mut self.cx, self.bootstrap.current().is_none());
+        let from_file = cx.settings.bootstrap_kind == BootstrapKind::File;
+        let error = match result {
+            Ok(loaded) => {
+                self.tokens.offer_from(cx, SourceKind::Bootstrap, loaded.token.clone());
+                if is_first {
+                    self.xds = XdsStatus::default();
+                } else if from_file {
+                    self.registration.on_bootstrap_rewritten();
+                }
+                if self.bootstrap.current() != Some(&loaded.bootstrap) {
+                    self.envoys.on_new_bootstrap();
+                }
+                return self.bootstrap.on_loaded(cx, loaded);
+            }
+            Err(error) => error,
+        };
+        self.bootstrap.on_failed(cx, error.clone());
+        if from_file {
+            return self.tokens.offer_from(cx, SourceKind::Bootstrap, None);
+        }
+        // Until there is an Envoy, these calls try the tokens in its stream's place.
+        match error {
+            _ if !is_first => {}
+            BootstrapError::Invalid(cause)
+                if cx.settings.bootstrap_kind == BootstrapKind::Agent =>
+            {
+                self.stop(Exit { status: exit::CONFIG, cause });
+            }
+            BootstrapError::Unauthorized(error) => {
+                self.on_attempt_failed(self.bootstrap.asked_with().cloned(), &error);
+            }
+            error => self.count_failure(&error.to_string()),
+        }
+    }
+
+    fn on_stream(&mut self, from: EnvoyId, stream: StreamId, event: StreamEvent) {
+        let is_serving = self.envoys.serving().is_some_and(|envoy| envoy.id() == from);
+        let failed = self.envoys.on_stream(&mut self.cx, from, stream, event);
+        if let Some(failed) = failed.filter(|_| is_serving) {
+            self.cx.report(Notice::StreamFailed(failed.error.clone()));
+            self.on_attempt_failed(failed.token, &failed.error);
+        }
+    }
+
+    /// An attempt to get configuration with `token` came to nothing.
+    fn on_attempt_failed(&mut self, token: Option<Token>, error: &StreamError) {
+        let last_accepted = self.tokens.last_accepted();
+        let is_fallback = last_accepted.is_some() && last_accepted != token.as_ref();
+        self.xds.on_error(self.cx.now, error, is_fallback);
+        if let Some(token) = &token {
+            self.tokens.on_stream_error(&mut self.cx, token, error);
+        }
+        let another_token_is_next = error.is_auth_failure() && self.tokens.has_untried();
+        let another_server_is_next = error.code() == Some(Code::RESOURCE_EXHAUSTED);
+        if !another_token_is_next && !another_server_is_next {
+            self.count_failure(&error.to_string());
+        }
+    }
+
+    fn count_failure(&mut self, last: &str) {
+        self.xds.count_failure();
+        let allowed = self.cx.settings.retry_attempts;
+        if allowed > 0 && self.xds.failures() >= allowed {
+            let cause = format!("--retry-attempts {allowed} is used up; the last failure: {last}");
+            self.stop(Exit { status: exit::UNAVAILABLE, cause });
+        }
+    }
+
+    fn stop(&mut self, Exit { status, cause }: Exit) {
+        if self.shutdown.is_none() {
+            self.cx.report(Notice::Stopping { cause, status });
+            self.shutdown = Some(Shutdown::new(self.cx.now, status));
+            self.registration.on_stop(&mut self.cx);
+        }
+    }
+
+    fn cleanup(&self) -> Cleanup {
+        let owned = self.login.owned().iter().cloned();
+        let (holds, log_out) = owned.partition(|token| self.registration.holds(token));
+        let written = self.bootstrap.current().filter(|_| self.registration.was_written());
+        let registration =
+            written.zip(self.tokens.active()).map(|(bootstrap, token)| OwnedRegistration {
+                proxy: bootstrap.proxy.clone(),
+                parent_id: self.registration.parent_id().cloned(),
+                token: token.clone(),
+                holds,
+            });
+        Cleanup { log_out, registration }
+    }
+
+    /// The proxy's kind: as the options say, or else as its registration does.
+    fn gateway(&self) -> Option<Gateway> {
+        self.cx.settings.gateway.or(self.bootstrap.gateway()).or(self.agent.gateway())
     }
 }

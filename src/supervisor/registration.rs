@@ -1,195 +1,375 @@
 //! Keeps the proxy's registration on a live token: by asking Nomad, or by taking it over.
+//!
+//! This is the one part that writes to the user's catalog. Unless `--reregister always` says so,
+//! it takes over only on evidence, which [`Registration::evidence`] defines.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::context::{Backoff, Context};
-use super::protocol::{Action, ConsulRequest, Outcome, RegistrationOp};
+use super::action::{Action, ConsulRequest};
+use super::backoff::{Failure, Job, Ongoing};
+use super::context::Context;
+use super::envoy::LeafReading;
 use super::settings::Reregister;
-use super::xds::Ongoing;
-use crate::config::nomad;
-use crate::consul::ProxyId;
+use crate::model::consul::{
+    ConsulError, RegistrationOp, RegistrationResult, Takeover, TokenLookup,
+};
+use crate::model::ids::RunId;
+use crate::model::notice::Notice;
+use crate::model::proxy::ProxyId;
+use crate::model::source::SourceKind;
+use crate::model::status::RegistrationState;
 use crate::model::token::Token;
 
 /// Nomad syncs every 30 s, so this allows for two misses.
-const NOMAD_DEADLINE: Duration = Duration::from_secs(75);
-const RECEIPT_POLL: Duration = Duration::from_secs(2);
-/// A Nomad that was only held up should get its service back.
-const ASK_AGAIN: Duration = Duration::from_secs(600);
+const NOMAD_SILENT_AFTER: Duration = Duration::from_secs(75);
+const RESYNC_POLL: Duration = Duration::from_secs(2);
+const SLOW_RESYNC_POLL: Duration = Duration::from_secs(15);
+/// The token of the last write that succeeded, and those of the two latest that may have.
+const MAX_TOKENS_IN_USE: usize = 3;
 
-#[derive(Debug, Clone, Copy, Default)]
-pub enum Ask {
-    #[default]
-    No,
-    From(Instant),
-    Asked {
-        since: Instant,
-    },
+/// Who keeps the registration on a live token.
+enum Owner {
+    /// Whoever registered it. Evidence that its token is dead -> `Keeper`.
+    Original,
+    /// The keeper moves it to each active token. Nomad registers it again -> `Original`.
+    Keeper { moved_to: Option<Token>, takeover: Takeover, checks: Checks },
 }
 
-/// The token that a takeover leaves the service's checks on.
-#[derive(Debug, Default, PartialEq)]
-pub enum ChecksToken {
-    #[default]
+/// The token that a takeover leaves the service's checks on. The API cannot move them.
+#[derive(PartialEq)]
+enum Checks {
     Unknown,
-    Alive(Token),
-    Dead,
+    /// Consul no longer knows the token -> `Stale`.
+    On(Token),
+    Stale,
 }
 
-impl ChecksToken {
-    pub fn alive(&self) -> Option<&Token> {
-        match self {
-            Self::Alive(token) => Some(token),
-            Self::Unknown | Self::Dead => None,
-        }
-    }
+/// The request to Nomad to register the service again, with the token that Nomad holds.
+#[derive(Clone, Copy)]
+enum Resync {
+    /// A rotation, a rewritten bootstrap or evidence -> `Due`.
+    Idle,
+    /// The stream is stable -> the service is marked -> `Requested`.
+    Due,
+    /// The mark is gone -> `Idle`. Silence is only a warning, since it says nothing of the
+    /// registration: that may be on a workload token, while Nomad's own is dead.
+    Requested { since: Instant },
 }
 
-/// What the rest of the machine knows.
-pub struct Situation<'a> {
+/// Evidence that the registration's token is dead.
+#[derive(Clone, Copy, PartialEq)]
+pub enum StaleCause {
+    RepeatedAborts,
+    LeafExpiring,
+    ChecksDiffer,
+}
+
+/// What the rest of the supervisor knows.
+pub struct Inputs<'a> {
     pub proxy: &'a ProxyId,
+    pub is_gateway: bool,
     /// The active token, unless it is refused.
     pub token: Option<&'a Token>,
+    pub token_is_login: bool,
     /// Consul feeds Envoy, and no rotation is under way.
-    pub calm: bool,
-    pub evidence: Option<&'static str>,
+    pub stream_stable: bool,
+    pub keeps_aborting: bool,
+    pub checks_differ: bool,
+    pub leaf: Option<LeafReading>,
+    /// Since when the stream has held and the agent has had a leader.
+    pub reachable_since: Option<Instant>,
 }
 
-#[derive(Default)]
+/// The proxy's registration with its agent.
 pub struct Registration {
-    pub ask: Ask,
-    /// It follows the active token.
-    pub taken_over: bool,
-    /// The token that it was last moved to.
-    moved_to: Option<Token>,
-    /// Every token that a write may have left it on.
-    pub holders: Vec<Token>,
-    pub parent_id: Option<String>,
-    /// Evidence that it is dead.
-    pub stale: Option<Ongoing>,
-    nomad_silent: bool,
-    /// Nomad is to be asked at the next calm moment, even if it has been already.
-    ask_afresh: bool,
-    has_checks: bool,
-    pub checks_token: ChecksToken,
-    busy: Option<(RegistrationOp, Token)>,
-    pub retry: Backoff,
+    owner: Owner,
+    resync: Resync,
+    stale: Option<Ongoing<StaleCause>>,
+    /// Every token that a write may have left it on. None of them may be logged out.
+    tokens_in_use: Vec<Token>,
+    renewed_at: Option<Instant>,
+    job: Job<(RegistrationOp, Token), ConsulError>,
 }
 
 impl Registration {
     pub fn new(mode: Reregister) -> Self {
-        Self { taken_over: mode == Reregister::Always, ..Self::default() }
+        let owner = match mode {
+            Reregister::Always => Owner::keeper(Checks::Unknown),
+            Reregister::Auto | Reregister::Never => Owner::Original,
+        };
+        Self {
+            owner,
+            resync: Resync::Idle,
+            stale: None,
+            tokens_in_use: Vec::new(),
+            renewed_at: None,
+            job: Job::default(),
+        }
+    }
+
+    pub fn reconcile(&mut self, cx: &mut Context, inputs: &Inputs) {
+        let may_write = cx.settings.has_http && cx.settings.reregister != Reregister::Never;
+        if let (Owner::Keeper { checks, .. }, true) = (&mut self.owner, inputs.checks_differ) {
+            *checks = Checks::Stale;
+        }
+        let evidence = self.evidence(cx, inputs);
+        if evidence.is_some() && self.stale.is_none() && may_write {
+            // A gateway needs more rights than its stream's token may have.
+            if !inputs.is_gateway || cx.settings.reregister == Reregister::Always {
+                self.owner = Owner::keeper(Checks::Stale);
+            }
+            // Only Nomad can move the checks.
+            self.resync = Resync::Due;
+        }
+        Ongoing::update(&mut self.stale, cx.now, evidence);
+
+        let Some(token) = inputs.token.filter(|_| may_write) else { return };
+        let Some(op) = self.next_op(cx, inputs, token).filter(|_| self.job.is_due(cx)) else {
+            return;
+        };
+        if op == RegistrationOp::RequestResync {
+            self.resync = Resync::Requested { since: cx.now };
+        }
+        if op != RegistrationOp::PollResync && !self.holds(token) {
+            if self.tokens_in_use.len() == MAX_TOKENS_IN_USE {
+                self.tokens_in_use.remove(1);
+            }
+            self.tokens_in_use.push(token.clone());
+        }
+        let run = self.job.start(cx, (op, token.clone()));
+        let (proxy, token) = (inputs.proxy.clone(), token.clone());
+        cx.act(Action::Consul(run, ConsulRequest::Registration { op, proxy, token }));
+    }
+
+    /// What shows now that the registration's token is dead, if anything does.
+    fn evidence(&self, cx: &Context, inputs: &Inputs) -> Option<StaleCause> {
+        // Consul renews a leaf by 90% of its life. An outage, too, keeps it from that, so only a
+        // reading counts that was taken after Consul had had time to catch up.
+        let was_expiring =
+            self.stale.as_ref().is_some_and(|it| it.cause == StaleCause::LeafExpiring);
+        let leaf_expiring = inputs.leaf.is_some_and(|LeafReading { at, leaf }| {
+            let caught_up =
+                inputs.reachable_since.map(|since| since + cx.settings.slow_poll_interval());
+            leaf.left <= leaf.life / 20
+                && (was_expiring || caught_up.is_some_and(|since| at >= since))
+        });
+        // No takeover mends the checks, so after one they are reported as what they are.
+        let is_moved = matches!(self.owner, Owner::Keeper { moved_to: Some(_), .. });
+        if inputs.keeps_aborting {
+            Some(StaleCause::RepeatedAborts)
+        } else if leaf_expiring {
+            Some(StaleCause::LeafExpiring)
+        } else {
+            (inputs.checks_differ && !is_moved).then_some(StaleCause::ChecksDiffer)
+        }
+    }
+
+    fn next_op(&self, cx: &Context, inputs: &Inputs, token: &Token) -> Option<RegistrationOp> {
+        let mode = cx.settings.reregister;
+        if matches!(&self.owner, Owner::Keeper { moved_to, .. } if moved_to.as_ref() != Some(token))
+        {
+            return Some(RegistrationOp::TakeOver { force: mode == Reregister::Always });
+        }
+        // The mark rewrites a gateway itself, which a service identity must not hold even briefly.
+        let may_mark = !(inputs.is_gateway && inputs.token_is_login);
+        match self.resync {
+            _ if mode != Reregister::Auto || !inputs.proxy.is_registered_by_nomad() => None,
+            Resync::Due if may_mark && (inputs.stream_stable || self.stale.is_some()) => {
+                Some(RegistrationOp::RequestResync)
+            }
+            Resync::Requested { .. } => Some(RegistrationOp::PollResync),
+            Resync::Idle | Resync::Due => None,
+        }
+    }
+
+    pub fn on_done(
+        &mut self,
+        cx: &mut Context,
+        run: RunId,
+        result: Result<RegistrationResult, ConsulError>,
+    ) {
+        let Some((op, token)) = self.job.finish(run) else { return };
+        let result = match result {
+            Ok(result) => result,
+            Err(error) => return self.on_failed(cx, op, error),
+        };
+        self.job.backoff.reset();
+        match result {
+            RegistrationResult::ResyncPending => {
+                if op == RegistrationOp::RequestResync {
+                    cx.report(Notice::ResyncRequested);
+                }
+                let pause = if self.nomad_is_silent(cx) { SLOW_RESYNC_POLL } else { RESYNC_POLL };
+                self.job.backoff.delay_until(cx.now + pause);
+            }
+            RegistrationResult::Resynced => {
+                cx.report(Notice::Resynced);
+                if let Resync::Requested { .. } = self.resync {
+                    self.resync = Resync::Idle;
+                }
+                self.owner = Owner::Original;
+                self.tokens_in_use.clear();
+                self.renewed_at = Some(cx.now);
+            }
+            RegistrationResult::TookOver(found) => {
+                cx.report(Notice::RegistrationMoved(token.clone()));
+                if let Some(loss) = found.loss.clone() {
+                    cx.report(Notice::RegistrationIncomplete { loss });
+                }
+                if let Owner::Keeper { moved_to, takeover, .. } = &mut self.owner {
+                    (*moved_to, *takeover) = (Some(token.clone()), found);
+                }
+                self.tokens_in_use = vec![token];
+                self.renewed_at = Some(cx.now);
+            }
+        }
+    }
+
+    fn on_failed(&mut self, cx: &mut Context, op: RegistrationOp, error: ConsulError) {
+        match (op, &mut self.resync) {
+            (RegistrationOp::RequestResync, resync) => *resync = Resync::Due,
+            // While the agent is away, Nomad cannot answer either.
+            (_, Resync::Requested { since }) => *since = cx.now,
+            _ => {}
+        }
+        if let (ConsulError::NotAttempted(_), Owner::Keeper { moved_to: None, .. }) =
+            (&error, &self.owner)
+            && cx.settings.reregister == Reregister::Auto
+        {
+            // It cannot be written back whole. Nomad can still be asked.
+            self.owner = Owner::Original;
+        }
+        if self.job.backoff.fail(cx, error.clone()) == Failure::New {
+            cx.report(Notice::RegistrationFailed(error));
+        }
+    }
+
+    /// `always` says that the service, and so its checks, were registered with the first token.
+    pub fn on_first_token(&mut self, token: &Token) {
+        if let Owner::Keeper { checks: checks @ Checks::Unknown, .. } = &mut self.owner {
+            *checks = Checks::On(token.clone());
+        }
+    }
+
+    pub fn on_rotated(&mut self, source: SourceKind) {
+        // The keeper's own login says nothing of the token that Nomad holds.
+        if source != SourceKind::Login {
+            self.resync = Resync::Due;
+        }
+        self.job.backoff.retry_now();
+    }
+
+    /// Nomad writes the bootstrap whenever it starts, perhaps on a new token of its own.
+    pub fn on_bootstrap_rewritten(&mut self) {
+        self.resync = Resync::Due;
+        self.job.backoff.retry_now();
+    }
+
+    pub fn on_lookup(&mut self, token: &Token, lookup: TokenLookup) {
+        if let Owner::Keeper { checks, .. } = &mut self.owner
+            && lookup == TokenLookup::NotFound
+            && *checks == Checks::On(token.clone())
+        {
+            *checks = Checks::Stale;
+        }
+    }
+
+    /// A write that raced the job's stop would leave a proxy that nothing removes.
+    pub fn on_stop(&mut self, cx: &mut Context) {
+        self.job.cancel(cx);
+    }
+
+    pub fn holds(&self, token: &Token) -> bool {
+        self.tokens_in_use.contains(token)
+    }
+
+    pub fn was_written(&self) -> bool {
+        !self.tokens_in_use.is_empty()
+    }
+
+    fn takeover(&self) -> Option<&Takeover> {
+        match &self.owner {
+            Owner::Keeper { takeover, .. } => Some(takeover),
+            Owner::Original => None,
+        }
+    }
+
+    pub fn parent_id(&self) -> Option<&String> {
+        self.takeover()?.parent_id.as_ref()
+    }
+
+    /// The token that the checks are known to be on, while it lives.
+    pub fn checks_token(&self) -> Option<&Token> {
+        match &self.owner {
+            Owner::Keeper { checks: Checks::On(token), .. } => Some(token),
+            _ => None,
+        }
     }
 
     pub fn checks_are_stale(&self) -> bool {
-        self.taken_over && self.has_checks && self.checks_token == ChecksToken::Dead
+        matches!(&self.owner, Owner::Keeper { takeover, checks: Checks::Stale, .. } if takeover.has_checks)
     }
 
-    /// The token or the bootstrap is new, so Nomad may hold a better token than it registered with.
-    pub fn want_nomad(&mut self) {
-        self.ask_afresh = true;
+    pub fn nomad_is_silent(&self, cx: &Context) -> bool {
+        matches!(self.resync, Resync::Requested { since } if cx.now - since >= NOMAD_SILENT_AFTER)
     }
 
-    pub fn done(&mut self, cx: &mut Context, result: Result<Outcome, String>) {
-        let Some((chore, token)) = self.busy.take() else { return };
-        let outcome = match result {
-            Ok(outcome) => outcome,
-            Err(cause) => {
-                self.ask_afresh |= chore == RegistrationOp::AskNomad;
-                // While the agent is away Nomad cannot answer either.
-                if let Ask::Asked { since } = &mut self.ask {
-                    *since = cx.now;
-                }
-                return self.retry.fail_aloud(cx, "cannot renew the registration yet", &cause);
-            }
+    pub fn stale(&self) -> Option<&Ongoing<StaleCause>> {
+        self.stale.as_ref()
+    }
+
+    pub fn is_being_mended(&self) -> bool {
+        self.takeover().is_some() || matches!(self.resync, Resync::Requested { .. })
+    }
+
+    pub fn renewed_at(&self) -> Option<Instant> {
+        self.renewed_at
+    }
+
+    pub fn error(&self) -> Option<&ConsulError> {
+        self.job.backoff.error()
+    }
+
+    pub fn loss(&self) -> Option<&String> {
+        self.takeover()?.loss.as_ref()
+    }
+
+    pub fn state(&self, cx: &Context) -> RegistrationState {
+        match (self.resync, &self.owner) {
+            _ if cx.settings.reregister == Reregister::Never => RegistrationState::Off,
+            _ if !cx.settings.has_http => RegistrationState::NoHttpAddress,
+            (Resync::Requested { .. }, _) => RegistrationState::AskedNomad,
+            (_, Owner::Keeper { .. }) => RegistrationState::TakenOver,
+            (_, Owner::Original) => RegistrationState::Untouched,
+        }
+    }
+}
+
+impl Owner {
+    fn keeper(checks: Checks) -> Self {
+        Self::Keeper { moved_to: None, takeover: Takeover::default(), checks }
+    }
+}
+
+impl fmt::Display for StaleCause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::RepeatedAborts => "Consul ends every stream with code 10",
+            Self::LeafExpiring => "the certificate is about to expire",
+            Self::ChecksDiffer => "the status of its checks does not reach the catalog",
+        })
+    }
+}
+
+#[cfg(test)]
+impl Registration {
+    pub fn state_names(&self) -> [&'static str; 2] {
+        let resync = match self.resync {
+            Resync::Idle => "Idle",
+            Resync::Due => "Due",
+            Resync::Requested { .. } => "Requested",
         };
-        self.retry.reset();
-        match (outcome, self.ask) {
-            (Outcome::Asked, Ask::Asked { .. }) => {}
-            (Outcome::Asked, _) => {
-                cx.info("asked Nomad to register the service again with its current token".into());
-                self.ask = Ask::Asked { since: cx.now };
-            }
-            (Outcome::NoReceipt, Ask::Asked { since }) if cx.now - since >= NOMAD_DEADLINE => {
-                self.nomad_silent = true;
-                self.ask = Ask::From(cx.now + ASK_AGAIN);
-                self.take_over();
-            }
-            (Outcome::NoReceipt, _) => self.retry.delay_until(cx.now + RECEIPT_POLL),
-            (Outcome::Receipt, _) => {
-                cx.info("Nomad has registered the service again".into());
-                let (stale, ask_afresh) = (self.stale.take(), self.ask_afresh);
-                *self = Self { stale, ask_afresh, ..Self::default() };
-            }
-            (Outcome::TookOver { parent_id, has_checks }, ask) => {
-                cx.info(format!("moved the registration to token {token}"));
-                // That write took the request to Nomad away.
-                self.ask_afresh |= matches!(ask, Ask::Asked { .. });
-                self.parent_id = parent_id;
-                self.has_checks = has_checks;
-                self.nomad_silent = false;
-                self.holders = vec![token.clone()];
-                self.moved_to = Some(token);
-            }
-        }
-    }
-
-    fn take_over(&mut self) {
-        self.taken_over = true;
-        self.moved_to = None;
-        self.checks_token = ChecksToken::Dead;
-    }
-
-    pub fn advance(&mut self, cx: &mut Context, now: &Situation) {
-        let allowed = cx.settings.has_http && cx.settings.reregister != Reregister::Never;
-        if now.evidence.is_some() && self.stale.is_none() && allowed {
-            self.take_over();
-            // Only Nomad can move the checks.
-            self.want_nomad();
-        }
-        let evidence =
-            now.evidence.or(self.nomad_silent.then_some("Nomad did not register it again"));
-        self.stale =
-            evidence.and_then(|words| Ongoing::go_on(self.stale.take(), cx.now, words.into()));
-
-        let Some(token) = now.token.filter(|_| allowed && self.busy.is_none()) else { return };
-        let Some(chore) = self.next_chore(cx, now, token).filter(|_| self.retry.due(cx)) else {
-            return;
-        };
-        self.ask_afresh &= chore != RegistrationOp::AskNomad;
-        if chore != RegistrationOp::LookForReceipt && !self.holders.contains(token) {
-            self.holders.push(token.clone());
-        }
-        self.busy = Some((chore, token.clone()));
-        cx.act(Action::Consul(ConsulRequest::Register {
-            chore,
-            proxy: now.proxy.clone(),
-            token: token.clone(),
-        }));
-    }
-
-    fn next_chore(
-        &self,
-        cx: &mut Context,
-        now: &Situation,
-        token: &Token,
-    ) -> Option<RegistrationOp> {
-        if self.taken_over && self.moved_to.as_ref() != Some(token) {
-            return Some(RegistrationOp::TakeOver);
-        }
-        if cx.settings.reregister != Reregister::Auto || !nomad::registered(&now.proxy.id) {
-            return None;
-        }
-        match self.ask {
-            _ if self.ask_afresh => now.calm.then_some(RegistrationOp::AskNomad),
-            Ask::From(at) => (now.calm && cx.due(at)).then_some(RegistrationOp::AskNomad),
-            Ask::Asked { .. } => Some(RegistrationOp::LookForReceipt),
-            Ask::No => None,
-        }
-    }
-
-    pub fn stop(&mut self, cx: &mut Context) {
-        if self.busy.take().is_some() {
-            cx.act(Action::Consul(ConsulRequest::CancelRegistration));
-        }
+        [if self.takeover().is_some() { "Keeper" } else { "Original" }, resync]
     }
 }

@@ -2,15 +2,25 @@
 
 use std::time::Duration;
 
+use crate::model::proxy::Gateway;
+use crate::model::source::TokenSource;
+use crate::model::status::RotationMode;
+
+/// The longest pause between two questions to the agent, whatever `--recheck-interval` is.
+const LONGEST_POLL: Duration = Duration::from_secs(10);
+
+/// The options that steer the supervisor. `docs/reference.md` describes them.
 #[derive(Debug, Clone)]
 pub struct Settings {
     /// Best first.
-    pub sources: Vec<Source>,
-    pub supplier: Supplier,
-    pub rotation: Rotation,
+    pub sources: Vec<TokenSource>,
+    pub bootstrap_kind: BootstrapKind,
+    pub gateway: Option<Gateway>,
+    pub rotation: RotationMode,
     /// Why Envoy cannot hot-restart here at all.
     pub no_hot_restart: Option<String>,
     pub reregister: Reregister,
+    /// Whether the address of Consul's HTTP API is known.
     pub has_http: bool,
     pub recheck_interval: Duration,
     pub auth_grace: Duration,
@@ -19,6 +29,8 @@ pub struct Settings {
     pub retry_attempts: u32,
     pub retry_backoff: Duration,
     pub retry_max_backoff: Duration,
+    pub hang_timeout: Duration,
+    pub restart_timeout: Duration,
     pub drain_timeout: Duration,
     pub shutdown_delay: Duration,
     pub shutdown_timeout: Duration,
@@ -28,54 +40,30 @@ pub struct Settings {
 impl Settings {
     /// Whether new tokens get a hot restart: it is asked for, and Envoy can do one here.
     pub fn rotates_by_restart(&self) -> bool {
-        self.rotation == Rotation::HotRestart && self.no_hot_restart.is_none()
+        self.rotation == RotationMode::HotRestart && self.no_hot_restart.is_none()
+    }
+
+    /// How often the agent is asked how it is.
+    pub fn poll_interval(&self) -> Duration {
+        self.recheck_interval.min(LONGEST_POLL)
+    }
+
+    /// How often what seldom changes is looked at again: the leaf certificate, and old tokens.
+    pub fn slow_poll_interval(&self) -> Duration {
+        self.poll_interval() * 6
     }
 }
 
-#[derive(Debug, Clone)]
-pub struct Source {
-    pub kind: SourceKind,
-    /// The file, the variable or the auth method.
-    pub name: String,
-}
-
+/// Where the bootstrap comes from.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum SourceKind {
-    Login,
-    TokenFile,
-    /// A file that nobody asked for, so nothing is wrong if it is absent or lacks rights.
-    NomadFile,
-    AgentTokenFile,
-    Bootstrap,
-    Environment,
-}
-
-impl SourceKind {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Login => "login",
-            Self::TokenFile | Self::NomadFile => "token_file",
-            Self::AgentTokenFile => "agent_token_file",
-            Self::Bootstrap => "bootstrap",
-            Self::Environment => "environment",
-        }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Supplier {
+pub enum BootstrapKind {
     File,
     Command,
-    Consul,
+    Agent,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Rotation {
-    HotRestart,
-    InPlace,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, clap::ValueEnum)]
+/// When the keeper renews the proxy's registration.
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Reregister {
     Auto,
     Always,

@@ -3,46 +3,70 @@
 use std::time::Instant;
 
 use super::context::Context;
-use super::generations::{Generations, Restart};
-use super::protocol::{EnvoyCommand, EnvoyId};
+use super::envoy::Termination;
+use super::envoys::Envoys;
+use crate::model::envoy::EnvoyCommand;
+use crate::model::ids::EnvoyId;
 
-pub struct Stop {
-    since: Instant,
+/// Why the keeper stops, and with which exit status.
+pub struct Exit {
     pub status: u8,
-    /// A second signal came.
-    pub at_once: bool,
-    drained: Option<EnvoyId>,
+    pub cause: String,
 }
 
-impl Stop {
+impl Exit {
+    /// Envoy has exited by itself with status 0, as after `/quitquitquit`.
+    pub fn quit() -> Self {
+        Self { status: 0, cause: "Envoy was told to quit".into() }
+    }
+}
+
+/// A stop that is under way.
+pub struct Shutdown {
+    since: Instant,
+    status: u8,
+    at_once: bool,
+    /// The Envoy whose clients have been asked to leave.
+    draining: Option<EnvoyId>,
+}
+
+impl Shutdown {
     pub fn new(now: Instant, status: u8) -> Self {
-        Self { since: now, status, at_once: false, drained: None }
+        Self { since: now, status, at_once: false, draining: None }
     }
 
-    pub fn out_of_time(&self, cx: &mut Context) -> bool {
+    /// A second signal has come.
+    pub fn hurry(&mut self) {
+        self.at_once = true;
+    }
+
+    pub fn status(&self) -> u8 {
+        self.status
+    }
+
+    pub fn is_out_of_time(&self, cx: &mut Context) -> bool {
         self.at_once || cx.due(self.since + cx.settings.shutdown_timeout)
     }
 
-    /// Tells whether every Envoy has gone.
-    pub fn advance(&mut self, cx: &mut Context, generations: &mut Generations) -> bool {
-        // A newcomer is left to finish, since it may already own the listeners. Then it drains too.
-        if let Some(envoy) =
-            generations.serving.as_ref().filter(|it| it.live && self.drained != Some(it.id))
+    pub fn reconcile(&mut self, cx: &mut Context, envoys: &mut Envoys, is_gateway: bool) {
+        // A child has the admin port, so it is left to take over, and then it drains.
+        let has_admin = envoys.restart().child().is_none();
+        if let Some(serving) = envoys.serving().filter(|envoy| envoy.is_live() && has_admin)
+            && self.draining.replace(serving.id()) != Some(serving.id())
         {
-            self.drained = Some(envoy.id);
-            envoy.order(cx, EnvoyCommand::DrainInbound);
+            // A sidecar's application still needs its upstreams. A gateway has no application,
+            // and most of its listeners are not marked inbound.
+            let drain =
+                if is_gateway { EnvoyCommand::DrainAll } else { EnvoyCommand::DrainInbound };
+            serving.command(cx, drain);
         }
-        let delay_over = cx.due(self.since + cx.settings.shutdown_delay);
-        // A draining Envoy ends by itself, and only then is the serving one's count worth taking.
-        let alone = !matches!(generations.beside, Restart::Draining { .. });
-        if self.out_of_time(cx)
-            || delay_over && alone && generations.all_mut().all(|envoy| envoy.is_empty(cx))
+        let delay_is_over = cx.due(self.since + cx.settings.shutdown_delay);
+        // A replaced Envoy ends by itself, and only then is the serving one's count worth taking.
+        let is_alone = envoys.restart().parent().is_none();
+        if self.is_out_of_time(cx)
+            || delay_is_over && is_alone && envoys.all_mut().all(|envoy| envoy.is_drained(cx))
         {
-            for envoy in generations.all_mut() {
-                let order = if envoy.live { EnvoyCommand::End } else { EnvoyCommand::Kill };
-                envoy.dismiss(cx, order, "was stopped with the keeper");
-            }
+            envoys.all_mut().for_each(|envoy| envoy.terminate(cx, Termination::Shutdown));
         }
-        generations.all_mut().next().is_none()
     }
 }

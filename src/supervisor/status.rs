@@ -1,125 +1,145 @@
-//! Shows the machine's state as `/status` gives it.
+//! Shows the supervisor's state as `/status` gives it.
 
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use super::Supervisor;
 use super::envoy::Envoy;
-use super::protocol::TokenLookup;
-use super::registration::Ask;
-use super::settings::{Reregister, SourceKind};
+use super::session::Phase;
 use super::tokens::{TokenEntry, TokenState};
-use super::xds::{Progress, Stream};
-use crate::model::health::Status;
-use crate::model::status::{self as report, Report};
+use crate::model::consul::TokenLookup;
+use crate::model::source::SourceKind;
+use crate::model::status::{
+    ActiveToken, Fate, Generation, GenerationState, LastEnding, RegistrationStatus, RotationMode,
+    SourceStatus, Status, StreamState, StreamStatus, TokenStatus,
+};
 use crate::model::token::Token;
 
 impl Supervisor {
     /// The caller adds the events and the connections, which it knows better.
-    pub fn report(&self, clock: SystemTime) -> Report {
+    pub fn status(&self, clock: SystemTime) -> Status {
         let settings = &self.cx.settings;
-        let serving = self.generations.serving.as_ref().map(|it| self.generation(it, "serving"));
-        let other = self.generations.other().map(|it| self.generation(it, "draining"));
-        Report {
+        let by_restart = settings.rotates_by_restart();
+        Status {
             health: self.health(),
             conditions: self.conditions(),
-            ready: self.readiness().status == Status::Passing,
+            ready: !self.readiness().is_critical(),
             version: env!("CARGO_PKG_VERSION").into(),
-            uptime_seconds: (self.cx.now - self.started).as_secs(),
-            proxy_id: self.supply.current.as_ref().map(|bootstrap| bootstrap.proxy.id.clone()),
-            rotation: if settings.rotates_by_restart() { "hot-restart" } else { "in-place" }.into(),
-            active_token: self.tokens.active.as_ref().map(|active| report::ActiveToken {
+            envoy_version: self.envoys.serving().and_then(Envoy::version).cloned(),
+            uptime_seconds: self.seconds_since(self.started),
+            proxy_id: self.bootstrap.current().map(|bootstrap| bootstrap.proxy.id.clone()),
+            gateway: self.gateway(),
+            rotation: if by_restart { RotationMode::HotRestart } else { RotationMode::InPlace },
+            active_token: self.tokens.active_candidate().map(|active| ActiveToken {
                 source: settings.sources[active.rank.0].name.clone(),
                 sha256: active.token.to_string(),
                 expires_in_seconds: self.expires_in(&active.token, clock),
             }),
-            sources: self.sources(clock),
-            stream: self.stream_report(),
-            registration: self.registration_report(),
-            generations: serving.into_iter().chain(other).collect(),
+            sources: self.sources_status(clock),
+            stream: self.stream_status(),
+            registration: self.registration_status(),
+            generations: self.envoys.all().map(|envoy| self.generation(envoy)).collect(),
             events: Vec::new(),
         }
     }
 
+    fn seconds_since(&self, then: Instant) -> u64 {
+        (self.cx.now - then).as_secs()
+    }
+
     fn expires_in(&self, token: &Token, clock: SystemTime) -> Option<u64> {
-        if let Some(session) = self.login.session.as_ref().filter(|session| session.token == *token)
-        {
-            return Some(session.expires?.saturating_duration_since(self.cx.now).as_secs());
+        if let Some(expiry) = self.login.expiry_of(token) {
+            return Some((expiry - self.cx.now).as_secs());
         }
-        let TokenLookup::Alive { expires } = self.tokens.record(token)?.standing? else {
+        let TokenLookup::Valid { expires } = self.tokens.entry(token)?.lookup()? else {
             return None;
         };
         Some(expires?.duration_since(clock).unwrap_or_default().as_secs())
     }
 
-    fn sources(&self, clock: SystemTime) -> Vec<report::Source> {
-        let sources = self.cx.settings.sources.iter().zip(&self.tokens.offers);
-        let shown = sources.map(|(source, offer)| report::Source {
-            kind: source.kind.label().into(),
-            name: source.name.clone(),
-            tokens: (offer.tokens.iter().filter_map(|token| self.tokens.record(token)))
-                .map(|record| self.token(record, clock))
-                .collect(),
-            problem: match (source.kind, &self.supply.fault) {
-                (SourceKind::Login, _) => self.login.retry.cause.clone(),
-                (SourceKind::Bootstrap, Some(fault)) => Some(fault.to_string()),
-                _ => offer.problem.as_ref().map(|(_, cause)| cause.clone()),
-            },
+    fn sources_status(&self, clock: SystemTime) -> Vec<SourceStatus> {
+        let sources = self.cx.settings.sources.iter().zip(self.tokens.sources());
+        let shown = sources.map(|(source, state)| {
+            let entries = state.tokens().iter().filter_map(|token| self.tokens.entry(token));
+            let problem = match (source.kind, self.bootstrap.error()) {
+                (SourceKind::Login, _) => self.login.error().map(ToString::to_string),
+                (SourceKind::Bootstrap, Some(error)) => Some(error.to_string()),
+                (SourceKind::Bootstrap, None) => {
+                    state.is_empty_now().then(|| "has no token".into())
+                }
+                _ => state.error().map(ToString::to_string),
+            };
+            SourceStatus {
+                kind: source.kind.label().into(),
+                name: source.name.clone(),
+                tokens: entries.map(|entry| self.token_status(entry, clock)).collect(),
+                problem,
+            }
         });
         shown.collect()
     }
 
-    fn token(&self, record: &TokenEntry, clock: SystemTime) -> report::Token {
-        let (fate, ending) = match &record.fate {
-            TokenState::Refused { ending, .. } => ("refused", Some(ending)),
-            _ if self.tokens.active() == Some(&record.token) => ("active", None),
-            TokenState::Inconclusive(ending) => ("inconclusive", Some(ending)),
-            TokenState::Untried | TokenState::Accepted => ("spare", None),
+    fn token_status(&self, entry: &TokenEntry, clock: SystemTime) -> TokenStatus {
+        let (fate, detail) = match entry.state() {
+            TokenState::Rejected { error, .. } => (Fate::Refused, Some(error.to_string())),
+            _ if self.tokens.active() == Some(entry.token()) => (Fate::Active, None),
+            _ if entry.lookup() == Some(TokenLookup::NotFound) => {
+                (Fate::Refused, Some("Consul does not know it".into()))
+            }
+            TokenState::Inconclusive(error) => (Fate::Inconclusive, Some(error.to_string())),
+            TokenState::Untried | TokenState::Accepted => (Fate::Spare, None),
         };
-        report::Token {
-            sha256: record.token.to_string(),
-            age_seconds: (self.cx.now - record.first_seen).as_secs(),
-            expires_in_seconds: self.expires_in(&record.token, clock),
-            fate: fate.into(),
-            detail: ending.map(ToString::to_string),
+        TokenStatus {
+            sha256: entry.token().to_string(),
+            age_seconds: self.seconds_since(entry.first_seen()),
+            expires_in_seconds: self.expires_in(entry.token(), clock),
+            fate,
+            detail,
         }
     }
 
-    fn stream_report(&self) -> report::Stream {
-        let state = match self.generations.serving.as_ref().map(|envoy| &envoy.link.stream) {
-            Some(Stream::Open { progress: Progress::Answered, .. }) => "answered",
-            Some(Stream::Open { .. }) => "unanswered",
-            Some(Stream::Waiting(_)) => "retrying",
-            Some(Stream::Closed) | None => "closed",
+    fn stream_status(&self) -> StreamStatus {
+        let state = match self.envoys.serving().map(|envoy| envoy.session().phase()) {
+            Some(Phase::Established { .. }) => StreamState::Answered,
+            Some(Phase::Connecting | Phase::AwaitingResponse) => StreamState::Unanswered,
+            Some(Phase::Waiting) => StreamState::Retrying,
+            Some(Phase::Closed) | None => StreamState::Closed,
         };
-        let last_ending = self.feed.last_ending.as_ref().map(|(at, ending)| report::StreamError {
-            code: ending.code.map(|code| code.0),
-            message: ending.words.clone(),
-            seconds_ago: (self.cx.now - *at).as_secs(),
+        let last_ending = self.xds.last_error().map(|(at, error)| LastEnding {
+            code: error.code().map(|code| code.0),
+            message: error.message().to_owned(),
+            seconds_ago: self.seconds_since(*at),
         });
-        report::Stream { state: state.into(), failures: self.feed.failures, last_ending }
+        StreamStatus { state, failures: self.xds.failures(), last_ending }
     }
 
-    fn registration_report(&self) -> report::Registration {
-        let state = match self.registration.ask {
-            _ if self.cx.settings.reregister == Reregister::Never => "off",
-            _ if !self.cx.settings.has_http => "no_http_address",
-            Ask::Asked { .. } => "asked_nomad",
-            _ if self.registration.taken_over => "taken_over",
-            _ => "untouched",
-        };
-        let problem =
-            self.registration.retry.cause.clone().or_else(|| self.agent.retry.cause.clone());
-        report::Registration { state: state.into(), problem }
+    fn registration_status(&self) -> RegistrationStatus {
+        let error = self.registration.error().or(self.agent.error()).map(ToString::to_string);
+        RegistrationStatus {
+            state: self.registration.state(&self.cx),
+            problem: error.or(self.registration.loss().cloned()),
+            renewed_seconds_ago: self.registration.renewed_at().map(|at| self.seconds_since(at)),
+        }
     }
 
-    fn generation(&self, envoy: &Envoy, once_live: &str) -> report::Generation {
-        report::Generation {
-            id: envoy.id.0,
-            state: if envoy.live { once_live } else { "starting" }.into(),
-            pid: envoy.process.map(|(pid, _)| pid.as_raw()),
-            epoch: envoy.process.map(|(_, epoch)| epoch),
-            age_seconds: (self.cx.now - envoy.started).as_secs(),
+    fn generation(&self, envoy: &Envoy) -> Generation {
+        let is_replaced = self.envoys.restart().parent().is_some_and(|it| it.id() == envoy.id());
+        let process = envoy.process();
+        Generation {
+            id: envoy.id().0,
+            state: match (envoy.is_live(), is_replaced) {
+                (false, _) => GenerationState::Starting,
+                (true, false) => GenerationState::Serving,
+                (true, true) => GenerationState::Draining,
+            },
+            pid: process.map(|process| process.pid),
+            epoch: process.map(|process| process.epoch),
+            admin: process.map(|process| process.admin.to_string()),
+            age_seconds: self.seconds_since(envoy.started()),
             connections: None,
+            token: envoy
+                .token()
+                .filter(|_| envoy.bootstrap().repeats_token)
+                .map(ToString::to_string),
         }
     }
 }

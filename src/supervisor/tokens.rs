@@ -2,315 +2,455 @@
 
 use std::time::{Duration, Instant};
 
-use super::context::{Backoff, Context};
-use super::protocol::{Rank, TokenLookup};
-use super::settings::SourceKind;
-use crate::http::metrics::Count;
+use super::action::{Action, Routes};
+use super::backoff::{Backoff, Failure};
+use super::context::Context;
+use super::settings::Settings;
+use crate::model::consul::TokenLookup;
+use crate::model::grpc::{Code, StreamError};
+use crate::model::ids::{Rank, RunId};
+use crate::model::notice::Notice;
+use crate::model::source::SourceKind;
 use crate::model::token::Token;
-use crate::xds::{Code, StreamError};
+use crate::model::token_file::TokenFileError;
 
 /// How long a source that has lost its token keeps offering the last one.
 const FORGET_AFTER: Duration = Duration::from_secs(120);
 
-#[derive(Default)]
-pub struct Offer {
-    pub tokens: Vec<Token>,
-    pub problem: Option<(Instant, String)>,
-}
-
+/// A token, and the rank of the best source that has given it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Candidate {
     pub token: Token,
     pub rank: Rank,
 }
 
+/// Where the rotation stands. The first field of each state is the active token, which every
+/// stream is opened with.
+enum Rotation {
+    /// No token is known to work, so there is nothing to lose: each is tried on Envoy's own stream.
+    /// Consul answers -> `Steady`.
+    Searching { trying: Option<Candidate>, last_accepted: Option<Candidate> },
+    /// A better or newer token is due -> `Probing`. Consul refuses the token -> `Searching`.
+    Steady { active: Candidate },
+    /// `next` is tried on a second stream. Accepted -> `Switching`. Otherwise -> `Steady`.
+    Probing { active: Candidate, next: Token, run: RunId },
+    /// Envoy's stream resumes on `to`. Consul answers -> `Steady`, or refuses it -> `Searching`.
+    Switching { to: Candidate, from: Candidate },
+}
+
+/// What Consul last made of a token.
 #[derive(Debug, Clone, PartialEq)]
 pub enum TokenState {
     Untried,
     Accepted,
-    Refused { ending: StreamError, at: Instant },
+    /// Its probe failed for a reason that was not the token's.
     Inconclusive(StreamError),
+    Rejected {
+        error: StreamError,
+        at: Instant,
+        while_active: bool,
+    },
 }
 
 /// What is known of one token, whichever sources hold it.
 pub struct TokenEntry {
-    pub token: Token,
-    pub fate: TokenState,
-    pub first_seen: Instant,
-    pub standing: Option<TokenLookup>,
-    /// Consul has accepted it at some time.
-    pub worked: bool,
-    /// It was refused while it was active.
-    pub died: bool,
-    /// It has been written since it was last tried.
-    fresh: bool,
-    /// When the attempt began that would make it the working token.
-    attempt_began: Instant,
-    retry: Backoff,
+    token: Token,
+    state: TokenState,
+    first_seen: Instant,
+    lookup: Option<(Instant, TokenLookup)>,
+    ever_accepted: bool,
+    /// A source has given it since it was last tried, so it is tried at once.
+    rewritten: bool,
+    last_tried: Instant,
+    backoff: Backoff<StreamError>,
 }
 
-impl TokenEntry {
-    pub fn refusal(&self) -> Option<&StreamError> {
-        match &self.fate {
-            TokenState::Refused { ending, .. } => Some(ending),
-            _ => None,
-        }
-    }
+/// What one source gives.
+#[derive(Default)]
+pub struct SourceState {
+    tokens: Vec<Token>,
+    /// Since when it has given no token. It offers its last ones a while longer.
+    empty_since: Option<Instant>,
+    error: Option<TokenFileError>,
 }
 
+/// What Consul's answer on a token that was not yet steady amounts to.
+pub enum Accepted {
+    First,
+    Rotated(SourceKind),
+}
+
+/// Every token that the sources offer, and the choice among them.
 pub struct Tokens {
-    /// One for each source, in rank order.
-    pub offers: Vec<Offer>,
-    records: Vec<TokenEntry>,
-    /// The token that streams are opened with. It keeps its rank when its source moves on.
-    pub active: Option<Candidate>,
-    /// The last active token that Consul answered on.
-    pub working: Option<Candidate>,
-    proving: Option<Token>,
+    /// In rank order.
+    sources: Vec<SourceState>,
+    entries: Vec<TokenEntry>,
+    rotation: Rotation,
 }
 
 impl Tokens {
-    pub fn new(sources: usize) -> Self {
-        let offers = (0..sources).map(|_| Offer::default()).collect();
-        Self { offers, records: Vec::new(), active: None, working: None, proving: None }
+    pub fn new(settings: &Settings) -> Self {
+        Self {
+            sources: settings.sources.iter().map(|_| SourceState::default()).collect(),
+            entries: Vec::new(),
+            rotation: Rotation::Searching { trying: None, last_accepted: None },
+        }
     }
 
-    pub fn active(&self) -> Option<&Token> {
-        self.active.as_ref().map(|active| &active.token)
-    }
-
-    /// The active token, unless Consul has refused it.
-    pub fn usable(&self) -> Option<&Token> {
-        self.active().filter(|token| self.record(token).is_some_and(|it| it.refusal().is_none()))
-    }
-
-    /// No rotation is under way.
-    pub fn settled(&self) -> bool {
-        self.proving.is_none() && self.active() == self.working.as_ref().map(|it| &it.token)
-    }
-
-    pub fn in_use(&self, token: &Token) -> bool {
-        self.active.iter().chain(&self.working).any(|held| held.token == *token)
-    }
-
-    pub fn records(&self) -> &[TokenEntry] {
-        &self.records
-    }
-
-    pub fn record(&self, token: &Token) -> Option<&TokenEntry> {
-        self.records.iter().find(|record| record.token == *token)
-    }
-
-    pub fn record_mut(&mut self, token: &Token) -> Option<&mut TokenEntry> {
-        self.records.iter_mut().find(|record| record.token == *token)
-    }
-
-    /// What the sources offer, best first, each with its record.
-    fn offered(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
-        let all = self.offers.iter().enumerate().flat_map(|(rank, offer)| {
-            offer
-                .tokens
-                .iter()
-                .map(move |token| Candidate { token: token.clone(), rank: Rank(rank) })
-        });
-        all.filter_map(|candidate| Some((candidate.clone(), self.record(&candidate.token)?)))
-    }
-
-    /// Those that would displace the active token. A lesser source never does while it works.
-    pub fn contenders(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
-        self.offered().take_while(|(candidate, _)| {
-            self.active
-                .as_ref()
-                .is_none_or(|it| candidate.token != it.token && candidate.rank <= it.rank)
-        })
-    }
-
-    pub fn offer(&mut self, cx: &mut Context, rank: Rank, tokens: Vec<Token>) {
+    /// Takes what a source gives now.
+    pub fn offer(&mut self, cx: &Context, rank: Rank, tokens: Vec<Token>) {
         for token in &tokens {
-            let now = cx.now;
-            match self.record_mut(token) {
-                Some(record) => record.fresh = true,
-                None => self.records.push(TokenEntry {
-                    token: token.clone(),
-                    fate: TokenState::Untried,
-                    first_seen: now,
-                    standing: None,
-                    worked: false,
-                    died: false,
-                    fresh: true,
-                    attempt_began: now,
-                    retry: Backoff::default(),
-                }),
+            match self.entry_mut(token) {
+                Some(entry) => entry.rewritten = true,
+                None => self.entries.push(TokenEntry::new(token.clone(), cx.now)),
             }
         }
-        for held in self.active.iter_mut().chain(&mut self.working) {
+        for held in self.rotation.held_mut().into_iter().flatten() {
             if tokens.contains(&held.token) {
                 held.rank = held.rank.min(rank);
             }
         }
-        self.offers[rank.0] = Offer { tokens, problem: None };
+        self.sources[rank.0] = SourceState { tokens, empty_since: None, error: None };
     }
 
-    /// Notes that a source gives no token now. Tells whether that is news.
-    pub fn withhold(&mut self, now: Instant, rank: Rank, cause: String) -> bool {
-        let problem = &mut self.offers[rank.0].problem;
-        let news = problem.as_ref().is_none_or(|(_, known)| *known != cause);
-        *problem = Some((problem.as_ref().map_or(now, |(since, _)| *since), cause));
-        news
-    }
-
-    /// Consul answered a stream of the serving Envoy. Tells whether that completes a rotation.
-    pub fn answered(&mut self, cx: &mut Context, token: &Token) -> bool {
-        let Some(active) = self.active.clone().filter(|active| active.token == *token) else {
-            return false;
+    /// As [`Self::offer`], for the login or the bootstrap, which give one token or none.
+    pub fn offer_from(&mut self, cx: &Context, kind: SourceKind, token: Option<Token>) {
+        let Some(rank) = cx.settings.sources.iter().position(|source| source.kind == kind) else {
+            return;
         };
-        let Some(record) = self.record_mut(token) else { return false };
-        record.fate = TokenState::Accepted;
-        record.worked = true;
-        record.died = false;
-        record.fresh = false;
-        record.retry.reset();
-        let took = cx.now - record.attempt_began;
-        let source = cx.settings.sources[active.rank.0].clone();
-        match self.working.replace(active) {
-            Some(old) if old.token == *token => false,
-            Some(old) => {
-                let (name, old) = (&source.name, old.token);
-                cx.info(format!("rotated from token {old} to token {token}, given by {name}"));
-                cx.count(Count::Rotation { source: source.kind, outcome: "succeeded" });
-                cx.count(Count::RotationTime(took));
-                true
+        match token {
+            Some(token) => self.offer(cx, Rank(rank), vec![token]),
+            None => _ = self.sources[rank].empty_since.get_or_insert(cx.now),
+        }
+    }
+
+    pub fn on_file_error(&mut self, cx: &mut Context, rank: Rank, error: TokenFileError) {
+        let (source, state) = (cx.settings.sources[rank.0].clone(), &mut self.sources[rank.0]);
+        if source.kind == SourceKind::NomadFile && state.tokens.is_empty() {
+            return;
+        }
+        state.empty_since.get_or_insert(cx.now);
+        if state.error.replace(error.clone()).as_ref() != Some(&error) {
+            cx.report(Notice::SourceFailed { source, error });
+        }
+    }
+
+    /// While no token works, moves on to one that may, without a probe. Returns that token.
+    pub fn fail_over(&mut self, cx: &Context) -> Option<Token> {
+        let Rotation::Searching { trying, last_accepted } = &self.rotation else { return None };
+        let state = trying.as_ref().and_then(|trying| self.entry(&trying.token));
+        let next = match state.map(|entry| &entry.state) {
+            None | Some(TokenState::Rejected { .. }) => self.untried()?,
+            Some(TokenState::Accepted) => return None,
+            Some(_) => self.candidates().find(|(_, entry)| entry.rewritten)?.0,
+        };
+        let (token, last_accepted) = (next.token.clone(), last_accepted.clone());
+        self.rotation = Rotation::Searching { trying: Some(next), last_accepted };
+        let entry = self.entry_mut(&token)?;
+        entry.state = TokenState::Untried;
+        entry.on_try(cx.now);
+        Some(token)
+    }
+
+    /// While a token works, probes the best candidate that is due.
+    pub fn probe(&mut self, cx: &mut Context, routes: Routes) {
+        let Rotation::Steady { active } = &self.rotation else { return };
+        let due = self.candidates().find(|(_, entry)| entry.rewritten || entry.backoff.is_due(cx));
+        let Some((Candidate { token, .. }, _)) = due else { return };
+        let run = cx.next_run();
+        self.rotation = Rotation::Probing { active: active.clone(), next: token.clone(), run };
+        if let Some(entry) = self.entry_mut(&token) {
+            entry.on_try(cx.now);
+        }
+        cx.act(Action::ProbeToken { run, token, routes });
+    }
+
+    pub fn on_probed(&mut self, cx: &mut Context, done: RunId, result: Result<(), StreamError>) {
+        let Rotation::Probing { active, next, run } = &self.rotation else { return };
+        if *run != done {
+            return;
+        }
+        // A newer value may have superseded it meanwhile.
+        let next = self.candidates().map(|(candidate, _)| candidate).find(|it| it.token == *next);
+        let active = active.clone();
+        self.rotation = match (&next, &result) {
+            (Some(to), Ok(())) => Rotation::Switching { to: to.clone(), from: active },
+            _ => Rotation::Steady { active },
+        };
+        let Some(Candidate { token, rank }) = next else { return };
+        let Some(entry) = self.entry_mut(&token) else { return };
+        let Err(error) = result else { return entry.on_accepted() };
+        entry.state = if error.is_auth_failure() {
+            let while_active = entry.was_rejected_while_active();
+            TokenState::Rejected { error: error.clone(), at: cx.now, while_active }
+        } else {
+            TokenState::Inconclusive(error.clone())
+        };
+        if entry.backoff.fail(cx, error.clone()) == Failure::New {
+            let source = cx.settings.sources[rank.0].clone();
+            cx.report(Notice::ProbeFailed { token, source, error });
+        }
+    }
+
+    /// Consul has answered the serving Envoy on `token`. `None` if that is nothing new.
+    pub fn on_stream_established(&mut self, cx: &mut Context, token: &Token) -> Option<Accepted> {
+        if matches!(self.rotation, Rotation::Steady { .. } | Rotation::Probing { .. }) {
+            return None;
+        }
+        let active = self.active_candidate().filter(|active| active.token == *token)?.clone();
+        let (from, source) =
+            (self.last_accepted().cloned(), cx.settings.sources[active.rank.0].clone());
+        self.rotation = Rotation::Steady { active };
+        let entry = self.entry_mut(token)?;
+        entry.on_accepted();
+        match from {
+            Some(from) if from == *token => None,
+            Some(from) => {
+                let (kind, took) = (source.kind, cx.now - entry.last_tried);
+                cx.report(Notice::Rotated { from, to: token.clone(), source, took });
+                Some(Accepted::Rotated(kind))
             }
             None => {
-                cx.info(format!("Consul accepts token {token}, given by {}", source.name));
-                false
+                cx.report(Notice::TokenAccepted { token: token.clone(), source });
+                Some(Accepted::First)
             }
         }
     }
 
-    /// Consul refused `token` on the serving Envoy's stream, or on a call that stands in for it.
-    /// Tells whether another token is still to be tried at once.
-    pub fn refused(&mut self, cx: &mut Context, token: &Token, ending: &StreamError) -> bool {
-        let Some(record) = self.record_mut(token) else { return false };
-        record.died = true;
-        record.fresh = false;
-        record.fate = TokenState::Refused { ending: ending.clone(), at: cx.now };
-        record.retry.fail(cx, ending);
-        if self.untried().is_some() {
-            return true;
+    /// The serving Envoy's stream on `token` has failed, or a call that stands in for it.
+    pub fn on_stream_error(&mut self, cx: &mut Context, token: &Token, error: &StreamError) {
+        let Some(entry) = self.entry_mut(token) else { return };
+        if error.code() == Some(Code::ABORTED) && entry.rejection().is_some() {
+            // Consul let the token in, though it had nothing to send.
+            entry.state = TokenState::Untried;
         }
-        // A refusal need not last, so each takes its turn at the next attempts.
-        let turn = self.choices().min_by_key(|(_, record)| match record.fate {
-            TokenState::Refused { at, .. } => Some(at),
-            _ => None,
-        });
-        self.active = turn.map(|(candidate, _)| candidate).or(self.active.take());
-        false
+        if !error.is_auth_failure() {
+            return;
+        }
+        entry.state = TokenState::Rejected { error: error.clone(), at: cx.now, while_active: true };
+        entry.rewritten = false;
+        entry.backoff.fail(cx, error.clone());
+        let [mut trying, last_accepted] = self.rotation.held().map(Option::<&Candidate>::cloned);
+        if !self.has_untried() {
+            // A refusal need not last, so each takes its turn at the next attempts.
+            let longest_ago = self.choices().min_by_key(|(_, entry)| match entry.state {
+                TokenState::Rejected { at, .. } => Some(at),
+                _ => None,
+            });
+            trying = longest_ago.map(|(candidate, _)| candidate).or(trying);
+        }
+        self.rotation = Rotation::Searching { trying, last_accepted };
     }
 
-    /// Consul let `token` in, though it had nothing to send.
-    pub fn admitted(&mut self, token: &Token) {
-        if let Some(record) = self.record_mut(token).filter(|record| record.refusal().is_some()) {
-            record.fate = TokenState::Untried;
-        }
-    }
-
-    pub fn proved(&mut self, cx: &mut Context, token: &Token, result: Result<(), StreamError>) {
-        self.proving = None;
-        // A newer value may have superseded it meanwhile.
-        let Some((candidate, _)) = self.contenders().find(|(it, _)| it.token == *token) else {
-            return;
-        };
-        let source = cx.settings.sources[candidate.rank.0].clone();
-        let Some(record) = self.record_mut(token) else { return };
-        let Err(ending) = result else {
-            record.fate = TokenState::Accepted;
-            record.worked = true;
-            self.active = Some(candidate);
-            return;
-        };
-        let (fate, outcome) = if ending.is_auth_failure() {
-            (TokenState::Refused { ending: ending.clone(), at: cx.now }, "refused")
-        } else {
-            (TokenState::Inconclusive(ending.clone()), "inconclusive")
-        };
-        record.fate = fate;
-        if record.retry.fail(cx, &ending) {
-            let name = &source.name;
-            cx.warn(format!(
-                "token {token} from {name} is not taken, as its proof was {outcome}: {ending}"
-            ));
-            cx.count(Count::Rotation { source: source.kind, outcome });
+    pub fn on_lookup(&mut self, cx: &Context, token: &Token, lookup: TokenLookup) {
+        if let Some(entry) = self.entry_mut(token) {
+            entry.lookup = Some((cx.now, lookup));
         }
     }
 
     /// Drops what no source has offered for long enough.
-    pub fn forget(&mut self, cx: &mut Context) {
-        for offer in self.offers.iter_mut().filter(|offer| !offer.tokens.is_empty()) {
-            if offer.problem.as_ref().is_some_and(|(since, _)| cx.due(*since + FORGET_AFTER)) {
-                offer.tokens.clear();
+    pub fn prune(&mut self, cx: &mut Context) {
+        for source in self.sources.iter_mut().filter(|source| !source.tokens.is_empty()) {
+            if source.empty_since.is_some_and(|since| cx.due(since + FORGET_AFTER)) {
+                source.tokens.clear();
             }
         }
-        let mut records = std::mem::take(&mut self.records);
-        records.retain(|TokenEntry { token, .. }| {
-            self.in_use(token) || self.offers.iter().any(|offer| offer.tokens.contains(token))
+        let mut entries = std::mem::take(&mut self.entries);
+        entries.retain(|TokenEntry { token, .. }| {
+            self.in_use(token) || self.sources.iter().any(|source| source.tokens.contains(token))
         });
-        self.records = records;
+        self.entries = entries;
     }
 
-    /// Switches without a proof where there is nothing to lose. Tells whether to try at once.
-    pub fn switch_blind(&mut self, now: Instant) -> bool {
-        let next = match self.active().and_then(|token| self.record(token)).map(|it| &it.fate) {
-            Some(TokenState::Accepted) => None,
-            Some(TokenState::Refused { .. }) | None => self.untried(),
-            Some(_) => self.contenders().find(|(_, it)| it.fresh).map(|(it, _)| it),
-        };
-        let Some(next) = next else { return false };
-        if let Some(record) = self.record_mut(&next.token) {
-            record.fate = TokenState::Untried;
-            record.fresh = false;
-            record.attempt_began = now;
-        }
-        self.active = Some(next);
-        true
+    pub fn active_candidate(&self) -> Option<&Candidate> {
+        self.rotation.held()[0]
     }
 
-    /// The contender to prove now, if any is due.
-    pub fn next_proof(&mut self, cx: &mut Context) -> Option<Token> {
-        if self.proving.is_some() {
-            return None;
-        }
-        let (due, _) = self.contenders().find(|(_, it)| it.fresh || it.retry.due(cx))?;
-        let record = self.record_mut(&due.token)?;
-        record.fresh = false;
-        record.attempt_began = cx.now;
-        self.proving = Some(due.token);
-        self.proving.clone()
+    pub fn active(&self) -> Option<&Token> {
+        self.active_candidate().map(|active| &active.token)
     }
 
-    /// The refused contenders that are worth a warning.
-    pub fn rejected(
-        &self,
-        cx: &Context,
-    ) -> impl Iterator<Item = (Candidate, &TokenEntry, &StreamError)> {
-        self.contenders().filter_map(|(candidate, record)| {
-            let ending = record.refusal()?;
-            let unasked = cx.settings.sources[candidate.rank.0].kind == SourceKind::NomadFile;
-            let harmless =
-                unasked && !record.worked && ending.code == Some(Code::PERMISSION_DENIED);
-            (!harmless).then_some((candidate, record, ending))
+    /// The last active token that Consul answered on.
+    pub fn last_accepted(&self) -> Option<&Token> {
+        self.rotation.held()[1].map(|accepted| &accepted.token)
+    }
+
+    /// The active token, unless Consul has refused it.
+    pub fn usable(&self) -> Option<&Token> {
+        let is_usable =
+            |token: &&Token| self.entry(token).is_some_and(|it| it.rejection().is_none());
+        self.active().filter(is_usable)
+    }
+
+    pub fn is_steady(&self) -> bool {
+        matches!(self.rotation, Rotation::Steady { .. }) || self.active().is_none()
+    }
+
+    pub fn in_use(&self, token: &Token) -> bool {
+        self.rotation.held().into_iter().flatten().any(|held| held.token == *token)
+    }
+
+    pub fn has_untried(&self) -> bool {
+        self.untried().is_some()
+    }
+
+    pub fn sources(&self) -> &[SourceState] {
+        &self.sources
+    }
+
+    pub fn entries(&self) -> &[TokenEntry] {
+        &self.entries
+    }
+
+    pub fn entry(&self, token: &Token) -> Option<&TokenEntry> {
+        self.entries.iter().find(|entry| entry.token == *token)
+    }
+
+    fn entry_mut(&mut self, token: &Token) -> Option<&mut TokenEntry> {
+        self.entries.iter_mut().find(|entry| entry.token == *token)
+    }
+
+    /// What the sources offer, best first.
+    pub fn offered(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
+        self.sources.iter().enumerate().flat_map(move |(rank, source)| {
+            let entries = source.tokens.iter().filter_map(|token| self.entry(token));
+            entries.map(move |entry| {
+                (Candidate { token: entry.token.clone(), rank: Rank(rank) }, entry)
+            })
         })
     }
 
-    /// All that could be active, which includes a working token whose source is gone.
+    /// Those that would displace the active token. A lesser source never does while it works.
+    pub fn candidates(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
+        self.offered().take_while(|(candidate, _)| match self.active_candidate() {
+            Some(active) => candidate.token != active.token && candidate.rank <= active.rank,
+            None => true,
+        })
+    }
+
+    /// All that could be active, which includes the last accepted token if its source is gone.
     fn choices(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
-        let working =
-            self.working.iter().filter_map(|it| Some((it.clone(), self.record(&it.token)?)));
-        self.offered().chain(working)
+        let last = self.rotation.held()[1];
+        self.offered().chain(last.and_then(|last| Some((last.clone(), self.entry(&last.token)?))))
     }
 
     fn untried(&self) -> Option<Candidate> {
-        let mut choices = self.choices();
-        choices.find(|(_, it)| it.fresh || it.refusal().is_none()).map(|(it, _)| it)
+        let found =
+            self.choices().find(|(_, entry)| entry.rewritten || entry.rejection().is_none());
+        found.map(|(candidate, _)| candidate)
+    }
+}
+
+impl Rotation {
+    /// The active token, and the last that Consul answered on.
+    fn held(&self) -> [Option<&Candidate>; 2] {
+        match self {
+            Self::Searching { trying, last_accepted } => [trying.as_ref(), last_accepted.as_ref()],
+            Self::Steady { active } | Self::Probing { active, .. } => [Some(active), Some(active)],
+            Self::Switching { to, from } => [Some(to), Some(from)],
+        }
+    }
+
+    fn held_mut(&mut self) -> [Option<&mut Candidate>; 2] {
+        match self {
+            Self::Searching { trying, last_accepted } => [trying.as_mut(), last_accepted.as_mut()],
+            Self::Steady { active } | Self::Probing { active, .. } => [Some(active), None],
+            Self::Switching { to, from } => [Some(to), Some(from)],
+        }
+    }
+}
+
+impl TokenEntry {
+    fn new(token: Token, now: Instant) -> Self {
+        Self {
+            token,
+            state: TokenState::Untried,
+            first_seen: now,
+            lookup: None,
+            ever_accepted: false,
+            rewritten: true,
+            last_tried: now,
+            backoff: Backoff::default(),
+        }
+    }
+
+    fn on_try(&mut self, now: Instant) {
+        self.rewritten = false;
+        self.last_tried = now;
+    }
+
+    fn on_accepted(&mut self) {
+        self.state = TokenState::Accepted;
+        self.ever_accepted = true;
+        self.rewritten = false;
+        self.backoff.reset();
+        self.lookup.take_if(|(_, lookup)| *lookup == TokenLookup::NotFound);
+    }
+
+    pub fn token(&self) -> &Token {
+        &self.token
+    }
+
+    pub fn state(&self) -> &TokenState {
+        &self.state
+    }
+
+    pub fn first_seen(&self) -> Instant {
+        self.first_seen
+    }
+
+    pub fn ever_accepted(&self) -> bool {
+        self.ever_accepted
+    }
+
+    pub fn lookup(&self) -> Option<TokenLookup> {
+        self.lookup.map(|(_, lookup)| lookup)
+    }
+
+    /// A new token is "not found" until it has replicated, and any token can be deleted later.
+    pub fn needs_lookup(&self, cx: &Context) -> bool {
+        let slowly = cx.settings.slow_poll_interval();
+        match self.lookup {
+            None => true,
+            Some((_, TokenLookup::NotFound)) if cx.now - self.first_seen < slowly => true,
+            Some((at, _)) => cx.now - at >= slowly,
+        }
+    }
+
+    pub fn rejection(&self) -> Option<&StreamError> {
+        match &self.state {
+            TokenState::Rejected { error, .. } => Some(error),
+            _ => None,
+        }
+    }
+
+    pub fn was_rejected_while_active(&self) -> bool {
+        matches!(self.state, TokenState::Rejected { while_active: true, .. })
+    }
+}
+
+impl SourceState {
+    pub fn tokens(&self) -> &[Token] {
+        &self.tokens
+    }
+
+    pub fn is_empty_now(&self) -> bool {
+        self.empty_since.is_some()
+    }
+
+    pub fn error(&self) -> Option<&TokenFileError> {
+        self.error.as_ref()
+    }
+}
+
+#[cfg(test)]
+impl Tokens {
+    pub fn state_name(&self) -> &'static str {
+        match self.rotation {
+            Rotation::Searching { .. } => "Searching",
+            Rotation::Steady { .. } => "Steady",
+            Rotation::Probing { .. } => "Probing",
+            Rotation::Switching { .. } => "Switching",
+        }
     }
 }

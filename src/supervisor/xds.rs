@@ -1,169 +1,186 @@
-//! The xDS streams: when each may go to Consul, and what the serving Envoy's have shown.
+//! How Consul has treated the serving Envoy's streams, and what that means for health.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::{Backoff, Context};
-use super::nacks::Nacks;
-use super::protocol::{Action, StreamId};
-use crate::model::bootstrap::Bootstrap;
-use crate::model::token::Token;
-use crate::xds::{Code, StreamError};
+use super::backoff::Ongoing;
+use super::context::Context;
+use super::session::{AdsSession, Phase, STABLE_AFTER};
+use crate::model::grpc::{Code, StreamError};
+use crate::model::health::{Condition, Reason};
 
 /// One code 10 follows any edit of the ACLs. This many in a row mean a dead registration.
 const ABORTS_AS_EVIDENCE: u32 = 3;
-/// How long a stream must last to show that its answer was no fluke.
-const STEADY: Duration = Duration::from_secs(2);
+/// How long a stream may go unanswered before that is worth a word.
+const SILENCE: Duration = Duration::from_secs(3);
+/// How long servers may turn streams away before that counts as an outage.
+const SHEDDING: Duration = Duration::from_secs(10);
 
-#[derive(Debug, Default)]
-pub enum Stream {
-    #[default]
-    Closed,
-    Waiting(StreamId),
-    Open {
-        id: StreamId,
-        token: Option<Token>,
-        progress: Progress,
-    },
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Progress {
-    Dialling,
-    Connected,
-    Answered,
-}
-
-/// One Envoy's way to Consul.
-#[derive(Debug, Default)]
-pub struct AdsSession {
-    pub stream: Stream,
-    pub retry: Backoff,
-    pub rejections: Nacks,
-}
-
-impl AdsSession {
-    pub fn id(&self) -> Option<StreamId> {
-        match self.stream {
-            Stream::Closed => None,
-            Stream::Waiting(id) | Stream::Open { id, .. } => Some(id),
-        }
-    }
-
-    pub fn is_established(&self) -> bool {
-        matches!(self.stream, Stream::Open { progress: Progress::Answered, .. })
-    }
-
-    pub fn token(&self) -> Option<&Token> {
-        match &self.stream {
-            Stream::Open { token, .. } => token.as_ref(),
-            _ => None,
-        }
-    }
-
-    pub fn reach(&mut self, stage: Progress) {
-        if let Stream::Open { progress, .. } = &mut self.stream {
-            *progress = stage;
-        }
-    }
-
-    pub fn end(&mut self, cx: &mut Context) {
-        if let Some(id) = self.id() {
-            cx.act(Action::EndStream(id));
-        }
-        self.stream = Stream::Closed;
-    }
-
-    /// Ends a stream that is on another token, so that Envoy resumes with `active`.
-    pub fn follow(&mut self, cx: &mut Context, active: Option<&Token>) {
-        if matches!(&self.stream, Stream::Open { token, .. } if token.as_ref() != active) {
-            self.end(cx);
-        }
-    }
-
-    pub fn review_rejections(&mut self, cx: &mut Context) {
-        if self.is_established() && self.rejections.review(cx) {
-            self.end(cx);
-        }
-    }
-
-    pub fn admit(&mut self, cx: &mut Context, token: Option<&Token>, via: Vec<Arc<Bootstrap>>) {
-        if let Stream::Waiting(id) = self.stream
-            && self.retry.due(cx)
-        {
-            self.stream = Stream::Open { id, token: token.cloned(), progress: Progress::Dialling };
-            cx.act(Action::Admit { stream: id, token: token.cloned(), via });
-        }
-    }
-}
-
-/// A fault, and since when its kind has lasted.
-pub struct Ongoing {
-    pub since: Instant,
-    pub words: String,
-}
-
-impl Ongoing {
-    pub fn go_on(fault: Option<Self>, now: Instant, words: String) -> Option<Self> {
-        Some(Self { since: fault.map_or(now, |fault| fault.since), words })
-    }
-}
-
-/// How Consul has treated the serving Envoy since it last answered.
+/// What has gone wrong since a stream last held.
+///
+/// Each kind of fault has a clock of its own, which only a stream that lasts resets. So neither
+/// another fault nor a stream that is answered and dropped can keep a grace from ending.
 #[derive(Default)]
 pub struct XdsStatus {
-    pub not_found: Option<String>,
-    pub denied: Option<Ongoing>,
-    pub outage: Option<Ongoing>,
-    /// Since when nothing has come although nothing has failed.
-    pub silent_since: Option<Instant>,
+    /// Consul's message for code 16.
+    not_found: Option<String>,
+    /// Code 7.
+    denied: Option<Ongoing>,
+    /// Code 3.
+    unsupported: Option<Ongoing>,
+    /// Code 8.
+    shedding: Option<Ongoing>,
+    /// Any other failure.
+    outage: Option<Ongoing>,
+    last_error: Option<(Instant, StreamError)>,
+    /// Since when nothing has come, although nothing has failed.
+    silent_since: Option<Instant>,
+    /// Since when streams have been answered, with no failure.
+    established_since: Option<Instant>,
     /// Failures in a row to get configuration.
-    pub failures: u32,
-    pub last_ending: Option<(Instant, StreamError)>,
+    failures: u32,
     aborts: u32,
-    fed_since: Option<Instant>,
 }
 
 impl XdsStatus {
-    pub fn observe(&mut self, cx: &mut Context, link: Option<&AdsSession>) {
-        let fed = link.is_some_and(AdsSession::is_established);
-        let silent = link.is_some_and(|link| match link.stream {
-            Stream::Open { progress, .. } => progress == Progress::Connected,
-            Stream::Waiting(_) | Stream::Closed => link.retry.failures == 0,
-        });
-        self.silent_since = silent.then(|| self.silent_since.unwrap_or(cx.now));
-        self.fed_since = fed.then(|| self.fed_since.unwrap_or(cx.now));
-        if let Some(since) = self.fed_since {
-            self.clear();
-            if self.aborts > 0 && cx.due(since + STEADY) {
-                self.aborts = 0;
+    pub fn observe(&mut self, cx: &mut Context, serving: Option<&AdsSession>) {
+        let is_silent = match serving.map(|session| (session.phase(), session.error())) {
+            None => {
+                self.established_since = None;
+                false
             }
-        }
+            Some((Phase::Established { .. }, _)) => {
+                self.on_established(cx);
+                false
+            }
+            Some((Phase::AwaitingResponse, _) | (Phase::Closed | Phase::Waiting, None)) => true,
+            Some(_) => self.silent_since.is_some(),
+        };
+        self.silent_since = is_silent.then(|| self.silent_since.unwrap_or(cx.now));
     }
 
-    pub fn clear(&mut self) {
+    fn on_established(&mut self, cx: &mut Context) {
         self.not_found = None;
-        self.denied = None;
-        self.outage = None;
-        self.failures = 0;
+        let since = *self.established_since.get_or_insert(cx.now);
+        if cx.due(since + STABLE_AFTER) {
+            let last_error = self.last_error.take();
+            *self = Self { last_error, established_since: Some(since), ..Self::default() };
+        }
     }
 
-    /// `stand_by` is true for a token that was tried only because the working one was refused.
-    pub fn ended(&mut self, now: Instant, ending: &StreamError, stand_by: bool) {
-        let words = ending.to_string();
-        let (denied, outage) = (self.denied.take(), self.outage.take());
-        match ending.code {
-            // An outage can look like code 7, and a spare that was long dead must not end its grace.
-            Some(Code::UNAUTHENTICATED) if stand_by && denied.is_some() => self.denied = denied,
-            Some(Code::UNAUTHENTICATED) => self.not_found = Some(words),
-            Some(Code::PERMISSION_DENIED) => self.denied = Ongoing::go_on(denied, now, words),
-            _ => self.outage = Ongoing::go_on(outage, now, words),
+    /// Consul accepts a token that it had not before, which settles what it said of the last.
+    pub fn on_token_accepted(&mut self) {
+        self.denied = None;
+    }
+
+    /// `is_fallback` marks a token that was tried only because the last accepted one was refused.
+    pub fn on_error(&mut self, now: Instant, error: &StreamError, is_fallback: bool) {
+        (self.established_since, self.silent_since) = (None, None);
+        let message = Some(error.to_string());
+        match error.code() {
+            // An outage can look like code 7, which has a grace. That a spare token was deleted
+            // long ago says nothing new, and must not turn health critical at once.
+            Some(Code::UNAUTHENTICATED) if is_fallback && self.denied.is_some() => {
+                let denied = self.denied.as_ref().map(|denied| denied.cause.clone());
+                Ongoing::update(&mut self.denied, now, denied);
+            }
+            Some(Code::UNAUTHENTICATED) => self.not_found = message,
+            Some(Code::PERMISSION_DENIED) => Ongoing::update(&mut self.denied, now, message),
+            Some(Code::INVALID_ARGUMENT) => Ongoing::update(&mut self.unsupported, now, message),
+            Some(Code::RESOURCE_EXHAUSTED) => Ongoing::update(&mut self.shedding, now, message),
+            _ => Ongoing::update(&mut self.outage, now, message),
         }
-        self.aborts = self.aborts.saturating_add(u32::from(ending.code == Some(Code::ABORTED)));
-        self.last_ending = Some((now, ending.clone()));
+        if error.code() == Some(Code::ABORTED) {
+            self.aborts = self.aborts.saturating_add(1);
+        }
+        self.last_error = Some((now, error.clone()));
+    }
+
+    pub fn count_failure(&mut self) {
+        self.failures = self.failures.saturating_add(1);
+    }
+
+    pub fn failures(&self) -> u32 {
+        self.failures
     }
 
     pub fn keeps_aborting(&self) -> bool {
         self.aborts >= ABORTS_AS_EVIDENCE
+    }
+
+    #[cfg(test)]
+    pub fn is_denied(&self) -> bool {
+        self.denied.is_some()
+    }
+
+    pub fn not_found(&self) -> Option<&str> {
+        self.not_found.as_deref()
+    }
+
+    pub fn last_error(&self) -> Option<&(Instant, StreamError)> {
+        self.last_error.as_ref()
+    }
+
+    pub fn established_since(&self) -> Option<Instant> {
+        self.established_since
+    }
+
+    /// When the stream will have been unanswered for too long, if it is unanswered.
+    pub fn silent_at(&self) -> Option<Instant> {
+        self.silent_since.map(|since| since + SILENCE)
+    }
+
+    pub fn is_silent(&self, cx: &Context) -> bool {
+        self.silent_at().is_some_and(|at| at <= cx.now)
+    }
+
+    /// What is wrong with the stream, apart from a token that is not found.
+    pub fn condition(&self, cx: &Context) -> Option<Condition> {
+        let graces = &cx.settings;
+        // Once Consul holds a stream open in silence, the last one's error is out of date.
+        if let Some(since) = self.silent_since.filter(|_| self.is_silent(cx)) {
+            let since = self.outage.as_ref().map_or(since, |outage| outage.since);
+            let detail =
+                "Consul does not answer; check that the proxy is registered with this agent.";
+            return Some(graced(
+                cx.now - since,
+                graces.outage_grace,
+                Reason::NoConfig,
+                detail.into(),
+            ));
+        }
+        let refusals = [
+            (&self.unsupported, Reason::EnvoyUnsupported, "Run an Envoy that this Consul supports"),
+            (&self.denied, Reason::PermissionDenied, "Supply a token with service:write"),
+        ];
+        for (fault, reason, remedy) in refusals {
+            let Some(fault) = fault else { continue };
+            // While something else fails, a refusal counts only for as long as it was seen.
+            let is_latest = self.is_latest(fault);
+            let lasted = if is_latest { cx.now } else { fault.last_seen } - fault.since;
+            if is_latest || lasted >= graces.auth_grace {
+                let detail = format!("Consul says: {}. {remedy}.", fault.cause);
+                return Some(graced(lasted, graces.auth_grace, reason, detail));
+            }
+        }
+        let shedding = self.shedding.as_ref().filter(|fault| cx.now - fault.since >= SHEDDING);
+        self.outage.as_ref().or(shedding).map(|outage| unreachable(cx, outage))
+    }
+
+    fn is_latest(&self, fault: &Ongoing) -> bool {
+        self.last_error.as_ref().is_some_and(|(at, _)| *at == fault.last_seen)
+    }
+}
+
+pub fn unreachable(cx: &Context, outage: &Ongoing) -> Condition {
+    let detail = format!("{}. Envoy keeps its last configuration; check Consul.", outage.cause);
+    graced(cx.now - outage.since, cx.settings.outage_grace, Reason::ConsulUnreachable, detail)
+}
+
+/// A warning that turns critical once it has lasted for `grace`.
+pub fn graced(lasted: Duration, grace: Duration, reason: Reason, detail: String) -> Condition {
+    if lasted >= grace {
+        Condition::critical(reason, detail)
+    } else {
+        Condition::warning(reason, detail)
     }
 }

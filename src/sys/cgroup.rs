@@ -3,8 +3,6 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::Pid;
-
 const MIB: u64 = 1024 * 1024;
 /// Envoy's code is page cache, which the kernel can drop, but not without stalling it.
 const ROOM_FOR_CODE: u64 = 24 * MIB;
@@ -15,6 +13,7 @@ const UNLIMITED: u64 = 1 << 60;
 #[derive(Debug, Default)]
 pub struct Cgroups(Vec<PathBuf>);
 
+/// A memory limit, and the room that it leaves.
 #[derive(Debug, PartialEq)]
 pub struct Limit {
     pub mib: u64,
@@ -68,12 +67,12 @@ impl Cgroups {
     }
 
     /// Whether there is room for another Envoy as large as `serving`, and a quarter more.
-    pub fn check_room(&self, serving: Pid) -> Result<(), String> {
+    pub fn check_headroom(&self, serving: u32) -> Result<(), String> {
         let status = fs::read_to_string(format!("/proc/{serving}/status")).unwrap_or_default();
-        self.check_room_for(value(&status, "RssAnon:").unwrap_or(0) * 1024)
+        self.check_headroom_for(value(&status, "RssAnon:").unwrap_or(0) * 1024)
     }
 
-    pub fn check_room_for(&self, heap: u64) -> Result<(), String> {
+    pub fn check_headroom_for(&self, heap: u64) -> Result<(), String> {
         let needed = heap + heap / 4 + ROOM_FOR_CODE;
         match self.limit() {
             Some(Limit { mib, free }) if free < needed => Err(format!(
@@ -132,8 +131,8 @@ mod tests {
         let groups = Cgroups::find("0::/a/b\n", &mounts).unwrap();
         assert_eq!(groups.limit(), Some(Limit { mib: 128, free: 49 * MIB }));
         assert_eq!(groups.oom_kills(), 2);
-        assert!(groups.check_room_for(20 * MIB).is_ok());
-        assert!(groups.check_room_for(21 * MIB).unwrap_err().contains("limit of 128 MiB"));
+        assert!(groups.check_headroom_for(20 * MIB).is_ok());
+        assert!(groups.check_headroom_for(21 * MIB).unwrap_err().contains("limit of 128 MiB"));
     }
 
     #[test]

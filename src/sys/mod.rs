@@ -1,6 +1,10 @@
-//! The operating system.
+//! The operating system: processes, files, threads and memory.
 
+pub mod blocking;
 pub mod cgroup;
 pub mod file;
+pub mod log_queue;
+pub mod memory;
 pub mod process;
+pub mod sync;
 pub mod watch;

@@ -1,7 +1,7 @@
 //! Starts, signals and reaps every child. One owner, because `waitpid(-1)` takes all statuses.
 
 use std::collections::HashMap;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -18,19 +18,21 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 
-use crate::locked;
+use super::blocking::timed_out;
+use super::sync::locked;
 
 /// Missing from the `libc` crate's bindings for glibc.
 const F_SETSIG: libc::c_int = 10;
 const MAX_STDERR: u64 = 64 * 1024;
 
+/// How a process ended. It prints as a predicate.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Exit {
+pub enum ExitStatus {
     Code(u8),
     Signal(Signal),
 }
 
-impl Exit {
+impl ExitStatus {
     /// As a shell would report it.
     pub fn status(self) -> u8 {
         match self {
@@ -40,7 +42,7 @@ impl Exit {
     }
 }
 
-impl fmt::Display for Exit {
+impl fmt::Display for ExitStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Code(code) => write!(f, "exited with status {code}"),
@@ -49,33 +51,37 @@ impl fmt::Display for Exit {
     }
 }
 
+/// The children that have not been reaped yet.
+///
 /// Spawning, signalling and reaping all hold this lock, so a pid is never used after its reaping.
 #[derive(Clone, Default)]
-pub struct Reaper(Arc<Mutex<HashMap<Pid, watch::Sender<Option<Exit>>>>>);
+pub struct Reaper(Arc<Mutex<Children>>);
+
+type Children = HashMap<Pid, watch::Sender<Option<ExitStatus>>>;
 
 impl Reaper {
     /// Starts reaping, orphans included, which matters to a container's first process.
-    pub fn start() -> io::Result<Self> {
-        let reaper = Self::default();
+    pub fn start(&self) -> io::Result<()> {
         let mut signals = Signals::new([libc::SIGCHLD])?;
-        let shared = reaper.clone();
-        thread::Builder::new()
-            .name("reaper".into())
-            .spawn(move || signals.forever().for_each(|_| shared.reap()))?;
-        Ok(reaper)
+        let reaper = self.clone();
+        let reap_for_ever = move || {
+            reaper.reap();
+            signals.forever().for_each(|_| reaper.reap());
+        };
+        thread::Builder::new().name("reaper".into()).spawn(reap_for_ever).map(drop)
     }
 
     fn reap(&self) {
         let mut children = locked(&self.0);
         loop {
             let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, code)) => (pid, Exit::Code(code as u8)),
-                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, Exit::Signal(signal)),
+                Ok(WaitStatus::Exited(pid, code)) => (pid, ExitStatus::Code(code as u8)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ExitStatus::Signal(signal)),
                 // A death by real-time signal: reaped, but nix cannot name it or its pid.
                 Err(Errno::EINVAL) => {
                     let gone = children.keys().find(|pid| kill(**pid, None).is_err());
                     let Some(pid) = gone else { continue };
-                    (*pid, Exit::Signal(Signal::SIGKILL))
+                    (*pid, ExitStatus::Signal(Signal::SIGKILL))
                 }
                 _ => return,
             };
@@ -106,12 +112,22 @@ impl Reaper {
                 Ok(())
             });
         }
+        let mut child = self.spawn_untied(command.stdin(Stdio::null()))?;
+        child.lifeline = Some(lifeline.into());
+        Ok(child)
+    }
+
+    /// Starts a process that ends by itself, and is never killed.
+    pub fn spawn_untied(&self, command: &mut Command) -> io::Result<Child> {
         let mut children = locked(&self.0);
-        let pid = command.process_group(0).stdin(Stdio::null()).spawn()?.id();
-        let pid = Pid::from_raw(pid.cast_signed());
+        let pid = command.process_group(0).spawn()?.id();
+        Ok(self.track(&mut children, pid, None))
+    }
+
+    fn track(&self, children: &mut Children, pid: u32, lifeline: Option<OwnedFd>) -> Child {
         let (sender, exit) = watch::channel(None);
-        children.insert(pid, sender);
-        Ok(Child { pid, exit, reaper: self.clone(), _lifeline: lifeline })
+        children.insert(Pid::from_raw(pid.cast_signed()), sender);
+        Child { pid, exit, reaper: self.clone(), lifeline }
     }
 
     /// Runs `command` to its end or to `deadline`, keeping at most `limit` + 1 bytes of output.
@@ -130,10 +146,7 @@ impl Reaper {
             let (stdout, stderr, exit) = tokio::join!(stdout, stderr, child.wait());
             Ok(Output { exit, stdout: stdout?, stderr: String::from_utf8_lossy(&stderr?).into() })
         };
-        tokio::time::timeout(deadline, finished).await.unwrap_or_else(|_| {
-            let deadline = humantime::format_duration(deadline);
-            Err(io::Error::new(io::ErrorKind::TimedOut, format!("it took longer than {deadline}")))
-        })
+        tokio::time::timeout(deadline, finished).await.unwrap_or_else(|_| Err(timed_out(deadline)))
     }
 }
 
@@ -145,18 +158,19 @@ async fn head(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8
     Ok(bytes)
 }
 
+/// What a process that has ended printed.
 pub struct Output {
-    pub exit: Exit,
+    pub exit: ExitStatus,
     pub stdout: Vec<u8>,
     pub stderr: String,
 }
 
-/// A running child. Dropping it kills its process group.
+/// A running child. If it has a lifeline, dropping it kills its process group.
 pub struct Child {
-    pub pid: Pid,
-    exit: watch::Receiver<Option<Exit>>,
+    pub pid: u32,
+    exit: watch::Receiver<Option<ExitStatus>>,
     reaper: Reaper,
-    _lifeline: io::PipeWriter,
+    lifeline: Option<OwnedFd>,
 }
 
 impl Child {
@@ -164,11 +178,11 @@ impl Child {
         let _unreaped = locked(&self.reaper.0);
         if self.exit.borrow().is_none() {
             // It can only fail for a process that has just ended.
-            let _ = killpg(self.pid, signal);
+            let _ = killpg(Pid::from_raw(self.pid.cast_signed()), signal);
         }
     }
 
-    pub async fn wait(&self) -> Exit {
+    pub async fn wait(&self) -> ExitStatus {
         let mut exit = self.exit.clone();
         let ended = exit.wait_for(Option::is_some).await.ok().and_then(|exit| *exit);
         ended.expect("the reaper sends the status before it drops the sender")
@@ -177,6 +191,8 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.signal(Signal::SIGKILL);
+        if self.lifeline.is_some() {
+            self.signal(Signal::SIGKILL);
+        }
     }
 }

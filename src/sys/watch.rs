@@ -24,42 +24,38 @@ const MAX_LINKS: u32 = 16;
 pub struct Watched<T> {
     path: PathBuf,
     read: Reader<T>,
-    stamp: Option<FileVersion>,
+    version: Option<FileVersion>,
     /// When the file was first seen in a faulty state that has not been reported yet.
     faulty_since: Option<Instant>,
 }
 
-pub enum Reading<T> {
-    Sound(T),
-    /// A writer may be passing through this state, so it is reported only if it lasts.
-    Faulty(T),
-}
-
-type Reader<T> = Box<dyn Fn(&Path) -> Reading<T> + Send>;
+/// An `Err` is a state that a writer may be passing through, so it is reported only if it lasts.
+type Reader<T> = Box<dyn Fn(&Path) -> Result<T, T> + Send>;
+/// Device, inode, length and time of change.
 type FileVersion = (u64, u64, u64, i64, i64);
 
 impl<T> Watched<T> {
-    pub fn new(path: &Path, read: impl Fn(&Path) -> Reading<T> + Send + 'static) -> Self {
-        Self { path: path.to_owned(), read: Box::new(read), stamp: None, faulty_since: None }
+    pub fn new(path: &Path, read: impl Fn(&Path) -> Result<T, T> + Send + 'static) -> Self {
+        Self { path: path.to_owned(), read: Box::new(read), version: None, faulty_since: None }
     }
 
-    /// Takes the file's stamp, and tells whether it differs from the last.
-    fn restamp(&mut self) -> bool {
-        let stamp = stamp(&self.path);
-        std::mem::replace(&mut self.stamp, stamp) != stamp
+    /// Notes the file's version, and tells whether it differs from the last.
+    fn has_changed(&mut self) -> bool {
+        let version = version_of(&self.path);
+        std::mem::replace(&mut self.version, version) != version
     }
 
     fn look(&mut self, written: bool) -> Option<T> {
         let settled = self.faulty_since.is_some_and(|since| since.elapsed() >= SETTLE);
-        if !(self.restamp() || written || settled) {
+        if !(self.has_changed() || written || settled) {
             return None;
         }
         match (self.read)(&self.path) {
-            Reading::Faulty(_) if !settled => {
+            Err(_) if !settled => {
                 self.faulty_since.get_or_insert_with(Instant::now);
                 None
             }
-            Reading::Sound(reading) | Reading::Faulty(reading) => {
+            Ok(reading) | Err(reading) => {
                 self.faulty_since = None;
                 Some(reading)
             }
@@ -67,7 +63,7 @@ impl<T> Watched<T> {
     }
 }
 
-fn stamp(path: &Path) -> Option<FileVersion> {
+fn version_of(path: &Path) -> Option<FileVersion> {
     let file = fs::metadata(path).ok()?;
     Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
@@ -78,22 +74,22 @@ pub fn watch<T: 'static>(
     report: impl Fn(T) + Send + 'static,
 ) -> io::Result<Vec<T>> {
     let first = files.iter_mut().map(|file| {
-        file.restamp();
-        let (Reading::Sound(reading) | Reading::Faulty(reading)) = (file.read)(&file.path);
+        file.has_changed();
+        let (Ok(reading) | Err(reading)) = (file.read)(&file.path);
         reading
     });
     let first = first.collect();
     if files.is_empty() {
         return Ok(first);
     }
-    let mut alarm = Watcher::new();
+    let mut watcher = Watcher::new();
     thread::Builder::new().name("watch".into()).spawn(move || {
-        let (mut written, mut complete, mut stirred) = (HashSet::new(), false, true);
+        let (mut written, mut complete, mut changed) = (HashSet::new(), false, true);
         loop {
             // Armed before reading, so that no write falls between the two, and only after a
             // change: watching a folder costs the more, the more keepers watch it.
-            if stirred || !complete {
-                complete = alarm.arm(files.iter().map(|file| file.path.as_path()));
+            if changed || !complete {
+                complete = watcher.arm(files.iter().map(|file| file.path.as_path()));
             }
             for (index, file) in files.iter_mut().enumerate() {
                 if let Some(reading) = file.look(written.contains(&index)) {
@@ -101,14 +97,15 @@ pub fn watch<T: 'static>(
                 }
             }
             let calm = complete && files.iter().all(|file| file.faulty_since.is_none());
-            written = alarm.wait(if calm { SLOW_POLL } else { FAST_POLL });
-            stirred =
-                !written.is_empty() || files.iter().any(|file| stamp(&file.path) != file.stamp);
+            written = watcher.wait(if calm { SLOW_POLL } else { FAST_POLL });
+            changed = !written.is_empty()
+                || files.iter().any(|file| version_of(&file.path) != file.version);
         }
     })?;
     Ok(first)
 }
 
+/// Wakes the thread when a watched name is touched.
 struct Watcher {
     /// Absent where the user's inotify instances are used up.
     inotify: Option<Inotify>,

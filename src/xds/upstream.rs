@@ -1,113 +1,127 @@
 //! Connections to Consul's gRPC port: one for each stream, to whichever address answers.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::cell::Cell;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, PingPong, RecvStream, SendStream};
-use hyper::{HeaderMap, Request, StatusCode};
-use tokio::io::{AsyncRead, AsyncWrite};
-use tokio::net::{TcpStream, UnixStream, lookup_host};
+use http::{HeaderMap, Request, StatusCode};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
-use super::{METHOD, StreamError};
-use crate::model::address::{Address, SocketPath};
+use super::ADS_METHOD;
+use super::codec::read_status;
+use crate::model::address::Address;
+use crate::model::grpc::StreamError;
 use crate::model::text::root_cause;
+use crate::model::tls::{Target, Tls};
 use crate::model::token::{self, Token};
-use crate::net::tls::{Tls, server_name};
+use crate::net::dial::{self, CONNECT_TIMEOUT, Io};
+use crate::net::http::token_header;
+use crate::net::tls::{load_config, server_name};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Consul hangs up on pings that come much more often.
-const PING_INTERVAL: Duration = Duration::from_secs(30);
-const PING_TIMEOUT: Duration = Duration::from_secs(15);
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The most that Consul can send ahead of Envoy's reading, and so the most that is held here.
 const WINDOW: u32 = 1024 * 1024;
 
-#[derive(Debug, Clone, PartialEq)]
-pub struct Target {
-    pub address: Address,
-    pub tls: Option<Tls>,
-}
-
-/// Remembers which address to try first.
+/// Makes connections, and remembers which address to try first.
 #[derive(Default)]
 pub struct Dialer {
-    first: AtomicUsize,
+    first: Cell<usize>,
 }
 
 impl Dialer {
     /// Resolves the names again, and tries each of their addresses until one speaks HTTP/2.
     pub async fn dial(&self, targets: &[Target]) -> Result<Connection, StreamError> {
-        let mut faults = Vec::new();
+        let mut errors = Vec::new();
         let mut routes = Vec::new();
         for target in targets {
-            match resolve(&target.address).await {
+            match dial::resolve(&target.address).await {
                 Ok(addresses) => routes.extend(addresses.into_iter().map(|to| (target, to))),
-                Err(fault) => faults.push(format!("cannot resolve {}: {fault}", target.address)),
+                Err(error) => {
+                    errors.push(format!(
+                        "cannot resolve {}: {}",
+                        target.address,
+                        root_cause(&error)
+                    ));
+                }
             }
         }
-        let first = self.first.load(Relaxed);
+        let first = self.first.get();
         for index in (0..routes.len()).map(|step| (first + step) % routes.len()) {
             let (target, address) = &routes[index];
-            let attempt = timeout(CONNECT_TIMEOUT, connect(target, address)).await;
-            match attempt.unwrap_or_else(|_| Err("no answer in 5s".into())) {
+            match connect(target, address).await {
                 Ok(connection) => {
-                    self.first.store(index, Relaxed);
-                    return Ok(connection);
+                    self.first.set(index);
+                    return Ok(Connection { has_alternatives: routes.len() > 1, ..connection });
                 }
-                Err(fault) => faults.push(format!("{address}: {fault}")),
+                Err(error) => errors.push(format!("{address}: {error}")),
             }
         }
-        Err(StreamError::broken(faults.join("; ")))
+        Err(StreamError::Transport(errors.join("; ")))
     }
 
-    /// Makes the next stream start at another address, unless it was the token that failed.
-    pub fn learn(&self, ending: &StreamError) {
-        self.first.fetch_add(usize::from(!ending.is_auth_failure()), Relaxed);
+    /// Makes the next stream start at another address.
+    pub fn rotate(&self) {
+        self.first.set(self.first.get() + 1);
     }
-}
 
-async fn resolve(address: &Address) -> Result<Vec<Address>, String> {
-    let Address::Tcp { host, port } = address else { return Ok(vec![address.clone()]) };
-    let found = timeout(CONNECT_TIMEOUT, lookup_host((host.as_str(), *port))).await;
-    let found = found.map_err(|_| "no answer in 5s")?.map_err(|error| root_cause(&error))?;
-    // Name servers shuffle their answers, and moving on needs a steady order.
-    let mut found: Vec<_> = found.collect();
-    found.sort();
-    found.dedup();
-    Ok(found.into_iter().map(Address::from).collect())
-}
-
-trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
-
-async fn open(address: &Address) -> std::io::Result<Box<dyn Io>> {
-    Ok(match address {
-        Address::Unix(path) => Box::new(UnixStream::connect(&SocketPath::new(path)?.path).await?),
-        Address::Tcp { host, port } => {
-            let stream = TcpStream::connect((host.as_str(), *port)).await?;
-            stream.set_nodelay(true)?;
-            Box::new(stream)
+    /// Moves on to another address, unless it was the token that failed.
+    pub fn rotate_on_error(&self, error: &StreamError) {
+        if !error.is_auth_failure() {
+            self.rotate();
         }
-    })
+    }
 }
 
 async fn connect(target: &Target, address: &Address) -> Result<Connection, String> {
-    let mut io = open(address).await.map_err(|error| root_cause(&error))?;
-    let mut hint = "the connection closed at once; Consul is down, or it expects TLS";
-    if let Some(tls) = &target.tls {
-        let failed = |words| format!("TLS failed: {words}");
-        let mut config = tls.config().map_err(failed)?;
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        let name = server_name(tls.name.as_deref().unwrap_or(target.address.host()));
-        let handshake = TlsConnector::from(std::sync::Arc::new(config));
-        let secured = handshake.connect(name.map_err(failed)?, io).await;
-        io = Box::new(secured.map_err(|error| failed(root_cause(&error)))?);
-        hint = "TLS failed: the server hung up; it may want a client certificate";
+    let connector = match &target.tls {
+        Some(tls) => Some(connector(tls).await.map_err(|error| format!("TLS failed: {error}"))?),
+        None => None,
+    };
+    let attempt = async {
+        let io = dial::connect(address).await.map_err(|error| root_cause(&error))?;
+        match connector.zip(target.tls.as_ref()) {
+            Some((connector, tls)) => {
+                let name = server_name(tls.name.as_deref().unwrap_or(target.address.host()))?;
+                let secured =
+                    connector.connect(name, io).await.map_err(|error| tls_failure(&error))?;
+                start_http2(Box::new(secured), address, true).await
+            }
+            None => start_http2(io, address, false).await,
+        }
+    };
+    timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or_else(|_| Err("no answer in 5s".into()))
+}
+
+async fn connector(tls: &Tls) -> Result<TlsConnector, String> {
+    let mut config = load_config(tls).await?;
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    Ok(Arc::new(config).into())
+}
+
+fn tls_failure(error: &std::io::Error) -> String {
+    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+        // The token must never fall back to clear text, so the choice is the operator's.
+        Some(rustls::Error::InvalidMessage(_)) => {
+            "TLS failed, as the port is plain; if that is intended, write the address with http://"
+                .into()
+        }
+        _ => format!("TLS failed: {}", root_cause(error)),
     }
+}
+
+async fn start_http2(io: Box<dyn Io>, address: &Address, tls: bool) -> Result<Connection, String> {
+    let hint = if tls {
+        "TLS failed: the server hung up; it may want a client certificate"
+    } else {
+        "the connection closed at once; Consul is down, or it expects TLS"
+    };
     let (sender, mut connection) = h2::client::Builder::new()
         .initial_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
@@ -121,15 +135,19 @@ async fn connect(target: &Target, address: &Address) -> Result<Connection, Strin
     pings.ping(Ping::opaque()).await.map_err(|_| hint)?;
     Ok(Connection {
         address: address.clone(),
-        tls: target.tls.is_some(),
+        has_alternatives: false,
+        tls,
         sender,
         pings,
         _task: task,
     })
 }
 
+/// One HTTP/2 connection to Consul.
 pub struct Connection {
     pub address: Address,
+    /// Whether there are other addresses to try.
+    pub has_alternatives: bool,
     tls: bool,
     sender: SendRequest<Bytes>,
     pings: PingPong,
@@ -145,10 +163,10 @@ impl Connection {
     ) -> Result<(Responses, SendStream<Bytes>), StreamError> {
         headers.remove(token::HEADER);
         if let Some(token) = token {
-            headers.insert(token::HEADER, token.header());
+            headers.insert(token::HEADER, token_header(token));
         }
         let scheme = if self.tls { "https" } else { "http" };
-        let mut request = Request::post(format!("{scheme}://local_agent{METHOD}"))
+        let mut request = Request::post(format!("{scheme}://local_agent{ADS_METHOD}"))
             .body(())
             .expect("a constant address");
         *request.headers_mut() = headers;
@@ -157,11 +175,11 @@ impl Connection {
     }
 
     /// Returns once the connection has gone silent. An idle stream that answers pings never does.
-    pub async fn silence(&mut self) -> StreamError {
+    pub async fn keepalive(&mut self) -> StreamError {
         loop {
-            sleep(PING_INTERVAL).await;
-            if timeout(PING_TIMEOUT, self.pings.ping(Ping::opaque())).await.is_err() {
-                return StreamError::broken(format!(
+            sleep(KEEPALIVE_INTERVAL).await;
+            if timeout(KEEPALIVE_TIMEOUT, self.pings.ping(Ping::opaque())).await.is_err() {
+                return StreamError::Transport(format!(
                     "{}: the connection went silent",
                     self.address
                 ));
@@ -171,7 +189,7 @@ impl Connection {
 }
 
 fn lost(error: h2::Error) -> StreamError {
-    StreamError::broken(format!("the connection was lost: {}", root_cause(&error)))
+    StreamError::Transport(format!("the connection was lost: {}", root_cause(&error)))
 }
 
 /// Consul's half of a stream.
@@ -190,14 +208,14 @@ impl Responses {
             Some(body) => body,
             None => {
                 let (head, body) = (&mut self.head).await.map_err(lost)?.into_parts();
-                if let Some(ending) = StreamError::from_headers(&head.headers, token) {
-                    return Err(ending);
+                if let Some(error) = read_status(&head.headers, token) {
+                    return Err(error);
                 }
                 let kind = head.headers.get("content-type").map(|kind| kind.as_bytes());
                 let grpc = kind.is_some_and(|kind| kind.starts_with(b"application/grpc"));
                 if head.status != StatusCode::OK || !grpc {
                     let status = head.status;
-                    return Err(StreamError::broken(format!(
+                    return Err(StreamError::Transport(format!(
                         "HTTP {status} from a port without gRPC"
                     )));
                 }
@@ -213,7 +231,7 @@ impl Responses {
             }
         }
         let trailers = body.trailers().await.map_err(lost)?.unwrap_or_default();
-        Err(StreamError::from_headers(&trailers, token)
-            .unwrap_or_else(|| StreamError::broken("the stream ended without a status")))
+        Err(read_status(&trailers, token)
+            .unwrap_or_else(|| StreamError::Transport("the stream ended without a status".into())))
     }
 }

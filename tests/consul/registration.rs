@@ -122,3 +122,98 @@ fn nothing_is_registered_while_stopping_and_an_orphaned_proxy_is_removed() {
     assert_eq!(keeper.process.exit_code(SOON), Some(0));
     assert_eq!(consul.get("agent/services"), json!({}));
 }
+
+fn set_defaults(consul: &Consul, protocol: &str, gateway: &str, paths: Value) {
+    let config = json!({"protocol": protocol, "local_connect_timeout_ms": protocol.len()});
+    consul.put(
+        "config",
+        json!({"Kind": "proxy-defaults", "Name": "global", "Config": config,
+        "MeshGateway": {"Mode": gateway}, "Expose": {"Paths": paths}}),
+    );
+}
+
+#[test]
+fn a_taken_over_proxy_follows_central_defaults_as_its_untouched_twin_does() {
+    for merges in [true, false] {
+        let lab = Lab::new();
+        let consul = lab.consul_with(json!({"enable_central_service_config": merges}));
+        let token = consul.token();
+        lab.write("token", &token);
+        set_defaults(
+            &consul,
+            "http",
+            "local",
+            json!([{"Path": "/m", "LocalPathPort": 81, "ListenerPort": 21500}]),
+        );
+        // An agent that merges nothing shows only what is the proxy's own, even if a default equals it.
+        let own = if merges { json!({"bind_port": 1}) } else { json!({"protocol": "http"}) };
+        lab.register(&consul, &token, own.clone());
+        let upstreams = json!([{"DestinationName": "db", "LocalBindPort": 9191}]);
+        let proxy = json!({"DestinationServiceName": "web", "DestinationServiceID": "web", "Config": own, "Upstreams": upstreams});
+        consul.register(
+            &token,
+            json!({"Name": "twin", "Kind": "connect-proxy", "Port": 21001, "Proxy": proxy}),
+        );
+        let shown = |id| consul.get(&format!("agent/service/{id}"))["Proxy"].clone();
+        let keeper = lab.keeper().args(crate::http(&lab)).args("--reregister always").start();
+        for (protocol, gateway) in [("tcp", "remote"), ("http2", "none")] {
+            await_holder(&consul, &rotate(&lab, &consul, &keeper));
+            soon("it has lost nothing", || shown(PROXY_ID) == shown("twin"));
+            set_defaults(&consul, protocol, gateway, json!([]));
+            soon("the twin follows", || !merges || shown("twin")["Config"]["protocol"] == protocol);
+            soon("so does the proxy", || shown(PROXY_ID) == shown("twin"));
+        }
+    }
+}
+
+#[test]
+fn checks_that_no_longer_reach_the_catalog_are_noticed() {
+    let (lab, consul, old) = setup();
+    let check = json!({"Name": "alive", "ServiceID": "web", "TTL": "1h", "Status": "passing"});
+    consul.put_as(&old, "agent/check/register", check);
+    let keeper = lab.keeper().args(crate::http(&lab)).start();
+    let new = rotate(&lab, &consul, &keeper);
+    soon("the catalog has it", || consul.get("health/checks/web")[0]["Status"] == "passing");
+    consul.revoke(&old);
+    consul.put("agent/check/fail/alive", Value::Null);
+    keeper.await_health_within(secs(60), 200, "checks_stale");
+    assert_eq!(consul.get("health/checks/web")[0]["Status"], "passing");
+    await_holder(&consul, &new);
+}
+
+/// Consul 1.8 has no extensions, so the test answers in the place of the catalog.
+#[test]
+fn a_takeover_keeps_envoy_extensions_or_does_not_happen() {
+    let lua = json!([{"Name": "builtin/lua"}]);
+    let instance = |extensions: &Value| json!({"ServiceID": PROXY_ID, "ServiceProxy": {"EnvoyExtensions": extensions}});
+    let ambiguous = json!([instance(&lua), instance(&json!([]))]);
+    for (mode, catalog, written) in [
+        ("auto", json!([instance(&lua)]), Some(&lua)),
+        ("auto", ambiguous.clone(), None),
+        ("always", ambiguous, Some(&Value::Null)),
+    ] {
+        let lab = Lab::new();
+        let proxy =
+            json!({"ID": PROXY_ID, "Service": PROXY_ID, "Kind": "connect-proxy", "Proxy": {}});
+        let agent = canned::Server::start(lab.at(8500), move |path| match path {
+            "/v1/status/leader" => Some(json!("leader")),
+            "/v1/agent/checks" | "/v1/agent/service/register" => Some(json!({})),
+            "/v1/agent/service/web-sidecar-proxy" => Some(proxy.clone()),
+            "/v1/catalog/service/web-sidecar-proxy" => Some(catalog.clone()),
+            _ => None,
+        });
+        let keeper =
+            lab.keeper().args(crate::http(&lab)).args(format!("--reregister {mode}")).start();
+        lab.xds.edit(|mesh| mesh.fault = Some(xds::Status::aborted(xds::ABORTED)));
+        keeper.await_log(if written.is_some() {
+            "moved the registration"
+        } else {
+            "cannot be written back whole"
+        });
+        let bodies = agent.bodies();
+        assert_eq!(bodies.first().map(|body| &body["Proxy"]["EnvoyExtensions"]), written);
+        if mode == "always" {
+            keeper.await_log("may have lost something");
+        }
+    }
+}

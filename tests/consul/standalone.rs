@@ -36,9 +36,9 @@ fn a_sidecar_is_waited_for_and_its_changes_are_followed() {
     let second = keeper.await_successor(first);
     assert_eq!(traffic::get(&format!("http://{}/ready", lab.at(9101))).unwrap().0, 200);
 
-    lab.register(&consul, &token, json!({"envoy_stats_config_json": "{}"}));
+    lab.register(&consul, &token, json!({"envoy_bootstrap_json_tpl": "{}"}));
     let detail = keeper.await_health(200, "restart_pending");
-    assert!(detail.contains("envoy_stats_config_json") && detail.contains("--bootstrap-command"));
+    assert!(detail.contains("envoy_bootstrap_json_tpl") && detail.contains("--bootstrap-command"));
     assert_eq!(keeper.envoy(), second);
     load.assert_nothing_lost();
 }
@@ -137,4 +137,19 @@ fn blocking_queries_run_their_full_length() {
     );
     lab.register(&consul, &token, json!({"envoy_stats_tags": ["late"]}));
     within(secs(8), "a change still wakes the query", || keeper.envoy() != envoy);
+}
+
+#[test]
+fn two_sidecars_of_one_name_are_waited_out() {
+    let (lab, consul, token) = setup();
+    lab.register(&consul, &token, json!({}));
+    let proxy = json!({"DestinationServiceName": "web", "DestinationServiceID": "web"});
+    consul.register(
+        &token,
+        json!({"Name": "old", "Kind": "connect-proxy", "Port": 1, "Proxy": proxy}),
+    );
+    let keeper = launch(&lab).args("--sidecar-for web").spawn();
+    keeper.await_condition("starting", "several sidecars");
+    consul.put("agent/service/deregister/old", Value::Null);
+    keeper.await_health(200, "ok");
 }

@@ -134,9 +134,11 @@ fn no_envoy_outlives_a_killed_keeper() {
         keeper.signal(Signal::SIGHUP);
         keeper.await_successor(old);
         let (envoys, shared_memory) = (children(keeper.pid()), keeper.shared_memory());
-        assert_eq!(envoys.len(), 2);
+        assert_eq!(keeper.envoys().len(), 2);
         keeper.signal(Signal::SIGKILL);
-        within(secs(2), "both are gone", || !envoys.iter().copied().any(is_running));
+        within(secs(2), "both are gone, and their log filters", || {
+            !envoys.iter().copied().any(is_running)
+        });
         std::fs::remove_file(shared_memory).unwrap();
     });
 }

@@ -1,7 +1,10 @@
 //! The keeper with real Envoy and the xDS stand-in. It needs no root.
 
+mod busy;
 mod commands;
 mod crashes;
+mod handover;
+mod health;
 mod outages;
 mod relay;
 mod restarts;
@@ -9,6 +12,7 @@ mod rotation;
 mod secrets;
 mod sources;
 mod stopping;
+mod stuck;
 mod tls;
 
 use lab::{FIRST, Lab, Value, json, socket_address};

@@ -138,18 +138,19 @@ fn a_wrapper_that_does_not_exec_envoy_is_named() {
 #[test]
 fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
     on_each_envoy(|lab| {
-        let keeper = lab.keeper().start();
+        let keeper = lab.keeper().args("--restart-timeout 18s").start();
         let (load, old) = (lab.load(), keeper.envoy());
         // Left alone, Envoy would stop waiting for these, and take over with no endpoints.
         lab.xds.withhold("ClusterLoadAssignment");
         keeper.signal(Signal::SIGHUP);
         let starved = keeper.await_newcomer(old);
-        keeper.await_condition("restart_pending", "was not ready");
-        assert!(!is_running(starved));
+        keeper.await_condition("restart_pending", "it lacks the ClusterLoadAssignment app");
+        within(secs(30), "it is ended", || !is_running(starved));
+        keeper.await_log("within --restart-timeout: it lacked the ClusterLoadAssignment app");
 
         let hung = keeper.await_newcomer(old);
         signal(hung, Signal::SIGSTOP);
-        soon("the hung Envoy is ended", || !is_running(hung));
+        within(secs(30), "the hung Envoy is ended", || !is_running(hung));
         assert!(keeper.has_health(200, "restart_pending") && keeper.is_ready());
         assert_a_later_restart_succeeds(&lab, &keeper, old);
         load.assert_nothing_lost();
@@ -179,14 +180,16 @@ fn a_newcomer_killed_at_any_moment_before_the_handover_costs_no_request() {
         let (load, old) = (lab.load(), keeper.envoy());
         // It gets as far as holding the listeners' sockets, one message short of the handover.
         lab.xds.withhold("RouteConfiguration");
-        keeper.signal(Signal::SIGHUP);
         for millis in [0, 10, 20, 35, 50, 65, 80, 100, 125, 150, 200, 300, 500, 1000] {
+            keeper.signal(Signal::SIGHUP);
             let newcomer = keeper.await_newcomer(old);
             std::thread::sleep(Duration::from_millis(millis));
             signal(newcomer, Signal::SIGKILL);
             soon("it is gone", || !is_running(newcomer));
+            keeper.await_one_generation();
             keeper.await_health(200, "restart_pending");
         }
+        keeper.signal(Signal::SIGHUP);
         assert_a_later_restart_succeeds(&lab, &keeper, old);
         load.assert_nothing_lost();
     });
@@ -198,7 +201,7 @@ fn a_parent_that_owes_a_dead_child_a_reply_does_not_abort() {
         let keeper = lab.keeper().args("--retry-backoff 1m --retry-max-backoff 1m").start();
         let (load, old) = (lab.load(), keeper.envoy());
         signal(old, Signal::SIGSTOP);
-        keeper.signal(Signal::SIGHUP);
+        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
         let newcomer = keeper.await_newcomer(old);
         soon("the child awaits its parent", || {
             process::proc_file(newcomer, "wchan").contains("wait_for_more_packets")
@@ -276,14 +279,15 @@ fn a_refused_update_shows_and_holds_restarts_back() {
 #[test]
 fn a_newcomer_that_refuses_a_listener_does_not_take_over_without_it() {
     on_each_envoy(|lab| {
+        // With no routes to wait for, the listeners are the last update that it needs.
+        lab.xds.edit(|mesh| mesh.without_listeners = vec!["public_listener", "outbound_listener"]);
         let keeper = lab.keeper().start();
-        let (load, old) = (lab.load(), keeper.envoy());
-        // Without its routes it cannot win the race with its kill, however busy this machine is.
-        lab.xds.withhold("RouteConfiguration");
+        let (load, old) = (traffic::Load::without_keep_alive(lab.layout.tcp), keeper.envoy());
         write_bootstrap_with_listener(&lab, lab.layout.tcp, json!({}));
         keeper.await_condition("restart_pending", "refused its configuration");
         throughout(secs(3), "it is not tried again", || keeper.generations().len() == 1);
         Connection::established(lab.layout.tcp);
+        lab.xds.edit(|mesh| mesh.without_listeners.clear());
         lab.write_bootstrap(FIRST, |_| {});
         assert_a_later_restart_succeeds(&lab, &keeper, old);
         load.assert_nothing_lost();

@@ -98,3 +98,26 @@ fn consul_http_ssl_means_tls_whatever_the_address_says() {
         assert_eq!(first, [0x16], "no TLS handshake with {scheme:?} and {switch}");
     }
 }
+
+#[test]
+fn a_plain_port_that_gets_tls_is_named_and_never_gets_the_token() {
+    let lab = Lab::new();
+    lab.write("ca.pem", Ca::named("for HTTP").pem());
+    let launch =
+        || lab.keeper().env("CONSUL_CACERT", "ca.pem").option("GRPC_ADDR", lab.xds.address);
+    let advice = "the port is plain; if that is intended, write the address with http://";
+    assert!(launch().doctor().1.contains(advice));
+    launch().spawn().await_condition("consul_unreachable", advice);
+    assert!(lab.xds.streams().is_empty());
+}
+
+#[test]
+fn once_the_bootstrap_has_tls_the_old_plain_port_gets_no_token() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().envoy_args("--disable-hot-restart").start();
+    write_tls_bootstrap(&lab, socket_address(lab.at(8600)), Ca::named("ours").pem());
+    keeper.await_health(200, "restart_pending");
+    lab.supply("second");
+    keeper.await_log("is not taken");
+    assert!(lab.xds.streams().iter().all(|stream| stream.tokens == [FIRST]));
+}

@@ -1,27 +1,22 @@
 //! Builds a bootstrap from a proxy's registration, as `consul connect envoy -bootstrap` would.
+//!
+//! One central edit reaches every proxy, so a setting that cannot be honoured is left out with a
+//! warning. It is an error only if leaving it out would change where traffic goes or who is let in.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{Bootstrap, static_cluster, stats};
+use super::render::{address, http_listener, static_cluster};
+use super::{Bootstrap, LoadedBootstrap, stats};
 use crate::model::address::Address;
+use crate::model::env::Env;
+use crate::model::proxy::Gateway;
+use crate::model::text::one_line;
 
-const SUPPORTED: [&str; 11] = [
-    "envoy_prometheus_bind_addr",
-    "envoy_stats_bind_addr",
-    "envoy_ready_bind_addr",
-    "envoy_statsd_url",
-    "envoy_dogstatsd_url",
-    "envoy_stats_tags",
-    "envoy_stats_flush_interval",
-    "envoy_extra_static_clusters_json",
-    "envoy_extra_static_listeners_json",
-    "envoy_extra_stats_sinks_json",
-    "envoy_tracing_json",
-];
 /// Settings that Consul applies over xDS, by the start of their names.
-const NOT_BOOTSTRAP: [&str; 7] = [
+const APPLIED_OVER_XDS: [&str; 7] = [
     "envoy_public_listener_json",
     "envoy_listener_",
     "envoy_local_cluster_json",
@@ -30,96 +25,189 @@ const NOT_BOOTSTRAP: [&str; 7] = [
     "envoy_mesh_gateway_",
     "envoy_dns_discovery_type",
 ];
-/// Listeners that lay one admin path open: the setting, a name, the match and the admin path.
-const ADMIN_WINDOWS: [(&str, &str, [&str; 2], &str); 3] = [
-    (
-        "envoy_prometheus_bind_addr",
-        "envoy_prometheus_metrics",
-        ["path", "/metrics"],
-        "/stats/prometheus",
-    ),
-    ("envoy_stats_bind_addr", "envoy_metrics", ["prefix", "/stats"], "/stats"),
-    ("envoy_ready_bind_addr", "envoy_ready", ["path", "/ready"], "/ready"),
+/// The port of an ingress gateway's ready listener, unless its registration has one.
+const READY_PORT: u16 = 8443;
+
+/// A listener that lays one path of the admin API open.
+struct AdminListener {
+    key: &'static str,
+    name: &'static str,
+    /// `path` or `prefix`, and what it matches.
+    matcher: (&'static str, &'static str),
+    admin_path: &'static str,
+}
+
+const READY: AdminListener = AdminListener {
+    key: "envoy_ready_bind_addr",
+    name: "envoy_ready",
+    matcher: ("path", "/ready"),
+    admin_path: "/ready",
+};
+const ADMIN_LISTENERS: [AdminListener; 3] = [
+    AdminListener {
+        key: "envoy_prometheus_bind_addr",
+        name: "envoy_prometheus_metrics",
+        matcher: ("path", "/metrics"),
+        admin_path: "/stats/prometheus",
+    },
+    AdminListener {
+        key: "envoy_stats_bind_addr",
+        name: "envoy_metrics",
+        matcher: ("prefix", "/stats"),
+        admin_path: "/stats",
+    },
+    READY,
 ];
 
-/// The proxy's `Config` map.
-pub(super) struct Settings<'a>(pub &'a Value);
+/// The body of `GET /v1/agent/service/:id`, as far as a bootstrap depends on it.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct RegisteredProxy {
+    #[serde(rename = "ID")]
+    pub id: String,
+    pub kind: String,
+    pub service: String,
+    pub address: String,
+    pub port: u16,
+    pub namespace: String,
+    pub partition: String,
+    pub datacenter: String,
+    pub proxy: Option<ProxySection>,
+}
 
-impl Settings<'_> {
-    pub fn text(&self, key: &str) -> Result<Option<&str>, String> {
-        match &self.0[key] {
-            Value::Null => Ok(None),
-            Value::String(text) => Ok(Some(text.trim()).filter(|text| !text.is_empty())),
-            _ => Err(format!("{key} is not a string; correct it in the proxy's Config")),
-        }
+/// The `Proxy` of a registration.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct ProxySection {
+    destination_service_name: String,
+    config: Option<Map<String, Value>>,
+}
+
+/// Where the agent serves xDS. With TLS, the flags say whom to trust.
+#[derive(Clone)]
+pub struct GrpcPort {
+    pub addresses: Vec<Address>,
+    pub tls: bool,
+}
+
+/// What a bootstrap is built from, besides the registration.
+pub struct BuildParams<'a> {
+    pub admin: Address,
+    pub grpc: GrpcPort,
+    pub gateway: Option<Gateway>,
+    pub env: &'a Env,
+}
+
+/// The proxy's `Config` map. Each setting is taken out as it is used.
+pub(super) struct ProxyConfig {
+    unused: Map<String, Value>,
+    /// The settings that are left out, each with the reason.
+    ignored: Vec<String>,
+}
+
+impl ProxyConfig {
+    /// An empty value counts as none, as in Consul.
+    pub fn take(&mut self, key: &str) -> Option<Value> {
+        self.unused.remove(key).filter(|value| !is_empty(value))
     }
 
-    /// Consul takes JSON objects with commas between them, and without brackets.
-    pub fn objects(&self, key: &str) -> Result<Vec<Value>, String> {
-        serde_json::from_str(&format!("[{}]", self.text(key)?.unwrap_or_default())).map_err(
-            |error| format!("{key} is not JSON ({error}); correct it in the proxy's Config"),
-        )
+    /// The setting as `parse` reads its text. If it cannot, the setting is left out.
+    pub fn optional<T>(
+        &mut self,
+        key: &str,
+        expected: &str,
+        parse: impl FnOnce(&str) -> Option<T>,
+    ) -> Option<T> {
+        let parsed = self.take(key)?.as_str().and_then(|text| parse(text.trim()));
+        if parsed.is_none() {
+            self.ignore(key, &format!("it is not {expected}"));
+        }
+        parsed
     }
 
-    fn refuse_unsupported(&self) -> Result<(), String> {
-        let unsupported: Vec<&str> = (self.0.as_object().into_iter().flat_map(Map::keys))
-            .map(String::as_str)
-            .filter(|key| key.starts_with("envoy_") && !SUPPORTED.contains(key))
-            .filter(|key| !NOT_BOOTSTRAP.iter().any(|start| key.starts_with(start)))
-            .collect();
-        if unsupported.is_empty() {
-            return Ok(());
+    pub fn ignore(&mut self, key: &str, why: &str) {
+        self.ignored.push(format!("{key} ({why})"));
+    }
+
+    /// Clusters or listeners, which traffic may depend on.
+    fn required_objects(&mut self, key: &str) -> Result<Vec<Value>, String> {
+        let Some(value) = self.take(key) else { return Ok(Vec::new()) };
+        let parsed = value.as_str().and_then(objects);
+        parsed.ok_or_else(|| format!("{key} is not JSON objects; correct it in the proxy's Config"))
+    }
+
+    /// Says what was left out, unknown keys included.
+    fn finish(mut self) -> Option<String> {
+        for (key, value) in std::mem::take(&mut self.unused) {
+            let over_xds = APPLIED_OVER_XDS.iter().any(|start| key.starts_with(start));
+            if key.starts_with("envoy_") && !over_xds && !is_empty(&value) {
+                self.ignore(&key, "it is not known");
+            }
         }
-        Err(format!(
-            "the proxy's Config sets {}, which the keeper cannot build into a bootstrap; use \
-             --bootstrap-command 'consul connect envoy -bootstrap ...' instead",
-            crate::model::text::one_line(&unsupported.join(", "))
-        ))
+        let ignored = one_line(&self.ignored.join(", "));
+        (!ignored.is_empty()).then(|| format!("the bootstrap is built without {ignored}"))
     }
 }
 
-/// `service` is the body of `GET /v1/agent/service/:id`.
-pub fn build(service: &Value, admin: SocketAddr, grpc: &Address) -> Result<Bootstrap, String> {
-    let settings = Settings(&service["Proxy"]["Config"]);
-    settings.refuse_unsupported()?;
-    let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-    let source = stats::Source {
-        service: text(&service["Proxy"]["DestinationServiceName"])
-            .or_else(|| text(&service["Service"]))
-            .unwrap_or_default(),
-        namespace: text(&service["Namespace"]).unwrap_or_else(|| "default".into()),
-        partition: text(&service["Partition"]).unwrap_or_else(|| "default".into()),
-        datacenter: text(&service["Datacenter"]).unwrap_or_default(),
+fn is_empty(value: &Value) -> bool {
+    value.is_null() || value.as_str().is_some_and(|text| text.trim().is_empty())
+}
+
+/// Consul takes JSON objects with commas between them, and without brackets.
+pub(super) fn objects(text: &str) -> Option<Vec<Value>> {
+    let objects: Vec<Value> = serde_json::from_str(&format!("[{text}]")).ok()?;
+    objects.iter().all(Value::is_object).then_some(objects)
+}
+
+pub fn build(registered: RegisteredProxy, params: &BuildParams) -> Result<LoadedBootstrap, String> {
+    let gateway = params.gateway.or(Gateway::from_kind(&registered.kind));
+    let ready = ready_address(&registered).filter(|_| gateway == Some(Gateway::Ingress));
+    let proxy = registered.proxy.unwrap_or_default();
+    let mut config = ProxyConfig { unused: proxy.config.unwrap_or_default(), ignored: Vec::new() };
+    if config.take("envoy_bootstrap_json_tpl").is_some() {
+        return Err("the proxy's Config sets envoy_bootstrap_json_tpl, which the keeper cannot \
+                    build into a bootstrap; use --bootstrap-command \
+                    'consul connect envoy -bootstrap ...' instead"
+            .into());
+    }
+    let or = |name: String, default: &str| if name.is_empty() { default.to_owned() } else { name };
+    let origin = stats::Origin {
+        proxy_id: registered.id,
+        service: or(proxy.destination_service_name, &registered.service),
+        namespace: or(registered.namespace, "default"),
+        partition: or(registered.partition, "default"),
+        datacenter: registered.datacenter,
     };
 
-    let mut clusters = vec![static_cluster("local_agent", address(grpc))];
-    clusters.extend(settings.objects("envoy_extra_static_clusters_json")?);
-    let mut listeners = settings.objects("envoy_extra_static_listeners_json")?;
-    for (key, name, matcher, admin_path) in ADMIN_WINDOWS {
-        let Some(bind) = settings.text(key)? else { continue };
-        let bind: SocketAddr =
-            bind.parse().map_err(|_| format!("{key} is not an address; write it as IP:port"))?;
-        listeners.push(admin_window(name, bind, matcher, admin_path));
-        if !clusters.iter().any(|cluster| cluster["name"] == "self_admin") {
-            clusters.push(static_cluster("self_admin", address(&Address::from(admin).reachable())));
-        }
+    let mut clusters = vec![agent_cluster(params)];
+    clusters.extend(config.required_objects("envoy_extra_static_clusters_json")?);
+    let mut listeners = config.required_objects("envoy_extra_static_listeners_json")?;
+    let extra_listeners = listeners.len();
+    for listener in ADMIN_LISTENERS {
+        let given = config.optional(listener.key, "IP:port", |text| text.parse().ok());
+        let bind = given.or(ready.filter(|_| listener.key == READY.key));
+        listeners.extend(bind.map(|bind| listener.render(bind)));
     }
+    if listeners.len() > extra_listeners && !clusters.iter().any(|c| c["name"] == "self_admin") {
+        clusters.push(static_cluster("self_admin", &[params.admin.reachable()]));
+    }
+    let sinks = stats::sinks(&mut config, &origin, params.env, &mut clusters);
 
     let from_ads = json!({"ads": {}, "initial_fetch_timeout": "0s", "resource_api_version": "V3"});
     let mut document = json!({
-        "admin": {"address": address(&admin.into())},
+        "admin": {"address": address(&params.admin)},
         "node": {
-            "id": service["ID"],
-            "cluster": source.service,
-            "metadata": {"namespace": source.namespace, "partition": source.partition},
+            "id": origin.proxy_id,
+            "cluster": origin.service,
+            "metadata": {"namespace": origin.namespace, "partition": origin.partition},
         },
         // Consul's intentions make regular expressions past Envoy's default limit.
         "layered_runtime": {"layers": [
             {"name": "base", "static_layer": {"re2.max_program_size.error_level": 1 << 20}},
         ]},
         "static_resources": {"clusters": clusters, "listeners": listeners},
-        "stats_sinks": stats::sinks(&settings)?,
-        "stats_config": {"stats_tags": stats::tags(&settings, &source)?, "use_all_default_tags": true},
+        "stats_sinks": sinks,
+        "stats_config": stats::config(&mut config, &origin),
         "dynamic_resources": {
             "lds_config": from_ads,
             "cds_config": from_ads,
@@ -130,52 +218,52 @@ pub fn build(service: &Value, admin: SocketAddr, grpc: &Address) -> Result<Boots
             },
         },
     });
-    if let Some(interval) = settings.text("envoy_stats_flush_interval")? {
-        document["stats_flush_interval"] = interval.into();
+    let seconds = |text: &str| text.strip_suffix('s')?.parse::<f64>().ok().map(|_| json!(text));
+    if let Some(interval) = config.optional("envoy_stats_flush_interval", "like 5s", seconds) {
+        document["stats_flush_interval"] = interval;
     }
-    if let Some(tracing) = settings.objects("envoy_tracing_json")?.pop() {
+    if let Some(tracing) =
+        config.optional("envoy_tracing_json", "JSON", |text| objects(text)?.pop())
+    {
         document["tracing"] = tracing;
     }
-    // A bootstrap is kept as text, and the parser has a limit to how deep that may nest.
-    let document = serde_json::from_str(&document.to_string())
-        .map_err(|_| "JSON in the proxy's Config nests over 120 deep; correct it")?;
-    let (bootstrap, _) =
-        Bootstrap::adopt(document).map_err(|fault| format!("the proxy {fault}"))?;
-    Ok(bootstrap)
+    let loaded = Bootstrap::parse(document.to_string().as_bytes());
+    let loaded = loaded.map_err(|error| format!("the proxy's bootstrap {error}"))?;
+    Ok(LoadedBootstrap { gateway, ignored: config.finish(), ..loaded })
 }
 
-pub(super) fn address(address: &Address) -> Value {
-    match address {
-        Address::Tcp { host, port } => {
-            json!({"socket_address": {"address": host, "port_value": port}})
-        }
-        Address::Unix(path) => json!({"pipe": {"path": path.to_string_lossy()}}),
+/// The relay replaces this cluster. It only records where Consul is, and whether it has TLS.
+fn agent_cluster(params: &BuildParams) -> Value {
+    let mut cluster = static_cluster("local_agent", &params.grpc.addresses);
+    if params.grpc.tls {
+        cluster["transport_socket"] = json!({"name": "tls"});
     }
+    cluster
 }
 
-fn admin_window(name: &str, bind: SocketAddr, [how, path]: [&str; 2], admin_path: &str) -> Value {
-    const FILTERS: &str = "type.googleapis.com/envoy.extensions.filters";
-    let routes = json!([
-        {"match": {how: path}, "route": {"cluster": "self_admin", "prefix_rewrite": admin_path}},
-        {"match": {"prefix": "/"}, "direct_response": {"status": 404}},
-    ]);
-    json!({
-        "name": format!("{name}_listener"),
-        "address": address(&bind.into()),
-        "filter_chains": [{"filters": [{
-            "name": "envoy.filters.network.http_connection_manager",
-            "typed_config": {
-                "@type": format!("{FILTERS}.network.http_connection_manager.v3.HttpConnectionManager"),
-                "stat_prefix": name,
-                "codec_type": "HTTP1",
-                "route_config": {"virtual_hosts": [
-                    {"name": "self_admin", "domains": ["*"], "routes": routes},
-                ]},
-                "http_filters": [{
-                    "name": "envoy.filters.http.router",
-                    "typed_config": {"@type": format!("{FILTERS}.http.router.v3.Router")},
-                }],
-            },
-        }]}],
-    })
+/// An ingress gateway may have no other listener, so its check goes to its registered address.
+fn ready_address(registered: &RegisteredProxy) -> Option<SocketAddr> {
+    let ip = match registered.address.as_str() {
+        "" => Ipv4Addr::LOCALHOST.into(),
+        address => address.parse().ok()?,
+    };
+    Some(SocketAddr::new(ip, if registered.port == 0 { READY_PORT } else { registered.port }))
+}
+
+impl AdminListener {
+    fn render(&self, bind: SocketAddr) -> Value {
+        let (how, path) = self.matcher;
+        let to_admin = json!({"cluster": "self_admin", "prefix_rewrite": self.admin_path});
+        let routes = json!([
+            {"match": {how: path}, "route": to_admin},
+            {"match": {"prefix": "/"}, "direct_response": {"status": 404}},
+        ]);
+        let hosts = json!([{"name": "self_admin", "domains": ["*"], "routes": routes}]);
+        let manager = json!({
+            "stat_prefix": self.name,
+            "codec_type": "HTTP1",
+            "route_config": {"virtual_hosts": hosts},
+        });
+        http_listener(&format!("{}_listener", self.name), &bind.into(), manager)
+    }
 }

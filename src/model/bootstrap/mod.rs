@@ -1,37 +1,39 @@
-//! Adopts an Envoy bootstrap, and renders it again with its xDS stream led through the relay.
+//! Envoy's bootstrap: what the keeper needs to know of one, and the rest kept as text.
 
 pub mod build;
-pub mod command;
-mod json;
+pub mod render;
 mod stats;
+#[cfg(test)]
+pub mod tests;
 
-use std::path::Path;
+use std::fmt;
+use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::Value;
+use serde_json::value::RawValue;
 
-use self::json::{each_string, field, field_mut, items, put};
-use crate::config::nomad;
-use crate::consul::ProxyId;
-use crate::model::address::Address;
-use crate::model::text;
-use crate::model::token::{self, Token};
-use crate::net::tls::Trust;
-use crate::supervisor::protocol::{BootstrapError, LoadedBootstrap};
-use crate::sys::file::{self as files, Unreadable};
+use super::address::Address;
+use super::file::FileError;
+use super::grpc::StreamError;
+use super::json::{self, Shallow, field, field_mut, items, put};
+use super::proxy::{Gateway, ProxyId};
+use super::text;
+use super::tls::Trust;
+use super::token::{self, Token};
 
 pub const MAX_SIZE: u64 = 16 * 1024 * 1024;
 /// Stands for the token in a document, so that two which differ only in it are equal.
-const TOKEN_MARK: &str = "\0token\0";
+const TOKEN_MARK: &str = r"\u0000token\u0000";
 /// A shorter token, such as `root`, can turn up in a bootstrap by chance.
 const MIN_UNMISTAKABLE: usize = 16;
-const ADS: [&str; 2] = ["dynamic_resources", "ads_config"];
-const CLUSTERS: [&str; 2] = ["static_resources", "clusters"];
 
-/// What is wrong with a bootstrap, in words that follow its name and quote none of it.
+/// What is wrong with a bootstrap's text. It prints as a predicate, and quotes none of the text.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub enum Fault {
+pub enum ParseError {
     #[error(transparent)]
-    Unreadable(#[from] Unreadable),
+    Unreadable(#[from] FileError),
     #[error("is empty or cut off; write it again in full")]
     Incomplete,
     #[error("is not JSON (line {0}); generate it with `consul connect envoy -bootstrap`")]
@@ -40,11 +42,44 @@ pub enum Fault {
     Lacks(&'static str),
 }
 
-impl Fault {
-    /// Whether a writer may just not have got there yet.
-    pub fn may_pass(&self) -> bool {
-        matches!(self, Self::Incomplete | Self::Unreadable(Unreadable::Missing))
+/// Why a source gave no bootstrap.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum BootstrapError {
+    /// It is not written yet, the proxy is not registered yet, or Consul is away.
+    #[error("{0}")]
+    Transient(String),
+    /// Somebody has to correct it.
+    #[error("{0}")]
+    Invalid(String),
+    /// Consul refused the token.
+    #[error("{0}")]
+    Unauthorized(StreamError),
+}
+
+/// A bootstrap as its source gave it.
+#[derive(Debug, Clone)]
+pub struct LoadedBootstrap {
+    pub bootstrap: Arc<Bootstrap>,
+    /// The token that was in it.
+    pub token: Option<Token>,
+    /// The rest comes only with a bootstrap that was built from a registration.
+    pub cursor: Option<QueryCursor>,
+    pub gateway: Option<Gateway>,
+    /// Says which settings of the proxy were left out of it.
+    pub ignored: Option<String>,
+}
+
+impl LoadedBootstrap {
+    pub fn new(bootstrap: Bootstrap, token: Option<Token>) -> Self {
+        Self { bootstrap: Arc::new(bootstrap), token, cursor: None, gateway: None, ignored: None }
     }
+}
+
+/// The registration that a blocking query waits to see changed.
+#[derive(Debug, Clone)]
+pub struct QueryCursor {
+    pub id: String,
+    pub hash: String,
 }
 
 /// How the bootstrap would have Envoy reach Consul.
@@ -59,150 +94,135 @@ pub enum Security {
 /// A bootstrap without its token. `Eq` lets two handles to one of them compare at no cost.
 #[derive(PartialEq, Eq)]
 pub struct Bootstrap {
-    /// As compact text with sorted keys, which is a small part of the tree's size.
+    /// The whole of it, as compact JSON.
     document: String,
-    cluster: String,
+    /// The static cluster that leads to Consul.
+    agent_cluster: String,
     pub proxy: ProxyId,
+    /// The agent's node, which only a Consul server needs to be told.
+    pub node_name: Option<String>,
+    /// Port 0 leaves the choice to the keeper.
     pub admin: Address,
     pub consul: Vec<Address>,
     pub security: Security,
+    pub static_listeners: usize,
+    /// Whether Envoy asks Consul for listeners.
+    pub uses_lds: bool,
+    /// Whether Envoy loads something, such as a certificate, from a file that it names.
+    pub reads_files: bool,
     /// Whether a custom template also uses the token outside the xDS stream.
     pub repeats_token: bool,
 }
 
-impl std::fmt::Debug for Bootstrap {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl fmt::Debug for Bootstrap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the bootstrap of {}", self.proxy.id)
     }
 }
 
-/// What differs from one Envoy to the next on the same bootstrap.
-#[derive(Clone, Copy, Default)]
-pub struct Rendering<'a> {
-    /// For wherever a custom template had the token.
-    pub token: Option<&'a Token>,
-    /// For the stream's metadata.
-    pub stream_token: Option<&'a Token>,
-    pub takes_over: bool,
+/// The one part that tells a bootstrap from other JSON. Reading it allocates nothing.
+#[derive(Deserialize)]
+struct Outline<'a> {
+    #[serde(borrow, alias = "dynamicResources")]
+    dynamic_resources: &'a RawValue,
 }
 
-pub type Adopted = (Bootstrap, Option<Token>);
-
-pub fn supply_from(path: &Path) -> Result<LoadedBootstrap, BootstrapError> {
-    Bootstrap::read(path).map(LoadedBootstrap::from).map_err(|fault| {
-        let kind = if fault.may_pass() { BootstrapError::Passing } else { BootstrapError::Invalid };
-        kind(format!("{} {fault}", path.display()))
-    })
+#[derive(Deserialize)]
+struct Named {
+    name: String,
 }
 
 impl Bootstrap {
-    pub fn read(path: &Path) -> Result<Adopted, Fault> {
-        Self::parse(&files::read(path, MAX_SIZE)?)
-    }
-
-    pub fn parse(bytes: &[u8]) -> Result<Adopted, Fault> {
-        Self::adopt(serde_json::from_str(&text::decode(bytes)).map_err(|error| {
-            if error.is_eof() { Fault::Incomplete } else { Fault::NotJson(error.line()) }
-        })?)
-    }
-
-    fn adopt(mut document: Value) -> Result<Adopted, Fault> {
-        let text = |value: Option<&Value>| value.and_then(Value::as_str).map(str::to_owned);
-        let service = ads_service(&mut document).ok_or(Fault::Lacks("DELTA_GRPC ads_config"))?;
+    pub fn parse(bytes: &[u8]) -> Result<LoadedBootstrap, ParseError> {
+        const NO_ADS: ParseError = ParseError::Lacks("DELTA_GRPC ads_config");
+        let mut text = text::decode(bytes);
+        let outline: Outline =
+            serde_json::from_str(&text).map_err(|error| match error.classify() {
+                serde_json::error::Category::Eof => ParseError::Incomplete,
+                serde_json::error::Category::Data => NO_ADS,
+                _ => ParseError::NotJson(error.line()),
+            })?;
+        let mut dynamic = json::tree(outline.dynamic_resources).ok_or(NO_ADS)?;
+        let service = ads_service(&mut dynamic).ok_or(NO_ADS)?;
         let token = take_token(service);
-        let cluster = text(field(service, &["envoy_grpc", "cluster_name"]))
-            .ok_or(Fault::Lacks("envoy_grpc.cluster_name in its ads_config"))?;
-        let mut repeats_token = false;
-        if let Some(secret) = token.as_ref().map(Token::expose) {
-            each_string(&mut document, &mut |text| {
-                if secret.len() >= MIN_UNMISTAKABLE && text.contains(secret) {
-                    *text = text.replace(secret, TOKEN_MARK);
-                    repeats_token = true;
-                }
-            });
+        let agent_cluster = string(field(service, &["envoy_grpc", "cluster_name"]))
+            .ok_or(ParseError::Lacks("envoy_grpc.cluster_name in its ads_config"))?;
+
+        json::minify(&mut text);
+        let mut sections: Shallow = serde_json::from_str(&text).map_err(|_| NO_ADS)?;
+        drop(text);
+        sections.set("dynamic_resources", &dynamic);
+        let mut document = sections.to_text();
+        if let Some(token) = token.as_ref().filter(|token| token.expose().len() >= MIN_UNMISTAKABLE)
+        {
+            document = document.replace(&json::escape(token.expose()), TOKEN_MARK);
         }
-        let agent = items(field(&document, &CLUSTERS))
-            .find(|candidate| candidate["name"] == cluster)
-            .ok_or(Fault::Lacks("static cluster for its ads_config"))?;
-        let consul: Vec<Address> = items(field(agent, &["load_assignment", "endpoints"]))
+        // A token that stands where no string does would leave the mark outside a string.
+        serde_json::from_str::<IgnoredAny>(&document).map_err(|_| ParseError::NotJson(1))?;
+        let uses_lds = field(&dynamic, &["lds_config"]).is_some();
+        let bootstrap = Self::describe(document, &sections, agent_cluster, uses_lds)?;
+        Ok(LoadedBootstrap::new(bootstrap, token))
+    }
+
+    fn describe(
+        document: String,
+        sections: &Shallow,
+        agent_cluster: String,
+        uses_lds: bool,
+    ) -> Result<Self, ParseError> {
+        let statics = sections.object("static_resources").unwrap_or_default();
+        let clusters = statics.list("clusters");
+        let agent = (named_items(&clusters).into_iter())
+            .find(|(name, _)| *name == agent_cluster)
+            .and_then(|(_, cluster)| json::tree(cluster))
+            .ok_or(ParseError::Lacks("static cluster for its ads_config"))?;
+        let consul: Vec<Address> = items(field(&agent, &["load_assignment", "endpoints"]))
             .flat_map(|locality| items(field(locality, &["lb_endpoints"])))
             .filter_map(|member| address(field(member, &["endpoint", "address"])?))
+            .filter(|address| !matches!(address, Address::Tcp { port: 0, .. }))
             .collect();
         if consul.is_empty() {
-            return Err(Fault::Lacks("address in the cluster of its ads_config"));
+            return Err(ParseError::Lacks("address in the cluster of its ads_config"));
         }
-        let scope = |key| {
-            text(field(&document, &["node", "metadata", key])).filter(|name| name != "default")
-        };
-        let bootstrap = Self {
+        let node = sections.tree("node").unwrap_or_default();
+        let metadata = |key| string(field(&node, &["metadata", key]));
+        let admin = sections.tree("admin").unwrap_or_default();
+        let listeners = serde_json::from_str::<Vec<IgnoredAny>>(&statics.list("listeners"));
+        Ok(Self {
             proxy: ProxyId {
-                id: text(field(&document, &["node", "id"])).ok_or(Fault::Lacks("node.id"))?,
-                namespace: scope("namespace"),
-                partition: scope("partition"),
+                id: string(field(&node, &["id"])).ok_or(ParseError::Lacks("node.id"))?,
+                namespace: metadata("namespace").filter(|name| name != "default"),
+                partition: metadata("partition").filter(|name| name != "default"),
             },
-            admin: field(&document, &["admin", "address"])
-                .and_then(address)
-                .ok_or(Fault::Lacks("admin.address with a fixed port"))?,
-            security: security(agent),
+            node_name: metadata("node_name"),
+            admin: (field(&admin, &["address"]).and_then(address))
+                .ok_or(ParseError::Lacks("admin.address"))?,
+            security: security(&agent),
             consul,
-            cluster,
-            repeats_token,
-            document: document.to_string(),
-        };
-        Ok((bootstrap, token))
-    }
-
-    /// Whether Envoy loads something, such as a certificate, from a file that it names.
-    pub fn reads_files(&self) -> bool {
-        self.document.contains("\"filename\":")
-    }
-
-    /// The JSON for an Envoy that talks to the relay at `socket`.
-    pub fn render(&self, socket: &str, rendering: Rendering) -> String {
-        let Rendering { token, stream_token, takes_over } = rendering;
-        let mut document: Value = serde_json::from_str(&self.document).expect("its own JSON");
-        if takes_over {
-            // When its wait ran out, it would replace the serving Envoy with nothing.
-            for source in ["lds_config", "cds_config"] {
-                if let Some(source) = field_mut(&mut document, &["dynamic_resources", source]) {
-                    put(source, "initial_fetch_timeout", "0s".into());
-                }
-            }
-        }
-        let mut mentions = 0;
-        each_string(&mut document, &mut |text| {
-            if self.repeats_token {
-                *text = text.replace(TOKEN_MARK, token.map_or("", Token::expose));
-            }
-            mentions += usize::from(*text == self.cluster);
-        });
-        // The relay takes over the cluster's name, and so its statistics, unless something
-        // besides its own two names and the stream refers to it.
-        let name = if mentions > 3 { "envoy_keeper" } else { &self.cluster };
-        if let Some(Value::Array(clusters)) = field_mut(&mut document, &CLUSTERS) {
-            clusters.retain(|cluster| cluster["name"] != name);
-            clusters.insert(0, relay_cluster(name, socket));
-        }
-        if let Some(service) = ads_service(&mut document) {
-            let mut metadata: Vec<Value> =
-                items(field(service, &["initial_metadata"])).cloned().collect();
-            metadata
-                .extend(stream_token.map(|it| json!({"key": token::HEADER, "value": it.expose()})));
-            put(service, "initial_metadata", metadata.into());
-            if let Some(grpc) = field_mut(service, &["envoy_grpc"]) {
-                put(grpc, "cluster_name", name.into());
-                // Envoy should come back at once: the relay holds it to the retry schedule.
-                let back_off = json!({"base_interval": "0.004s", "max_interval": "0.05s"});
-                put(grpc, "retry_policy", json!({"retry_back_off": back_off}));
-            }
-        }
-        document.to_string()
+            agent_cluster,
+            static_listeners: listeners.map_or(0, |listeners| listeners.len()),
+            uses_lds,
+            reads_files: document.contains("\"filename\":"),
+            repeats_token: document.contains(TOKEN_MARK),
+            document,
+        })
     }
 }
 
+fn string(value: Option<&Value>) -> Option<String> {
+    value?.as_str().map(str::to_owned)
+}
+
+/// The items of a JSON list with their names, or none if one of them has no name.
+fn named_items(list: &str) -> Vec<(String, &RawValue)> {
+    let Ok(names) = serde_json::from_str::<Vec<Named>>(list) else { return Vec::new() };
+    let items: Vec<&RawValue> = serde_json::from_str(list).unwrap_or_default();
+    names.into_iter().map(|named| named.name).zip(items).collect()
+}
+
 /// Consul writes `grpc_services` as an object, and people write it as an array.
-fn ads_service(document: &mut Value) -> Option<&mut Value> {
-    let ads = field_mut(document, &ADS)?;
+fn ads_service(dynamic_resources: &mut Value) -> Option<&mut Value> {
+    let ads = field_mut(dynamic_resources, &["ads_config"])?;
     if field(ads, &["api_type"])? != "DELTA_GRPC" {
         return None;
     }
@@ -223,17 +243,21 @@ fn take_token(service: &mut Value) -> Option<Token> {
 
 fn address(value: &Value) -> Option<Address> {
     if let Some(path) = field(value, &["pipe", "path"]) {
-        return Some(Address::Unix(nomad::resolve_socket(Path::new(path.as_str()?))));
+        return Some(Address::Unix(path.as_str()?.into()));
     }
-    let host = field(value, &["socket_address", "address"])?.as_str()?.to_owned();
+    let host = string(field(value, &["socket_address", "address"]))?;
     let port = field(value, &["socket_address", "port_value"])?.to_string();
-    Some(Address::Tcp {
-        host,
-        port: port.trim_matches('"').parse().ok().filter(|port| *port != 0)?,
-    })
+    Some(Address::Tcp { host, port: port.trim_matches('"').parse().ok()? })
 }
 
+/// Any other way of setting up a transport counts as TLS: a token must not go out in clear.
 fn security(cluster: &Value) -> Security {
+    if ["transport_socket_matches", "tls_context"]
+        .iter()
+        .any(|key| field(cluster, &[key]).is_some())
+    {
+        return Security::Custom;
+    }
     let Some(socket) = field(cluster, &["transport_socket"]) else { return Security::Plain };
     let checks = field(socket, &["typed_config", "common_tls_context", "validation_context"])
         .filter(|checks| checks.as_object().is_some_and(|checks| checks.len() == 1));
@@ -244,28 +268,3 @@ fn security(cluster: &Value) -> Security {
         _ => Security::Custom,
     }
 }
-
-fn static_cluster(name: &str, address: Value) -> Value {
-    json!({
-        "name": name,
-        "type": "STATIC",
-        "connect_timeout": "5s",
-        "load_assignment": {
-            "cluster_name": name,
-            "endpoints": [{"lb_endpoints": [{"endpoint": {"address": address}}]}],
-        },
-    })
-}
-
-fn relay_cluster(name: &str, socket: &str) -> Value {
-    const OPTIONS: &str = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions";
-    let mut cluster = static_cluster(name, json!({"pipe": {"path": socket}}));
-    cluster["typed_extension_protocol_options"] = json!({OPTIONS: {
-        "@type": format!("type.googleapis.com/{OPTIONS}"),
-        "explicit_http_config": {"http2_protocol_options": {}},
-    }});
-    cluster
-}
-
-#[cfg(test)]
-pub mod tests;

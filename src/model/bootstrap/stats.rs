@@ -1,113 +1,141 @@
 //! The statistics sinks and tags of a built bootstrap, under the names that Consul's dashboards use.
 
 use std::net::SocketAddr;
+use std::path::Path;
 
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
-use super::build::{Settings, address};
-use super::json::items;
-use crate::config::variable;
+use super::build::{ProxyConfig, objects};
+use super::render::{address, grpc_cluster};
 use crate::model::address::Address;
+use crate::model::env::Env;
+use crate::model::json::items;
 
-/// How Consul names clusters and upstream listeners, after the prefix that stays in a metric's
-/// name. Each `<part>` becomes a tag, and `<target>` and `<full_target>` span several parts.
-const NAMINGS: [(&str, &str, &str); 4] = [
-    (
-        "consul.destination",
-        r"^cluster\.(?:passthrough~)?",
-        r"(?:<custom_hash>~)?(?:<service_subset>\.)?<service>\.<namespace>\.(?:<partition>\.)?<datacenter>\.<routing_type>\.<trust_domain>\.consul\.",
-    ),
-    ("consul.destination", r"^cluster\.", r"<>\.(?:<>\.)?<peer>\.external\.<>\.consul\."),
-    (
-        "consul.upstream",
-        r"^(?:tcp|http)\.upstream\.",
-        r"<service>(?:\.<namespace>)?(?:\.<partition>)?\.<datacenter>\.",
-    ),
-    ("consul.upstream", r"^(?:tcp|http)\.upstream_peered\.", r"<>(?:\.<>)?\.<peer>\."),
+const SINK_TYPES: &str = "type.googleapis.com/envoy.config.metrics.v3";
+const COLLECTOR: &str = "consul_telemetry_collector_loopback";
+
+/// The tags that Envoy takes from the names of clusters and upstream listeners. It cuts the first
+/// group out of a name, and takes the second as the tag. `@` stands for one part of a name.
+///
+/// A cluster is `[hash~][subset.]service.namespace.[partition.]datacenter.type.domain.consul`, and
+/// a listener `upstream.service[.namespace][.partition].datacenter`. Peers stand for datacenters.
+#[rustfmt::skip]
+const EXTRACTED_TAGS: [(&str, &str); 16] = [
+    ("destination.custom_hash",    r"^cluster\.(?:passthrough~)?((?:(@)~)?(?:@\.)?@\.@\.(?:@\.)?@\.@\.@\.consul\.)"),
+    ("destination.service_subset", r"^cluster\.(?:passthrough~)?((?:@~)?(?:(@)\.)?@\.@\.(?:@\.)?@\.@\.@\.consul\.)"),
+    ("destination.service",        r"^cluster\.(?:passthrough~)?((?:@~)?(?:@\.)?(@)\.@\.(?:@\.)?@\.@\.@\.consul\.)"),
+    ("destination.namespace",      r"^cluster\.(?:passthrough~)?((?:@~)?(?:@\.)?@\.(@)\.(?:@\.)?@\.@\.@\.consul\.)"),
+    ("destination.partition",      r"^cluster\.(?:passthrough~)?((?:@~)?(?:@\.)?@\.@\.(?:(@)\.)?@\.internal[^.]*\.@\.consul\.)"),
+    ("destination.datacenter",     r"^cluster\.(?:passthrough~)?((?:@~)?(?:@\.)?@\.@\.(?:@\.)?(@)\.internal[^.]*\.@\.consul\.)"),
+    ("destination.peer",           r"^cluster\.(@\.(?:@\.)?(@)\.external\.@\.consul\.)"),
+    ("destination.routing_type",   r"^cluster\.(?:passthrough~)?((?:@~)?(?:@\.)?@\.@\.(?:@\.)?@\.(@)\.@\.consul\.)"),
+    ("destination.trust_domain",   r"^cluster\.(?:passthrough~)?((?:@~)?(?:@\.)?@\.@\.(?:@\.)?@\.@\.(@)\.consul\.)"),
+    ("destination.target",         r"^cluster\.(?:passthrough~)?(((?:@~)?(?:@\.)?@\.@\.(?:@\.)?@)\.@\.@\.consul\.)"),
+    ("destination.full_target",    r"^cluster\.(?:passthrough~)?(((?:@~)?(?:@\.)?@\.@\.(?:@\.)?@\.@\.@)\.consul\.)"),
+    ("upstream.service",           r"^(?:tcp|http)\.upstream(?:_peered)?\.((@)(?:\.@)?(?:\.@)?\.@\.)"),
+    ("upstream.datacenter",        r"^(?:tcp|http)\.upstream\.(@(?:\.@)?(?:\.@)?\.(@)\.)"),
+    ("upstream.peer",              r"^(?:tcp|http)\.upstream_peered\.(@(?:\.@)?\.(@)\.)"),
+    ("upstream.namespace",         r"^(?:tcp|http)\.upstream(?:_peered)?\.(@(?:\.(@))?(?:\.@)?\.@\.)"),
+    ("upstream.partition",         r"^(?:tcp|http)\.upstream\.(@(?:\.@)?(?:\.(@))?\.@\.)"),
 ];
-/// Tags that span from the start of a cluster's name up to the end of a part.
-const SPANS: [(&str, &str); 2] = [("target", "<datacenter>"), ("full_target", "<trust_domain>")];
 
-pub struct Source {
+/// The proxy that the statistics come from.
+pub struct Origin {
+    pub proxy_id: String,
     pub service: String,
     pub namespace: String,
     pub partition: String,
     pub datacenter: String,
 }
 
-pub fn sinks(settings: &Settings) -> Result<Vec<Value>, String> {
+/// The sinks. One that needs a cluster adds it to `clusters`.
+pub fn sinks(
+    config: &mut ProxyConfig,
+    origin: &Origin,
+    env: &Env,
+    clusters: &mut Vec<Value>,
+) -> Vec<Value> {
     let mut sinks = Vec::new();
     for (key, name, kind) in [
         ("envoy_statsd_url", "statsd", "StatsdSink"),
         ("envoy_dogstatsd_url", "dog_statsd", "DogStatsdSink"),
     ] {
-        let Some(url) = settings.text(key)? else { continue };
-        let to = sink_address(url).ok_or_else(|| {
-            format!("{key} is not udp://IP:port or unix:///path, or a variable that holds one")
-        })?;
-        sinks.push(json!({
-            "name": format!("envoy.stat_sinks.{name}"),
-            "typed_config": {
-                "@type": format!("type.googleapis.com/envoy.config.metrics.v3.{kind}"),
-                "address": address(&to),
-            },
-        }));
+        let expected = "udp://IP:port or unix:///path, or a variable that holds one";
+        if let Some(to) = config.optional(key, expected, |url| sink_address(url, env)) {
+            let typed = json!({"@type": format!("{SINK_TYPES}.{kind}"), "address": address(&to)});
+            sinks.push(json!({"name": format!("envoy.stat_sinks.{name}"), "typed_config": typed}));
+        }
     }
-    sinks.extend(settings.objects("envoy_extra_stats_sinks_json")?);
-    Ok(sinks)
+    sinks.extend(
+        config.optional("envoy_extra_stats_sinks_json", "JSON", objects).unwrap_or_default(),
+    );
+    let socket = |folder: &str| Some(collector_socket(folder, origin));
+    if let Some(to) = config.optional("envoy_telemetry_collector_bind_socket_dir", "a path", socket)
+    {
+        clusters.push(grpc_cluster(COLLECTOR, &to));
+        sinks.push(json!({"name": "envoy.stat_sinks.metrics_service", "typed_config": {
+            "@type": format!("{SINK_TYPES}.MetricsServiceConfig"),
+            "transport_api_version": "V3",
+            "grpc_service": {"envoy_grpc": {"cluster_name": COLLECTOR}},
+            "emit_tags_as_labels": true,
+        }}));
+    }
+    sinks
 }
 
-/// As in Consul, the whole URL may be `$VARIABLE`, and `${HOST_IP}` may stand inside one.
-fn sink_address(url: &str) -> Option<Address> {
+/// Where Consul has Envoy listen for its own metrics, on their way to the collector.
+fn collector_socket(folder: &str, origin: &Origin) -> Address {
+    let id = format!("{}_{}", origin.namespace, origin.proxy_id);
+    let hash = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, id.as_bytes()));
+    Address::Unix(Path::new(folder).join(format!("{hash}.sock")))
+}
+
+/// As in Consul, the whole URL may be `$VARIABLE`, and `HOST_IP` may stand inside one.
+fn sink_address(url: &str, env: &Env) -> Option<Address> {
+    let host_ip = env.get("HOST_IP").unwrap_or_default();
     let url = match url.strip_prefix('$') {
-        Some(name) => variable(name)?,
-        None => url.replace("${HOST_IP}", &variable("HOST_IP").unwrap_or_default()),
+        Some(name) => env.get(name)?.to_owned(),
+        None => url.replace("${HOST_IP}", host_ip).replace("$HOST_IP", host_ip),
     };
     match url.split_once("://")? {
-        ("udp", to) => to.parse::<SocketAddr>().ok().map(Address::from),
+        ("udp", to) => to.split('/').next()?.parse::<SocketAddr>().ok().map(Address::from),
         ("unix", path) => Some(Address::Unix(path.into())),
         _ => None,
     }
 }
 
-pub fn tags(settings: &Settings, source: &Source) -> Result<Vec<Value>, String> {
+/// Envoy's `stats_config`. One that the proxy brings replaces all tags, as in Consul.
+pub fn config(config: &mut ProxyConfig, origin: &Origin) -> Value {
+    let given = config.take("envoy_stats_tags");
+    let own = config.optional("envoy_stats_config_json", "JSON", |text| objects(text)?.pop());
+    if let Some(own) = own {
+        return own;
+    }
     let mut fixed = Vec::new();
-    for tag in items(settings.0.get("envoy_stats_tags")) {
-        let tag = tag.as_str().ok_or("envoy_stats_tags is not a list of name=value strings")?;
+    for tag in items(given.as_ref()) {
+        let Some(tag) = tag.as_str() else {
+            config.ignore("a part of envoy_stats_tags", "it is not a name=value string");
+            continue;
+        };
         let (name, value) = tag.split_once('=').unwrap_or((tag, "1"));
         fixed.push((name.to_lowercase(), value));
     }
     for (name, value) in [
-        ("local_cluster", &source.service),
-        ("consul.source.service", &source.service),
-        ("consul.source.namespace", &source.namespace),
-        ("consul.source.partition", &source.partition),
-        ("consul.source.datacenter", &source.datacenter),
+        ("local_cluster", &origin.service),
+        ("consul.source.service", &origin.service),
+        ("consul.source.namespace", &origin.namespace),
+        ("consul.source.partition", &origin.partition),
+        ("consul.source.datacenter", &origin.datacenter),
     ] {
         if !value.is_empty() && !fixed.iter().any(|(given, _)| given == name) {
             fixed.push((name.into(), value));
         }
     }
     let fixed = fixed.iter().map(|(name, value)| json!({"tag_name": name, "fixed_value": value}));
-    Ok(fixed.chain(extractors()).collect())
-}
-
-/// Envoy cuts the first group of each expression out of the name, and takes the second as the tag.
-fn extractors() -> Vec<Value> {
-    let mut tags = Vec::new();
-    for (family, prefix, naming) in NAMINGS {
-        let mut add = |part: &str, marked: String| {
-            let pieces = marked.split(['<', '>']).enumerate();
-            let regex: String =
-                pieces.map(|(at, it)| if at % 2 == 0 { it } else { "[^.]+" }).collect();
-            tags.push(json!({"tag_name": format!("{family}.{part}"), "regex": format!("{prefix}({regex})")}));
-        };
-        for part in naming.split(['<', '>']).skip(1).step_by(2).filter(|part| !part.is_empty()) {
-            add(part, naming.replace(&format!("<{part}>"), "(<>)"));
-        }
-        for (span, last) in SPANS.iter().filter(|_| naming.contains("<trust_domain>")) {
-            add(span, format!("({}", naming.replace(last, "<>)")));
-        }
-    }
-    tags
+    let extracted = EXTRACTED_TAGS.iter().map(|(name, pattern)| {
+        json!({"tag_name": format!("consul.{name}"), "regex": pattern.replace('@', "[^.]+")})
+    });
+    json!({"stats_tags": Value::from_iter(fixed.chain(extracted)), "use_all_default_tags": true})
 }

@@ -1,6 +1,28 @@
 use proptest::prelude::*;
 
+use serde_json::json;
+
+use super::build::{BuildParams, GrpcPort};
+use super::render::Rendering;
 use super::*;
+use crate::model::env::Env;
+
+fn adopt(document: Value) -> Result<(Bootstrap, Option<Token>), ParseError> {
+    parse(document.to_string().as_bytes())
+}
+
+fn parse(bytes: &[u8]) -> Result<(Bootstrap, Option<Token>), ParseError> {
+    let loaded = Bootstrap::parse(bytes)?;
+    Ok((Arc::into_inner(loaded.bootstrap).unwrap(), loaded.token))
+}
+
+fn build_with(config: Value) -> Result<LoadedBootstrap, String> {
+    let here = Address::Tcp { host: "127.0.0.1".into(), port: 1 };
+    let env = Env::new([("HOST_IP".into(), "127.0.0.9".into())]);
+    let grpc = GrpcPort { addresses: vec![here.clone()], tls: false };
+    let registered = serde_json::from_value(json!({"ID": "web", "Proxy": {"Config": config}}));
+    build::build(registered.unwrap(), &BuildParams { admin: here, grpc, gateway: None, env: &env })
+}
 
 const SECRET: &str = "0c5e2f6a-bootstrap-secret";
 const SERVICE: &str = "/dynamic_resources/ads_config/grpc_services";
@@ -19,14 +41,15 @@ fn stock(token: &str) -> Value {
 pub fn sample(proxy_id: &str, edition: u8) -> Bootstrap {
     let mut document = stock("");
     document["node"] = json!({"id": proxy_id, "cluster": edition.to_string()});
-    Bootstrap::adopt(document).unwrap().0
+    adopt(document).unwrap().0
 }
 
 fn rendered(bootstrap: &Bootstrap, token: Option<&str>) -> Value {
     let token = token.and_then(Token::new);
+    let relay_socket = "@relay".into();
     let rendering =
-        Rendering { token: token.as_ref(), stream_token: token.as_ref(), takes_over: false };
-    serde_json::from_str(&bootstrap.render("@relay", rendering)).unwrap()
+        Rendering { stream_token: token.clone(), token, relay_socket, ..Rendering::default() };
+    serde_json::from_str(&bootstrap.render(&rendering)).unwrap()
 }
 
 fn camel_cased(value: Value) -> Value {
@@ -47,7 +70,7 @@ fn every_spelling_gives_the_same_token_and_addresses() {
     *service = json!([service.take()]);
     for document in [stock(SECRET), camel_cased(listed.clone()), listed] {
         let saved = format!("\u{feff}{document:#}\n").replace('\n', "\r\n");
-        let (bootstrap, token) = Bootstrap::parse(saved.as_bytes()).unwrap();
+        let (bootstrap, token) = parse(saved.as_bytes()).unwrap();
         assert_eq!(token, Token::new(SECRET));
         assert_eq!(bootstrap.admin.to_string(), "127.0.0.2:19001");
         assert_eq!(bootstrap.consul, [Address::Unix("/run/grpc.sock".into())]);
@@ -59,7 +82,7 @@ fn every_spelling_gives_the_same_token_and_addresses() {
 
 #[test]
 fn only_a_change_other_than_the_token_makes_another_bootstrap() {
-    let adopt = |document| Bootstrap::adopt(document).unwrap().0;
+    let adopt = |document| self::adopt(document).unwrap().0;
     assert!(adopt(stock("a")) == adopt(stock("")));
     assert!(sample("a", 1) != sample("a", 2));
 }
@@ -73,8 +96,8 @@ fn what_is_not_understood_is_kept_and_a_repeated_token_is_renewed() {
         document["future"] = json!({"big": u64::MAX, "text": "\"\u{1f600}\\"});
         document
     };
-    let (bootstrap, _) = Bootstrap::adopt(custom(SECRET)).unwrap();
-    assert!(bootstrap == Bootstrap::adopt(custom("another-long-enough-token")).unwrap().0);
+    let (bootstrap, _) = adopt(custom(SECRET)).unwrap();
+    assert!(bootstrap == adopt(custom("another-long-enough-token")).unwrap().0);
     let (output, expected) = (rendered(&bootstrap, Some("n\"ew")), custom("n\\\"ew"));
     assert_eq!(output["stats_sinks"][0]["auth"], "Bearer n\"ew");
     assert_eq!(output["future"], expected["future"]);
@@ -85,7 +108,7 @@ fn what_is_not_understood_is_kept_and_a_repeated_token_is_renewed() {
 
 #[test]
 fn a_short_token_is_not_mistaken_for_a_name() {
-    let (bootstrap, _) = Bootstrap::adopt(stock("web")).unwrap();
+    let (bootstrap, _) = adopt(stock("web")).unwrap();
     assert_eq!(rendered(&bootstrap, Some("next"))["node"]["cluster"], "web");
 }
 
@@ -95,7 +118,7 @@ fn tls_checks_that_cannot_be_repeated_are_not_dropped_in_silence() {
         let mut document = stock("");
         document.pointer_mut(AGENT).unwrap()["transport_socket"] =
             json!({"typed_config": {"common_tls_context": {"validation_context": checks}}});
-        Bootstrap::adopt(document).unwrap().0.security
+        adopt(document).unwrap().0.security
     };
     let ca = json!({"inline_string": "PEM"});
     assert_eq!(security(json!({"trusted_ca": ca})), Security::Tls(Trust::Inline("PEM".into())));
@@ -106,15 +129,46 @@ fn tls_checks_that_cannot_be_repeated_are_not_dropped_in_silence() {
 }
 
 #[test]
-fn unsupported_settings_are_refused_by_name() {
-    let config = json!({"envoy_bootstrap_json_tpl": "{}", "envoy_local_cluster_json": "{}", "protocol": "http"});
-    let (service, here) =
-        (json!({"ID": "a", "Proxy": {"Config": config}}), ([127, 0, 0, 1], 1).into());
-    let fault = build::build(&service, here, &here.into()).unwrap_err();
-    assert!(
-        fault.contains("sets envoy_bootstrap_json_tpl, which")
-            && fault.contains("--bootstrap-command")
-    );
+fn any_other_transport_counts_as_tls() {
+    let mut document = stock("");
+    document.pointer_mut(AGENT).unwrap()["transport_socket_matches"] = json!([{}]);
+    assert_eq!(adopt(document).unwrap().0.security, Security::Custom);
+}
+
+#[test]
+fn only_a_setting_that_bears_on_traffic_stops_a_build() {
+    for key in [
+        "envoy_bootstrap_json_tpl",
+        "envoy_extra_static_clusters_json",
+        "envoy_extra_static_listeners_json",
+    ] {
+        assert!(build_with(json!({key: "{"})).unwrap_err().contains(key));
+        assert_eq!(build_with(json!({key: ""})).unwrap().ignored, None);
+    }
+    let plain =
+        build_with(json!({"envoy_local_cluster_json": "{}", "protocol": "http", "envoy_new": ""}))
+            .unwrap();
+    assert_eq!(plain.ignored, None);
+    for key in [
+        "envoy_new",
+        "envoy_statsd_url",
+        "envoy_tracing_json",
+        "envoy_ready_bind_addr",
+        "envoy_stats_flush_interval",
+    ] {
+        let built = build_with(json!({key: "?"})).unwrap();
+        assert!(built.ignored.unwrap().contains(key) && built.bootstrap == plain.bootstrap);
+    }
+}
+
+#[test]
+fn a_sinks_url_is_read_as_consul_reads_it() {
+    for url in ["udp://$HOST_IP:9125", "udp://${HOST_IP}:9125", "udp://127.0.0.9:9125/"] {
+        let built =
+            rendered(&build_with(json!({"envoy_statsd_url": url})).unwrap().bootstrap, None);
+        let to = &built["stats_sinks"][0]["typed_config"]["address"]["socket_address"];
+        assert_eq!(*to, json!({"address": "127.0.0.9", "port_value": 9125}), "{url}");
+    }
 }
 
 fn pointers(value: &Value, at: &str) -> Vec<String> {
@@ -132,23 +186,21 @@ fn pointers(value: &Value, at: &str) -> Vec<String> {
 
 #[test]
 fn json_from_consul_that_nests_too_deeply_is_refused() {
-    let here: std::net::SocketAddr = "127.0.0.1:19000".parse().unwrap();
     let built = (100..140).map(|depth| {
         let nest = format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
-        let config = json!({"envoy_extra_static_listeners_json": nest});
-        let service = json!({"ID": "web", "Proxy": {"Config": config}});
-        build::build(&service, here, &here.into()).map(|it| rendered(&it, None)).is_ok()
+        let built = build_with(json!({"envoy_extra_static_listeners_json": nest}));
+        built.map(|built| built.bootstrap.render(&Rendering::default())).is_ok()
     });
-    assert_eq!(built.filter(|built| *built).count(), 25);
+    assert_eq!(built.filter(|built| *built).count(), 27);
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(400))]
+    #![proptest_config(crate::model::seeded(400))]
 
     #[test]
     fn a_bootstrap_cut_off_anywhere_is_waited_for(at in any::<prop::sample::Index>()) {
         let text = stock(SECRET).to_string();
-        prop_assert_eq!(Bootstrap::parse(&text.as_bytes()[..at.index(text.len())]), Err(Fault::Incomplete));
+        prop_assert_eq!(parse(&text.as_bytes()[..at.index(text.len())]), Err(ParseError::Incomplete));
     }
 
     #[test]
@@ -158,7 +210,7 @@ proptest! {
     ) {
         let mut document = stock(SECRET);
         *document.pointer_mut(&at).unwrap() = wrong;
-        match Bootstrap::adopt(document) {
+        match adopt(document) {
             Ok((bootstrap, _)) => prop_assert!(rendered(&bootstrap, None).to_string().contains("@relay")),
             Err(fault) => prop_assert!(!fault.to_string().contains(SECRET)),
         }

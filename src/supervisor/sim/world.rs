@@ -1,17 +1,23 @@
-//! A small model of Envoy and Consul around the machine, on a virtual clock. It checks the
-//! machine's rules at every step.
+//! A small model of Envoy, Consul and Nomad around the supervisor.
 
-use std::collections::BTreeMap;
-
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::super::Supervisor;
-use super::super::protocol::*;
-use super::super::settings::*;
+use super::super::action::{Action, ConsulRequest};
+use super::super::event::Event;
+use super::super::settings::{BootstrapKind, Reregister, Settings};
 use crate::model::bootstrap::tests::sample;
-use crate::model::health::{Reason, Status};
+use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
+use crate::model::consul::*;
+use crate::model::envoy::*;
+use crate::model::grpc::{Code, StreamError};
+use crate::model::health::{HealthStatus, Reason};
+use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::source::{SourceKind, TokenSource};
+use crate::model::status::RotationMode;
 use crate::model::token::Token;
-use crate::xds::{Code, StreamError};
+use crate::model::xds::{StreamEvent, TypeUrl};
 
 pub const YEAR: Duration = Duration::from_secs(365 * 86_400);
 pub const PROXY: &str = "_nomad-task-1-sidecar-proxy";
@@ -22,9 +28,13 @@ pub fn token(name: impl ToString) -> Token {
 
 pub fn settings(sources: &[SourceKind]) -> Settings {
     Settings {
-        sources: sources.iter().map(|&kind| Source { kind, name: format!("{kind:?}") }).collect(),
-        supplier: Supplier::File,
-        rotation: Rotation::HotRestart,
+        sources: sources
+            .iter()
+            .map(|&kind| TokenSource { kind, name: format!("{kind:?}") })
+            .collect(),
+        bootstrap_kind: BootstrapKind::File,
+        gateway: None,
+        rotation: RotationMode::HotRestart,
         no_hot_restart: None,
         reregister: Reregister::Auto,
         has_http: true,
@@ -34,6 +44,8 @@ pub fn settings(sources: &[SourceKind]) -> Settings {
         retry_attempts: 0,
         retry_backoff: Duration::from_millis(250),
         retry_max_backoff: Duration::from_secs(15),
+        hang_timeout: Duration::from_secs(600),
+        restart_timeout: Duration::from_secs(120),
         drain_timeout: Duration::from_secs(900),
         shutdown_delay: Duration::ZERO,
         shutdown_timeout: Duration::from_secs(4),
@@ -41,75 +53,121 @@ pub fn settings(sources: &[SourceKind]) -> Settings {
     }
 }
 
-#[derive(Default)]
-enum Wire {
+/// An Envoy's stream, as the relay has it.
+#[derive(Default, Clone)]
+pub enum Wire {
     #[default]
     Closed,
     Waiting(StreamId),
-    Open(StreamId, Option<Token>, bool),
+    /// With the number of steps that it has taken: connected, answered, acknowledged.
+    Open(StreamId, Option<Token>, u8),
+}
+
+#[derive(Default, Clone, Copy, PartialEq)]
+pub enum Threads {
+    #[default]
+    Running,
+    MainHeld,
+    Stopped,
 }
 
 #[derive(Default)]
-struct Process {
-    live: bool,
-    wire: Wire,
+pub struct Process {
+    pub wire: Wire,
+    pub threads: Threads,
+    pub parent: Option<EnvoyId>,
+    pub is_configured: bool,
+    pub may_take_over: bool,
+    pub is_live: bool,
+    /// A child has taken over from it.
+    pub is_replaced: bool,
+    pub connections: usize,
+}
+
+/// How Consul treats streams that have a valid token.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum Weather {
+    #[default]
+    Fair,
+    Fails(Code),
+    /// It answers, and then fails.
+    Flaps(Code),
+    Silent,
+    /// It sends an update that Envoy refuses.
+    BadUpdate,
+    /// It leaves children short of something that their parent has.
+    Partial,
 }
 
 pub struct World {
-    pub machine: Supervisor,
+    pub supervisor: Supervisor,
     pub now: Instant,
     pub valid: Vec<Token>,
-    /// How Consul ends every stream, whatever its token.
-    pub fault: Option<Code>,
+    pub weather: Weather,
     pub nomad_answers: bool,
-    pub login_life: Option<Duration>,
+    pub login_ttl: Option<Duration>,
+    pub leaf: Option<Leaf>,
+    pub checks_differ: bool,
+    /// The bootstrap that the command or the agent gives.
+    pub edition: u8,
     /// When each stream went to Consul, and with what.
-    pub admitted: Vec<(Instant, Option<Token>)>,
-    pub chores: Vec<(RegistrationOp, Token)>,
+    pub connected: Vec<(Instant, Option<Token>)>,
+    pub ops: Vec<(RegistrationOp, Token)>,
     pub logins: Vec<Instant>,
-    pub spawned: usize,
+    pub fetches: usize,
+    pub spawns: Vec<Instant>,
     pub exit: Option<u8>,
-    processes: BTreeMap<EnvoyId, Process>,
+    pub processes: BTreeMap<EnvoyId, Process>,
     /// Actions that have not been carried out yet.
-    backlog: Vec<Action>,
-    streams: u64,
-    stopping: bool,
+    pub backlog: Vec<Action>,
+    pub is_stopping: bool,
     /// The serving Envoy's stream got code 16, and none has been answered since.
-    not_found: bool,
+    pub not_found: bool,
+    /// Something has happened that may be taken for a dead registration.
+    pub gave_evidence: bool,
+    /// The states that the supervisor has been in.
+    pub visited: BTreeSet<&'static str>,
+    streams: u64,
 }
 
 impl World {
     pub fn new(settings: Settings, seed: u64, valid: &[Token], mut first: Vec<Event>) -> Self {
         let now = Instant::now();
-        first.push(Self::bootstrap(0));
+        first.extend((settings.bootstrap_kind == BootstrapKind::File).then(|| Self::bootstrap(0)));
         let mut world = Self {
-            machine: Supervisor::new(settings, now, seed, first),
+            supervisor: Supervisor::new(settings, now, seed, first),
             now,
             valid: valid.to_vec(),
-            fault: None,
+            weather: Weather::Fair,
             nomad_answers: true,
-            login_life: None,
-            admitted: Vec::new(),
-            chores: Vec::new(),
+            login_ttl: None,
+            leaf: None,
+            checks_differ: false,
+            edition: 0,
+            connected: Vec::new(),
+            ops: Vec::new(),
             logins: Vec::new(),
-            spawned: 0,
+            fetches: 0,
+            spawns: Vec::new(),
             exit: None,
             processes: BTreeMap::new(),
             backlog: Vec::new(),
-            streams: 0,
-            stopping: false,
+            is_stopping: false,
             not_found: false,
+            gave_evidence: false,
+            visited: BTreeSet::new(),
+            streams: 0,
         };
         world.send(Event::Tick);
         world
     }
 
     pub fn bootstrap(edition: u8) -> Event {
-        Event::Bootstrap(Ok((sample(PROXY, edition), None).into()))
+        Event::BootstrapRead(Ok(LoadedBootstrap::new(sample(PROXY, edition), None)))
     }
 
-    pub fn verdict(&self) -> (Status, Reason) {
-        let health = self.machine.health();
+    pub fn verdict(&self) -> (HealthStatus, Reason) {
+        let health = self.supervisor.health();
         (health.status, health.reason)
     }
 
@@ -117,181 +175,269 @@ impl World {
         if self.exit.is_some() {
             return;
         }
-        self.stopping |= matches!(event, Event::Stop);
-        for action in self.machine.handle(self.now, event) {
+        self.is_stopping |= matches!(event, Event::Stop);
+        for action in self.supervisor.handle(self.now, event) {
+            self.check_action(&action);
             self.take(action);
         }
-        self.check();
+        self.check_state();
     }
 
     fn take(&mut self, action: Action) {
         match action {
-            Action::Spawn(Spawn { id, parent, .. }) => {
-                assert!(!self.stopping, "no Envoy starts while stopping");
-                assert!(self.processes.len() <= 1, "one restart at a time");
-                assert!(self.processes.values().all(|process| process.live));
-                assert!(parent.is_none_or(|parent| self.processes.contains_key(&parent)));
-                self.processes.insert(id, Process::default());
-                self.spawned += 1;
+            Action::Spawn(spawn) => {
+                self.processes
+                    .insert(spawn.id, Process { parent: spawn.parent, ..Process::default() });
+                self.spawns.push(self.now);
             }
-            Action::Admit { stream, token, .. } => {
-                let had_token = self.admitted.last().is_some_and(|(_, last)| last.is_some());
-                assert!(token.is_some() || !had_token, "never from a token to none");
-                self.admitted.push((self.now, token.clone()));
-                let mut wires = self.processes.values_mut().map(|process| &mut process.wire);
-                let waiting = wires.find(|wire| matches!(wire, Wire::Waiting(id) if *id == stream));
-                *waiting.expect("only a waiting stream is admitted") =
-                    Wire::Open(stream, token, false);
+            Action::ConnectStream { stream, token, .. } => {
+                self.connected.push((self.now, token.clone()));
+                *self.wire(stream).expect("only a waiting stream is connected") =
+                    Wire::Open(stream, token, 0);
             }
             Action::EndStream(stream) => {
-                for process in self.processes.values_mut() {
-                    if matches!(process.wire, Wire::Waiting(id) | Wire::Open(id, ..) if id == stream)
-                    {
-                        process.wire = Wire::Closed;
-                    }
-                }
+                self.wire(stream).into_iter().for_each(|wire| *wire = Wire::Closed)
             }
-            Action::Consul(ConsulRequest::LogOut(ref token)) => {
-                assert!(token.expose().starts_with("login"), "only its own tokens are logged out");
-                let uses = |it: &Process| matches!(&it.wire, Wire::Open(_, Some(used), _) if used == token);
-                assert!(
-                    !self.processes.values().any(uses),
-                    "no token is logged out under a stream"
-                );
-                self.backlog.push(action);
+            Action::AllowHandover(child) => {
+                self.processes.entry(child).and_modify(|child| child.may_take_over = true);
             }
-            Action::Consul(ConsulRequest::Register { chore, ref token, .. }) => {
-                assert!(!self.stopping, "nothing is registered while stopping");
-                self.chores.push((chore, token.clone()));
-                self.backlog.push(action);
-            }
-            Action::Exit(status, _) => {
-                assert!(self.processes.is_empty(), "no Envoy is left behind");
-                self.exit = Some(status);
-            }
-            Action::Note(..) | Action::Count(_) => {}
+            Action::Exit(status, _) => self.exit = Some(status),
+            Action::Report(_) | Action::Cancel(_) => {}
             action => self.backlog.push(action),
         }
     }
 
-    fn check(&self) {
-        assert!(
-            self.machine.deadline().is_none_or(|deadline| deadline > self.now),
-            "it never spins"
-        );
-        let (status, reason) = self.verdict();
-        let serves = self.processes.values().any(|process| process.live);
-        if self.stopping || self.not_found || !serves {
-            assert_eq!(status, Status::Critical, "no false green");
-        }
-        assert_eq!(status == Status::Passing, reason == Reason::Ok);
-        assert!(serves || self.machine.readiness().status == Status::Critical);
+    fn wire(&mut self, stream: StreamId) -> Option<&mut Wire> {
+        let mut wires = self.processes.values_mut().map(|process| &mut process.wire);
+        wires.find(|wire| matches!(wire, Wire::Waiting(id) | Wire::Open(id, ..) if *id == stream))
     }
 
     fn judge(&self, token: Option<&Token>) -> Result<(), StreamError> {
-        let code = match token {
-            Some(token) if !self.valid.contains(token) => Some(Code::UNAUTHENTICATED),
-            Some(_) => self.fault,
-            None => Some(Code::PERMISSION_DENIED),
+        let code = match (token, self.weather) {
+            (Some(token), _) if !self.valid.contains(token) => Code::UNAUTHENTICATED,
+            (None, _) => Code::PERMISSION_DENIED,
+            (_, Weather::Fails(code)) => code,
+            _ => return Ok(()),
         };
-        code.map_or(Ok(()), |code| Err(StreamError { code: Some(code), words: "no".into() }))
+        Err(StreamError::Status(code, "no".into()))
     }
 
-    pub fn kill(&mut self, pick: usize) {
-        if let Some(&id) = self.processes.keys().nth(pick % self.processes.len().max(1)) {
-            self.exit(id);
+    /// The oldest Envoy for 0, the next for 1.
+    pub fn pick(&self, pick: usize) -> Option<EnvoyId> {
+        self.processes.keys().nth(pick % self.processes.len().max(1)).copied()
+    }
+
+    pub fn set_threads(&mut self, pick: usize, threads: Threads) {
+        if let Some(id) = self.pick(pick) {
+            self.processes.get_mut(&id).unwrap().threads = threads;
         }
     }
 
-    fn exit(&mut self, id: EnvoyId) {
+    pub fn kill(&mut self, pick: usize) {
+        self.pick(pick).into_iter().for_each(|id| self.end(id, 137));
+    }
+
+    pub fn end(&mut self, id: EnvoyId, status: u8) {
         if self.processes.remove(&id).is_some() {
             self.send(Event::Envoy(
                 id,
-                EnvoyEvent::Exited(ExitInfo { status: 137, words: "died".into() }),
+                EnvoyEvent::Exited(ExitInfo { status, message: "died".into() }),
             ));
         }
     }
 
     /// Lets one Envoy take its next step. Tells whether it had one.
-    fn step_envoy(&mut self, id: EnvoyId) -> bool {
-        let Some(process) = self.processes.get(&id) else { return false };
-        let serving = self.machine.generations.is_serving(id);
-        let (wire, event) = match &process.wire {
-            Wire::Waiting(_) => return false,
-            Wire::Closed => {
-                self.streams += 1;
-                let stream = StreamId(self.streams);
-                (Wire::Waiting(stream), Event::Stream(id, stream, StreamEvent::Opened))
-            }
-            Wire::Open(stream, token, answered) => match self.judge(token.as_ref()) {
-                Err(ending) => {
-                    let excused = self.machine.feed.denied.is_some();
-                    self.not_found |=
-                        serving && !excused && ending.code == Some(Code::UNAUTHENTICATED);
-                    (Wire::Closed, Event::Stream(id, *stream, StreamEvent::Closed(Some(ending))))
-                }
-                Ok(()) if !answered => {
-                    self.not_found = false;
-                    (
-                        Wire::Open(*stream, token.clone(), true),
-                        Event::Stream(id, *stream, StreamEvent::Answered),
-                    )
-                }
-                Ok(()) if process.live => return false,
-                Ok(()) => {
-                    self.not_found = false;
-                    (Wire::Open(*stream, token.clone(), true), Event::Envoy(id, EnvoyEvent::Live))
-                }
-            },
+    pub fn step_envoy(&mut self, id: EnvoyId) -> bool {
+        let Some(process) = self.processes.get_mut(&id).filter(|it| it.threads == Threads::Running)
+        else {
+            return false;
         };
+        if !process.is_live
+            && process.is_configured
+            && (process.parent.is_none() || process.may_take_over)
+        {
+            process.is_live = true;
+            if let Some(parent) = process.parent {
+                self.processes.entry(parent).and_modify(|parent| parent.is_replaced = true);
+            }
+            return true;
+        }
+        let wire = process.wire.clone();
+        let Some((wire, stream, event)) = self.next_on(wire) else { return false };
+        let is_serving = self.supervisor.envoys.serving().is_some_and(|envoy| envoy.id() == id);
+        match &event {
+            StreamEvent::Closed(Some(error)) if is_serving => {
+                let is_excused = self.supervisor.xds.is_denied();
+                self.not_found |= !is_excused && error.code() == Some(Code::UNAUTHENTICATED);
+                self.gave_evidence |= error.code() == Some(Code::ABORTED);
+            }
+            StreamEvent::Established => self.not_found = false,
+            _ => {}
+        }
         let process = self.processes.get_mut(&id).unwrap();
-        process.live |= matches!(event, Event::Envoy(_, EnvoyEvent::Live));
+        process.is_configured |= matches!(event, StreamEvent::Ack(_));
         process.wire = wire;
-        self.send(event);
+        self.send(Event::Stream(id, stream, event));
         true
     }
 
+    fn next_on(&mut self, wire: Wire) -> Option<(Wire, StreamId, StreamEvent)> {
+        let (stream, token, steps) = match wire {
+            Wire::Waiting(_) => return None,
+            Wire::Closed => {
+                self.streams += 1;
+                let stream = StreamId(self.streams);
+                return Some((Wire::Waiting(stream), stream, StreamEvent::Opened));
+            }
+            Wire::Open(stream, token, steps) => (stream, token, steps),
+        };
+        let listeners = TypeUrl(TypeUrl::LISTENER.into());
+        let event = match (self.judge(token.as_ref()), steps, self.weather) {
+            (_, 0, _) => StreamEvent::Connected,
+            (Err(error), ..) => {
+                return Some((Wire::Closed, stream, StreamEvent::Closed(Some(error))));
+            }
+            (_, 1, Weather::Silent) => return None,
+            (_, 1, _) => StreamEvent::Established,
+            (_, _, Weather::Flaps(code)) => {
+                let error = StreamError::Status(code, "no".into());
+                return Some((Wire::Closed, stream, StreamEvent::Closed(Some(error))));
+            }
+            (_, 2 | 4, Weather::BadUpdate) => {
+                return Some((
+                    Wire::Open(stream, token, 3),
+                    stream,
+                    StreamEvent::Nack(listeners, "bad".into()),
+                ));
+            }
+            (_, 3, Weather::BadUpdate) | (_, 4, _) => return None,
+            (_, _, Weather::Partial) if steps == 3 => return None,
+            (_, _, Weather::Partial) => {
+                return Some((Wire::Open(stream, token, 3), stream, StreamEvent::Ack(listeners)));
+            }
+            _ => return Some((Wire::Open(stream, token, 4), stream, StreamEvent::Ack(listeners))),
+        };
+        Some((Wire::Open(stream, token, steps + 1), stream, event))
+    }
+
+    fn command(&mut self, id: EnvoyId, command: EnvoyCommand, succeed: bool) -> Option<EnvoyEvent> {
+        let Some(process) = self.processes.get(&id) else { return command.unanswered() };
+        let answers = process.threads == Threads::Running;
+        Some(match command {
+            EnvoyCommand::KillUnlessServing if process.is_live => return None,
+            EnvoyCommand::Kill | EnvoyCommand::Terminate | EnvoyCommand::KillUnlessServing => {
+                self.end(id, 137);
+                return None;
+            }
+            EnvoyCommand::CheckLive => {
+                EnvoyEvent::Live((answers && process.is_live).then(|| "1".into()))
+            }
+            EnvoyCommand::CheckProgress => {
+                EnvoyEvent::Progress(Some(process.threads != Threads::Stopped))
+            }
+            EnvoyCommand::ObserveHandover => {
+                let has_heard = answers && process.is_replaced;
+                EnvoyEvent::Handover(ParentObservation {
+                    terminate_pending: Some(has_heard),
+                    stopped_listening: has_heard,
+                })
+            }
+            EnvoyCommand::ListListeners => {
+                EnvoyEvent::Listeners(answers.then(|| vec!["public_listener".into()]))
+            }
+            EnvoyCommand::ReadLeaf => EnvoyEvent::Leaf(self.leaf.filter(|_| answers)),
+            EnvoyCommand::CountConnections => {
+                EnvoyEvent::Connections(succeed.then_some(process.connections))
+            }
+            EnvoyCommand::DrainInbound | EnvoyCommand::DrainAll | EnvoyCommand::ReopenLogs => {
+                return None;
+            }
+        })
+    }
+
     fn carry_out(&mut self, action: Action, succeed: bool) {
-        let result = if succeed { Ok(()) } else { Err("failed".to_owned()) };
         let event = match action {
-            Action::Envoy(id, EnvoyCommand::Kill | EnvoyCommand::End) => return self.exit(id),
-            Action::Envoy(id, EnvoyCommand::CountConnections) => {
-                Event::Envoy(id, EnvoyEvent::Connections(Some(usize::from(!succeed))))
+            Action::Envoy(id, command) => match self.command(id, command, succeed) {
+                Some(answer) => Event::Envoy(id, answer),
+                None => return,
+            },
+            Action::ProbeToken { run, token, .. } if succeed => {
+                Event::TokenProbed(run, self.judge(Some(&token)))
             }
-            Action::Prove { token, .. } => Event::Proved(
-                token.clone(),
-                result.map_err(StreamError::broken).and(self.judge(Some(&token))),
+            Action::ProbeToken { run, .. } => {
+                Event::TokenProbed(run, Err(StreamError::Transport("lost".into())))
+            }
+            Action::Validate { run, .. } => Event::Validated(
+                run,
+                succeed.then_some(()).ok_or(RestartError::Invalid("no".into())),
             ),
-            Action::Vet { .. } => Event::Vetted(result),
-            Action::Consul(ConsulRequest::LogIn) => {
-                self.logins.push(self.now);
-                let grant = LoginToken {
-                    token: token(format!("login-{}", self.logins.len())),
-                    life: self.login_life,
-                };
-                self.valid.extend(succeed.then(|| grant.token.clone()));
-                Event::LoggedIn(result.map(|()| grant))
-            }
-            Action::Consul(ConsulRequest::LogOut(token)) => {
-                self.valid.retain(|valid| !succeed || *valid != token);
-                Event::LoggedOut(result)
-            }
-            Action::Consul(ConsulRequest::Register { chore, .. }) => {
-                Event::Registration(result.map(|()| match chore {
-                    RegistrationOp::AskNomad => Outcome::Asked,
-                    RegistrationOp::LookForReceipt if self.nomad_answers => Outcome::Receipt,
-                    RegistrationOp::LookForReceipt => Outcome::NoReceipt,
-                    RegistrationOp::TakeOver => {
-                        Outcome::TookOver { parent_id: None, has_checks: true }
+            Action::Compare { child, .. } => Event::Compared(
+                child,
+                (self.weather == Weather::Partial).then(|| "the routes".into()),
+            ),
+            Action::FetchBootstrap { run, token, .. } => {
+                self.fetches += 1;
+                let result = match self.judge(token.as_ref()) {
+                    Err(error) if error.is_auth_failure() => {
+                        Err(BootstrapError::Unauthorized(error))
                     }
-                }))
+                    _ if !succeed => Err(BootstrapError::Transient("away".into())),
+                    _ => Ok(LoadedBootstrap::new(sample(PROXY, self.edition), None)),
+                };
+                Event::BootstrapFetched(run, result)
             }
-            Action::Consul(ConsulRequest::AskAgent { .. }) => Event::Agent(
-                result.map(|()| AgentStatus { servers_lost: None, standings: Vec::new() }),
-            ),
+            Action::Consul(run, request) => {
+                let result = succeed.then_some(()).ok_or(ConsulError::Unreachable("away".into()));
+                match request {
+                    ConsulRequest::LogIn => Event::LoggedIn(run, self.log_in(result)),
+                    ConsulRequest::LogOut(token) => {
+                        self.valid.retain(|valid| !succeed || *valid != token);
+                        Event::LoggedOut(run, result)
+                    }
+                    ConsulRequest::Registration { op, token, .. } => {
+                        self.ops.push((op, token));
+                        Event::RegistrationDone(run, result.map(|()| self.register(op)))
+                    }
+                    ConsulRequest::AskAgent { tokens, .. } => {
+                        Event::AgentAnswered(run, result.map(|()| self.agent_status(tokens)))
+                    }
+                }
+            }
             _ => return,
         };
         self.send(event);
+    }
+
+    fn log_in(&mut self, result: Result<(), ConsulError>) -> Result<LoginToken, ConsulError> {
+        self.logins.push(self.now);
+        result?;
+        let token = token(format!("login-{}", self.logins.len()));
+        self.valid.push(token.clone());
+        Ok(LoginToken { token, ttl: self.login_ttl })
+    }
+
+    fn register(&self, op: RegistrationOp) -> RegistrationResult {
+        match op {
+            RegistrationOp::PollResync if self.nomad_answers => RegistrationResult::Resynced,
+            RegistrationOp::RequestResync | RegistrationOp::PollResync => {
+                RegistrationResult::ResyncPending
+            }
+            RegistrationOp::TakeOver { .. } => {
+                RegistrationResult::TookOver(Takeover { has_checks: true, ..Takeover::default() })
+            }
+        }
+    }
+
+    fn agent_status(&self, tokens: Vec<Token>) -> AgentStatus {
+        let look_up = |token: Token| {
+            let is_valid = self.valid.contains(&token);
+            (
+                token,
+                if is_valid { TokenLookup::Valid { expires: None } } else { TokenLookup::NotFound },
+            )
+        };
+        let lookups = tokens.into_iter().map(look_up).collect();
+        AgentStatus { lookups, checks_differ: self.checks_differ, ..AgentStatus::default() }
     }
 
     /// Does one of the things that are waiting to be done, in any order.
@@ -300,7 +446,7 @@ impl World {
         if pick < self.backlog.len() {
             let action = self.backlog.remove(pick);
             self.carry_out(action, succeed);
-        } else if let Some(&id) = self.processes.keys().nth(pick - self.backlog.len()) {
+        } else if let Some(id) = self.pick(pick - self.backlog.len()) {
             self.step_envoy(id);
         }
     }
@@ -317,25 +463,36 @@ impl World {
     }
 
     pub fn run_with(&mut self, span: Duration, succeeds: impl Fn(&Action) -> bool) {
-        let end = self.now + span;
-        for _ in 0..1_000_000 {
+        let (end, mut next_pong) = (self.now + span, self.now);
+        for _ in 0..2_000_000 {
             let envoys: Vec<EnvoyId> = self.processes.keys().copied().collect();
+            // A blocking query is answered only now and then.
+            let blocks = |action: &Action| {
+                matches!(action, Action::FetchBootstrap { .. })
+                    && self.supervisor.cx.settings.bootstrap_kind == BootstrapKind::Agent
+                    && self.now < next_pong
+            };
             if self.exit.is_some() {
                 return;
-            } else if !self.backlog.is_empty() {
-                let action = self.backlog.remove(0);
+            } else if let Some(index) = self.backlog.iter().position(|action| !blocks(action)) {
+                let action = self.backlog.remove(index);
                 let succeed = succeeds(&action);
                 self.carry_out(action, succeed);
-            } else if !envoys.iter().any(|id| self.step_envoy(*id)) {
-                if self.now == end {
-                    return;
+            } else if envoys.iter().any(|id| self.step_envoy(*id)) {
+                continue;
+            } else if self.now >= next_pong {
+                next_pong = self.now + Duration::from_secs(2);
+                for id in envoys {
+                    if self.processes.get(&id).is_some_and(|it| it.threads == Threads::Running) {
+                        self.send(Event::Envoy(id, EnvoyEvent::Pong));
+                    }
                 }
-                envoys.iter().for_each(|id| self.send(Event::Envoy(*id, EnvoyEvent::Pulse)));
-                self.stall(
-                    self.machine.deadline().map_or(end, |deadline| deadline.min(end)) - self.now,
-                );
+            } else if self.now == end {
+                return;
+            } else {
+                self.stall(self.supervisor.deadline().map_or(end, |at| at.min(end)) - self.now);
             }
         }
-        panic!("the machine never comes to rest");
+        panic!("the supervisor never comes to rest");
     }
 }

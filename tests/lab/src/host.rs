@@ -96,7 +96,12 @@ impl Cgroup {
 
     /// A shell script that runs its arguments in this cgroup.
     pub fn entry(&self) -> String {
-        format!("echo $$ > {}/cgroup.procs && exec \"$0\" \"$@\"", self.path.display())
+        format!("{} && exec \"$0\" \"$@\"", self.joining())
+    }
+
+    /// A command that moves the shell into this cgroup.
+    pub fn joining(&self) -> String {
+        format!("echo $$ > {}/cgroup.procs", self.path.display())
     }
 }
 

@@ -153,6 +153,12 @@ impl Keeper {
         soon(&format!("the log says {words:?}"), || self.log().contains(words));
     }
 
+    /// The pids of all its Envoys.
+    pub fn envoys(&self) -> Vec<u32> {
+        let is_envoy = |pid: &u32| process::argument(*pid, "--restart-epoch").is_some();
+        process::children(self.pid()).into_iter().filter(is_envoy).collect()
+    }
+
     /// The serving Envoy's file in `/dev/shm`.
     pub fn shared_memory(&self) -> PathBuf {
         format!(
@@ -165,11 +171,9 @@ impl Keeper {
     /// Waits for an Envoy of the next epoch to be started, and returns its pid at once.
     #[track_caller]
     pub fn await_newcomer(&self, serving: u32) -> u32 {
-        let is_new =
-            |pid: &u32| *pid != serving && process::argument(*pid, "--restart-epoch").is_some();
         let start = std::time::Instant::now();
         loop {
-            if let Some(pid) = process::children(self.pid()).into_iter().find(is_new) {
+            if let Some(pid) = self.envoys().into_iter().find(|pid| *pid != serving) {
                 return pid;
             }
             assert!(start.elapsed() < SOON, "no new Envoy was started");

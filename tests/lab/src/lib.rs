@@ -3,6 +3,7 @@
 //! Each [`Lab`] has a loopback address of its own, so tests run side by side on fixed ports.
 
 pub mod bare;
+pub mod canned;
 pub mod consul;
 pub mod gateway;
 pub mod host;
@@ -182,6 +183,20 @@ impl Lab {
         self.xds.edit(|mesh| {
             mesh.proxies = layout.map(|it| (PROXY_ID.into(), it)).into_iter().collect()
         });
+    }
+
+    /// Sends an update that holds Envoy's main thread, until the function that it returns is called.
+    pub fn hold_main_thread(&self) -> impl FnOnce() + use<'_> {
+        let fifo = self.path("ca.fifo");
+        nix::unistd::mkfifo(&fifo, nix::sys::stat::Mode::S_IRWXU).unwrap();
+        self.xds.edit(|mesh| mesh.ca_file = Some(fifo.clone()));
+        move || {
+            let pem = pki::Ca::named("late").pem();
+            let held = fs::OpenOptions::new().read(true).write(true).open(&fifo).unwrap();
+            self.write("ca.pem", &pem);
+            fs::rename(self.path("ca.pem"), &fifo).unwrap();
+            std::io::Write::write_all(&mut &held, pem.as_bytes()).unwrap();
+        }
     }
 
     /// Steady traffic through the proxy's inbound listener.

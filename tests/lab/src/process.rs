@@ -111,9 +111,10 @@ pub fn is_running(pid: u32) -> bool {
 
 /// Zombies included.
 pub fn children(parent: u32) -> Vec<u32> {
-    let pids =
-        fs::read_dir("/proc").unwrap().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-    pids.filter(|pid| stat(*pid).is_some_and(|stat| stat[1] == parent.to_string())).collect()
+    let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
+    let lists =
+        threads.filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok());
+    lists.collect::<String>().split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
 /// A file of `/proc/PID`, such as `cmdline` or `environ`, as text.

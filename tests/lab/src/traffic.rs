@@ -1,7 +1,10 @@
 //! An application, and clients that notice every failed request.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
@@ -14,7 +17,14 @@ use crate::{SOON, secs, soon};
 const LONGEST_LOAD: Duration = secs(3600);
 
 pub fn client() -> Client {
-    Client::builder().no_proxy().tls_certs_only([]).timeout(secs(10)).build().unwrap()
+    // A client's own thread stays in the network namespace where it was made.
+    thread_local!(static CLIENTS: RefCell<HashMap<u64, Client>> = RefCell::default());
+    let network = std::fs::metadata("/proc/thread-self/ns/net").unwrap().ino();
+    let make = || {
+        let plain = Client::builder().no_proxy().tls_certs_only([]);
+        plain.pool_max_idle_per_host(0).timeout(secs(10)).build().unwrap()
+    };
+    CLIENTS.with_borrow_mut(|clients| clients.entry(network).or_insert_with(make).clone())
 }
 
 /// The status and the body, or nothing if nobody answers.
@@ -189,12 +199,9 @@ impl Load {
     #[track_caller]
     pub fn assert_nothing_lost(self) {
         let (served, failures) = self.finish();
-        assert!(
-            failures.is_empty(),
-            "{} failed, {served} served; first {}",
-            failures.len(),
-            failures[0]
-        );
+        if let (Some(first), Some(last)) = (failures.first(), failures.last()) {
+            panic!("{} failed, {served} served; first {first}; last {last}", failures.len());
+        }
     }
 }
 

@@ -142,8 +142,7 @@ impl Session {
     ) -> Option<DeltaDiscoveryResponse> {
         let subscription =
             self.subscriptions.get_mut(type_url).filter(|it| it.pending.is_none())?;
-        let nothing = BTreeMap::new();
-        let current = snapshot.0.get(type_url).unwrap_or(&nothing);
+        let current = snapshot.0.get(type_url)?;
         let mut response =
             DeltaDiscoveryResponse { type_url: type_url.into(), ..Default::default() };
         if send != Send::Removals {

@@ -1,12 +1,26 @@
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+use tokio::sync::mpsc;
+use tokio::task::LocalSet;
 use tokio::time::timeout;
 
-use super::stream::send;
+use super::cache::Cache;
+use super::codec::{frame, send};
+use super::proto::DeltaRequest;
+use super::relay::{self, Relay, RelayEvent};
+use super::stream::Upstream;
 use super::*;
-use crate::xds::codec::Request;
+use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::tls::Target;
 
 /// No real Envoy sends enough to show this, so the test takes its place.
 #[tokio::test]
 async fn a_consul_that_does_not_read_holds_envoy_back() {
+    LocalSet::new().run_until(send_to_a_consul_that_does_not_read()).await;
+}
+
+async fn send_to_a_consul_that_does_not_read() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let target = Target { address: listener.local_addr().unwrap().into(), tls: None };
     let (accepted, mut requests) = mpsc::unbounded_channel();
@@ -17,9 +31,11 @@ async fn a_consul_that_does_not_read_holds_envoy_back() {
         }
     });
     let (events, mut heard) = mpsc::unbounded_channel();
-    let relay = Relay::start(Events(events), Duration::from_secs(10)).unwrap();
-    relay.invite(Pid::this(), EnvoyId(1));
-    let socket = UnixStream::connect(relay.socket.replace('@', "\0")).await.unwrap();
+    let (listener, socket) = relay::bind().unwrap();
+    let report = move |_, event| events.send(event).unwrap();
+    let relay = Relay::start(listener, Duration::from_secs(10), report).unwrap();
+    relay.allow(std::process::id(), EnvoyId(1), Cache::default());
+    let socket = UnixStream::connect(socket.replace('@', "\0")).await.unwrap();
     let (mut envoy, connection) = h2::client::handshake(socket).await.unwrap();
     tokio::spawn(connection);
     let post = |path| hyper::Request::post(format!("http://relay{path}")).body(()).unwrap();
@@ -28,11 +44,11 @@ async fn a_consul_that_does_not_read_holds_envoy_back() {
         envoy.send_request(post("/hashicorp.consul.acl.ACLService/Login"), true).unwrap();
     assert_eq!(other.await.unwrap().headers()["grpc-status"], "12");
 
-    let (_response, mut stream) = envoy.send_request(post(METHOD), false).unwrap();
-    while !matches!(heard.recv().await, Some(Event::Stream(..))) {}
-    relay.admit(StreamId(0), None, vec![target]);
+    let (_response, mut stream) = envoy.send_request(post(ADS_METHOD), false).unwrap();
+    while !matches!(heard.recv().await, Some(RelayEvent::Stream(..))) {}
+    relay.connect(StreamId(0), Upstream::Consul { token: None, targets: vec![target] });
     let (request, _respond) = requests.recv().await.unwrap();
-    let message = Request { node: vec![7; 8 << 20], ..Request::default() }.frame();
+    let message = frame(&DeltaRequest { node: vec![7; 24 << 20].into(), ..Default::default() });
     let mut sending = std::pin::pin!(send(&mut stream, message.clone()));
     assert!(timeout(Duration::from_secs(1), &mut sending).await.is_err(), "the relay took it all");
 

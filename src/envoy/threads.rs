@@ -1,0 +1,88 @@
+//! What `/proc` shows of an Envoy's threads. It tells a busy Envoy from a frozen one.
+//!
+//! The main thread takes updates and answers pings, and the workers carry the traffic.
+
+use std::collections::HashMap;
+use std::{fs, io};
+
+/// A thread that does I/O spends at least one part in this many of its time in the kernel.
+const LEAST_KERNEL_SHARE: u64 = 50;
+
+/// An Envoy's threads at one moment, by their ids.
+pub struct Threads(HashMap<u32, Thread>);
+
+struct Thread {
+    is_worker: bool,
+    is_main: bool,
+    /// As `ps` shows it.
+    state: char,
+    waits_for_events: bool,
+    sleeps: u64,
+    user_ticks: u64,
+    kernel_ticks: u64,
+}
+
+impl Threads {
+    pub fn read(pid: u32) -> io::Result<Self> {
+        let mut threads = HashMap::new();
+        for entry in fs::read_dir(format!("/proc/{pid}/task"))? {
+            let Ok(id) = entry?.file_name().to_string_lossy().parse() else { continue };
+            let file = |name| fs::read_to_string(format!("/proc/{pid}/task/{id}/{name}"));
+            let wchan = file("wchan").unwrap_or_default();
+            let thread = Thread::parse(id == pid, &file("stat")?, &file("status")?, &wchan);
+            threads.insert(id, thread.ok_or(io::ErrorKind::InvalidData)?);
+        }
+        Ok(Self(threads))
+    }
+
+    /// Workers start only as an Envoy begins to serve.
+    pub fn has_workers(&self) -> bool {
+        self.0.values().any(|thread| thread.is_worker)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.0.values().all(Thread::is_stopped)
+    }
+
+    /// Whether a worker has run its event loop since `before`. Until there are workers, whether the
+    /// main thread has done anything at all.
+    pub fn made_progress(&self, before: &Self) -> bool {
+        let has_workers = self.has_workers();
+        self.0.iter().any(|(id, now)| match before.0.get(id) {
+            _ if now.is_stopped() => false,
+            None => true,
+            Some(then) if has_workers => now.is_worker && now.runs_its_loop(then),
+            Some(then) => now.is_main && (now.state == 'R' || now.runs_its_loop(then)),
+        })
+    }
+}
+
+impl Thread {
+    fn parse(is_main: bool, stat: &str, status: &str, wchan: &str) -> Option<Self> {
+        let (name, rest) = stat.split_once(" (")?.1.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').collect();
+        let sleeps = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        Some(Self {
+            is_worker: name.starts_with("wrk:"),
+            is_main,
+            state: fields.first()?.chars().next()?,
+            waits_for_events: wchan.contains("poll"),
+            sleeps: sleeps?.trim().parse().ok()?,
+            user_ticks: fields.get(11)?.parse().ok()?,
+            kernel_ticks: fields.get(12)?.parse().ok()?,
+        })
+    }
+
+    fn is_stopped(&self) -> bool {
+        matches!(self.state, 'T' | 't')
+    }
+
+    /// A thread is stuck if it stays blocked, or spins without I/O. One that is saturated, or gets
+    /// no CPU, is not.
+    fn runs_its_loop(&self, then: &Self) -> bool {
+        let user = self.user_ticks.saturating_sub(then.user_ticks);
+        let kernel = self.kernel_ticks.saturating_sub(then.kernel_ticks);
+        let is_saturated = self.state == 'R' && kernel * LEAST_KERNEL_SHARE >= user;
+        self.waits_for_events || self.sleeps != then.sleeps || is_saturated
+    }
+}

@@ -1,0 +1,104 @@
+//! What goes to and comes from Consul's HTTP API.
+
+use std::time::{Duration, SystemTime};
+
+use secrecy::SecretString;
+
+use super::grpc::StreamError;
+use super::proxy::Gateway;
+use super::tls::Target;
+use super::token::Token;
+
+/// How to reach the HTTP API.
+#[derive(Clone)]
+pub struct HttpConfig {
+    pub target: Target,
+    /// `user` or `user:password`.
+    pub basic_auth: Option<SecretString>,
+    pub namespace: Option<String>,
+    pub partition: Option<String>,
+}
+
+/// Why a call to the HTTP API failed.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum ConsulError {
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("Consul answered {status}: {message}")]
+    Status { status: u16, message: String },
+    #[error("the service is not registered")]
+    NotRegistered,
+    /// The keeper could not make the call, or would have done harm by it.
+    #[error("{0}")]
+    NotAttempted(String),
+}
+
+impl ConsulError {
+    pub fn has_status(&self, wanted: u16) -> bool {
+        matches!(self, Self::Status { status, .. } if *status == wanted)
+    }
+
+    /// The status with which the same token would end a stream, if the token is at fault.
+    pub fn auth_failure(&self) -> Option<StreamError> {
+        match self {
+            Self::Status { status: 403, message } => StreamError::from_acl_message(message),
+            _ => None,
+        }
+    }
+}
+
+/// A token that a login made.
+#[derive(Debug, Clone)]
+pub struct LoginToken {
+    pub token: Token,
+    pub ttl: Option<Duration>,
+}
+
+/// What Consul says of a token.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum TokenLookup {
+    Valid { expires: Option<SystemTime> },
+    NotFound,
+}
+
+/// What the agent knows, and xDS never says.
+#[derive(Debug, Clone, Default)]
+pub struct AgentStatus {
+    /// Consul's message, if the agent has no leader to work with.
+    pub no_leader: Option<String>,
+    pub lookups: Vec<(Token, TokenLookup)>,
+    /// The proxy's kind, if it is registered as a gateway.
+    pub gateway: Option<Gateway>,
+    /// Whether a check of the service has another status in the catalog than on the agent.
+    pub checks_differ: bool,
+}
+
+/// Something to do about the proxy's registration.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum RegistrationOp {
+    /// Mark the service, so that Nomad finds it changed and registers it again.
+    RequestResync,
+    /// See whether the mark is gone.
+    PollResync,
+    /// Register the service and its proxy with the keeper's token. Only `force` does so if a part
+    /// of the registration might be lost.
+    TakeOver { force: bool },
+}
+
+/// What a [`RegistrationOp`] came to.
+#[derive(Debug, Clone)]
+pub enum RegistrationResult {
+    ResyncPending,
+    Resynced,
+    TookOver(Takeover),
+}
+
+/// What a takeover found.
+#[derive(Debug, Clone, Default)]
+pub struct Takeover {
+    pub parent_id: Option<String>,
+    /// Whether the service or its proxy has checks. They stay on the old token.
+    pub has_checks: bool,
+    /// What may not have been written back whole.
+    pub loss: Option<String>,
+}

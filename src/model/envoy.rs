@@ -1,0 +1,112 @@
+//! What the keeper can tell an Envoy process, and learn of it.
+
+use std::time::Duration;
+
+use super::address::Address;
+
+/// How often each Envoy's main thread is pinged.
+pub const PING_INTERVAL: Duration = Duration::from_secs(3);
+
+/// Something to do to one Envoy, or to find out about it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum EnvoyCommand {
+    /// Let it flush its logs and exit.
+    Terminate,
+    Kill,
+    /// Kill a child, unless it has begun to take over.
+    KillUnlessServing,
+    /// Ask the clients of its inbound listeners to leave.
+    DrainInbound,
+    /// Ask all its clients to leave.
+    DrainAll,
+    ReopenLogs,
+    CheckLive,
+    CheckProgress,
+    ObserveHandover,
+    ListListeners,
+    ReadLeaf,
+    CountConnections,
+}
+
+impl EnvoyCommand {
+    /// The answer to a question about an Envoy that has no process.
+    pub fn unanswered(self) -> Option<EnvoyEvent> {
+        match self {
+            Self::CheckLive => Some(EnvoyEvent::Live(None)),
+            Self::ObserveHandover => Some(EnvoyEvent::Handover(ParentObservation::default())),
+            Self::ListListeners => Some(EnvoyEvent::Listeners(None)),
+            Self::ReadLeaf => Some(EnvoyEvent::Leaf(None)),
+            Self::CountConnections => Some(EnvoyEvent::Connections(None)),
+            _ => None,
+        }
+    }
+}
+
+/// What became of one Envoy, or the answer to an [`EnvoyCommand`]. `None` is "cannot tell".
+#[derive(Debug, Clone)]
+pub enum EnvoyEvent {
+    Spawned(ProcessInfo),
+    /// Its main thread has answered a ping.
+    Pong,
+    /// The process is a wrapper, and Envoy is its child.
+    Wrapped,
+    /// Its version, if its admin port says that it serves.
+    Live(Option<String>),
+    /// Whether its workers run, or before it has any, whether its start gets on.
+    Progress(Option<bool>),
+    Handover(ParentObservation),
+    Listeners(Option<Vec<String>>),
+    /// The certificate of its service.
+    Leaf(Option<Leaf>),
+    Connections(Option<usize>),
+    Exited(ExitInfo),
+}
+
+/// A running Envoy process.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProcessInfo {
+    pub pid: u32,
+    pub epoch: u32,
+    pub admin: Address,
+}
+
+/// How far the parent of a hot restart has got.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct ParentObservation {
+    /// Whether its child has told it to end, which is the last step of a handover.
+    pub terminate_pending: Option<bool>,
+    /// Whether it has closed every listener that it had.
+    pub stopped_listening: bool,
+}
+
+/// The validity of a leaf certificate, as of now.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Leaf {
+    pub life: Duration,
+    pub left: Duration,
+}
+
+/// How a process ended.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ExitInfo {
+    /// As a shell would report it.
+    pub status: u8,
+    /// A predicate, such as "was killed by SIGKILL".
+    pub message: String,
+}
+
+/// Why a hot restart failed. The serving Envoy serves on.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum RestartError {
+    /// A second Envoy does not fit. Nothing was started.
+    #[error("{0}")]
+    NoRoom(String),
+    /// This Envoy hot-restarts in a way that the keeper does not know.
+    #[error("{0}")]
+    Unsupported(String),
+    /// Envoy's own check refused the bootstrap, or could not be run.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("the new Envoy {0}")]
+    Child(String),
+}

@@ -1,0 +1,5 @@
+//! The keeper's own exit statuses, as in `sysexits.h`.
+
+pub const USAGE: u8 = 2;
+pub const UNAVAILABLE: u8 = 69;
+pub const CONFIG: u8 = 78;

@@ -1,0 +1,72 @@
+//! How a gRPC stream can fail.
+
+use std::fmt;
+
+/// A gRPC status code.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Code(pub u8);
+
+impl Code {
+    pub const OK: Self = Self(0);
+    pub const UNKNOWN: Self = Self(2);
+    /// Consul does not support this version of Envoy.
+    pub const INVALID_ARGUMENT: Self = Self(3);
+    pub const PERMISSION_DENIED: Self = Self(7);
+    /// A server sheds streams, to spread its load.
+    pub const RESOURCE_EXHAUSTED: Self = Self(8);
+    /// The agent's own watches for the proxy died.
+    pub const ABORTED: Self = Self(10);
+    pub const UNIMPLEMENTED: Self = Self(12);
+    pub const UNAVAILABLE: Self = Self(14);
+    pub const UNAUTHENTICATED: Self = Self(16);
+}
+
+/// How a stream ended, when neither Envoy nor the keeper ended it.
+#[derive(Debug, Clone, PartialEq)]
+pub enum StreamError {
+    /// Consul ended it with this status.
+    Status(Code, String),
+    /// The connection failed before Consul gave a status.
+    Transport(String),
+}
+
+impl StreamError {
+    /// Finds a refused token in Consul's text. Its HTTP API and its commands give no finer code.
+    pub fn from_acl_message(message: &str) -> Option<Self> {
+        let lower = message.to_lowercase();
+        let code = if lower.contains("acl not found") {
+            Code::UNAUTHENTICATED
+        } else if lower.contains("permission denied") {
+            Code::PERMISSION_DENIED
+        } else {
+            return None;
+        };
+        Some(Self::Status(code, message.to_owned()))
+    }
+
+    pub fn code(&self) -> Option<Code> {
+        match self {
+            Self::Status(code, _) => Some(*code),
+            Self::Transport(_) => None,
+        }
+    }
+
+    pub fn message(&self) -> &str {
+        let (Self::Status(_, message) | Self::Transport(message)) = self;
+        message
+    }
+
+    /// Whether the token is at fault.
+    pub fn is_auth_failure(&self) -> bool {
+        matches!(self.code(), Some(Code::UNAUTHENTICATED | Code::PERMISSION_DENIED))
+    }
+}
+
+impl fmt::Display for StreamError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(Code(code), message) => write!(f, "{message} (code {code})"),
+            Self::Transport(message) => f.write_str(message),
+        }
+    }
+}

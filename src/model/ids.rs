@@ -1,0 +1,27 @@
+//! Numbers that name things across layers.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// One Envoy process. The keeper counts those that it starts from 1.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EnvoyId(pub u64);
+
+impl fmt::Display for EnvoyId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Envoy #{}", self.0)
+    }
+}
+
+/// One xDS stream through the relay.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct StreamId(pub u64);
+
+/// One run of a job. Its result carries it, so that a superseded run's result can be ignored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RunId(pub u64);
+
+/// A token source's place in the list of sources. Lower is better.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Rank(pub usize);

@@ -1,0 +1,118 @@
+//! Helpers for JSON, and for protobuf's JSON, in which any key may be in snake_case or camelCase.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+/// The most text that is made into a tree. A tree can take eighty times the room of its text.
+const MAX_TREE: usize = 256 * 1024;
+
+/// The name that serde gives to a variant, so that text and JSON spell it alike.
+pub fn label(variant: impl Serialize) -> String {
+    serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
+}
+
+/// An object whose values stay text until they are asked for. Input from outside can be large.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Shallow(BTreeMap<String, Box<RawValue>>);
+
+impl Shallow {
+    pub fn raw(&self, key: &str) -> Option<&RawValue> {
+        self.0.get(key).or_else(|| self.0.get(&camel_case(key))).map(AsRef::as_ref)
+    }
+
+    pub fn object(&self, key: &str) -> Option<Self> {
+        serde_json::from_str(self.raw(key)?.get()).ok()
+    }
+
+    pub fn tree(&self, key: &str) -> Option<Value> {
+        tree(self.raw(key)?)
+    }
+
+    /// The text of a repeated field as a list, where a lone value stands for a list of one.
+    pub fn list(&self, key: &str) -> String {
+        match self.raw(key).map(RawValue::get) {
+            None | Some("null") => "[]".into(),
+            Some(list) if list.starts_with('[') => list.into(),
+            Some(item) => format!("[{item}]"),
+        }
+    }
+
+    pub fn string_in_any_case(&self, key: &str) -> Option<String> {
+        let (_, value) = self.0.iter().find(|(name, _)| name.eq_ignore_ascii_case(key))?;
+        serde_json::from_str(value.get()).ok()
+    }
+
+    pub fn set(&mut self, key: &str, value: &impl Serialize) {
+        self.0.remove(&camel_case(key));
+        self.0.insert(key.to_owned(), raw(value));
+    }
+
+    pub fn to_text(&self) -> String {
+        Box::<str>::from(raw(self)).into()
+    }
+}
+
+pub fn raw(value: &impl Serialize) -> Box<RawValue> {
+    serde_json::value::to_raw_value(value).expect("JSON with strings for keys")
+}
+
+/// `None` if the text is too large, or nests too deeply.
+pub fn tree(text: &RawValue) -> Option<Value> {
+    serde_json::from_str(Some(text.get()).filter(|text| text.len() <= MAX_TREE)?).ok()
+}
+
+/// Removes the white space between tokens, so that layout makes no difference.
+pub fn minify(text: &mut String) {
+    let (mut in_string, mut escaped) = (false, false);
+    text.retain(|character| {
+        match character {
+            _ if escaped => escaped = false,
+            '\\' => escaped = true,
+            '"' => in_string = !in_string,
+            _ => {}
+        }
+        in_string || !character.is_ascii_whitespace()
+    });
+}
+
+/// `text` as it stands between the quotes of a JSON string.
+pub fn escape(text: &str) -> String {
+    let quoted = Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].to_owned()
+}
+
+pub fn camel_case(snake: &str) -> String {
+    let mut words = snake.split('_');
+    let first = words.next().unwrap_or_default().to_owned();
+    words.fold(first, |key, word| key + &word[..1].to_uppercase() + &word[1..])
+}
+
+pub fn field<'a>(value: &'a Value, path: &[&str]) -> Option<&'a Value> {
+    path.iter().try_fold(value, |value, key| value.get(key).or_else(|| value.get(camel_case(key))))
+}
+
+pub fn field_mut<'a>(value: &'a mut Value, path: &[&str]) -> Option<&'a mut Value> {
+    path.iter().try_fold(value, |value, key| match value.get(key) {
+        Some(_) => value.get_mut(key),
+        None => value.get_mut(camel_case(key)),
+    })
+}
+
+pub fn put(object: &mut Value, key: &str, value: Value) {
+    if let Some(object) = object.as_object_mut() {
+        object.remove(&camel_case(key));
+        object.insert(key.to_owned(), value);
+    }
+}
+
+/// The items of a repeated field, where a lone value stands for a list of one.
+pub fn items(value: Option<&Value>) -> std::slice::Iter<'_, Value> {
+    match value {
+        Some(Value::Array(items)) => items.iter(),
+        Some(Value::Null) | None => [].iter(),
+        Some(item) => std::slice::from_ref(item).iter(),
+    }
+}

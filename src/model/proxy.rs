@@ -1,0 +1,64 @@
+//! A proxy as Consul knows it.
+
+use serde::{Deserialize, Serialize};
+
+/// A proxy's ID on its agent. `None` is the default namespace or partition.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ProxyId {
+    pub id: String,
+    pub namespace: Option<String>,
+    pub partition: Option<String>,
+}
+
+impl ProxyId {
+    pub fn is_registered_by_nomad(&self) -> bool {
+        nomad_allocation(&self.id).is_some()
+    }
+}
+
+/// The allocation that a service belongs to, if Nomad registered it.
+pub fn nomad_allocation(service_id: &str) -> Option<&str> {
+    const UUID: usize = 36;
+    let rest = service_id.strip_prefix("_nomad-task-")?;
+    Some(rest.get(..UUID).unwrap_or(rest))
+}
+
+/// The service that Nomad registers a proxy with: a sidecar's parent, or a gateway itself.
+pub fn nomad_service(proxy_id: &str) -> &str {
+    proxy_id.strip_suffix("-sidecar-proxy").unwrap_or(proxy_id)
+}
+
+/// Which proxy to build a bootstrap for.
+#[derive(Debug, Clone)]
+pub enum ProxySelector {
+    /// The sidecar of the service with this ID or name.
+    SidecarFor(String),
+    ProxyId(String),
+}
+
+/// The kinds of gateway. A proxy that is none of them is a sidecar.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gateway {
+    Ingress,
+    Mesh,
+    Terminating,
+    Api,
+}
+
+impl Gateway {
+    /// From the `Kind` of a registration.
+    pub fn from_kind(kind: &str) -> Option<Self> {
+        Self::from_name(kind.strip_suffix("-gateway")?)
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        match name {
+            "ingress" => Some(Self::Ingress),
+            "mesh" => Some(Self::Mesh),
+            "terminating" => Some(Self::Terminating),
+            "api" => Some(Self::Api),
+            _ => None,
+        }
+    }
+}

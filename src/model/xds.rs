@@ -1,0 +1,52 @@
+//! What the relay sees on an xDS stream.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::grpc::StreamError;
+use super::text::one_line;
+
+/// The type of an xDS resource, as its type URL.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct TypeUrl(pub String);
+
+impl TypeUrl {
+    pub const CLUSTER: &str = "type.googleapis.com/envoy.config.cluster.v3.Cluster";
+    pub const ENDPOINTS: &str =
+        "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
+    pub const LISTENER: &str = "type.googleapis.com/envoy.config.listener.v3.Listener";
+
+    pub fn is(&self, type_url: &str) -> bool {
+        self.0 == type_url
+    }
+
+    /// Whether a resource of this type can open or close a listener: itself, a route or a secret.
+    pub fn affects_listeners(&self) -> bool {
+        !self.is(Self::CLUSTER) && !self.is(Self::ENDPOINTS)
+    }
+}
+
+impl fmt::Display for TypeUrl {
+    /// The last part, such as `Listener`.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&one_line(self.0.rsplit('.').next().unwrap_or_default()))
+    }
+}
+
+/// A step in the life of one stream.
+#[derive(Debug, Clone, PartialEq)]
+pub enum StreamEvent {
+    /// Envoy has opened it. It waits in the relay until the supervisor has it connected.
+    Opened,
+    /// The relay has reached Consul.
+    Connected,
+    /// Consul has sent its first response.
+    Established,
+    /// Envoy accepted a response.
+    Ack(TypeUrl),
+    /// Envoy refused a response, for this reason.
+    Nack(TypeUrl, String),
+    /// With no error if Envoy or the keeper closed it.
+    Closed(Option<StreamError>),
+}

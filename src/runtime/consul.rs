@@ -1,0 +1,185 @@
+//! Carries out the supervisor's requests to Consul's HTTP API, and cleans up there at the exit.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::config::Common;
+use crate::config::sources::LoginConfig;
+use crate::consul::agent::Check;
+use crate::consul::client::Consul;
+use crate::consul::registration::Registrar;
+use crate::model::consul::{
+    AgentStatus, ConsulError, LoginToken, RegistrationOp, RegistrationResult,
+};
+use crate::model::ids::RunId;
+use crate::model::notice::Notice;
+use crate::model::proxy::{Gateway, ProxyId, nomad_service};
+use crate::model::token::Token;
+use crate::supervisor::action::{Cleanup, ConsulRequest};
+use crate::supervisor::event::Event;
+use crate::sys::blocking::Workers;
+use crate::sys::file::read_tokens;
+
+/// Nomad kills a task one second after the default `--shutdown-timeout`.
+const CLEANUP_TIMEOUT: Duration = Duration::from_millis(800);
+
+/// The HTTP API, and what one request to it remembers for the next.
+pub struct ConsulTasks {
+    consul: Option<Consul>,
+    login: Option<LoginConfig>,
+    /// The `Proxy` that the last takeover wrote.
+    own_proxy: RefCell<Value>,
+    /// The checks as the catalog last confirmed them. While they stay so, no server is asked.
+    confirmed_checks: RefCell<Vec<Check>>,
+}
+
+impl ConsulTasks {
+    pub fn new(config: &Common) -> Self {
+        Self {
+            consul: config.http.clone().map(Consul::new),
+            login: config.login().cloned(),
+            own_proxy: RefCell::default(),
+            confirmed_checks: RefCell::default(),
+        }
+    }
+
+    pub async fn execute(&self, run: RunId, request: ConsulRequest) -> Event {
+        match request {
+            ConsulRequest::LogIn => Event::LoggedIn(run, self.log_in().await),
+            ConsulRequest::LogOut(token) => Event::LoggedOut(run, self.log_out(&token).await),
+            ConsulRequest::Registration { op, proxy, token } => {
+                Event::RegistrationDone(run, self.register(op, &proxy, &token).await)
+            }
+            ConsulRequest::AskAgent { tokens, proxy, token } => {
+                Event::AgentAnswered(run, self.ask_agent(tokens, proxy, token).await)
+            }
+        }
+    }
+
+    fn consul(&self) -> Result<&Consul, ConsulError> {
+        self.consul.as_ref().ok_or_else(|| ConsulError::NotAttempted("set --http-addr".into()))
+    }
+
+    /// The agent in the auth method's namespace, where the keeper's own tokens are.
+    fn login_consul(&self) -> Result<(Consul, &LoginConfig), ConsulError> {
+        let login = self
+            .login
+            .as_ref()
+            .ok_or_else(|| ConsulError::NotAttempted("set --jwt-file".into()))?;
+        Ok((self.consul()?.in_namespace(login.namespace.as_deref()), login))
+    }
+
+    async fn log_in(&self) -> Result<LoginToken, ConsulError> {
+        static READERS: Workers = Workers::new(1);
+        let (consul, login) = self.login_consul()?;
+        let (path, name) = (login.jwt_file.clone(), login.jwt_file.display());
+        let jwt = match READERS.run(Duration::from_secs(10), move || read_tokens(&path)).await {
+            Ok(Ok(mut found)) => found.swap_remove(0),
+            Ok(Err(error)) => return Err(ConsulError::NotAttempted(format!("{name} {error}"))),
+            Err(error) => {
+                return Err(ConsulError::NotAttempted(format!("cannot read {name}: {error}")));
+            }
+        };
+        consul.log_in(&login.auth_method, &jwt).await
+    }
+
+    async fn log_out(&self, token: &Token) -> Result<(), ConsulError> {
+        self.login_consul()?.0.log_out(token).await
+    }
+
+    async fn register(
+        &self,
+        op: RegistrationOp,
+        proxy: &ProxyId,
+        token: &Token,
+    ) -> Result<RegistrationResult, ConsulError> {
+        let registrar = Registrar { consul: &self.consul()?.scoped(proxy), token: Some(token) };
+        let service = nomad_service(&proxy.id);
+        Ok(match op {
+            RegistrationOp::RequestResync => {
+                registrar.request_resync(service).await?;
+                RegistrationResult::ResyncPending
+            }
+            RegistrationOp::PollResync if registrar.is_resync_pending(service).await? => {
+                RegistrationResult::ResyncPending
+            }
+            RegistrationOp::PollResync => RegistrationResult::Resynced,
+            RegistrationOp::TakeOver { force } => {
+                let mut own = self.own_proxy.borrow().clone();
+                let result = registrar.take_over(&proxy.id, force, &mut own).await;
+                self.own_proxy.replace(own);
+                RegistrationResult::TookOver(result?)
+            }
+        })
+    }
+
+    async fn ask_agent(
+        &self,
+        tokens: Vec<Token>,
+        proxy: Option<ProxyId>,
+        token: Option<Token>,
+    ) -> Result<AgentStatus, ConsulError> {
+        let consul = self.consul()?;
+        let mut status =
+            AgentStatus { no_leader: consul.no_leader().await?, ..AgentStatus::default() };
+        // Without servers, a sound token can look dead and the catalog is out of date.
+        if status.no_leader.is_some() {
+            return Ok(status);
+        }
+        for token in tokens {
+            status.lookups.extend(consul.look_up(&token).await.ok().map(|lookup| (token, lookup)));
+        }
+        if let Some(proxy) = proxy
+            && let Err(error) = self.read_registration(&proxy, token.as_ref(), &mut status).await
+        {
+            tracing::debug!("cannot read the registration: {error}");
+        }
+        Ok(status)
+    }
+
+    async fn read_registration(
+        &self,
+        proxy: &ProxyId,
+        token: Option<&Token>,
+        status: &mut AgentStatus,
+    ) -> Result<(), ConsulError> {
+        let consul = self.consul()?.scoped(proxy);
+        let outline = consul.outline(&proxy.id, token).await?.ok_or(ConsulError::NotRegistered)?;
+        status.gateway = Gateway::from_kind(&outline.kind);
+        let ids: Vec<&str> = outline.parent_id().into_iter().chain([proxy.id.as_str()]).collect();
+        let checks = consul.checks(&ids, token).await?;
+        if *self.confirmed_checks.borrow() != checks {
+            status.checks_differ = !consul.catalog_agrees(&checks, token).await?;
+            self.confirmed_checks.replace(if status.checks_differ { Vec::new() } else { checks });
+        }
+        Ok(())
+    }
+
+    /// Removes a proxy that has outlived its service, and logs out what nothing holds.
+    pub async fn clean_up(&self, Cleanup { mut log_out, registration }: Cleanup) -> Vec<Notice> {
+        let mut notices = Vec::new();
+        let clean_up = async {
+            if let (Some(owned), Some(consul)) = (registration, &self.consul) {
+                let registrar =
+                    Registrar { consul: &consul.scoped(&owned.proxy), token: Some(&owned.token) };
+                let parent_id = owned.parent_id.as_deref();
+                if let Ok(false) =
+                    registrar.deregister_if_orphaned(&owned.proxy.id, parent_id).await
+                {
+                    log_out.extend(owned.holds);
+                }
+            }
+            while let Some(token) = log_out.last() {
+                if let Err(error) = self.log_out(token).await {
+                    return notices.push(Notice::LogoutFailed(error));
+                }
+                notices.extend(log_out.pop().map(Notice::LoggedOut));
+            }
+        };
+        let _ = tokio::time::timeout(CLEANUP_TIMEOUT, clean_up).await;
+        notices.extend(log_out.into_iter().map(Notice::TokenLeft));
+        notices
+    }
+}

@@ -1,0 +1,115 @@
+//! The preflight: what the configuration needs of this machine. `run` and `doctor` share it.
+
+use std::net::TcpListener;
+use std::path::Path;
+
+use super::bootstrap::read_file;
+use crate::config::bootstrap::BootstrapConfig;
+use crate::config::consul::GrpcConfig;
+use crate::config::listen::Listen;
+use crate::config::{Common, Config};
+use crate::envoy::command::{Launcher, locate};
+use crate::envoy::hot_restart::check_shared_memory;
+use crate::model::bootstrap::BootstrapError;
+use crate::model::tls::{Tls, Trust};
+use crate::net::dial::look_up;
+use crate::net::tls::{read_config, server_name};
+use crate::supervisor::settings::Settings;
+use crate::sys::process::Reaper;
+
+/// What the preflight found and opened.
+#[derive(Default)]
+pub struct Host {
+    pub listener: Option<TcpListener>,
+    /// Why Envoy cannot hot-restart on this machine.
+    no_hot_restart: Option<String>,
+    /// What `run` will have to do without.
+    pub warnings: Vec<String>,
+    /// What will not go away by waiting.
+    pub errors: Vec<String>,
+}
+
+impl Host {
+    /// It looks at whatever of the configuration did parse, so that all errors show together.
+    pub fn check(config: &Common, bootstrap: Option<&BootstrapConfig>) -> Self {
+        let mut host = Self { no_hot_restart: no_hot_restart(config), ..Self::default() };
+        host.errors = check_certificates(&config.grpc);
+        if locate(&config.envoy).is_none() {
+            let envoy = config.envoy.display();
+            host.errors.push(format!(
+                "{envoy} is not a program that can be run; install Envoy, or set --envoy"
+            ));
+        }
+        if let Some(BootstrapConfig::File { path, is_nomads }) = bootstrap {
+            match read_file(path, *is_nomads) {
+                Ok(loaded) => host.errors.extend(config.grpc.check(&loaded.bootstrap).err()),
+                Err(BootstrapError::Invalid(error)) => {
+                    host.errors.push(format!("the bootstrap {error}"))
+                }
+                Err(_) => {}
+            }
+        }
+        match config.listen.as_ref().map(|listen| (bind(listen), listen.is_optional)) {
+            Some((Ok(listener), _)) => host.listener = Some(listener),
+            Some((Err(error), true)) => {
+                host.warnings.push(format!("running without a health endpoint: {error}"))
+            }
+            Some((Err(error), false)) => host.errors.push(error),
+            None => {}
+        }
+        host
+    }
+
+    pub fn settings(&self, config: &Config) -> Settings {
+        Settings { no_hot_restart: self.no_hot_restart.clone(), ..config.common.settings.clone() }
+    }
+}
+
+pub fn no_hot_restart(config: &Common) -> Option<String> {
+    config.settings.no_hot_restart.clone().or_else(|| check_shared_memory().err())
+}
+
+pub fn launcher(
+    config: &Common,
+    settings: &Settings,
+    reaper: Reaper,
+    relay_socket: String,
+) -> Launcher {
+    Launcher {
+        reaper,
+        program: config.envoy.clone(),
+        args: config.envoy_args.passed.clone(),
+        relay_socket,
+        hot_restart: settings.no_hot_restart.is_none(),
+        shares_token: settings.rotates_by_restart(),
+        validation_timeout: settings.restart_timeout,
+    }
+}
+
+pub fn bind(listen: &Listen) -> Result<TcpListener, String> {
+    let bound = look_up(&listen.host, listen.port)
+        .and_then(|found| TcpListener::bind(&found[..found.len().min(1)]));
+    bound.map_err(|error| {
+        format!("cannot listen on {}: {error}; {}", listen.address(), listen.remedy)
+    })
+}
+
+/// Files that are absent or empty may yet be written, so only the others can be at fault.
+pub fn check_certificates(grpc: &GrpcConfig) -> Vec<String> {
+    let is_written = |path: &Path| path.metadata().is_ok_and(|file| file.len() > 0);
+    let mut checks = Vec::new();
+    for (flag, ca) in [("--ca-file", &grpc.ca), ("--grpc-ca-file", &grpc.grpc_ca)] {
+        checks
+            .extend(ca.clone().filter(|ca| is_written(ca)).map(|ca| (flag, Trust::Path(ca), None)));
+    }
+    let identity =
+        grpc.identity.clone().filter(|it| is_written(&it.certificate) && is_written(&it.key));
+    checks.extend(identity.map(|identity| ("--client-cert", Trust::Anyone, Some(identity))));
+    let unreadable = checks.into_iter().filter_map(|(flag, trust, identity)| {
+        Some(format!("{flag}: {}", read_config(&Tls { trust, name: None, identity }).err()?))
+    });
+    let bad_name = grpc.name.as_deref().and_then(|name| server_name(name).err());
+    unreadable
+        .chain(bad_name.map(|error| format!("--tls-server-name {error}; correct it")))
+        .collect()
+}

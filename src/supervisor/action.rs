@@ -1,0 +1,111 @@
+//! Everything that the supervisor can ask for.
+
+use std::sync::Arc;
+
+use crate::model::bootstrap::{Bootstrap, QueryCursor};
+use crate::model::consul::RegistrationOp;
+use crate::model::envoy::EnvoyCommand;
+use crate::model::ids::{EnvoyId, RunId, StreamId};
+use crate::model::notice::Notice;
+use crate::model::proxy::ProxyId;
+use crate::model::token::Token;
+
+/// Something for the runtime to do. One with a [`RunId`] ends in an event with the same.
+#[derive(Debug)]
+pub enum Action {
+    /// Connect a waiting stream to Consul.
+    ConnectStream {
+        stream: StreamId,
+        token: Option<Token>,
+        routes: Routes,
+    },
+    EndStream(StreamId),
+    /// Try a token on a stream of its own.
+    ProbeToken {
+        run: RunId,
+        token: Token,
+        routes: Routes,
+    },
+    /// Run the bootstrap command, or ask the agent.
+    FetchBootstrap {
+        run: RunId,
+        token: Option<Token>,
+        after: Option<QueryCursor>,
+    },
+    /// See if a second Envoy fits beside `parent`, and would start on `bootstrap`. With
+    /// `token_only`, `parent` runs on this very bootstrap.
+    Validate {
+        run: RunId,
+        parent: EnvoyId,
+        bootstrap: Arc<Bootstrap>,
+        token_only: bool,
+    },
+    Spawn(Spawn),
+    /// Find out what `child` still lacks of `parent`'s configuration.
+    Compare {
+        child: EnvoyId,
+        parent: EnvoyId,
+    },
+    /// Let this child take over.
+    AllowHandover(EnvoyId),
+    Envoy(EnvoyId, EnvoyCommand),
+    Consul(RunId, ConsulRequest),
+    /// Abandon a run, whose result is no longer wanted.
+    Cancel(RunId),
+    Report(Notice),
+    /// No Envoy is left. Clean up, and exit with this status.
+    Exit(u8, Cleanup),
+}
+
+/// The bootstraps whose addresses lead to Consul.
+#[derive(Debug)]
+pub struct Routes {
+    /// That of the Envoy in question.
+    pub own: Arc<Bootstrap>,
+    /// The newest, in case Consul has moved.
+    pub newest: Arc<Bootstrap>,
+}
+
+/// An Envoy to start: cold, or as the child of a hot restart.
+#[derive(Debug)]
+pub struct Spawn {
+    pub id: EnvoyId,
+    pub parent: Option<EnvoyId>,
+    pub bootstrap: Arc<Bootstrap>,
+    pub token: Option<Token>,
+}
+
+/// Work for Consul's HTTP API.
+#[derive(Debug)]
+pub enum ConsulRequest {
+    LogIn,
+    LogOut(Token),
+    Registration {
+        op: RegistrationOp,
+        proxy: ProxyId,
+        token: Token,
+    },
+    /// Ask for the leader, look up `tokens`, and read the registration of `proxy` with `token`.
+    AskAgent {
+        tokens: Vec<Token>,
+        proxy: Option<ProxyId>,
+        token: Option<Token>,
+    },
+}
+
+/// What to clear up in Consul on the way out.
+#[derive(Debug, Default)]
+pub struct Cleanup {
+    pub log_out: Vec<Token>,
+    pub registration: Option<OwnedRegistration>,
+}
+
+/// A registration that the keeper has written to.
+#[derive(Debug)]
+pub struct OwnedRegistration {
+    pub proxy: ProxyId,
+    pub parent_id: Option<String>,
+    pub token: Token,
+    /// The keeper's own tokens that it may be on. They stay for as long as it does.
+    pub holds: Vec<Token>,
+}

@@ -1,0 +1,37 @@
+//! Everything that the supervisor can be told.
+
+use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
+use crate::model::consul::{AgentStatus, ConsulError, LoginToken, RegistrationResult};
+use crate::model::envoy::{EnvoyEvent, RestartError};
+use crate::model::grpc::StreamError;
+use crate::model::ids::{EnvoyId, Rank, RunId, StreamId};
+use crate::model::token::Token;
+use crate::model::token_file::TokenFileError;
+use crate::model::xds::StreamEvent;
+
+/// Something that has happened. One with a [`RunId`] is the result of the action that had it.
+#[derive(Debug, Clone)]
+pub enum Event {
+    /// The deadline has come.
+    Tick,
+    /// SIGTERM or SIGINT.
+    Stop,
+    /// SIGHUP.
+    Reload,
+    /// SIGUSR1.
+    ReopenLogs,
+    SourceRead(Rank, Result<Vec<Token>, TokenFileError>),
+    JwtWritten,
+    BootstrapRead(Result<LoadedBootstrap, BootstrapError>),
+    BootstrapFetched(RunId, Result<LoadedBootstrap, BootstrapError>),
+    Stream(EnvoyId, StreamId, StreamEvent),
+    TokenProbed(RunId, Result<(), StreamError>),
+    Validated(RunId, Result<(), RestartError>),
+    /// What this child still lacks of its parent's configuration, if anything.
+    Compared(EnvoyId, Option<String>),
+    Envoy(EnvoyId, EnvoyEvent),
+    LoggedIn(RunId, Result<LoginToken, ConsulError>),
+    LoggedOut(RunId, Result<(), ConsulError>),
+    RegistrationDone(RunId, Result<RegistrationResult, ConsulError>),
+    AgentAnswered(RunId, Result<AgentStatus, ConsulError>),
+}

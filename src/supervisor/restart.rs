@@ -1,0 +1,257 @@
+//! The handover of a hot restart, from the serving Envoy (the parent) to a new one (the child).
+//!
+//! A child cannot take over until the keeper allows it. Before that it can be killed at any
+//! moment, and the parent loses nothing but its admin port.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::action::Action;
+use super::backoff::Poll;
+use super::context::Context;
+use super::envoy::{Envoy, Liveness, Termination};
+use crate::model::bootstrap::Bootstrap;
+use crate::model::envoy::{EnvoyCommand, ParentObservation};
+use crate::model::ids::{EnvoyId, RunId};
+use crate::model::notice::Notice;
+
+/// How long a child takes to detach at most, where nothing shows that it has.
+const DETACH_UNSEEN: Duration = Duration::from_secs(2);
+/// How long the order of a child that died may take to reach a parent that answers pings.
+const LAST_ORDER: Duration = Duration::from_secs(15);
+const KILL_RETRY: Duration = Duration::from_secs(1);
+
+/// What goes on beside the serving Envoy. A child that exits leads to `Failed` or `Idle`.
+#[derive(Default)]
+pub enum Restart {
+    /// A restart is wanted and due -> `Validating`.
+    #[default]
+    Idle,
+    /// The memory and the bootstrap are checked. Passed -> `Validated`. Failed -> `Idle`.
+    Validating { run: RunId, bootstrap: Arc<Bootstrap> },
+    /// That bootstrap is still wanted -> `Starting`, in the same step. Otherwise -> `Idle`.
+    Validated { bootstrap: Arc<Bootstrap> },
+    /// The child gets its configuration. It has all that the parent has -> `TakingOver`.
+    /// It refuses an update, or `--restart-timeout` passes -> it is killed.
+    Starting { child: Envoy, lacks: Option<String> },
+    /// The child may take over. It is live, or has told the parent to end -> `Detaching`.
+    /// If it has to go, it is killed only while it has not begun to serve.
+    TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Instant)> },
+    /// The child serves, but would abort without its parent. It has told the parent to end, which
+    /// is its last message -> `Draining`.
+    Detaching { parent: Envoy, watch: Watch },
+    /// The parent has no connection left, or `--drain-timeout` passes -> it is ended -> `Idle`.
+    Draining { parent: Envoy, since: Instant },
+    /// The child died while `TakingOver`, and may have told the parent to drain first.
+    /// The parent stops listening -> `Draining`, and a cold start. Otherwise -> `Idle`.
+    Failed { watch: Watch },
+}
+
+/// Repeated looks at the parent.
+pub struct Watch {
+    since: Instant,
+    poll: Poll,
+}
+
+impl Watch {
+    fn new(now: Instant) -> Self {
+        Self { since: now, poll: Poll::at(now) }
+    }
+
+    fn look(&mut self, cx: &mut Context, parent: &Envoy) {
+        if self.poll.start(cx) {
+            parent.command(cx, EnvoyCommand::ObserveHandover);
+        }
+    }
+}
+
+impl Restart {
+    /// Asks for what the handover needs next, and enforces its time limits.
+    pub fn reconcile(&mut self, cx: &mut Context, serving: Option<&Envoy>) {
+        match self {
+            Self::Idle | Self::Validating { .. } | Self::Validated { .. } => {}
+            Self::Starting { child, lacks } => {
+                if let Some(error) = child.session().nacks().values().next() {
+                    child.terminate(cx, Termination::Nack(error.clone()));
+                } else if cx.due(child.started() + cx.settings.restart_timeout) {
+                    child.terminate(cx, Termination::RestartTimeout { lacks: lacks.clone() });
+                }
+            }
+            Self::TakingOver { child, watch, abort } => {
+                child.poll_admin(cx);
+                if let Some(parent) = serving {
+                    watch.look(cx, parent);
+                }
+                if abort.is_none() && cx.due(child.started() + cx.settings.restart_timeout) {
+                    *abort = Some((Termination::RestartTimeout { lacks: None }, cx.now));
+                }
+                if abort.as_mut().is_some_and(|(_, next)| cx.every(next, KILL_RETRY)) {
+                    child.command(cx, EnvoyCommand::KillUnlessServing);
+                }
+            }
+            Self::Detaching { parent, watch } => {
+                watch.look(cx, parent);
+                if serving.is_none()
+                    || cx.due(watch.since + cx.settings.drain_timeout.max(LAST_ORDER))
+                {
+                    self.drain_parent(cx);
+                }
+            }
+            Self::Draining { parent, since } => {
+                if cx.due(*since + cx.settings.drain_timeout) {
+                    parent.terminate(cx, Termination::DrainTimeout);
+                } else if parent.is_drained(cx) {
+                    parent.terminate(cx, Termination::Drained);
+                }
+            }
+            Self::Failed { watch } => {
+                let is_pending = |parent: &&Envoy| {
+                    parent.liveness() != Liveness::Responsive || cx.now < watch.since + LAST_ORDER
+                };
+                match serving.filter(is_pending) {
+                    Some(parent) => watch.look(cx, parent),
+                    None => *self = Self::Idle,
+                }
+            }
+        }
+    }
+
+    /// The child has accepted an update, which may have been the last that it needed.
+    pub fn on_ack(&self, cx: &mut Context, from: EnvoyId, serving: Option<&Envoy>) {
+        if let (Self::Starting { child, .. }, Some(parent)) = (self, serving)
+            && child.id() == from
+        {
+            cx.act(Action::Compare { child: from, parent: parent.id() });
+        }
+    }
+
+    pub fn on_compared(&mut self, cx: &mut Context, id: EnvoyId, missing: Option<String>) {
+        *self = match std::mem::take(self) {
+            Self::Starting { mut child, .. } if child.id() == id => {
+                let is_sound = child.termination().is_none() && child.session().nacks().is_empty();
+                if missing.is_none() && is_sound {
+                    cx.act(Action::AllowHandover(id));
+                    child.expect_live(cx.now);
+                    Self::TakingOver { child, watch: Watch::new(cx.now), abort: None }
+                } else {
+                    Self::Starting { child, lacks: missing }
+                }
+            }
+            other => other,
+        };
+    }
+
+    /// The child serves. It becomes the serving Envoy, and that one its parent.
+    pub fn on_child_live(&mut self, cx: &mut Context, serving: &mut Option<Envoy>) {
+        *self = match std::mem::take(self) {
+            Self::TakingOver { mut child, .. } if child.termination().is_none() => {
+                child.become_live(cx.now, serving.as_ref());
+                let id = child.id();
+                match serving.replace(child) {
+                    Some(parent) => {
+                        cx.report(Notice::TookOver { child: id, parent: parent.id() });
+                        Self::Detaching { parent, watch: Watch::new(cx.now) }
+                    }
+                    None => Self::Idle,
+                }
+            }
+            other => other,
+        };
+    }
+
+    pub fn on_parent_observed(
+        &mut self,
+        cx: &mut Context,
+        serving: &mut Option<Envoy>,
+        seen: ParentObservation,
+    ) {
+        let (Self::TakingOver { watch, .. }
+        | Self::Detaching { watch, .. }
+        | Self::Failed { watch }) = self
+        else {
+            return;
+        };
+        watch.poll.finish_and_slow_down(cx.now, watch.since);
+        let waited = cx.now - watch.since;
+        let told_to_end = seen.terminate_pending == Some(true);
+        match self {
+            // Whatever its admin port says, a child that has got this far is serving.
+            Self::TakingOver { .. } if told_to_end => self.on_child_live(cx, serving),
+            Self::Detaching { parent, .. } => {
+                let unseen = seen.terminate_pending.is_none()
+                    && waited >= DETACH_UNSEEN
+                    && parent.liveness() == Liveness::Responsive;
+                if told_to_end || unseen {
+                    self.drain_parent(cx);
+                }
+            }
+            Self::Failed { .. } if seen.stopped_listening => {
+                if let Some(parent) = serving.take() {
+                    cx.report(Notice::ChildDiedAfterHandover(parent.id()));
+                    *self = Self::Draining { parent, since: cx.now };
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn drain_parent(&mut self, cx: &mut Context) {
+        if let Self::Detaching { parent, watch } = std::mem::take(self) {
+            *self = Self::Draining { parent, since: watch.since };
+            self.reconcile(cx, None);
+        }
+    }
+
+    /// Ends the child, if there is one and that costs no request.
+    pub fn abort(&mut self, cx: &mut Context, reason: Termination) {
+        match self {
+            Self::Starting { child, .. } => child.terminate(cx, reason),
+            Self::TakingOver { abort, .. } => _ = abort.get_or_insert((reason, cx.now)),
+            _ => {}
+        }
+    }
+
+    /// The Envoy beside the serving one has exited. Returns it, and why the keeper ended it.
+    pub fn on_exit(&mut self, now: Instant) -> Option<(Envoy, Option<Termination>)> {
+        let (envoy, aborted) = match std::mem::take(self) {
+            Self::TakingOver { child, abort, .. } => {
+                *self = Self::Failed { watch: Watch::new(now) };
+                (child, abort.map(|(reason, _)| reason))
+            }
+            Self::Starting { child: envoy, .. }
+            | Self::Detaching { parent: envoy, .. }
+            | Self::Draining { parent: envoy, .. } => (envoy, None),
+            other => {
+                *self = other;
+                return None;
+            }
+        };
+        let reason = envoy.termination().cloned().or(aborted);
+        Some((envoy, reason))
+    }
+
+    pub fn child(&self) -> Option<&Envoy> {
+        match self {
+            Self::Starting { child, .. } | Self::TakingOver { child, .. } => Some(child),
+            _ => None,
+        }
+    }
+
+    /// The Envoy that has been replaced.
+    pub fn parent(&self) -> Option<&Envoy> {
+        match self {
+            Self::Detaching { parent, .. } | Self::Draining { parent, .. } => Some(parent),
+            _ => None,
+        }
+    }
+
+    pub fn envoy_mut(&mut self) -> Option<&mut Envoy> {
+        match self {
+            Self::Starting { child: envoy, .. }
+            | Self::TakingOver { child: envoy, .. }
+            | Self::Detaching { parent: envoy, .. }
+            | Self::Draining { parent: envoy, .. } => Some(envoy),
+            _ => None,
+        }
+    }
+}

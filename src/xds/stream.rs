@@ -1,0 +1,190 @@
+//! One ADS stream through the relay, from Envoy's request to its end.
+
+use std::cell::{Cell, RefCell};
+use std::future::pending;
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use h2::{RecvStream, SendStream};
+use http::HeaderMap;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::codec::{self, FrameDecoder, Piece};
+use super::proto::DeltaRequest;
+use super::relay::{Peer, Relay, RelayEvent};
+use super::reply::Responder;
+use super::tracker::Tracker;
+use super::upstream::Responses;
+use crate::model::grpc::{Code, StreamError};
+use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::tls::Target;
+use crate::model::token::Token;
+use crate::model::xds::StreamEvent;
+
+/// Consul ignores a type that it does not know, but checks the token as for any request.
+const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
+/// How long one of several addresses may leave a stream unanswered, before the next is tried.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// Enough for Envoy's first request of each type, which are read while the stream waits.
+const QUEUED_REQUESTS: usize = 8;
+/// Larger messages pass unread.
+const MAX_READ: usize = 4 * 1024 * 1024;
+
+/// Where a stream gets its responses.
+pub enum Upstream {
+    Consul { token: Option<Token>, targets: Vec<Target> },
+}
+
+/// One stream that Envoy has opened.
+pub(super) struct AdsStream {
+    relay: Rc<Relay>,
+    envoy: EnvoyId,
+    id: StreamId,
+    tracker: RefCell<Tracker>,
+    is_answered: Cell<bool>,
+}
+
+impl AdsStream {
+    pub fn new(relay: Rc<Relay>, peer: &Peer, id: StreamId) -> Self {
+        let tracker = Tracker::new(peer.cache.clone()).into();
+        Self { relay, envoy: peer.id, id, tracker, is_answered: Cell::new(false) }
+    }
+
+    fn report(&self, event: StreamEvent) {
+        (self.relay.report)(self.envoy, RelayEvent::Stream(self.id, event));
+    }
+
+    pub async fn run(self, request: http::Request<RecvStream>, mut responder: Responder) {
+        let (sender, mut orders) = mpsc::channel(1);
+        self.relay.streams.borrow_mut().insert(self.id, sender);
+        self.report(StreamEvent::Opened);
+        let (head, body) = request.into_parts();
+        let (queue, requests) = mpsc::channel(QUEUED_REQUESTS);
+        let serve = async {
+            let Upstream::Consul { token, targets } = orders.recv().await?;
+            self.tracker.borrow_mut().token.clone_from(&token);
+            tokio::select! {
+                result = self.forward(head.headers, token, &targets, requests, &mut responder) => result.err(),
+                _ = orders.recv() => None,
+            }
+        };
+        let error = tokio::select! {
+            biased;
+            () = self.read_requests(body, queue) => None,
+            error = serve => error,
+        };
+        self.relay.end(self.id);
+        match &error {
+            Some(error) => {
+                responder.finish(error.code().unwrap_or(Code::UNAVAILABLE), error.message())
+            }
+            None => responder.finish(Code::OK, ""),
+        }
+        self.report(StreamEvent::Closed(error));
+    }
+
+    /// Reads Envoy's half, no faster than it is passed on. Returns when Envoy closes it.
+    async fn read_requests(&self, mut body: RecvStream, queue: mpsc::Sender<Piece>) {
+        let mut decoder = FrameDecoder::new(MAX_READ);
+        while let Some(Ok(chunk)) = body.data().await {
+            let length = chunk.len();
+            for mut piece in decoder.feed(chunk) {
+                if let Piece::Frame(frame) = &mut piece {
+                    let event = self.tracker.borrow_mut().on_request(frame);
+                    event.into_iter().for_each(|event| self.report(event));
+                }
+                // If Consul has closed the stream, the other half is about to say why.
+                let _ = queue.send(piece).await;
+            }
+            let _ = body.flow_control().release_capacity(length);
+        }
+    }
+
+    /// `Ok` if the stream ends through no fault of Consul's.
+    async fn forward(
+        &self,
+        headers: HeaderMap,
+        token: Option<Token>,
+        targets: &[Target],
+        requests: mpsc::Receiver<Piece>,
+        responder: &mut Responder,
+    ) -> Result<(), StreamError> {
+        let dialer = &self.relay.dialer;
+        let mut connection = dialer.dial(targets).await?;
+        tracing::debug!("{} is connected to {}", self.envoy, connection.address);
+        self.report(StreamEvent::Connected);
+        let (responses, to_consul) = connection.open(headers, token.as_ref())?;
+        let has_alternatives = connection.has_alternatives;
+        let unanswered = async {
+            sleep(ANSWER_TIMEOUT).await;
+            // Consul is silent on a proxy that is not registered, so this is no failure.
+            if self.is_answered.get() || !has_alternatives {
+                pending().await
+            } else {
+                dialer.rotate()
+            }
+        };
+        let result = tokio::select! {
+            biased;
+            result = self.pass_responses(responses, responder) => result,
+            () = self.pass_requests(requests, to_consul) => Ok(()),
+            () = unanswered => Ok(()),
+            error = connection.keepalive() => Err(error),
+        };
+        result.inspect_err(|error| dialer.rotate_on_error(error))
+    }
+
+    async fn pass_responses(
+        &self,
+        mut responses: Responses,
+        responder: &mut Responder,
+    ) -> Result<(), StreamError> {
+        let mut decoder = FrameDecoder::new(MAX_READ);
+        loop {
+            let chunk = responses.next().await?;
+            if !self.is_answered.replace(true) {
+                self.report(StreamEvent::Established);
+            }
+            for piece in decoder.feed(chunk) {
+                if let Piece::Frame(frame) = &piece {
+                    self.tracker.borrow_mut().on_response(frame);
+                }
+                if responder.send(piece.into_bytes()).await.is_none() {
+                    return Ok(());
+                }
+            }
+        }
+    }
+
+    /// Passes Envoy's requests on, and between them has Consul recheck the token.
+    async fn pass_requests(
+        &self,
+        mut requests: mpsc::Receiver<Piece>,
+        mut to_consul: SendStream<Bytes>,
+    ) {
+        let mut recheck_at = Instant::now() + self.relay.recheck_interval;
+        let mut is_between_messages = true;
+        loop {
+            let bytes = tokio::select! {
+                piece = requests.recv() => {
+                    let Some(piece) = piece else { return };
+                    is_between_messages = piece.ends_message();
+                    piece.into_bytes()
+                }
+                () = sleep_until(recheck_at), if is_between_messages => {
+                    recheck_at = Instant::now() + self.relay.recheck_interval;
+                    if !self.is_answered.get() {
+                        continue;
+                    }
+                    codec::frame(&DeltaRequest { type_url: RECHECK_TYPE.into(), ..Default::default() })
+                }
+            };
+            if codec::send(&mut to_consul, bytes).await.is_none() {
+                // Consul has closed the stream, and the other half is about to say why.
+                return pending().await;
+            }
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Follows the messages of one stream, and enters what Envoy accepts into its cache.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::cache::Cache;
+use super::codec;
+use super::proto::{DeltaRequest, DeltaResponse};
+use crate::model::text::without_dump;
+use crate::model::token::{Token, sanitize};
+use crate::model::xds::{StreamEvent, TypeUrl};
+
+/// What one stream has carried so far.
+pub struct Tracker {
+    cache: Rc<RefCell<Cache>>,
+    /// Each type that Envoy has asked for, with the one response of it that awaits an ACK.
+    in_flight: HashMap<String, Option<DeltaResponse>>,
+    /// The stream's token, to keep it out of what is reported.
+    pub token: Option<Token>,
+}
+
+impl Tracker {
+    pub fn new(cache: Rc<RefCell<Cache>>) -> Self {
+        Self { cache, in_flight: HashMap::new(), token: None }
+    }
+
+    /// Returns the ACK or NACK that the request is, if it is one.
+    pub fn on_request(&mut self, frame: &mut Bytes) -> Option<StreamEvent> {
+        let request: DeltaRequest = codec::decode(frame)?;
+        let mut cache = self.cache.borrow_mut();
+        let Some(in_flight) = self.in_flight.get_mut(&request.type_url) else {
+            cache.on_first_request(&request);
+            self.in_flight.insert(request.type_url, None);
+            return None;
+        };
+        let type_url = TypeUrl(request.type_url.clone());
+        let response = in_flight.take_if(|response| response.nonce == request.response_nonce);
+        let event = match &request.error_detail {
+            _ if request.response_nonce.is_empty() => None,
+            Some(error) => {
+                let message = sanitize(&without_dump(&error.message), self.token.as_ref());
+                Some(StreamEvent::Nack(type_url, message))
+            }
+            None => {
+                cache.on_ack(&request.type_url, response);
+                Some(StreamEvent::Ack(type_url))
+            }
+        };
+        cache.on_subscription(&request);
+        event
+    }
+
+    pub fn on_response(&mut self, frame: &Bytes) {
+        if let Some(response) = codec::decode::<DeltaResponse>(frame)
+            && let Some(in_flight) = self.in_flight.get_mut(&response.type_url)
+        {
+            *in_flight = Some(response);
+        }
+    }
+}

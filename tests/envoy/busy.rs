@@ -1,0 +1,105 @@
+//! An Envoy that is busy is left alone, and the keeper's own trouble stays its own.
+
+use std::io::{BufRead, BufReader, Write};
+
+use lab::process::{is_running, kib, sh};
+use lab::*;
+
+#[test]
+fn a_held_main_thread_is_only_a_warning_until_the_hang_timeout() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().args("--hang-timeout 30s").start();
+        let (load, envoy) = (lab.load(), keeper.envoy());
+        let _release = lab.hold_main_thread();
+        keeper.await_health(200, "envoy_busy");
+        throughout(secs(16), "it serves on", || {
+            keeper.has_health(200, "envoy_busy") && keeper.is_ready()
+        });
+        load.assert_nothing_lost();
+        lab.xds.edit(|mesh| mesh.ca_file = None);
+        keeper.await_successor(envoy);
+        keeper.await_log("busy for longer than --hang-timeout");
+    });
+}
+
+#[test]
+fn an_envoy_whose_workers_are_stuck_too_is_replaced() {
+    let lab = Lab::new();
+    let spin = "function envoy_on_request(r) while r:headers():get(':path') == '/spin' do end end";
+    lab.xds.edit(|mesh| mesh.lua = Some(spin));
+    let keeper = lab.keeper().through(&["nice"]).start();
+    let envoy = keeper.envoy();
+    let mut client = std::net::TcpStream::connect(lab.layout.inbound).unwrap();
+    client.write_all(b"GET /spin HTTP/1.1\r\nhost: web\r\n\r\n").unwrap();
+    let _release = lab.hold_main_thread();
+    keeper.await_health(503, "envoy_down");
+    lab.xds.edit(|mesh| mesh.ca_file = None);
+    within(secs(40), "it is ended", || !is_running(envoy));
+    keeper.await_health(200, "ok");
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_nothing_and_its_losses_are_reported() {
+    let lab = Lab::new();
+    sh(&format!("mkfifo {}", lab.arg("log")));
+    let log = std::fs::OpenOptions::new().read(true).write(true).open(lab.path("log")).unwrap();
+    let launch = lab.keeper().through(&["sh", "-c", "exec \"$0\" \"$@\" 2>log"]);
+    let keeper =
+        launch.args("--log-level debug --retry-max-backoff 1ms").envoy_args("-l trace").start();
+    let (load, old) = (lab.load(), keeper.envoy());
+    // Each failed stream is a long line of the keeper's own.
+    lab.xds.edit(|mesh| mesh.fault = Some(xds::Status::internal("é".repeat(600))));
+    within(secs(60), "the queue overflows", || lab.xds.streams().len() > 300);
+    lab.xds.edit(|mesh| mesh.fault = None);
+    lab.supply("second");
+    keeper.await_successor(old);
+    keeper.await_health(200, "ok");
+    lab.assert_updates_arrive();
+    load.assert_nothing_lost();
+
+    let (sender, reports) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let lines = BufReader::new(log).split(b'\n').flatten();
+        let lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
+        lines.filter(|line| line.contains("were dropped")).try_for_each(|line| sender.send(line))
+    });
+    let mut missing = vec!["lines of the log were dropped", "lines of Envoy's log were dropped"];
+    while !missing.is_empty() {
+        let line = reports.recv_timeout(SOON).unwrap();
+        missing.retain(|words| !line.contains(words));
+    }
+}
+
+#[test]
+fn large_json_that_is_no_bootstrap_or_token_is_refused_in_little_memory() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().start();
+    let before = kib(keeper.pid(), "RssAnon");
+    let json = |mib: usize| format!("{{\"a\": [{}1]}}", "{\"b\":1},".repeat((mib << 17) - 2));
+    lab.write("bootstrap.json", json(15));
+    keeper.await_condition("restart_pending", "has no DELTA_GRPC ads_config");
+    lab.write("token", json(1));
+    keeper.await_log("has no CONSUL_HTTP_TOKEN");
+    assert!(kib(keeper.pid(), "VmHWM") < 72 * 1024, "{} KiB", kib(keeper.pid(), "VmHWM"));
+    soon("the memory is given back", || kib(keeper.pid(), "RssAnon") < before + 2048);
+}
+
+#[test]
+fn certificates_that_cannot_be_read_do_not_hold_the_loop() {
+    let lab = Lab::new();
+    let ca = pki::Ca::named("ours");
+    lab.write("ca.pem", ca.pem());
+    let way = gateway::Gateway::tcp(&lab.xds, lab.at(8600), ca.server(&lab.ip.to_string(), None));
+    // The system's store is read with an open that blocks on a FIFO, as on a mount that hangs.
+    sh(&format!("mkfifo {}", lab.arg("hung.pem")));
+    let flags = format!(
+        "--grpc-addr https://{0} --grpc-ca-file ca.pem --http-addr https://{0}",
+        lab.at(8600)
+    );
+    let keeper = lab.keeper().args(flags).env("SSL_CERT_FILE", "hung.pem").start();
+    keeper.await_log("cannot read the certificates");
+    lab.supply("second");
+    keeper.await_token("second");
+    lab.assert_updates_arrive();
+    assert!(way.accepted() > 1);
+}

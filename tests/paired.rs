@@ -1,0 +1,223 @@
+//! Each hardship twice, side by side: on bare Envoy, and under the keeper. The keeper may lose no
+//! more requests or connections than bare Envoy, and miss no update that it applies. It needs root.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use lab::bare::Bare;
+use lab::host::Cgroup;
+use lab::process::{sh, signal};
+use lab::traffic::Connection;
+use lab::xds::Status;
+use lab::*;
+
+#[derive(Debug)]
+struct Outcome {
+    lost_requests: usize,
+    lost_connections: usize,
+    applies_updates: bool,
+}
+
+/// One of the two proxies, as a hardship sees it.
+struct Side<'a> {
+    lab: &'a Lab,
+    keeper: Option<Keeper>,
+}
+
+impl Side<'_> {
+    /// Supplies a new token. The old one stays valid, so bare Envoy is not the worse for it.
+    fn rotate(&self) {
+        self.lab.supply("second");
+    }
+
+    /// Gives the keeper the time to finish the hot restart that a rotation brings.
+    fn rotate_and_wait(&self) {
+        let old = self.keeper.as_ref().map(|keeper| keeper.envoy());
+        self.rotate();
+        if let Some((keeper, old)) = self.keeper.as_ref().zip(old) {
+            within(secs(150), "another Envoy serves", || keeper.envoy() != old);
+        }
+    }
+
+    fn endure(&self, span: Duration) {
+        std::thread::sleep(span);
+    }
+}
+
+fn holds_within(limit: Duration, holds: impl Fn() -> bool) -> bool {
+    let start = Instant::now();
+    await_some("it holds, or time is up", 2 * limit, || {
+        holds().then_some(true).or((start.elapsed() > limit).then_some(false))
+    })
+}
+
+/// `setup` is a shell command that runs before the proxy, in the same process.
+fn run(is_kept: bool, setup: &str, hardship: &impl Fn(&Side)) -> Outcome {
+    let lab = Lab::new();
+    let script = format!("cd {}; {setup}; exec \"$0\" \"$@\"", lab.arg(""));
+    let wrap = |envoy: Command| {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &script]).arg(envoy.get_program()).args(envoy.get_args());
+        shell
+    };
+    let _bare = (!is_kept).then(|| Bare::spawn(&lab, wrap));
+    let keeper = is_kept.then(|| lab.keeper().through(&["sh", "-c", &script]).start());
+    soon("it serves", || traffic::edition(lab.layout.inbound).is_some());
+    let load = lab.load();
+    let connections: Vec<_> = (0..3).map(|_| Connection::established(lab.layout.tcp)).collect();
+    let side = Side { lab: &lab, keeper };
+    hardship(&side);
+    let edition = lab.xds.publish();
+    Outcome {
+        applies_updates: holds_within(secs(40), || {
+            traffic::edition(lab.layout.inbound) == Some(edition)
+        }),
+        lost_connections: connections.into_iter().filter_map(|mut it| it.request().err()).count(),
+        lost_requests: load.stop().1.len(),
+    }
+}
+
+#[track_caller]
+fn compare_with(setups: [&str; 2], hardship: impl Fn(&Side) + Sync) {
+    let [bare, kept] = std::thread::scope(|scope| {
+        let hardship = &hardship;
+        let sides = [(false, setups[0]), (true, setups[1])];
+        sides
+            .map(|(is_kept, setup)| scope.spawn(move || run(is_kept, setup, hardship)))
+            .map(|side| side.join().unwrap())
+    });
+    let is_no_worse = kept.lost_requests <= bare.lost_requests
+        && kept.lost_connections <= bare.lost_connections
+        && kept.applies_updates >= bare.applies_updates;
+    assert!(is_no_worse, "under the keeper {kept:?}, and bare {bare:?}");
+}
+
+#[track_caller]
+fn compare(hardship: impl Fn(&Side) + Sync) {
+    compare_with([":"; 2], hardship);
+}
+
+#[test]
+fn a_held_main_thread() {
+    compare(|side| {
+        let release = side.lab.hold_main_thread();
+        side.endure(secs(5));
+        side.rotate();
+        side.endure(secs(30));
+        release();
+    });
+}
+
+#[test]
+fn a_large_update() {
+    compare(|side| {
+        side.lab.xds.grow(2000);
+        side.rotate_and_wait();
+    });
+}
+
+#[test]
+fn slow_configuration() {
+    compare(|side| {
+        side.lab.xds.edit(|mesh| mesh.delay = secs(4));
+        side.rotate_and_wait();
+    });
+}
+
+#[test]
+fn an_upstream_without_endpoints() {
+    compare(|side| {
+        side.lab.xds.edit(|mesh| mesh.silent_upstream = true);
+        side.rotate_and_wait();
+    });
+}
+
+#[test]
+fn new_streams_that_get_no_endpoints() {
+    compare(|side| {
+        side.lab.xds.withhold("ClusterLoadAssignment");
+        side.rotate();
+        side.endure(secs(20));
+        side.lab.xds.edit(|mesh| mesh.withhold = None);
+    });
+}
+
+#[test]
+fn a_stalled_log() {
+    compare_with(["mkfifo log; exec 2<>log"; 2], |side| {
+        let fill = format!(
+            "dd if=/dev/zero of={} bs=1 oflag=nonblock 2>/dev/null || :",
+            side.lab.arg("log")
+        );
+        sh(&fill);
+        side.rotate_and_wait();
+    });
+}
+
+#[test]
+fn a_tight_limit_on_memory() {
+    let groups = [Cgroup::new(64), Cgroup::new(64)];
+    let setups = groups.each_ref().map(Cgroup::joining);
+    compare_with([&setups[0], &setups[1]], |side| {
+        side.lab.xds.grow(100);
+        side.rotate();
+        side.lab.write("bootstrap.json", format!("[{}1]", "{\"a\":1},".repeat(1 << 20)));
+        side.endure(secs(5));
+    });
+}
+
+#[test]
+fn a_tight_limit_on_descriptors() {
+    compare_with(["ulimit -n 64"; 2], |side| {
+        // Clients that never finish their request, on the one port that bare Envoy does not have.
+        let mut idle: Vec<_> =
+            (0..100).flat_map(|_| TcpStream::connect(side.lab.at(20400))).collect();
+        idle.iter_mut().for_each(|client| drop(client.write_all(b"GET /he")));
+        side.rotate_and_wait();
+    });
+}
+
+#[test]
+fn a_flapping_consul() {
+    compare(|side| {
+        side.lab.xds.edit(|mesh| mesh.flap = Some(Status::unavailable("going away")));
+        side.rotate();
+        side.endure(secs(8));
+        side.lab.xds.edit(|mesh| mesh.flap = None);
+    });
+}
+
+#[test]
+fn an_update_that_envoy_refuses() {
+    compare(|side| {
+        side.lab.xds.edit(|mesh| mesh.bad_listener = true);
+        side.rotate();
+        side.endure(secs(5));
+    });
+}
+
+#[test]
+fn a_removed_listener_that_still_has_connections() {
+    compare(|side| {
+        side.lab.xds.edit(|mesh| mesh.without_listeners = vec!["tcp_listener"]);
+        soon("it no longer listens", || Connection::open(side.lab.layout.tcp).is_err());
+        side.rotate_and_wait();
+        side.endure(secs(2));
+    });
+}
+
+#[test]
+fn a_paused_keeper_while_envoy_logs_every_request() {
+    compare(|side| {
+        let verbose = format!("http://{}/logging?level=trace", side.lab.at(19000));
+        assert!(traffic::client().post(verbose).send().unwrap().status().is_success());
+        let pause = |how| side.keeper.iter().for_each(|keeper| signal(keeper.pid(), how));
+        pause(Signal::SIGSTOP);
+        throughout(secs(5), "requests are served", || {
+            traffic::edition(side.lab.layout.inbound).is_some()
+        });
+        pause(Signal::SIGCONT);
+    });
+}
