@@ -10,6 +10,7 @@ mod envoy;
 mod http;
 mod model;
 mod net;
+mod node;
 mod runtime;
 mod supervisor;
 mod sys;
@@ -55,6 +56,7 @@ async fn execute(command: Command, env: &Env) -> u8 {
         Command::Wait { keeper, timeout } => commands::client::wait(&keeper, env, timeout).await,
         Command::Health(keeper) => commands::client::health(&keeper, env).await,
         Command::Status { keeper, json } => commands::client::status(&keeper, env, json).await,
+        Command::Node { command } => commands::node::execute(command, env).await,
         Command::Generate { folder } => commands::generate::generate(&folder),
     }
 }

@@ -1,5 +1,6 @@
 //! The command line, and the variable that goes with each option.
 
+pub mod node;
 pub mod options;
 
 use std::path::PathBuf;
@@ -7,6 +8,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, CommandFactory, FromArgMatches, Parser};
 
+use self::node::NodeCommand;
 use self::options::{Options, duration};
 use crate::model::env::Env;
 
@@ -21,6 +23,8 @@ Examples:
   Before the first start, and when a proxy is unwell:
     envoy-keeper doctor --sidecar-for web --token-file /run/secrets/consul-token
     envoy-keeper status
+  On a Nomad client, after its restart with a new token:
+    envoy-keeper node release --old-token-file old.token
 
 Every option is also a variable: --token-file is ENVOY_KEEPER_TOKEN_FILE. Lists are
 comma-separated there. Durations are like 250ms or 1h30m, or never.";
@@ -64,6 +68,11 @@ pub enum Command {
         #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
         json: bool,
     },
+    /// Look at every proxy on this machine, or move them all off a token
+    Node {
+        #[command(subcommand)]
+        command: NodeCommand,
+    },
     /// Write the man pages and shell completions, for packaging
     #[command(hide = true)]
     Generate { folder: PathBuf },
@@ -75,6 +84,9 @@ pub struct KeeperOptions {
     /// The keeper's address [default: where --listen would put it]
     #[arg(long)]
     pub addr: Option<String>,
+    /// The keeper's unix socket, which is tried first [default: where run would put it]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
 }
 
 /// Exits with status 2 on bad usage.
@@ -100,5 +112,7 @@ fn with_variable(arg: clap::Arg, env: &Env) -> clap::Arg {
     };
     // clap refuses to hide the default of an option that takes no value.
     let hide = arg.get_action().takes_values();
-    arg.default_values(values.into_iter().map(str::to_owned)).hide_default_value(hide)
+    arg.required(false)
+        .default_values(values.into_iter().map(str::to_owned))
+        .hide_default_value(hide)
 }

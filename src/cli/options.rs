@@ -159,6 +159,15 @@ pub struct HealthOptions {
     /// Where to serve health [default: Nomad's port keeper, else 127.0.0.1:20400]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
+    /// Unix socket to serve on too [default: in the allocation, or in the unit's runtime folder]
+    #[arg(long, value_name = "PATH")]
+    pub socket: Option<PathBuf>,
+    /// Serve the keeper's and Envoy's metrics together, at /stats/prometheus
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub merge_metrics: bool,
+    /// The application's metrics, to merge in too
+    #[arg(long, value_name = "URL")]
+    pub app_metrics_url: Option<String>,
     /// How long denied permission or a stale registration is only a warning
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     pub auth_grace: Duration,

@@ -1,5 +1,7 @@
 //! `wait`, `health` and `status`: the commands that ask a running keeper.
 
+use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
@@ -8,22 +10,29 @@ use tokio::time::{Instant, sleep};
 
 use super::{say, status_view};
 use crate::cli::KeeperOptions;
-use crate::config::listen::Listen;
+use crate::config::listen::{Listen, Socket};
+use crate::config::nomad;
 use crate::model::address::Address;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::health::Condition;
+use crate::model::proxy::socket_task;
 use crate::net::http::Call;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);
 
 pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
-    let Some(address) = find(keeper, env) else { return exit::USAGE };
+    let Some(place) = Whereabouts::new(keeper, env) else { return exit::USAGE };
     let end = Instant::now() + limit;
     loop {
         let left = end.saturating_duration_since(Instant::now());
-        let reason = match get::<Condition>(&address, "ready", left.clamp(2 * POLL, TIMEOUT)).await
+        let reason = match get::<Condition>(
+            &place.address(),
+            "ready",
+            left.clamp(2 * POLL, TIMEOUT),
+        )
+        .await
         {
             Ok(readiness) if !readiness.is_critical() => return 0,
             Ok(readiness) => readiness.to_string(),
@@ -38,8 +47,8 @@ pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
 }
 
 pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
-    let Some(address) = find(keeper, env) else { return exit::USAGE };
-    match get::<Condition>(&address, "health", TIMEOUT).await {
+    let Some(place) = Whereabouts::new(keeper, env) else { return exit::USAGE };
+    match get::<Condition>(&place.address(), "health", TIMEOUT).await {
         Ok(health) => {
             say(&health);
             // Consul's script checks take 1 for a warning, and Docker for a failure.
@@ -53,11 +62,11 @@ pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
 }
 
 pub async fn status(keeper: &KeeperOptions, env: &Env, json: bool) -> u8 {
-    let Some(address) = find(keeper, env) else { return exit::USAGE };
+    let Some(place) = Whereabouts::new(keeper, env) else { return exit::USAGE };
     let shown = if json {
-        get::<Value>(&address, "status", TIMEOUT).await.map(|status| format!("{status:#}"))
+        get::<Value>(&place.address(), "status", TIMEOUT).await.map(|status| format!("{status:#}"))
     } else {
-        get(&address, "status", TIMEOUT).await.map(|status| status_view::render(&status))
+        get(&place.address(), "status", TIMEOUT).await.map(|status| status_view::render(&status))
     };
     match &shown {
         Ok(text) => say(text),
@@ -66,11 +75,40 @@ pub async fn status(keeper: &KeeperOptions, env: &Env, json: bool) -> u8 {
     u8::from(shown.is_err())
 }
 
-fn find(keeper: &KeeperOptions, env: &Env) -> Option<Address> {
-    let given = keeper.addr.as_deref().or(env.get("ENVOY_KEEPER_LISTEN"));
-    let listen =
-        Listen::parse("--addr", given, env).inspect_err(|error| eprintln!("{error}")).ok()?;
-    Some(listen.address().reachable())
+/// Where this command's own keeper may be.
+struct Whereabouts {
+    socket: Option<Socket>,
+    /// The allocation's folder of sockets, for a task that is not a proxy's and knows no port.
+    shared_folder: Option<PathBuf>,
+    port: Address,
+}
+
+impl Whereabouts {
+    fn new(keeper: &KeeperOptions, env: &Env) -> Option<Self> {
+        let given = keeper.addr.as_deref().or(env.get("ENVOY_KEEPER_LISTEN"));
+        let listen =
+            Listen::parse("--addr", given, env).inspect_err(|error| eprintln!("{error}")).ok()?;
+        let is_bystander = listen.is_optional && nomad::proxy_task(env).is_none();
+        Some(Self {
+            socket: Socket::choose(keeper.socket.as_ref(), env).filter(|_| keeper.addr.is_none()),
+            shared_folder: nomad::shared_folder(env).filter(|_| is_bystander),
+            port: listen.address().reachable(),
+        })
+    }
+
+    /// A socket comes first: the default port may be another proxy's. It can appear at any time.
+    fn address(&self) -> Address {
+        let own = self.socket.as_ref().filter(|socket| !socket.is_optional || socket.path.exists());
+        let own = own.map(|socket| socket.path.clone());
+        own.or_else(|| self.only_socket()).map_or_else(|| self.port.clone(), Address::Unix)
+    }
+
+    fn only_socket(&self) -> Option<PathBuf> {
+        let entries = fs::read_dir(self.shared_folder.as_ref()?).ok()?.flatten();
+        let mut sockets =
+            entries.filter(|entry| entry.file_name().to_str().and_then(socket_task).is_some());
+        sockets.next().filter(|_| sockets.next().is_none()).map(|only| only.path())
+    }
 }
 
 pub(super) async fn get<T: DeserializeOwned>(

@@ -3,6 +3,7 @@
 pub mod client;
 pub mod doctor;
 pub mod generate;
+pub mod node;
 pub mod run;
 mod status_view;
 

@@ -51,9 +51,12 @@ async fn supervise(options: &Options, env: &Env) -> Result<u8, Vec<String>> {
         warn!("a core dump of the keeper would hold tokens and keys: {error}");
     }
     state_limits(&config, &host);
-    runtime::run(config, host)
-        .await
-        .map_err(|error| vec![format!("cannot start: {error}; {LIMITS}")])
+    let socket =
+        config.common.socket.as_ref().filter(|_| host.socket.is_some()).map(|it| it.path.clone());
+    let status = runtime::run(config, host).await;
+    // It may be gone already, along with its folder.
+    let _ = socket.map(std::fs::remove_file);
+    status.map_err(|error| vec![format!("cannot start: {error}; {LIMITS}")])
 }
 
 fn state_limits(config: &Config, host: &Host) {

@@ -1,8 +1,11 @@
 //! Where the keeper serves its routes, and so where its commands find it.
 
+use std::path::{Path, PathBuf};
+
 use super::{ConfigError, nomad};
 use crate::model::address::{Address, SchemeAddress};
 use crate::model::env::Env;
+use crate::model::proxy::socket_name;
 
 /// The keeper's port.
 pub struct Listen {
@@ -47,5 +50,28 @@ impl Listen {
 
     pub fn address(&self) -> Address {
         Address::Tcp { host: self.host.clone(), port: self.port }
+    }
+}
+
+/// The keeper's unix socket.
+pub struct Socket {
+    pub path: PathBuf,
+    /// Nobody asked for this path, so the keeper can do without it.
+    pub is_optional: bool,
+}
+
+impl Socket {
+    /// As given, or else in the allocation, or in the unit's runtime folder.
+    pub fn choose(given: Option<&PathBuf>, env: &Env) -> Option<Self> {
+        let in_allocation =
+            || Some(nomad::shared_folder(env)?.join(socket_name(env.get("NOMAD_TASK_NAME")?)));
+        let in_unit = || {
+            Some(
+                Path::new(env.get("RUNTIME_DIRECTORY")?.split(':').next()?)
+                    .join("envoy-keeper.sock"),
+            )
+        };
+        let path = given.cloned().or_else(in_allocation).or_else(in_unit)?;
+        Some(Self { path, is_optional: given.is_none() })
     }
 }

@@ -14,9 +14,10 @@ use std::path::PathBuf;
 use self::bootstrap::BootstrapConfig;
 use self::consul::GrpcConfig;
 use self::envoy_args::EnvoyArgs;
-use self::listen::Listen;
+use self::listen::{Listen, Socket};
 use self::sources::{LoginConfig, SourceConfig};
-use crate::cli::options::{Options, ReregisterOption, RotationOption};
+use crate::cli::options::{HealthOptions, Options, ReregisterOption, RotationOption};
+use crate::model::address::MetricsUrl;
 use crate::model::consul::HttpConfig;
 use crate::model::env::Env;
 use crate::model::source::TokenSource;
@@ -71,6 +72,9 @@ pub struct Common {
     /// Whether an option cannot work without Consul's HTTP API.
     pub needs_http: bool,
     pub listen: Option<Listen>,
+    pub socket: Option<Socket>,
+    pub merge_metrics: bool,
+    pub app_metrics: Option<MetricsUrl>,
     pub env: Env,
 }
 
@@ -98,6 +102,12 @@ impl Config {
         let common = Common {
             settings: settings(options, &envoy_args, &sources, kind, http.is_some(), env),
             listen: listen.map_err(|error| errors.push(error)).ok(),
+            socket: Socket::choose(options.health.socket.as_ref(), env),
+            merge_metrics: options.health.merge_metrics,
+            app_metrics: app_metrics(&options.health)
+                .map_err(|error| errors.push(error))
+                .ok()
+                .flatten(),
             envoy: options.envoy.envoy.clone(),
             env: env.clone(),
             sources,
@@ -120,6 +130,16 @@ impl Common {
             _ => None,
         }
     }
+}
+
+fn app_metrics(options: &HealthOptions) -> Result<Option<MetricsUrl>, ConfigError> {
+    const FLAG: &str = "--app-metrics-url";
+    let Some(text) = &options.app_metrics_url else { return Ok(None) };
+    if !options.merge_metrics {
+        return Err(ConfigError::Unpaired(FLAG, "--merge-metrics"));
+    }
+    let problem = "is not a URL without a password; write it like http://127.0.0.1:8080/metrics";
+    MetricsUrl::parse(text).map(Some).ok_or(ConfigError::BadValue(FLAG, problem))
 }
 
 fn settings(

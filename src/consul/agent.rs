@@ -106,7 +106,7 @@ impl Consul {
         self.get(&["agent", "services"], &[], token).await
     }
 
-    /// The checks of these services, as the agent has them.
+    /// The checks of these services, or with none named all checks, as the agent has them.
     pub async fn checks(
         &self,
         service_ids: &[&str],

@@ -12,7 +12,7 @@ use crate::model::json::items;
 use crate::model::token::Token;
 
 /// Nomad registers a service again when it differs from the job, which wipes this key.
-const RESYNC_META_KEY: &str = "envoy-keeper-resync";
+pub(super) const RESYNC_META_KEY: &str = "envoy-keeper-resync";
 
 /// Writes registrations with one token.
 pub struct Registrar<'a> {

@@ -117,7 +117,8 @@ impl Connections {
 
     fn table(&self, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
         let table = BufReader::new(File::open(format!("/proc/{}/net/{name}", self.pid))?);
-        let lines = table.split(b'\n').map_while(Result::ok);
+        // A busy namespace has far more of these than of all others, and no process owns them.
+        let lines = table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
         Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
     }
 
@@ -130,6 +131,13 @@ impl Connections {
         }
         Ok(tables.into_iter().map(|table| table.filter_map(|line| TcpRow::parse(&line))).collect())
     }
+}
+
+/// Tells by the state's column, without parsing the row.
+fn is_time_wait(line: &[u8]) -> bool {
+    // After the row's number come two addresses, which are longer in `tcp6`.
+    let Some(colon) = line.iter().position(|byte| *byte == b':') else { return false };
+    [13, 37].iter().any(|width| line.get(colon + 2 * width + 3..colon + 2 * width + 7) == Some(b" 06 "))
 }
 
 /// The addresses that a listener can be bound to, to accept a connection to `local`.

@@ -218,7 +218,7 @@ impl EnvoyProcess {
     async fn progress(&self) -> Option<bool> {
         let before = self.threads().await?;
         sleep(PROGRESS_SPAN).await;
-        Some(self.threads().await?.made_progress(&before))
+        self.threads().await?.made_progress(&before)
     }
 
     async fn observe(&self) -> ParentObservation {

@@ -5,8 +5,8 @@
 use std::collections::HashMap;
 use std::{fs, io};
 
-/// A thread that does I/O spends at least one part in this many of its time in the kernel.
-const LEAST_KERNEL_SHARE: u64 = 50;
+/// So much CPU time with next to none in the kernel shows that a thread does no I/O.
+const SPINNING_TICKS: u64 = 10;
 
 /// An Envoy's threads at one moment, by their ids.
 pub struct Threads(HashMap<u32, Thread>);
@@ -45,15 +45,18 @@ impl Threads {
     }
 
     /// Whether a worker has run its event loop since `before`. Until there are workers, whether the
-    /// main thread has done anything at all.
-    pub fn made_progress(&self, before: &Self) -> bool {
+    /// main thread has done anything at all. `None` if they got too little CPU to tell.
+    pub fn made_progress(&self, before: &Self) -> Option<bool> {
         let has_workers = self.has_workers();
-        self.0.iter().any(|(id, now)| match before.0.get(id) {
-            _ if now.is_stopped() => false,
-            None => true,
-            Some(then) if has_workers => now.is_worker && now.runs_its_loop(then),
-            Some(then) => now.is_main && (now.state == 'R' || now.runs_its_loop(then)),
-        })
+        let judged = self.0.iter().filter(|(_, now)| if has_workers { now.is_worker } else { now.is_main });
+        let verdicts: Vec<Option<bool>> = judged
+            .map(|(id, now)| match before.0.get(id) {
+                _ if now.is_stopped() => Some(false),
+                Some(then) if has_workers || now.state != 'R' => now.runs_its_loop(then),
+                _ => Some(true),
+            })
+            .collect();
+        [Some(true), None].into_iter().find(|verdict| verdicts.contains(verdict)).unwrap_or(Some(false))
     }
 }
 
@@ -77,12 +80,16 @@ impl Thread {
         matches!(self.state, 'T' | 't')
     }
 
-    /// A thread is stuck if it stays blocked, or spins without I/O. One that is saturated, or gets
-    /// no CPU, is not.
-    fn runs_its_loop(&self, then: &Self) -> bool {
+    /// A thread is stuck if it stays blocked, or spins without I/O. One that is saturated is not.
+    fn runs_its_loop(&self, then: &Self) -> Option<bool> {
         let user = self.user_ticks.saturating_sub(then.user_ticks);
         let kernel = self.kernel_ticks.saturating_sub(then.kernel_ticks);
-        let is_saturated = self.state == 'R' && kernel * LEAST_KERNEL_SHARE >= user;
-        self.waits_for_events || self.sleeps != then.sleeps || is_saturated
+        match self.state {
+            _ if self.waits_for_events || self.sleeps != then.sleeps => Some(true),
+            // One tick can be an interrupt that was charged to it.
+            'R' if kernel > 1 => Some(true),
+            'R' if user < SPINNING_TICKS => None,
+            _ => Some(false),
+        }
     }
 }

@@ -23,6 +23,7 @@ type Labelled<M, const N: usize> = Family<[(&'static str, String); N], M>;
 pub struct Metrics {
     registry: Registry,
     health: Labelled<Gauge, 1>,
+    info: Labelled<Gauge, 4>,
     ready: Gauge,
     token_expiry: Labelled<Gauge, 2>,
     generations: Labelled<Gauge, 1>,
@@ -52,6 +53,11 @@ impl Metrics {
                 to,
                 "health",
                 "By reason: 0 absent, 1 warning, 2 critical; ok is 1 when all is well",
+            ),
+            info: register(
+                to,
+                "info",
+                "Always 1; the labels name the versions, the proxy and its token",
             ),
             ready: register(to, "ready", "1 while Envoy can carry traffic"),
             token_expiry: register(
@@ -128,6 +134,15 @@ impl Metrics {
             let level = present.map_or(all_well.into(), |condition| condition.status as i64);
             self.health.get_or_create(&[("reason", label(reason))]).set(level);
         }
+        self.info.clear();
+        let text = |value: Option<&String>| value.cloned().unwrap_or_default();
+        let labels = [
+            ("version", text(Some(&status.version))),
+            ("envoy_version", text(status.envoy_version.as_ref())),
+            ("proxy_id", text(status.proxy_id.as_ref())),
+            ("token", text(status.active_token.as_ref().map(|active| &active.sha256))),
+        ];
+        self.info.get_or_create(&labels).set(1);
         self.ready.set(status.ready.into());
         for state in
             [GenerationState::Starting, GenerationState::Serving, GenerationState::Draining]

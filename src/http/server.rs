@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, Full};
 use hyper::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Request, StatusCode};
+use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::{JoinHandle, spawn_local};
@@ -55,8 +55,8 @@ impl Listener {
     }
 }
 
-/// Answers GET and HEAD with what `respond` gives for the path.
-pub async fn serve(listener: Listener, respond: impl AsyncFn(&str) -> Response + 'static) {
+/// Answers GET and HEAD with what `respond` gives for the URI.
+pub async fn serve(listener: Listener, respond: impl AsyncFn(&Uri) -> Response + 'static) {
     let respond = Rc::new(respond);
     let mut connections: VecDeque<JoinHandle<()>> = VecDeque::new();
     loop {
@@ -83,14 +83,14 @@ fn max_connections() -> usize {
     limit.map_or(MAX_CONNECTIONS, |(soft, _)| MAX_CONNECTIONS.min(soft as usize / 8))
 }
 
-async fn serve_connection(socket: Box<dyn Io>, respond: Rc<impl AsyncFn(&str) -> Response>) {
+async fn serve_connection(socket: Box<dyn Io>, respond: Rc<impl AsyncFn(&Uri) -> Response>) {
     let has_asked = Cell::new(false);
     let service = service_fn(|request: Request<_>| {
         has_asked.set(true);
         let respond = respond.clone();
         async move {
             if matches!(*request.method(), Method::GET | Method::HEAD) {
-                return Ok::<_, Infallible>(respond(request.uri().path()).await);
+                return Ok::<_, Infallible>(respond(request.uri()).await);
             }
             let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "use GET or HEAD\n");
             response.headers_mut().insert(ALLOW, HeaderValue::from_static("GET, HEAD"));

@@ -87,6 +87,34 @@ impl FromStr for SchemeAddress {
     }
 }
 
+/// The URL of an application's metrics.
+#[derive(Clone)]
+pub struct MetricsUrl {
+    pub address: Address,
+    pub is_https: bool,
+    pub path: Vec<String>,
+    pub query: Vec<(String, String)>,
+}
+
+impl MetricsUrl {
+    pub fn parse(text: &str) -> Option<Self> {
+        let uri: http::Uri = text.trim().parse().ok()?;
+        let server = format!("{}://{}", uri.scheme()?, uri.authority()?);
+        let SchemeAddress { address, tls } = server.parse().ok()?;
+        let decode = |part: &str| {
+            percent_encoding::percent_decode_str(part).decode_utf8_lossy().into_owned()
+        };
+        let pairs = uri.query().into_iter().flat_map(|query| query.split('&'));
+        let pairs = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, "")));
+        Some(Self {
+            address,
+            is_https: tls?,
+            path: uri.path().split('/').skip(1).map(decode).collect(),
+            query: pairs.map(|(name, value)| (decode(name), decode(value))).collect(),
+        })
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

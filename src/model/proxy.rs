@@ -28,6 +28,16 @@ pub fn nomad_service(proxy_id: &str) -> &str {
     proxy_id.strip_suffix("-sidecar-proxy").unwrap_or(proxy_id)
 }
 
+/// The name of the socket that a task's keeper has in the allocation.
+pub fn socket_name(task: &str) -> String {
+    format!("envoy-keeper-{task}.sock")
+}
+
+/// The task whose keeper has a socket of this name.
+pub fn socket_task(name: &str) -> Option<&str> {
+    name.strip_prefix("envoy-keeper-")?.strip_suffix(".sock")
+}
+
 /// Which proxy to build a bootstrap for.
 #[derive(Debug, Clone)]
 pub enum ProxySelector {

@@ -1,18 +1,21 @@
 //! The preflight: what the configuration needs of this machine. `run` and `doctor` share it.
 
 use std::net::TcpListener;
+use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
+use std::{fs, io};
 
 use super::bootstrap::read_file;
 use crate::config::bootstrap::BootstrapConfig;
 use crate::config::consul::GrpcConfig;
-use crate::config::listen::Listen;
+use crate::config::listen::{Listen, Socket};
 use crate::config::{Common, Config};
 use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
 use crate::model::bootstrap::BootstrapError;
 use crate::model::tls::{Tls, Trust};
-use crate::net::dial::look_up;
+use crate::net::dial::{SocketPath, look_up};
 use crate::net::tls::{read_config, server_name};
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
@@ -21,6 +24,7 @@ use crate::sys::process::Reaper;
 #[derive(Default)]
 pub struct Host {
     pub listener: Option<TcpListener>,
+    pub socket: Option<UnixListener>,
     /// Why Envoy cannot hot-restart on this machine.
     no_hot_restart: Option<String>,
     /// What `run` will have to do without.
@@ -57,6 +61,19 @@ impl Host {
             Some((Err(error), false)) => host.errors.push(error),
             None => {}
         }
+        if let Some(socket) = config.socket.as_ref().filter(|_| host.errors.is_empty()) {
+            let failed = |error| {
+                format!(
+                    "cannot listen on {}: {error}; choose another path with --socket",
+                    socket.path.display()
+                )
+            };
+            match bind_socket(socket).map_err(failed) {
+                Ok(listener) => host.socket = Some(listener),
+                Err(error) if socket.is_optional => host.warnings.push(error),
+                Err(error) => host.errors.push(error),
+            }
+        }
         host
     }
 
@@ -92,6 +109,17 @@ pub fn bind(listen: &Listen) -> Result<TcpListener, String> {
     bound.map_err(|error| {
         format!("cannot listen on {}: {error}; {}", listen.address(), listen.remedy)
     })
+}
+
+fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
+    let short = SocketPath::new(&socket.path)?;
+    // A keeper that was killed leaves its socket behind. The default name is this keeper's alone.
+    let is_socket =
+        fs::symlink_metadata(&short.path).is_ok_and(|file| file.file_type().is_socket());
+    if socket.is_optional || is_socket && UnixStream::connect(&short.path).is_err() {
+        let _ = fs::remove_file(&short.path);
+    }
+    UnixListener::bind(&short.path)
 }
 
 /// Files that are absent or empty may yet be written, so only the others can be at fault.

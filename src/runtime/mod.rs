@@ -15,6 +15,7 @@ mod systemd;
 
 use std::future::pending;
 use std::io;
+use std::rc::Rc;
 use std::time::Instant;
 
 use tokio::sync::mpsc;
@@ -25,6 +26,7 @@ use self::host::Host;
 use self::log::EventLog;
 use self::systemd::Systemd;
 use crate::config::Config;
+use crate::http::merge::Merger;
 use crate::http::metrics::Metrics;
 use crate::model::notice::Notice;
 use crate::supervisor::Supervisor;
@@ -36,6 +38,7 @@ struct Runtime {
     supervisor: Supervisor,
     adapters: Adapters,
     metrics: Metrics,
+    merger: Option<Rc<Merger>>,
     log: EventLog,
     systemd: Systemd,
 }
@@ -54,6 +57,7 @@ pub async fn run(config: Config, mut host: Host) -> io::Result<u8> {
     let settings = host.settings(&config);
     let mut runtime = Runtime {
         metrics: Metrics::new(&settings.sources),
+        merger: config.common.merge_metrics.then(|| Merger::new(config.common.app_metrics.clone())),
         systemd: Systemd::new(&config.common.env),
         adapters: Adapters::start(config, &settings, events)?,
         supervisor: Supervisor::new(settings, Instant::now(), fastrand::u64(..), first),

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, SystemTime};
 
-use hyper::StatusCode;
+use hyper::{StatusCode, Uri};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
@@ -24,7 +24,10 @@ enum Route {
     Ready,
     Live,
     Status,
+    /// Without the connections and the events, which are slow to get.
+    BriefStatus,
     Metrics,
+    MergedMetrics,
 }
 
 /// A request that waits for the loop.
@@ -32,18 +35,21 @@ pub struct Query(Route, oneshot::Sender<Response>);
 
 pub fn serve(host: &mut Host, queries: &mpsc::Sender<Query>) -> io::Result<()> {
     let port = host.listener.take().map(Listener::tcp).transpose()?;
-    for listener in port {
+    let socket = host.socket.take().map(Listener::unix).transpose()?;
+    for listener in port.into_iter().chain(socket) {
         let queries = queries.clone();
-        spawn_local(server::serve(listener, async move |path: &str| ask(path, &queries).await));
+        spawn_local(server::serve(listener, async move |uri: &Uri| ask(uri, &queries).await));
     }
     Ok(())
 }
 
-async fn ask(path: &str, queries: &mpsc::Sender<Query>) -> Response {
-    let route = match path {
+async fn ask(uri: &Uri, queries: &mpsc::Sender<Query>) -> Response {
+    let route = match uri.path() {
         "/health" => Route::Health,
         "/ready" => Route::Ready,
         "/live" => Route::Live,
+        "/status" if uri.query() == Some("brief") => Route::BriefStatus,
+        "/stats/prometheus" => Route::MergedMetrics,
         "/status" => Route::Status,
         "/metrics" => Route::Metrics,
         _ => {
@@ -65,6 +71,17 @@ impl Runtime {
             Route::Ready => server::health_response(&self.supervisor.readiness()),
             Route::Live => server::health_response(&Condition::ok("The keeper's loop runs.")),
             Route::Metrics => server::response(StatusCode::OK, OPENMETRICS, self.render_metrics()),
+            Route::MergedMetrics => match self.merger.clone() {
+                Some(merger) => {
+                    merger.scrape(self.render_metrics(), self.supervisor.admin_address())
+                }
+                None => {
+                    server::text(StatusCode::NOT_FOUND, "set --merge-metrics, or try /metrics\n")
+                }
+            },
+            Route::BriefStatus => {
+                server::json(StatusCode::OK, &self.supervisor.status(SystemTime::now()))
+            }
             Route::Status => return self.answer_status(reply),
         };
         // The client may have left.

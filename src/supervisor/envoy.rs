@@ -146,7 +146,8 @@ impl Envoy {
             EnvoyEvent::Progress(Some(false)) if self.missed_pings >= MISSED_UNTIL_SUSPECT => {
                 self.stuck_looks += 1;
             }
-            EnvoyEvent::Progress(_) => self.stuck_looks = 0,
+            EnvoyEvent::Progress(Some(_)) => self.stuck_looks = 0,
+            EnvoyEvent::Progress(None) => {}
             EnvoyEvent::Live(version) => {
                 self.live_poll.finish_and_slow_down(now, self.last_change);
                 self.version.clone_from(version);

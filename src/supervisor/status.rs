@@ -6,6 +6,7 @@ use super::Supervisor;
 use super::envoy::Envoy;
 use super::session::Phase;
 use super::tokens::{TokenEntry, TokenState};
+use crate::model::address::Address;
 use crate::model::consul::TokenLookup;
 use crate::model::source::SourceKind;
 use crate::model::status::{
@@ -40,6 +41,11 @@ impl Supervisor {
             generations: self.envoys.all().map(|envoy| self.generation(envoy)).collect(),
             events: Vec::new(),
         }
+    }
+
+    /// The admin address of the youngest Envoy, which is the one that has the port.
+    pub fn admin_address(&self) -> Option<Address> {
+        Some(self.envoys.restart().child().or(self.envoys.serving())?.process()?.admin.clone())
     }
 
     fn seconds_since(&self, then: Instant) -> u64 {

@@ -161,7 +161,7 @@ fn a_taken_over_proxy_follows_central_defaults_as_its_untouched_twin_does() {
             soon("it has lost nothing", || shown(PROXY_ID) == shown("twin"));
             set_defaults(&consul, protocol, gateway, json!([]));
             soon("the twin follows", || !merges || shown("twin")["Config"]["protocol"] == protocol);
-            soon("so does the proxy", || shown(PROXY_ID) == shown("twin"));
+            let both = await_some("they agree", secs(2), || Some((shown(PROXY_ID), shown("twin")))); std::thread::sleep(secs(2)); eprintln!("{both:?}"); assert_eq!(shown(PROXY_ID).to_string(), shown("twin").to_string());
         }
     }
 }

@@ -34,7 +34,7 @@ fn a_replaced_envoy_keeps_its_connections_while_later_restarts_merge() {
         throughout(secs(3), "the connection lives", || {
             long.request().is_ok() && keeper.envoy() == second
         });
-        soon("busy clients have moved over", || keeper.generations()[1]["connections"] == 1);
+        soon("busy clients have moved over", || keeper.full_status()["generations"][1]["connections"] == 1);
 
         drop(long);
         within(secs(5), "the old Envoy is gone", || !is_running(first));
@@ -207,7 +207,7 @@ fn a_parent_that_owes_a_dead_child_a_reply_does_not_abort() {
             process::proc_file(newcomer, "wchan").contains("wait_for_more_packets")
         });
         signal(newcomer, Signal::SIGKILL);
-        keeper.await_condition("restart_pending", "was killed");
+        keeper.await_log("the new Envoy was killed");
         signal(old, Signal::SIGCONT);
         throughout(secs(13), "the parent lives", || is_running(old));
         keeper.signal(Signal::SIGHUP);

@@ -54,6 +54,7 @@ fn without_hot_restarts_a_crash_brings_the_new_bootstrap_in_or_else_the_old() {
     let keeper = lab.keeper().envoy_args("--disable-hot-restart").start();
     let crash_after = |edit: fn(&mut Value)| {
         let envoy = keeper.envoy();
+        soon("it is ready", || keeper.is_ready());
         throughout(secs(3), "it proves its bootstrap", || keeper.is_ready());
         lab.write_bootstrap(FIRST, edit);
         keeper.await_health(200, "restart_pending");

@@ -197,6 +197,11 @@ impl Routes {
     }
 
     pub fn status(&self) -> Value {
+        self.json("/status?brief").1
+    }
+
+    /// With the connections and the events.
+    pub fn full_status(&self) -> Value {
         self.json("/status").1
     }
 

@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use reqwest::blocking::Client;
 
 use crate::{SOON, secs, soon};
@@ -88,6 +89,8 @@ impl Connection {
         let socket = TcpStream::connect_timeout(&address, SOON)?;
         socket.set_read_timeout(Some(SOON))?;
         socket.set_nodelay(true)?;
+        // A reset leaves no socket in TIME_WAIT, of which a whole tier would pile up too many.
+        setsockopt(&socket, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 })?;
         Ok(Self(BufReader::new(socket)))
     }
 

@@ -1,0 +1,95 @@
+//! Finds the keepers' sockets and the proxies' bootstraps in Nomad's data folder.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::path::Path;
+use std::time::SystemTime;
+
+use super::folder::{Folder, pinned};
+use super::socket::KeeperSocket;
+use crate::model::bootstrap::{Bootstrap, MAX_SIZE};
+use crate::model::proxy::socket_task;
+use crate::model::text::one_line;
+use crate::model::token::Token;
+use crate::sys::file;
+
+/// Where the unit's instances have their sockets.
+const RUNTIME_FOLDER: &str = "/run/envoy-keeper";
+/// More than a group has proxies. It keeps a task from flooding the survey with sockets.
+const MAX_SOCKETS: usize = 64;
+
+/// A bootstrap that Nomad has written for a proxy's task.
+pub struct TaskBootstrap {
+    pub task: String,
+    pub proxy_id: String,
+    pub token: Option<Token>,
+    pub written: SystemTime,
+}
+
+/// The folder of Nomad's allocations.
+pub struct Allocations(Folder);
+
+impl Allocations {
+    pub fn open(nomad_data_dir: &Path) -> io::Result<Self> {
+        Folder::open(&nomad_data_dir.join("alloc")).map(Self)
+    }
+
+    pub fn ids(&self) -> io::Result<Vec<String>> {
+        self.0.names()
+    }
+
+    /// Whatever has a keeper's name in the allocation's `alloc/tmp`.
+    pub fn sockets(&self, id: &str) -> Vec<KeeperSocket> {
+        let shared = self.0.folder(id).and_then(|folder| folder.folder("alloc")?.folder("tmp"));
+        let Ok(shared) = shared else { return Vec::new() };
+        let names = shared.names().unwrap_or_default();
+        let found = names.iter().filter_map(|name| {
+            let task = one_line(socket_task(name)?);
+            Some(KeeperSocket::new(Some(one_line(id)), task, open_socket(&shared, name)))
+        });
+        found.take(MAX_SOCKETS).collect()
+    }
+
+    pub fn bootstraps(&self, id: &str) -> Vec<TaskBootstrap> {
+        let Ok(allocation) = self.0.folder(id) else { return Vec::new() };
+        let read = |task: String| {
+            let secrets = allocation.folder(&task).ok()?.folder("secrets").ok()?;
+            let entry = secrets.entry("envoy_bootstrap.json").ok()?;
+            entry.metadata().ok().filter(|metadata| metadata.is_file())?;
+            let loaded = Bootstrap::parse(&file::read(&pinned(&entry), MAX_SIZE).ok()?).ok()?;
+            // Taken after the reading, so that it is never older than what was read.
+            let written = entry.metadata().ok()?.modified().ok()?;
+            Some(TaskBootstrap {
+                task,
+                proxy_id: loaded.bootstrap.proxy.id.clone(),
+                token: loaded.token,
+                written,
+            })
+        };
+        allocation.names().unwrap_or_default().into_iter().filter_map(read).collect()
+    }
+}
+
+/// The sockets of the keepers that systemd runs.
+pub fn unit_sockets() -> Vec<KeeperSocket> {
+    let Ok(units) = Folder::open(Path::new(RUNTIME_FOLDER)) else { return Vec::new() };
+    let socket = |instance: String| {
+        let folder = Folder::open(&Path::new(RUNTIME_FOLDER).join(&instance)).ok()?;
+        Some(KeeperSocket::new(
+            None,
+            one_line(&instance),
+            open_socket(&folder, "envoy-keeper.sock"),
+        ))
+    };
+    units.names().unwrap_or_default().into_iter().filter_map(socket).collect()
+}
+
+fn open_socket(folder: &Folder, name: &str) -> io::Result<File> {
+    let entry = folder.entry(name)?;
+    let metadata = entry.metadata()?;
+    if !metadata.file_type().is_socket() || metadata.nlink() != 1 {
+        return Err(io::Error::other("it is a link or a file, and not a keeper's socket"));
+    }
+    Ok(entry)
+}
