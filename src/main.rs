@@ -23,13 +23,16 @@ use std::{env, io};
 use crate::cli::Command;
 use crate::envoy::log_filter;
 use crate::model::env::Env;
+use crate::sys::reexec::{self, Inheritance};
 
 fn main() -> io::Result<ExitCode> {
     if env::args_os().next().is_some_and(|name| name == log_filter::NAME) {
         return log_filter::run().map(|()| ExitCode::SUCCESS);
     }
+    let inherited = reexec::inherit();
     let env = capture_env();
-    let command = cli::parse(&env);
+    // Bad usage exits with status 2.
+    let command = cli::parse(env::args_os(), &env).unwrap_or_else(|error| error.exit());
     sys::memory::return_freed_memory();
     net::use_built_in_resolver();
     // The few other threads look up names and read files.
@@ -38,7 +41,7 @@ fn main() -> io::Result<ExitCode> {
         .thread_keep_alive(Duration::MAX)
         .enable_all()
         .build()?;
-    let status = tokio::task::LocalSet::new().block_on(&threads, execute(command, &env));
+    let status = tokio::task::LocalSet::new().block_on(&threads, execute(command, &env, inherited));
     // A name lookup that hangs must not hold up the exit.
     threads.shutdown_background();
     Ok(status.into())
@@ -49,9 +52,12 @@ fn capture_env() -> Env {
     Env::new(variables.filter_map(|(name, value)| name.ok().zip(value.ok())))
 }
 
-async fn execute(command: Command, env: &Env) -> u8 {
+async fn execute(command: Command, env: &Env, inherited: Option<Inheritance>) -> u8 {
     match command {
-        Command::Run(options) => commands::run::run(&options, env).await,
+        Command::Run(options) => commands::run::run(&options, env, inherited).await,
+        Command::CheckUpgrade { state, arguments } => {
+            commands::check_upgrade::check_upgrade(&state, arguments, env)
+        }
         Command::Doctor { options, json } => commands::doctor::doctor(&options, env, json).await,
         Command::Wait { keeper, timeout } => commands::client::wait(&keeper, env, timeout).await,
         Command::Health(keeper) => commands::client::health(&keeper, env).await,

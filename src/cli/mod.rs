@@ -3,6 +3,7 @@
 pub mod node;
 pub mod options;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -73,6 +74,13 @@ pub enum Command {
         #[command(subcommand)]
         command: NodeCommand,
     },
+    /// Say whether this file can take over from the running keeper that asks
+    #[command(hide = true)]
+    CheckUpgrade {
+        state: PathBuf,
+        #[arg(last = true)]
+        arguments: Vec<OsString>,
+    },
     /// Write the man pages and shell completions, for packaging
     #[command(hide = true)]
     Generate { folder: PathBuf },
@@ -89,10 +97,8 @@ pub struct KeeperOptions {
     pub socket: Option<PathBuf>,
 }
 
-/// Exits with status 2 on bad usage.
-pub fn parse(env: &Env) -> Command {
-    let command = with_variables(Command::command(), env);
-    Command::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
+pub fn parse(line: impl IntoIterator<Item = OsString>, env: &Env) -> Result<Command, clap::Error> {
+    Command::from_arg_matches(&with_variables(Command::command(), env).try_get_matches_from(line)?)
 }
 
 fn with_variables(command: clap::Command, env: &Env) -> clap::Command {

@@ -119,6 +119,9 @@ pub struct GrpcOptions {
     /// CA for the gRPC port alone [default: CONSUL_GRPC_CACERT]
     #[arg(long, value_name = "FILE")]
     pub grpc_ca_file: Option<PathBuf>,
+    /// Most configuration to keep for an Envoy that starts without Consul; 0 is off
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
+    pub replay_limit: usize,
     /// Failures in a row to get configuration before exiting with 69; 0 is for ever
     #[arg(long, value_name = "N", default_value = "0")]
     pub retry_attempts: u32,
@@ -210,6 +213,12 @@ pub enum ReregisterOption {
 fn gateway() -> impl TypedValueParser<Value = Gateway> {
     let names = PossibleValuesParser::new(["ingress", "mesh", "terminating", "api"]);
     names.try_map(|name| Gateway::from_name(&name).ok_or("no such kind"))
+}
+
+fn size(text: &str) -> Result<usize, &'static str> {
+    let size =
+        text.trim().parse::<bytesize::ByteSize>().map_err(|_| "write it like 16MiB, 500KB or 0")?;
+    Ok(size.as_u64().min(u32::MAX.into()) as usize)
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {

@@ -1,5 +1,6 @@
 //! The commands. Each returns its exit status.
 
+pub mod check_upgrade;
 pub mod client;
 pub mod doctor;
 pub mod generate;

@@ -8,17 +8,22 @@ use crate::cli::options::{LogFormat, Options};
 use crate::config::Config;
 use crate::model::env::Env;
 use crate::model::exit;
+use crate::model::notice::Notice;
 use crate::model::status::RotationMode;
 use crate::runtime::host::Host;
-use crate::runtime::{self, log};
+use crate::runtime::resume::{Recovery, Resumed, back_off};
+use crate::runtime::{self, Start, log};
 use crate::supervisor::settings::Reregister;
+use crate::sys::log_queue::LogQueue;
 use crate::sys::memory::forbid_core_dumps;
+use crate::sys::reexec::Inheritance;
 
 /// How long the last lines of the log may hold the exit up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
 const LIMITS: &str = "check the limits on threads and open files";
 
-pub async fn run(options: &Options, env: &Env) -> u8 {
+/// `inherited` is there if this process was a keeper before, until a crash or an upgrade.
+pub async fn run(options: &Options, env: &Env, inherited: Option<Inheritance>) -> u8 {
     let as_json = options.health.log_format == LogFormat::Json;
     let log = match log::start(options.health.log_level, as_json) {
         Ok(log) => log,
@@ -27,7 +32,8 @@ pub async fn run(options: &Options, env: &Env) -> u8 {
             return exit::CONFIG;
         }
     };
-    let status = supervise(options, env).await.unwrap_or_else(|errors| {
+    abort_on_panic(log.clone());
+    let status = supervise(options, env, log.clone(), inherited).await.unwrap_or_else(|errors| {
         errors.iter().for_each(|message| error!("{message}"));
         exit::CONFIG
     });
@@ -35,25 +41,56 @@ pub async fn run(options: &Options, env: &Env) -> u8 {
     status
 }
 
-async fn supervise(options: &Options, env: &Env) -> Result<u8, Vec<String>> {
+/// Every panic becomes a SIGABRT, which starts the keeper again with nothing dropped.
+fn abort_on_panic(log: LogQueue) {
+    std::panic::set_hook(Box::new(move |panic| {
+        error!("the keeper {panic}");
+        log.flush(FLUSH_TIMEOUT / 4);
+        std::process::abort();
+    }));
+}
+
+async fn supervise(
+    options: &Options,
+    env: &Env,
+    log: LogQueue,
+    inherited: Option<Inheritance>,
+) -> Result<u8, Vec<String>> {
+    if let Err(error) = forbid_core_dumps() {
+        warn!("a core dump of the keeper would hold tokens and keys: {error}");
+    }
+    let mut start = Start { log, resumed: None, notice: None, own_crashes: 0 };
+    if let Some(inherited) = inherited {
+        if let Recovery::Exit = back_off(inherited.streak).await {
+            error!("the keeper keeps crashing, so it stops without a drain");
+            return Ok(0);
+        }
+        start.notice =
+            Some(inherited.crash.map_or(Notice::Upgraded, |signal| Notice::KeeperCrashed {
+                signal: signal.as_str(),
+            }));
+        start.own_crashes = inherited.crashes;
+        start.resumed =
+            Resumed::new(inherited).inspect_err(|error| error!("starting afresh, as {error}")).ok();
+    }
     let config = super::parse_config(options, env).map_err(|unfit| {
         let host = Host::check(&unfit.common, unfit.bootstrap.as_ref());
         unfit.errors.iter().map(ToString::to_string).chain(host.errors).collect::<Vec<_>>()
     })?;
-    let host = Host::check(&config.common, Some(&config.bootstrap));
+    let host = match &mut start.resumed {
+        Some(resumed) => Host::inherited(&config.common, resumed),
+        None => Host::check(&config.common, Some(&config.bootstrap)),
+    };
     if !host.errors.is_empty() {
         return Err(host.errors);
     }
     if let Some(address) = host.listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
-    if let Err(error) = forbid_core_dumps() {
-        warn!("a core dump of the keeper would hold tokens and keys: {error}");
-    }
     state_limits(&config, &host);
     let socket =
         config.common.socket.as_ref().filter(|_| host.socket.is_some()).map(|it| it.path.clone());
-    let status = runtime::run(config, host).await;
+    let status = runtime::run(config, host, start).await;
     // It may be gone already, along with its folder.
     let _ = socket.map(std::fs::remove_file);
     status.map_err(|error| vec![format!("cannot start: {error}; {LIMITS}")])

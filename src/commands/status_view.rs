@@ -48,6 +48,11 @@ pub fn render(status: &Status) -> String {
         "Registration",
         [registration].into_iter().chain(status.registration.problem.clone()).collect(),
     );
+    let replay = status.replay.iter().map(|replay| match &replay.problem {
+        Some(problem) => format!("not usable: {problem}"),
+        None => format!("usable, {} KiB", replay.size_bytes.div_ceil(1024)),
+    });
+    section("Replay", replay.collect());
     section("Envoy", status.generations.iter().map(generation).collect());
 
     let recent = status.events.iter().rev().take(EVENTS).rev();

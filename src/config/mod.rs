@@ -73,6 +73,7 @@ pub struct Common {
     pub needs_http: bool,
     pub listen: Option<Listen>,
     pub socket: Option<Socket>,
+    pub replay_limit: usize,
     pub merge_metrics: bool,
     pub app_metrics: Option<MetricsUrl>,
     pub env: Env,
@@ -103,6 +104,7 @@ impl Config {
             settings: settings(options, &envoy_args, &sources, kind, http.is_some(), env),
             listen: listen.map_err(|error| errors.push(error)).ok(),
             socket: Socket::choose(options.health.socket.as_ref(), env),
+            replay_limit: options.grpc.replay_limit,
             merge_metrics: options.health.merge_metrics,
             app_metrics: app_metrics(&options.health)
                 .map_err(|error| errors.push(error))

@@ -4,12 +4,13 @@
 //! The kernel's tables list the whole network namespace, and are slow to read on a busy one. So
 //! they are read only as far as needed, and what they said of a socket is remembered.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use crate::model::address::Address;
+use crate::model::saved::NotedListeners;
 
 const TCP_LISTEN: &str = "0A";
 const UNIX_STREAM: &str = "0001";
@@ -21,10 +22,7 @@ type Inodes = HashSet<u64>;
 pub struct Connections {
     pid: u32,
     admin: Address,
-    /// Every address that it was seen to listen on, and may still have connections from.
-    addresses: HashSet<SocketAddr>,
-    /// Its listening sockets, when they were last noted.
-    listeners: Inodes,
+    noted: NotedListeners,
     /// Its sockets at the last reading of the tables.
     seen: Inodes,
     /// Those that it accepted, which leaves out the xDS stream and pooled upstream connections.
@@ -38,29 +36,33 @@ struct TcpRow {
 }
 
 impl Connections {
-    pub fn new(pid: u32, admin: Address) -> Self {
-        let (listeners, seen, accepted) = Default::default();
-        Self { pid, admin, addresses: HashSet::new(), listeners, seen, accepted }
+    pub fn new(pid: u32, admin: Address, noted: NotedListeners) -> Self {
+        Self { pid, admin, noted, seen: Inodes::new(), accepted: Inodes::new() }
     }
 
-    pub fn note_listeners(&mut self) -> io::Result<()> {
+    pub fn note_listeners(&mut self) -> io::Result<NotedListeners> {
         let owned = self.owned()?;
-        self.listeners.clear();
+        let mut inodes = BTreeSet::new();
         for table in self.tcp_tables()? {
             // Listeners come first.
             for row in table.take_while(|row| row.listens) {
                 if owned.contains(&row.inode) && !self.is_admin(row.local) {
-                    self.addresses.insert(row.local);
-                    self.listeners.insert(row.inode);
+                    self.noted.addresses.insert(row.local);
+                    inodes.insert(row.inode);
                 }
             }
         }
-        Ok(())
+        // With none left, those that it had are what shows that it has stopped.
+        if !inodes.is_empty() {
+            self.noted.inodes = inodes;
+        }
+        Ok(self.noted.clone())
     }
 
     /// Whether it has closed every listener that was noted.
     pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
-        Ok(!self.listeners.is_empty() && self.owned()?.is_disjoint(&self.listeners))
+        let (owned, noted) = (self.owned()?, &self.noted.inodes);
+        Ok(!noted.is_empty() && !noted.iter().any(|inode| owned.contains(inode)))
     }
 
     pub fn count(&mut self) -> io::Result<usize> {
@@ -70,7 +72,7 @@ impl Connections {
             return Ok(self.accepted.len());
         }
         // Its successor's listeners count too, since they were its own.
-        let mut listening = self.addresses.clone();
+        let mut listening = self.noted.addresses.clone();
         for row in self.tcp_tables()?.into_iter().flatten() {
             if self.is_admin(row.local) {
                 continue;
@@ -118,7 +120,8 @@ impl Connections {
     fn table(&self, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
         let table = BufReader::new(File::open(format!("/proc/{}/net/{name}", self.pid))?);
         // A busy namespace has far more of these than of all others, and no process owns them.
-        let lines = table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
+        let lines =
+            table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
         Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
     }
 
@@ -137,7 +140,9 @@ impl Connections {
 fn is_time_wait(line: &[u8]) -> bool {
     // After the row's number come two addresses, which are longer in `tcp6`.
     let Some(colon) = line.iter().position(|byte| *byte == b':') else { return false };
-    [13, 37].iter().any(|width| line.get(colon + 2 * width + 3..colon + 2 * width + 7) == Some(b" 06 "))
+    [13, 37]
+        .iter()
+        .any(|width| line.get(colon + 2 * width + 3..colon + 2 * width + 7) == Some(b" 06 "))
 }
 
 /// The addresses that a listener can be bound to, to accept a connection to `local`.

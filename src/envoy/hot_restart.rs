@@ -19,6 +19,8 @@ use std::process::Command;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::task::JoinSet;
 
+use crate::sys::process::pending_signals;
+
 const SHM: &str = "/dev/shm";
 /// The first two words of the one layout of shared memory that is known.
 const SHM_SIZE: u64 = 104;
@@ -40,12 +42,9 @@ pub fn check_version(version: &str) -> Result<(), String> {
     Err(format!("Envoy's hot-restart version is {version}, and the keeper knows only {known}"))
 }
 
-/// Whether `parent` has been told to end. Some sandboxes do not show pending signals.
+/// Whether `parent` has been told to end.
 pub fn terminate_pending(parent: u32) -> Option<bool> {
-    let status = fs::read_to_string(format!("/proc/{parent}/status")).unwrap_or_default();
-    let pending = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"));
-    let pending = pending.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
-    pending.map(|mask| mask & (1 << (Signal::SIGTERM as u32 - 1)) != 0)
+    Some(pending_signals(parent)?.contains(&Signal::SIGTERM))
 }
 
 /// The Envoys that hand over to each other, from one cold start on.
@@ -59,6 +58,10 @@ impl RestartDomain {
     pub fn new() -> Self {
         let mut ids = std::iter::repeat_with(|| fastrand::u32(1000..200_000_000));
         let base_id = ids.find(|id| !shared_memory(*id).exists()).expect("an endless iterator");
+        Self::existing(base_id)
+    }
+
+    pub fn existing(base_id: u32) -> Self {
         Self { base_id, child_socket: RefCell::default() }
     }
 

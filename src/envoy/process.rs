@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::TcpListener;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::{Rc, Weak};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
@@ -23,10 +23,12 @@ use crate::model::bootstrap::render::Rendering;
 use crate::model::envoy::{
     EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo, RestartError,
 };
+use crate::model::ids::EnvoyId;
+use crate::model::saved::{NotedListeners, SavedProcess};
 use crate::model::token::Token;
 use crate::sys::blocking::Workers;
 use crate::sys::cgroup::Cgroups;
-use crate::sys::process::{Child, ExitStatus};
+use crate::sys::process::{Child, ExitStatus, Reaper};
 use crate::sys::sync::locked;
 
 /// How long an Envoy that is ended gets to flush its logs.
@@ -47,8 +49,9 @@ pub struct EnvoyProcess {
     admin_address: Address,
     admin: Admin,
     connections: Arc<Mutex<Connections>>,
-    /// The listeners whose sockets have been noted.
-    noted_listeners: RefCell<Option<Vec<String>>>,
+    /// The names of the listeners whose sockets have been noted, and those sockets.
+    noted_names: RefCell<Option<Vec<String>>>,
+    noted_sockets: RefCell<Arc<NotedListeners>>,
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
     oom_kills_before: u64,
@@ -96,12 +99,52 @@ impl EnvoyProcess {
         let secret = token.filter(|_| launcher.shares_token || bootstrap.repeats_token);
         let log_filter = Some(log_filter::spawn(&launcher.reaper, log, secret.as_ref())?);
         let parent = parent.as_ref().map(Rc::downgrade).unwrap_or_default();
-        Ok(Self { log_filter, parent, ..Self::new(child, epoch, domain, admin_address) })
+        Ok(Self {
+            log_filter,
+            parent,
+            ..Self::new(child, epoch, domain, admin_address, Arc::default())
+        })
     }
 
-    fn new(child: Child, epoch: u32, domain: Rc<RestartDomain>, admin_address: Address) -> Self {
+    /// Takes charge of an Envoy that an earlier keeper in this process started. `older` are those
+    /// that have been taken already. `None` if it has ended meanwhile.
+    pub fn restore(
+        saved: SavedProcess,
+        lifeline: Option<OwnedFd>,
+        reaper: &Reaper,
+        older: &[Rc<Self>],
+    ) -> Option<Self> {
+        let parent = older.iter().find(|older| older.domain.base_id == saved.base_id);
+        let domain = parent
+            .map_or_else(|| RestartDomain::existing(saved.base_id).into(), |it| it.domain.clone());
+        let ProcessInfo { pid, epoch, admin } = saved.info;
+        let child = reaper.adopt(pid, lifeline?)?;
+        let parent = parent.map(Rc::downgrade).unwrap_or_default();
+        Some(Self { parent, ..Self::new(child, epoch, domain, admin, saved.listeners) })
+    }
+
+    pub fn save(&self, id: EnvoyId) -> Option<SavedProcess> {
+        let (base_id, listeners) = (self.domain.base_id, self.noted_sockets.borrow().clone());
+        Some(SavedProcess {
+            id,
+            info: self.info(),
+            base_id,
+            lifeline: self.child.lifeline()?,
+            listeners,
+        })
+    }
+
+    fn new(
+        child: Child,
+        epoch: u32,
+        domain: Rc<RestartDomain>,
+        admin_address: Address,
+        noted: Arc<NotedListeners>,
+    ) -> Self {
         Self {
-            connections: Arc::new(Connections::new(child.pid, admin_address.clone()).into()),
+            connections: Arc::new(
+                Connections::new(child.pid, admin_address.clone(), (*noted).clone()).into(),
+            ),
             child,
             log_filter: None,
             epoch,
@@ -109,7 +152,8 @@ impl EnvoyProcess {
             parent: Weak::new(),
             admin: Admin::new(&admin_address),
             admin_address,
-            noted_listeners: RefCell::default(),
+            noted_names: RefCell::default(),
+            noted_sockets: noted.into(),
             shows_handover: Cell::new(false),
             oom_kills_before: CGROUPS.oom_kills(),
         }
@@ -232,9 +276,10 @@ impl EnvoyProcess {
     async fn listeners(&self) -> Option<Vec<String>> {
         let names = self.admin.listeners().await;
         // A listener that is removed later keeps its connections, so each is noted while it lasts.
-        let is_noted = names.is_some() && *self.noted_listeners.borrow() == names;
-        if !is_noted && self.sockets(Connections::note_listeners).await.is_some() {
-            self.noted_listeners.replace(names.clone());
+        let is_noted = names.is_some() && *self.noted_names.borrow() == names;
+        if !is_noted && let Some(noted) = self.sockets(Connections::note_listeners).await {
+            self.noted_names.replace(names.clone());
+            self.noted_sockets.replace(noted.into());
         }
         names
     }

@@ -48,7 +48,8 @@ impl Threads {
     /// main thread has done anything at all. `None` if they got too little CPU to tell.
     pub fn made_progress(&self, before: &Self) -> Option<bool> {
         let has_workers = self.has_workers();
-        let judged = self.0.iter().filter(|(_, now)| if has_workers { now.is_worker } else { now.is_main });
+        let judged =
+            self.0.iter().filter(|(_, now)| if has_workers { now.is_worker } else { now.is_main });
         let verdicts: Vec<Option<bool>> = judged
             .map(|(id, now)| match before.0.get(id) {
                 _ if now.is_stopped() => Some(false),
@@ -56,7 +57,10 @@ impl Threads {
                 _ => Some(true),
             })
             .collect();
-        [Some(true), None].into_iter().find(|verdict| verdicts.contains(verdict)).unwrap_or(Some(false))
+        [Some(true), None]
+            .into_iter()
+            .find(|verdict| verdicts.contains(verdict))
+            .unwrap_or(Some(false))
     }
 }
 

@@ -33,6 +33,9 @@ pub struct Metrics {
     logins: Labelled<Counter, 1>,
     restarts: Labelled<Counter, 1>,
     crashes: Counter,
+    own_crashes: Counter,
+    replays: Counter,
+    replay_usable: Gauge,
 }
 
 fn register<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
@@ -75,6 +78,21 @@ impl Metrics {
             logins: register(to, "logins", "Logins by outcome"),
             restarts: register(to, "restarts", "Hot restarts by outcome"),
             crashes: register(to, "crashes", "Serving Envoys that crashed or froze"),
+            own_crashes: register(
+                to,
+                "own_crashes",
+                "Crashes of the keeper itself, which Envoy outlived",
+            ),
+            replays: register(
+                to,
+                "replays",
+                "Envoys that started on the last configuration, without Consul",
+            ),
+            replay_usable: register(
+                to,
+                "replay_usable",
+                "1 while a new Envoy could start without Consul",
+            ),
             rotation_time,
             registry,
         };
@@ -111,9 +129,15 @@ impl Metrics {
             Notice::TookOver { .. } => by_outcome(&self.restarts, "succeeded"),
             Notice::RestartFailed { .. } => by_outcome(&self.restarts, "failed"),
             Notice::Crashed { .. } => self.crashes.clone(),
+            Notice::Replaying(_) => self.replays.clone(),
             _ => return,
         };
         counter.inc();
+    }
+
+    /// This one count outlives a crash. The others start again from 0.
+    pub fn set_own_crashes(&self, count: u32) {
+        self.own_crashes.inc_by(count.into());
     }
 
     fn rotations(&self, source: &TokenSource, outcome: &str) -> Counter {
@@ -143,6 +167,7 @@ impl Metrics {
             ("token", text(status.active_token.as_ref().map(|active| &active.sha256))),
         ];
         self.info.get_or_create(&labels).set(1);
+        self.replay_usable.set(status.replay.as_ref().is_some_and(|replay| replay.usable).into());
         self.ready.set(status.ready.into());
         for state in
             [GenerationState::Starting, GenerationState::Serving, GenerationState::Draining]

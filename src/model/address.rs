@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use http::uri::Authority;
+use serde::{Deserialize, Serialize};
 
 /// A host and a port, or a unix socket.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Address {
     Tcp { host: String, port: u16 },
     Unix(PathBuf),

@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use secrecy::SecretString;
+use serde::{Deserialize, Serialize};
 
 use super::grpc::StreamError;
 use super::proxy::Gateway;
@@ -94,7 +95,7 @@ pub enum RegistrationResult {
 }
 
 /// What a takeover found.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Takeover {
     pub parent_id: Option<String>,
     /// Whether the service or its proxy has checks. They stay on the old token.

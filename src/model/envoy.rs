@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::address::Address;
 
 /// How often each Envoy's main thread is pinged.
@@ -63,7 +65,7 @@ pub enum EnvoyEvent {
 }
 
 /// A running Envoy process.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ProcessInfo {
     pub pid: u32,
     pub epoch: u32,

@@ -13,6 +13,7 @@ pub mod ids;
 pub mod json;
 pub mod notice;
 pub mod proxy;
+pub mod saved;
 pub mod source;
 pub mod status;
 pub mod text;

@@ -40,6 +40,10 @@ pub enum Notice {
     ChildDiedAfterHandover(EnvoyId),
     Ended { envoy: EnvoyId, message: String },
     Crashed { envoy: EnvoyId, message: String },
+    Replaying(EnvoyId),
+    KeeperCrashed { signal: &'static str },
+    Upgraded,
+    UpgradeRefused { error: String },
     Stopping { cause: String, status: u8 },
     HealthChanged(Condition),
 }
@@ -200,6 +204,26 @@ impl Notice {
             Self::Crashed { envoy, message } => {
                 LogLine::warn("crashed", format!("{envoy} {message}")).envoy(envoy)
             }
+            Self::Replaying(envoy) => {
+                let message =
+                    format!("Consul does not answer, so {envoy} starts on the last configuration");
+                LogLine::warn("replaying", message).envoy(envoy)
+            }
+            Self::KeeperCrashed { signal } => {
+                let message = format!(
+                    "the keeper crashed by {signal} and has started again; Envoy served on"
+                );
+                LogLine::info("keeper_crashed", message).at(Level::Error)
+            }
+            Self::Upgraded => LogLine::info(
+                "upgraded",
+                concat!("upgraded to envoy-keeper ", env!("CARGO_PKG_VERSION")),
+            ),
+            Self::UpgradeRefused { error } => LogLine::failure(
+                "upgrade_refused",
+                "the keeper is not upgraded, and carries on",
+                error,
+            ),
             Self::Stopping { cause, status } => {
                 let level = if *status == 0 { Level::Info } else { Level::Error };
                 LogLine::info("stopping", format!("stopping: {cause}")).at(level)

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// A proxy's ID on its agent. `None` is the default namespace or partition.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProxyId {
     pub id: String,
     pub namespace: Option<String>,

@@ -24,6 +24,7 @@ pub struct Status {
     pub sources: Vec<SourceStatus>,
     pub stream: StreamStatus,
     pub registration: RegistrationStatus,
+    pub replay: Option<ReplayStatus>,
     pub generations: Vec<Generation>,
     pub events: Vec<LogEntry>,
 }
@@ -118,6 +119,16 @@ pub enum RegistrationState {
     TakenOver,
     Off,
     NoHttpAddress,
+}
+
+/// The configuration that a new Envoy would get if Consul were away.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReplayStatus {
+    pub usable: bool,
+    pub problem: Option<String>,
+    pub size_bytes: usize,
+    /// Since Consul last fed it.
+    pub age_seconds: Option<u64>,
 }
 
 /// One Envoy process.

@@ -50,3 +50,31 @@ pub enum StreamEvent {
     /// With no error if Envoy or the keeper closed it.
     Closed(Option<StreamError>),
 }
+
+/// How much configuration is kept for a replay, and why that may not be used.
+#[derive(Debug, Clone, PartialEq)]
+pub struct CacheState {
+    pub size: usize,
+    pub withheld: Option<Withheld>,
+}
+
+/// Why a new Envoy would get no replay.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Withheld {
+    #[error("--replay-limit is 0")]
+    Off,
+    #[error("the configuration is larger than --replay-limit")]
+    TooLarge,
+    #[error("no Envoy has had its clusters and listeners yet")]
+    Empty,
+    #[error("Envoy refused a {0} update, and may have kept a part of it")]
+    Refused(TypeUrl),
+    #[error("a {0} update is not complete")]
+    Incomplete(TypeUrl),
+    #[error("it is for another proxy ID")]
+    OtherProxy,
+    #[error("its leaf certificate has expired")]
+    LeafExpired,
+    #[error("an Envoy crashed while it loaded it")]
+    Crashed,
+}

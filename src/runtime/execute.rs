@@ -1,8 +1,10 @@
 //! Carries out the supervisor's actions, and turns the adapters' results into events.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
+use std::os::unix::net::UnixListener;
 use std::rc::Rc;
 
 use tokio::task::{AbortHandle, spawn_local};
@@ -11,6 +13,7 @@ use super::bootstrap::Loader;
 use super::consul::ConsulTasks;
 use super::events::Events;
 use super::host::launcher;
+use super::resume::Descriptors;
 use crate::config::Config;
 use crate::config::consul::GrpcConfig;
 use crate::envoy::command::Launcher;
@@ -18,19 +21,25 @@ use crate::envoy::process::EnvoyProcess;
 use crate::model::envoy::{EnvoyEvent, ExitInfo, RestartError};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
+use crate::model::saved::{SavedProcess, SavedState};
+use crate::model::xds::TypeUrl;
 use crate::supervisor::action::{Action, Cleanup, Spawn};
 use crate::supervisor::event::Event;
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
 use crate::xds::cache::Cache;
 use crate::xds::probe::probe;
-use crate::xds::relay::{self, Relay, RelayEvent};
+use crate::xds::relay::{Relay, RelayEvent};
 use crate::xds::stream::Upstream;
 
 /// The adapters, and the tasks that are running on them.
 pub struct Adapters {
     shared: Rc<Shared>,
     runs: Vec<(RunId, AbortHandle)>,
+    /// The cache to replay, and the revision of it that the supervisor has been told of.
+    kept: Rc<RefCell<Cache>>,
+    reported: Option<u64>,
+    kept_files: Vec<(TypeUrl, Rc<File>)>,
 }
 
 /// What the tasks work with.
@@ -41,14 +50,19 @@ struct Shared {
     launcher: Launcher,
     loader: Loader,
     consul: ConsulTasks,
-    processes: RefCell<HashMap<EnvoyId, Rc<EnvoyProcess>>>,
+    replay_limit: usize,
+    processes: RefCell<BTreeMap<EnvoyId, Rc<EnvoyProcess>>>,
 }
 
 impl Adapters {
-    pub fn start(config: Config, settings: &Settings, events: Events) -> io::Result<Self> {
+    /// Nothing is reaped until the caller starts [`Self::reaper`].
+    pub fn new(
+        config: Config,
+        settings: &Settings,
+        (listener, socket): (UnixListener, String),
+        events: Events,
+    ) -> io::Result<Self> {
         let reaper = Reaper::default();
-        reaper.start()?;
-        let (listener, socket) = relay::bind()?;
         let sender = events.clone();
         let report = move |envoy, event| {
             sender.send(match event {
@@ -63,10 +77,78 @@ impl Adapters {
             launcher: launcher(&config.common, settings, reaper.clone(), socket),
             loader: Loader::new(&config.bootstrap, &config.common, reaper),
             consul: ConsulTasks::new(&config.common),
+            replay_limit: config.common.replay_limit,
             grpc: config.common.grpc,
             processes: RefCell::default(),
         };
-        Ok(Self { shared: Rc::new(shared), runs: Vec::new() })
+        Ok(Self {
+            shared: Rc::new(shared),
+            runs: Vec::new(),
+            kept: Rc::default(),
+            reported: Some(0),
+            kept_files: Vec::new(),
+        })
+    }
+
+    /// Takes over the Envoys and the cache of an earlier keeper. Returns what became of each Envoy.
+    pub fn restore(&mut self, state: &mut SavedState, descriptors: &mut Descriptors) -> Vec<Event> {
+        let shared = self.shared.clone();
+        let files = state
+            .cache
+            .drain(..)
+            .filter_map(|(type_url, fd)| Some((type_url, descriptors.take(fd)?)));
+        self.keep(Rc::new(Cache::restore(shared.replay_limit, files.collect()).into()));
+        let source = state.supervisor.replay.as_ref().map(|replay| replay.envoy);
+        let mut older = Vec::new();
+        for saved in state.processes.drain(..) {
+            let (id, lifeline) = (saved.id, descriptors.take(saved.lifeline));
+            if let Some(process) =
+                EnvoyProcess::restore(saved, lifeline, &shared.launcher.reaper, &older)
+            {
+                let cache = if source == Some(id) { self.kept.clone() } else { shared.new_cache() };
+                spawn_local(shared.clone().monitor(id, process, cache));
+                older.extend(shared.process(id));
+            }
+        }
+        let fate = |id| match shared.process(id) {
+            Some(process) => EnvoyEvent::Spawned(process.info()),
+            None => EnvoyEvent::Exited(ExitInfo {
+                status: 137,
+                message: "ended while the keeper started again".into(),
+            }),
+        };
+        state.supervisor.envoys.ids().into_iter().map(|id| Event::Envoy(id, fate(id))).collect()
+    }
+
+    pub fn reaper(&self) -> &Reaper {
+        &self.shared.launcher.reaper
+    }
+
+    pub fn saved_processes(&self) -> Vec<SavedProcess> {
+        self.shared
+            .processes
+            .borrow()
+            .iter()
+            .filter_map(|(id, process)| process.save(*id))
+            .collect()
+    }
+
+    pub fn kept_files(&self) -> &[(TypeUrl, Rc<File>)] {
+        &self.kept_files
+    }
+
+    fn keep(&mut self, cache: Rc<RefCell<Cache>>) {
+        (self.kept, self.reported) = (cache, None);
+    }
+
+    /// An event if the cache that is kept has changed since the last call.
+    pub fn cache_news(&mut self) -> Option<Event> {
+        let cache = self.kept.borrow();
+        if self.reported.replace(cache.revision()) == Some(cache.revision()) {
+            return None;
+        }
+        self.kept_files = cache.files();
+        Some(Event::CacheChanged(cache.state()))
     }
 
     pub fn execute(&mut self, action: Action) {
@@ -75,6 +157,12 @@ impl Adapters {
             Action::ConnectStream { stream, token, routes } => {
                 let targets = shared.grpc.targets(&routes.own, &routes.newest);
                 shared.relay.connect(stream, Upstream::Consul { token, targets });
+            }
+            Action::ReplayStream(stream) => {
+                shared.relay.connect(stream, Upstream::Replay(self.kept.clone()))
+            }
+            Action::KeepCache(envoy) => {
+                shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache))
             }
             Action::EndStream(stream) => shared.relay.end(stream),
             Action::ProbeToken { run, token, routes } => self.run(run, async move {
@@ -146,6 +234,10 @@ impl Shared {
         self.processes.borrow().get(&id).cloned()
     }
 
+    fn new_cache(&self) -> Rc<RefCell<Cache>> {
+        Rc::new(Cache::new(self.replay_limit).into())
+    }
+
     /// Starts an Envoy, and follows it to its end.
     async fn run_envoy(self: Rc<Self>, Spawn { id, parent, bootstrap, token }: Spawn) {
         let spawned = match parent.map(|parent| self.process(parent)) {
@@ -157,7 +249,8 @@ impl Shared {
         match spawned {
             Ok(process) => {
                 self.events.send(Event::Envoy(id, EnvoyEvent::Spawned(process.info())));
-                self.monitor(id, process, Cache::default()).await;
+                let cache = self.new_cache();
+                self.monitor(id, process, cache).await;
             }
             Err(error) => {
                 let info = ExitInfo { status: 127, message: self.launcher.failed(&error) };
@@ -171,7 +264,7 @@ impl Shared {
         self: Rc<Self>,
         id: EnvoyId,
         process: EnvoyProcess,
-        cache: Cache,
+        cache: Rc<RefCell<Cache>>,
     ) -> impl Future<Output = ()> {
         let process = Rc::new(process);
         self.relay.allow(process.info().pid, id, cache);

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::bootstrap::read_file;
+use super::resume::Resumed;
 use crate::config::bootstrap::BootstrapConfig;
 use crate::config::consul::GrpcConfig;
 use crate::config::listen::{Listen, Socket};
@@ -75,6 +76,16 @@ impl Host {
             }
         }
         host
+    }
+
+    /// After a crash or an upgrade. The sockets are inherited, and no error may stop a running Envoy.
+    pub fn inherited(config: &Common, resumed: &mut Resumed) -> Self {
+        Self {
+            listener: resumed.state.listener.and_then(|fd| resumed.descriptors.take(fd)),
+            socket: resumed.state.socket.and_then(|fd| resumed.descriptors.take(fd)),
+            no_hot_restart: no_hot_restart(config),
+            ..Self::default()
+        }
     }
 
     pub fn settings(&self, config: &Config) -> Settings {

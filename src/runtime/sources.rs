@@ -2,8 +2,10 @@
 
 use std::{io, thread};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
+
+use tokio::sync::mpsc;
 
 use super::bootstrap;
 use super::events::Events;
@@ -13,20 +15,32 @@ use crate::config::sources::SourceConfig;
 use crate::model::ids::Rank;
 use crate::supervisor::event::Event;
 use crate::sys::file::read_tokens;
+use crate::sys::reexec;
 use crate::sys::watch::{self, Watched};
 
-pub fn forward_signals(events: Events) -> io::Result<()> {
-    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGUSR1])?;
+/// SIGUSR2 concerns the runtime alone, so it goes to `upgrades`.
+pub fn forward_signals(events: Events, upgrades: mpsc::Sender<()>) -> io::Result<()> {
+    for stop in [SIGTERM, SIGINT] {
+        signal_hook::flag::register(stop, reexec::STOP_REQUESTED.clone())?;
+    }
+    let mut signals = Signals::new([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2])?;
+    // A keeper has no known way to panic, so a build for tests does it on request.
+    #[cfg(debug_assertions)]
+    signals.add_signal(signal_hook::consts::SIGVTALRM)?;
     let forward = move || {
         for signal in signals.forever() {
-            events.send(match signal {
-                SIGHUP => Event::Reload,
-                SIGUSR1 => Event::ReopenLogs,
-                _ => Event::Stop,
-            });
+            match signal {
+                SIGTERM | SIGINT => events.send(Event::Stop),
+                SIGHUP => events.send(Event::Reload),
+                SIGUSR1 => events.send(Event::ReopenLogs),
+                // One that is already waiting does for both.
+                SIGUSR2 => _ = upgrades.try_send(()),
+                _ => panic!("a test asked for it"),
+            }
         }
     };
-    thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+    thread::Builder::new().name("signals".into()).spawn(forward)?;
+    reexec::unblock_commands()
 }
 
 /// Returns what the sources hold now, and sends their changes from then on.

@@ -19,7 +19,11 @@ pub enum Action {
         token: Option<Token>,
         routes: Routes,
     },
+    /// Answer a waiting stream from the cache that is kept.
+    ReplayStream(StreamId),
     EndStream(StreamId),
+    /// Keep this Envoy's cache, in place of the one before, also once it has ended.
+    KeepCache(EnvoyId),
     /// Try a token on a stream of its own.
     ProbeToken {
         run: RunId,

@@ -81,6 +81,10 @@ impl Agent {
         status.lookups
     }
 
+    pub fn restore(&mut self, gateway: Option<Gateway>) {
+        self.gateway = gateway;
+    }
+
     pub fn on_rotated(&mut self) {
         self.job.backoff.retry_now();
     }

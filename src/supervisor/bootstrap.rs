@@ -139,6 +139,11 @@ impl BootstrapState {
         self.job.backoff.retry_now();
     }
 
+    /// Takes the bootstrap of an Envoy that is already running, until the source gives one.
+    pub fn restore(&mut self, running: LoadedBootstrap) {
+        self.current = Some(running);
+    }
+
     pub fn on_token_changed(&mut self) {
         self.job.backoff.retry_now();
     }

@@ -12,6 +12,7 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::bootstrap::render::HANDOVER;
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent, Leaf, PING_INTERVAL, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::saved::{Clock, SavedBootstrap, SavedEnvoy, SavedToken};
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
@@ -46,6 +47,7 @@ pub enum Termination {
     Wrapped,
     Superseded,
     LostParent,
+    Interrupted,
     Nack(String),
     RestartTimeout { lacks: Option<String> },
     Drained,
@@ -89,7 +91,7 @@ pub struct Envoy {
     missed_pings: u32,
     stuck_looks: u32,
 
-    listeners: Vec<String>,
+    listeners: Arc<Vec<String>>,
     /// Whether Consul has told it which listeners to have, even if none.
     got_listeners: bool,
     listener_poll: Poll,
@@ -121,7 +123,7 @@ impl Envoy {
             next_ping: now + PING_INTERVAL,
             missed_pings: 0,
             stuck_looks: 0,
-            listeners: Vec::new(),
+            listeners: Arc::default(),
             got_listeners: false,
             listener_poll: Poll::at(now),
             leaf: None,
@@ -154,8 +156,8 @@ impl Envoy {
             }
             EnvoyEvent::Listeners(names) => {
                 if let Some(names) = names {
-                    self.listeners =
-                        names.iter().filter(|name| *name != HANDOVER).cloned().collect();
+                    let own = names.iter().filter(|name| *name != HANDOVER);
+                    self.listeners = Arc::new(own.cloned().collect());
                 }
                 let in_doubt = names.is_none() || !self.has_dynamic_listener();
                 let is_watched = in_doubt || !cx.settings.required_listeners.is_empty();
@@ -352,6 +354,36 @@ impl Envoy {
     }
 }
 
+/// Across a crash or an upgrade of the keeper.
+impl Envoy {
+    pub fn save(&self, clock: Clock) -> SavedEnvoy {
+        SavedEnvoy {
+            id: self.id,
+            bootstrap: SavedBootstrap(self.bootstrap.clone()),
+            token: self.token().map(SavedToken::from),
+            started: clock.save(self.started),
+            is_live: self.is_live(),
+            version: self.version.clone(),
+            listeners: self.listeners.clone(),
+            got_listeners: self.got_listeners,
+        }
+    }
+
+    /// Its pings start afresh, so the gap does not count against it.
+    pub fn restore(now: Instant, saved: SavedEnvoy, clock: Clock) -> Self {
+        let started = clock.restore(saved.started);
+        Self {
+            started,
+            state: if saved.is_live { State::Live { since: started } } else { State::Initializing },
+            live_poll: Poll::at(now),
+            version: saved.version,
+            listeners: saved.listeners,
+            got_listeners: saved.got_listeners,
+            ..Self::new(now, saved.id, saved.bootstrap.0, saved.token.map(|token| token.0))
+        }
+    }
+}
+
 impl fmt::Display for Termination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -359,6 +391,7 @@ impl fmt::Display for Termination {
             Self::HangTimeout => "was busy for longer than --hang-timeout",
             Self::Wrapped => "was started by a wrapper that does not exec it; correct --envoy",
             Self::Superseded => "never served, and another bootstrap is to be tried",
+            Self::Interrupted => "was still starting when the keeper started again",
             Self::LostParent => "lost its parent",
             Self::Nack(error) => return write!(f, "refused its configuration: {error}"),
             Self::RestartTimeout { lacks: Some(lacks) } => {

@@ -17,6 +17,7 @@ use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartError};
 use crate::model::exit;
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
+use crate::model::saved::{Clock, SavedEnvoys};
 use crate::model::status::RotationMode;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
@@ -315,7 +316,7 @@ impl Envoys {
         }
         let stream = envoy.session().error().map(|error| format!(" ({error})")).unwrap_or_default();
         self.on_restart_failed(cx, RestartError::Child(message + &stream));
-        if reason != Some(Termination::LostParent) {
+        if !matches!(reason, Some(Termination::LostParent | Termination::Interrupted)) {
             self.last_failed = Some(envoy.bootstrap().clone());
         }
         if let Some(Termination::Nack(_)) = reason {
@@ -400,6 +401,10 @@ impl Envoys {
         self.serving.as_ref()
     }
 
+    pub fn serving_mut(&mut self) -> Option<&mut Envoy> {
+        self.serving.as_mut()
+    }
+
     pub fn restart(&self) -> &Restart {
         &self.restart
     }
@@ -419,6 +424,27 @@ impl Envoys {
     /// How the last serving Envoy crashed, until another serves.
     pub fn last_crash(&self) -> Option<&ExitInfo> {
         self.cold_start_backoff.error()
+    }
+}
+
+/// Across a crash or an upgrade of the keeper.
+impl Envoys {
+    pub fn save(&self, clock: Clock) -> SavedEnvoys {
+        let is_owed = |(last, _)| self.serving().is_some_and(|serving| serving.id() <= last);
+        SavedEnvoys {
+            spawned: self.spawned,
+            serving: self.serving().map(|envoy| envoy.save(clock)),
+            restart: self.restart.save(clock),
+            is_restart_forced: self.forced_restart.is_some_and(is_owed),
+        }
+    }
+
+    pub fn restore(&mut self, cx: &mut Context, saved: SavedEnvoys, clock: Clock) {
+        self.spawned = saved.spawned;
+        self.serving = saved.serving.map(|envoy| Envoy::restore(cx.now, envoy, clock));
+        self.restart = Restart::restore(cx, saved.restart, clock);
+        let forced = self.serving().filter(|_| saved.is_restart_forced);
+        self.forced_restart = forced.map(|serving| (serving.id(), RestartCause::Signal));
     }
 }
 

@@ -7,7 +7,7 @@ use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, Rank, RunId, StreamId};
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
-use crate::model::xds::StreamEvent;
+use crate::model::xds::{CacheState, StreamEvent};
 
 /// Something that has happened. One with a [`RunId`] is the result of the action that had it.
 #[derive(Debug, Clone)]
@@ -25,6 +25,8 @@ pub enum Event {
     BootstrapRead(Result<LoadedBootstrap, BootstrapError>),
     BootstrapFetched(RunId, Result<LoadedBootstrap, BootstrapError>),
     Stream(EnvoyId, StreamId, StreamEvent),
+    /// The cache that is kept has changed.
+    CacheChanged(CacheState),
     TokenProbed(RunId, Result<(), StreamError>),
     Validated(RunId, Result<(), RestartError>),
     /// What this child still lacks of its parent's configuration, if anything.

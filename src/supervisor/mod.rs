@@ -15,7 +15,9 @@ pub mod event;
 mod health;
 mod login;
 mod registration;
+mod replay;
 mod restart;
+mod saved;
 mod session;
 pub mod settings;
 mod shutdown;
@@ -36,11 +38,13 @@ use self::envoys::Envoys;
 use self::event::Event;
 use self::login::Login;
 use self::registration::{Inputs, Registration};
+use self::replay::Replay;
 use self::settings::{BootstrapKind, Settings};
 use self::shutdown::{Exit, Shutdown};
 use self::tokens::{Accepted, Tokens};
 use self::xds::XdsStatus;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
+use crate::model::envoy::EnvoyEvent;
 use crate::model::exit;
 use crate::model::grpc::{Code, StreamError};
 use crate::model::ids::{EnvoyId, StreamId};
@@ -59,6 +63,7 @@ pub struct Supervisor {
     bootstrap: BootstrapState,
     envoys: Envoys,
     xds: XdsStatus,
+    replay: Replay,
     agent: Agent,
     registration: Registration,
     shutdown: Option<Shutdown>,
@@ -74,6 +79,7 @@ impl Supervisor {
             bootstrap: BootstrapState::new(settings.bootstrap_kind),
             envoys: Envoys::default(),
             xds: XdsStatus::default(),
+            replay: Replay::new(),
             agent: Agent::default(),
             registration: Registration::new(settings.reregister),
             shutdown: None,
@@ -120,10 +126,14 @@ impl Supervisor {
                 }
             }
             Event::Stream(envoy, stream, event) => self.on_stream(envoy, stream, event),
+            Event::CacheChanged(cache) => self.replay.on_cache_changed(cache),
             Event::TokenProbed(run, result) => self.tokens.on_probed(cx, run, result),
             Event::Validated(run, result) => self.envoys.on_validated(cx, run, result),
             Event::Compared(child, lacks) => self.envoys.on_compared(cx, child, lacks),
             Event::Envoy(id, event) => {
+                if let EnvoyEvent::Exited(info) = &event {
+                    self.replay.on_exit(id, info);
+                }
                 if let Some(exit) = self.envoys.on_event(cx, id, event) {
                     self.stop(exit);
                 }
@@ -156,8 +166,12 @@ impl Supervisor {
         self.choose_token();
         let token_is_coming = self.login.first_attempt_pending() && self.tokens.usable().is_none();
 
-        // 3. Get a bootstrap for that token, and an Envoy for both.
-        if !stopping && !token_is_coming {
+        // 3. Get a bootstrap for that token, and an Envoy for both. A replay needs no token.
+        let can_replay = self
+            .bootstrap
+            .current()
+            .is_some_and(|it| self.replay.withheld(&self.cx, &it.proxy).is_none());
+        if !stopping && (!token_is_coming || can_replay) {
             self.bootstrap.reconcile(&mut self.cx, &self.tokens, &self.xds);
             if let Some(desired) = self.bootstrap.desired(&self.tokens) {
                 self.envoys.start(&mut self.cx, &desired);
@@ -165,7 +179,10 @@ impl Supervisor {
         }
         self.envoys.supervise(&mut self.cx);
 
-        // 4. Put every stream on that token.
+        // 4. Put every stream on that token, unless a replay answers it first.
+        if let Some(serving) = self.envoys.serving_mut() {
+            self.replay.reconcile(&mut self.cx, serving, &mut self.xds, token_is_coming);
+        }
         let newest = self.bootstrap.current();
         self.envoys.reconcile_streams(&mut self.cx, self.tokens.active(), newest, token_is_coming);
         self.xds.observe(&mut self.cx, self.envoys.serving().map(Envoy::session));
@@ -199,11 +216,9 @@ impl Supervisor {
     }
 
     fn choose_token(&mut self) {
-        if !self.login.first_attempt_pending() {
-            if self.tokens.fail_over(&self.cx).is_some() {
-                self.envoys.on_failed_over();
-                self.bootstrap.on_token_changed();
-            }
+        if !self.login.first_attempt_pending() && self.tokens.fail_over(&self.cx).is_some() {
+            self.envoys.on_failed_over();
+            self.bootstrap.on_token_changed();
         }
         let established = self.envoys.serving().filter(|envoy| envoy.session().is_established());
         if let Some(serving) = established {

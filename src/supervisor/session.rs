@@ -22,8 +22,10 @@ pub enum Phase {
     /// Envoy opens a stream -> `Waiting`.
     #[default]
     Closed,
-    /// It waits in the relay. The backoff is over -> `Connecting`.
+    /// It waits in the relay. The backoff is over -> `Connecting`. A replay -> `Replaying`.
     Waiting,
+    /// It is answered from the cache, which says nothing of Consul or of the token.
+    Replaying,
     Connecting,
     AwaitingResponse,
     Established {
@@ -85,7 +87,7 @@ impl AdsSession {
     pub fn reconcile(&mut self, cx: &mut Context, active: Option<&Token>) {
         let mut is_outdated = self.token.as_ref() != active;
         match self.phase {
-            Phase::Closed | Phase::Waiting => return,
+            Phase::Closed | Phase::Waiting | Phase::Replaying => return,
             Phase::Connecting | Phase::AwaitingResponse => {}
             Phase::Established { since } => {
                 if self.backoff.error().is_some() && cx.due(since + STABLE_AFTER) {
@@ -106,6 +108,13 @@ impl AdsSession {
         {
             (self.phase, self.token) = (Phase::Connecting, token.cloned());
             cx.act(Action::ConnectStream { stream, token: token.cloned(), routes });
+        }
+    }
+
+    pub fn replay(&mut self, cx: &mut Context) {
+        if let (Some(stream), Phase::Waiting) = (self.stream, self.phase) {
+            self.phase = Phase::Replaying;
+            cx.act(Action::ReplayStream(stream));
         }
     }
 

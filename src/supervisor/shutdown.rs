@@ -40,6 +40,10 @@ impl Shutdown {
         self.at_once = true;
     }
 
+    pub fn since(&self) -> Instant {
+        self.since
+    }
+
     pub fn status(&self) -> u8 {
         self.status
     }

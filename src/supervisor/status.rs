@@ -38,6 +38,9 @@ impl Supervisor {
             sources: self.sources_status(clock),
             stream: self.stream_status(),
             registration: self.registration_status(),
+            replay: Some(
+                self.replay.status(&self.cx, self.bootstrap.current().map(|it| &it.proxy)),
+            ),
             generations: self.envoys.all().map(|envoy| self.generation(envoy)).collect(),
             events: Vec::new(),
         }
@@ -107,7 +110,7 @@ impl Supervisor {
         let state = match self.envoys.serving().map(|envoy| envoy.session().phase()) {
             Some(Phase::Established { .. }) => StreamState::Answered,
             Some(Phase::Connecting | Phase::AwaitingResponse) => StreamState::Unanswered,
-            Some(Phase::Waiting) => StreamState::Retrying,
+            Some(Phase::Waiting | Phase::Replaying) => StreamState::Retrying,
             Some(Phase::Closed) | None => StreamState::Closed,
         };
         let last_ending = self.xds.last_error().map(|(at, error)| LastEnding {

@@ -46,7 +46,7 @@ impl XdsStatus {
         let is_silent = match serving.map(|session| (session.phase(), session.error())) {
             None => {
                 self.established_since = None;
-                false
+                self.silent_since.is_some()
             }
             Some((Phase::Established { .. }, _)) => {
                 self.on_established(cx);
@@ -93,6 +93,25 @@ impl XdsStatus {
             self.aborts = self.aborts.saturating_add(1);
         }
         self.last_error = Some((now, error.clone()));
+    }
+
+    /// Envoy serves without having heard from Consul. Until it has, health must not be green.
+    pub fn expect_answer(&mut self, now: Instant) {
+        if self.failures == 0 && self.not_found.is_none() {
+            let long_enough = now.checked_sub(SILENCE).unwrap_or(now);
+            self.silent_since =
+                Some(self.silent_since.map_or(long_enough, |since| since.min(long_enough)));
+        }
+    }
+
+    pub fn restore(&mut self, not_found: Option<String>, now: Instant) {
+        self.not_found = not_found;
+        self.expect_answer(now);
+    }
+
+    /// Whether Consul was failing or silent when it was last tried.
+    pub fn is_troubled(&self, cx: &Context) -> bool {
+        self.failures > 0 || self.not_found.is_some() || self.is_silent(cx)
     }
 
     pub fn count_failure(&mut self) {

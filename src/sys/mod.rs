@@ -6,5 +6,6 @@ pub mod file;
 pub mod log_queue;
 pub mod memory;
 pub mod process;
+pub mod reexec;
 pub mod sync;
 pub mod watch;

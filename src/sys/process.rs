@@ -11,7 +11,7 @@ use std::{fmt, io, thread};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{Signal, kill, killpg};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -124,6 +124,13 @@ impl Reaper {
         Ok(self.track(&mut children, pid, None))
     }
 
+    /// Takes charge of a child from before an exec. It must come before [`Self::start`].
+    pub fn adopt(&self, pid: u32, lifeline: OwnedFd) -> Option<Child> {
+        let is_left = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), is_left).ok()?;
+        Some(self.track(&mut locked(&self.0), pid, Some(lifeline)))
+    }
+
     fn track(&self, children: &mut Children, pid: u32, lifeline: Option<OwnedFd>) -> Child {
         let (sender, exit) = watch::channel(None);
         children.insert(Pid::from_raw(pid.cast_signed()), sender);
@@ -150,6 +157,14 @@ impl Reaper {
     }
 }
 
+/// The signals that wait for a process which blocks them. Some sandboxes do not show them.
+pub fn pending_signals(pid: u32) -> Option<Vec<Signal>> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
+    let mask = u64::from_str_radix(mask.trim(), 16).ok()?;
+    Some(Signal::iterator().filter(|signal| mask & (1 << (*signal as u32 - 1)) != 0).collect())
+}
+
 /// Reads to the end, so that the writer never blocks, and keeps the first `limit` bytes.
 async fn head(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
@@ -174,6 +189,10 @@ pub struct Child {
 }
 
 impl Child {
+    pub fn lifeline(&self) -> Option<RawFd> {
+        self.lifeline.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
     pub fn signal(&self, signal: Signal) {
         let _unreaped = locked(&self.reaper.0);
         if self.exit.borrow().is_none() {

@@ -1,19 +1,31 @@
-//! The configuration that one Envoy has accepted.
+//! The configuration that one Envoy has accepted: its names, and for a replay its content.
 //!
-//! A resumed stream carries only differences, so this belongs to the Envoy, not to a stream.
+//! A resumed stream carries only differences, so this belongs to the Envoy, not to a stream. The
+//! content holds private keys. It is kept in memfds, one for each type, which outlive an exec.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::rc::Rc;
 
+use bytes::Bytes;
 use prost::Message;
 
 use super::proto::{DeltaRequest, DeltaResponse, ResourceHead};
 use crate::model::text::one_line;
-use crate::model::xds::TypeUrl;
+use crate::model::xds::{CacheState, TypeUrl, Withheld};
+use crate::sys::memory::{contents, memfd};
 
 /// What one Envoy has, by type.
 #[derive(Default)]
 pub struct Cache {
+    /// The most content to keep. With 0, only names are kept.
+    limit: usize,
+    /// Once content has been lost, nothing short of a new Envoy brings it back.
+    has_overflowed: bool,
     types: BTreeMap<TypeUrl, Resources>,
+    /// Counts the changes, so that nobody has to compare.
+    revision: u64,
 }
 
 /// What an Envoy has of one type.
@@ -21,42 +33,199 @@ pub struct Cache {
 struct Resources {
     /// The names that it asks for. `None` is a wildcard, as for clusters and listeners.
     subscribed: Option<BTreeSet<String>>,
-    names: BTreeSet<String>,
-    /// Whether it has had a response. An empty one counts.
+    /// Consul's version of each resource. `None` where Envoy's may differ from the one in `content`.
+    versions: BTreeMap<String, Option<String>>,
+    /// A `DeltaDiscoveryResponse` that has only resources.
+    content: Option<Rc<File>>,
+    size: usize,
+    /// Whether it has had a response. "Empty" differs from "never sent".
     is_answered: bool,
+    was_refused: bool,
+    /// A stream ended before an ACK. Envoy's next one will say what it has.
+    is_in_doubt: bool,
 }
 
 impl Cache {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, ..Self::default() }
+    }
+
+    /// From what [`Self::files`] gave.
+    pub fn restore(limit: usize, files: Vec<(TypeUrl, File)>) -> Self {
+        let mut cache = Self::new(limit);
+        for (type_url, file) in files {
+            let stored = Resources { content: Some(Rc::new(file)), ..Resources::default() };
+            let response = stored
+                .read()
+                .ok()
+                .map(|resources| DeltaResponse { resources, ..Default::default() });
+            cache.on_ack(&type_url.0, response);
+        }
+        cache
+    }
+
     /// Takes a stream's first request of a type, in which Envoy says what it wants and has.
-    pub fn on_first_request(&mut self, request: &DeltaRequest) {
-        let resources = self.of(&request.type_url);
+    /// Returns the names whose content is not known, which Consul should send again.
+    pub fn on_first_request(&mut self, request: &DeltaRequest) -> Vec<String> {
+        let keeps_content = self.keeps_content();
+        let resources = self.change(&request.type_url);
         let is_wildcard = request.subscribe.iter().all(|name| name == "*");
         resources.subscribed = (!is_wildcard).then(|| request.subscribe.iter().cloned().collect());
-        resources.names = request.initial_versions.keys().cloned().collect();
-        resources.is_answered |= !resources.names.is_empty();
+        resources.is_answered |= !request.initial_versions.is_empty();
+        resources.is_in_doubt = false;
+        let before = std::mem::take(&mut resources.versions);
+        for (name, version) in &request.initial_versions {
+            let is_known =
+                !keeps_content || before.get(name).is_some_and(|own| own.as_ref() == Some(version));
+            resources.versions.insert(name.clone(), is_known.then(|| version.clone()));
+        }
+        let unknown = resources.versions.iter().filter(|(_, version)| version.is_none());
+        let unknown = unknown.map(|(name, _)| name.clone()).collect();
+        if before.keys().any(|name| !resources.versions.contains_key(name)) {
+            self.store(&request.type_url, Vec::new());
+        }
+        unknown
     }
 
     /// Consul never removes endpoints or routes. They go when Envoy stops asking for them.
     pub fn on_subscription(&mut self, request: &DeltaRequest) {
-        let resources = self.of(&request.type_url);
+        if request.subscribe.is_empty() && request.unsubscribe.is_empty() {
+            return;
+        }
+        let resources = self.change(&request.type_url);
         let Some(subscribed) = &mut resources.subscribed else { return };
         subscribed.extend(request.subscribe.iter().cloned());
         for name in &request.unsubscribe {
             subscribed.remove(name);
-            resources.names.remove(name);
+            resources.versions.remove(name);
+        }
+        if !request.unsubscribe.is_empty() {
+            self.store(&request.type_url, Vec::new());
         }
     }
 
     /// `None` is a response that was too large to read.
     pub fn on_ack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
-        let resources = self.of(type_url);
-        resources.is_answered = true;
+        let resources = self.change(type_url);
+        let is_first = !std::mem::replace(&mut resources.is_answered, true);
         let Some(response) = response else {
-            return resources.names.extend(resources.subscribed.iter().flatten().cloned());
+            let names = resources.subscribed.iter().flatten();
+            resources.versions.extend(names.map(|name| (name.clone(), None)));
+            return self.overflow();
         };
-        let heads = response.resources.into_iter().filter_map(|it| ResourceHead::decode(it).ok());
-        resources.names.extend(heads.map(|head| head.name));
-        response.removed.iter().for_each(|name| _ = resources.names.remove(name));
+        // Envoy ignores a resource that it has just unsubscribed from.
+        let wanted =
+            |name: &String| resources.subscribed.as_ref().is_none_or(|names| names.contains(name));
+        let fresh: Vec<_> =
+            heads(response.resources).filter(|(head, _)| wanted(&head.name)).collect();
+        response.removed.iter().for_each(|name| _ = resources.versions.remove(name));
+        let versions =
+            fresh.iter().map(|(head, _)| (head.name.clone(), Some(head.version.clone())));
+        resources.versions.extend(versions);
+        if is_first || !fresh.is_empty() || !response.removed.is_empty() {
+            self.store(type_url, fresh);
+        }
+    }
+
+    /// A NACK is no rollback: Envoy keeps the valid parts, and does not say which those were.
+    pub fn on_nack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
+        let Some(response) = response else { return self.overflow() };
+        let resources = self.change(type_url);
+        resources.was_refused = true;
+        let names = heads(response.resources).map(|(head, _)| head.name).chain(response.removed);
+        resources.versions.extend(names.map(|name| (name, None)));
+    }
+
+    /// A stream has ended, and Envoy may or may not have applied this response.
+    pub fn on_unanswered(&mut self, response: &DeltaResponse) {
+        if !response.resources.is_empty() || !response.removed.is_empty() {
+            self.change(&response.type_url).is_in_doubt = true;
+        }
+    }
+
+    /// Gives up keeping content, because a message was too large to read or to keep.
+    pub fn overflow(&mut self) {
+        (self.has_overflowed, self.revision) = (true, self.revision + 1);
+        for resources in self.types.values_mut() {
+            (resources.content, resources.size) = (None, 0);
+        }
+    }
+
+    /// Writes a type's content anew: `fresh`, and what is still current of the old.
+    fn store(&mut self, type_url: &str, fresh: Vec<(ResourceHead, Bytes)>) {
+        if !self.keeps_content() {
+            return;
+        }
+        let written = self.change(type_url).rewrite(fresh);
+        if written.is_err() || self.size() > self.limit {
+            self.overflow();
+        }
+    }
+
+    fn change(&mut self, type_url: &str) -> &mut Resources {
+        self.revision += 1;
+        self.types.entry(TypeUrl(type_url.to_owned())).or_default()
+    }
+
+    fn keeps_content(&self) -> bool {
+        self.limit > 0 && !self.has_overflowed
+    }
+
+    fn size(&self) -> usize {
+        self.types.values().map(|resources| resources.size).sum()
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    pub fn state(&self) -> CacheState {
+        CacheState { size: self.size(), withheld: self.withheld() }
+    }
+
+    /// Why the content is not, or may not be, all that Envoy serves with.
+    fn withheld(&self) -> Option<Withheld> {
+        if !self.keeps_content() {
+            return Some(if self.limit == 0 { Withheld::Off } else { Withheld::TooLarge });
+        }
+        let incomplete = self.types.iter().find_map(|(type_url, resources)| {
+            let has_unknown = resources.versions.values().any(Option::is_none);
+            // An upstream may never get endpoints. A replay says so, and Envoy does not wait.
+            let is_waiting =
+                !type_url.is(TypeUrl::ENDPOINTS) && resources.awaited().next().is_some();
+            if has_unknown && resources.was_refused {
+                Some(Withheld::Refused(type_url.clone()))
+            } else {
+                (has_unknown || resources.is_in_doubt || is_waiting)
+                    .then(|| Withheld::Incomplete(type_url.clone()))
+            }
+        });
+        let has = |type_url: &str| {
+            self.types.get(&TypeUrl(type_url.into())).is_some_and(|it| it.is_answered)
+        };
+        incomplete
+            .or((!has(TypeUrl::CLUSTER) || !has(TypeUrl::LISTENER)).then_some(Withheld::Empty))
+    }
+
+    /// The content of each type, unless it is withheld.
+    pub fn files(&self) -> Vec<(TypeUrl, Rc<File>)> {
+        let files = self
+            .types
+            .iter()
+            .filter_map(|(type_url, it)| Some((type_url.clone(), it.content.clone()?)));
+        if self.withheld().is_none() { files.collect() } else { Vec::new() }
+    }
+
+    /// Every resource of a type, by name.
+    pub fn resources(&self, type_url: &str) -> io::Result<BTreeMap<String, Bytes>> {
+        let Some(resources) = self.types.get(&TypeUrl(type_url.into())) else {
+            return Ok(BTreeMap::new());
+        };
+        Ok(heads(resources.read()?).map(|(head, bytes)| (head.name, bytes)).collect())
     }
 
     /// What this Envoy still waits for, of all that `parent` has.
@@ -64,13 +233,11 @@ impl Cache {
         let mut answered = parent.types.iter().filter(|(_, theirs)| theirs.is_answered);
         answered.find_map(|(type_url, theirs)| {
             let own = self.types.get(type_url);
-            if theirs.subscribed.is_none() {
+            if type_url.is(TypeUrl::CLUSTER) || type_url.is(TypeUrl::LISTENER) {
                 return (!own.is_some_and(|own| own.is_answered))
                     .then(|| format!("every {type_url}"));
             }
-            let own = own?;
-            let waiting = own.subscribed.iter().flatten().filter(|name| !own.names.contains(*name));
-            let mut lacking = waiting.filter(|name| theirs.names.contains(*name));
+            let mut lacking = own?.awaited().filter(|name| theirs.versions.contains_key(*name));
             let first = one_line(lacking.next()?);
             Some(match lacking.count() {
                 0 => format!("the {type_url} {first}"),
@@ -78,8 +245,45 @@ impl Cache {
             })
         })
     }
+}
 
-    fn of(&mut self, type_url: &str) -> &mut Resources {
-        self.types.entry(TypeUrl(type_url.to_owned())).or_default()
+impl Resources {
+    /// The names that Envoy has asked for, and not got.
+    fn awaited(&self) -> impl Iterator<Item = &String> {
+        self.subscribed.iter().flatten().filter(|name| !self.versions.contains_key(*name))
     }
+
+    fn read(&self) -> io::Result<Vec<Bytes>> {
+        let Some(file) = &self.content else { return Ok(Vec::new()) };
+        Ok(DeltaResponse::decode(Bytes::from(contents(file)?))?.resources)
+    }
+
+    fn rewrite(&mut self, fresh: Vec<(ResourceHead, Bytes)>) -> io::Result<()> {
+        let is_current =
+            |head: &ResourceHead| self.versions.get(&head.name).is_some_and(Option::is_some);
+        let replaced: BTreeSet<&String> = fresh.iter().map(|(head, _)| &head.name).collect();
+        let old = if self.versions.len() > replaced.len() { self.read()? } else { Vec::new() };
+        let kept =
+            heads(old).filter(|(head, _)| is_current(head) && !replaced.contains(&head.name));
+        let mut file = BufWriter::with_capacity(64 * 1024, memfd("xds", &[])?);
+        // Encoded messages that follow each other are one message.
+        for resource in
+            kept.map(|(_, bytes)| bytes).chain(fresh.iter().map(|(_, bytes)| bytes.clone()))
+        {
+            file.write_all(
+                &DeltaResponse { resources: vec![resource], ..Default::default() }.encode_to_vec(),
+            )?;
+        }
+        let file = file.into_inner()?;
+        self.size = file.metadata()?.len() as usize;
+        self.content = Some(Rc::new(file));
+        self.was_refused &= self.versions.values().any(Option::is_none);
+        Ok(())
+    }
+}
+
+fn heads(resources: Vec<Bytes>) -> impl Iterator<Item = (ResourceHead, Bytes)> {
+    resources
+        .into_iter()
+        .filter_map(|bytes| Some((ResourceHead::decode(bytes.clone()).ok()?, bytes)))
 }

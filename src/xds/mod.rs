@@ -5,6 +5,7 @@ mod codec;
 pub mod probe;
 mod proto;
 pub mod relay;
+mod replay;
 mod reply;
 pub mod stream;
 #[cfg(test)]

@@ -90,9 +90,8 @@ impl Relay {
         Ok(relay)
     }
 
-    pub fn allow(&self, pid: u32, id: EnvoyId, cache: Cache) {
-        let peer =
-            Peer { id, cache: Rc::new(cache.into()), may_take_over: watch::Sender::new(false) };
+    pub fn allow(&self, pid: u32, id: EnvoyId, cache: Rc<RefCell<Cache>>) {
+        let peer = Peer { id, cache, may_take_over: watch::Sender::new(false) };
         self.allowed_pids.borrow_mut().insert(pid, Rc::new(peer));
     }
 

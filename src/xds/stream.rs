@@ -11,9 +11,11 @@ use http::HeaderMap;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::cache::Cache;
 use super::codec::{self, FrameDecoder, Piece};
 use super::proto::DeltaRequest;
 use super::relay::{Peer, Relay, RelayEvent};
+use super::replay::Replayer;
 use super::reply::Responder;
 use super::tracker::Tracker;
 use super::upstream::Responses;
@@ -29,12 +31,15 @@ const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Enough for Envoy's first request of each type, which are read while the stream waits.
 const QUEUED_REQUESTS: usize = 8;
-/// Larger messages pass unread.
-const MAX_READ: usize = 4 * 1024 * 1024;
 
 /// Where a stream gets its responses.
 pub enum Upstream {
-    Consul { token: Option<Token>, targets: Vec<Target> },
+    Consul {
+        token: Option<Token>,
+        targets: Vec<Target>,
+    },
+    /// The cache of an earlier Envoy.
+    Replay(Rc<RefCell<Cache>>),
 }
 
 /// One stream that Envoy has opened.
@@ -63,7 +68,13 @@ impl AdsStream {
         let (head, body) = request.into_parts();
         let (queue, requests) = mpsc::channel(QUEUED_REQUESTS);
         let serve = async {
-            let Upstream::Consul { token, targets } = orders.recv().await?;
+            let (token, targets) = match orders.recv().await? {
+                Upstream::Consul { token, targets } => (token, targets),
+                Upstream::Replay(source) => {
+                    self.replay(Replayer::new(source), requests, &mut orders, &mut responder).await;
+                    return None;
+                }
+            };
             self.tracker.borrow_mut().token.clone_from(&token);
             tokio::select! {
                 result = self.forward(head.headers, token, &targets, requests, &mut responder) => result.err(),
@@ -73,7 +84,10 @@ impl AdsStream {
         let error = tokio::select! {
             biased;
             () = self.read_requests(body, queue) => None,
-            error = serve => error,
+            error = serve => {
+                self.tracker.borrow_mut().on_cut();
+                error
+            }
         };
         self.relay.end(self.id);
         match &error {
@@ -87,18 +101,44 @@ impl AdsStream {
 
     /// Reads Envoy's half, no faster than it is passed on. Returns when Envoy closes it.
     async fn read_requests(&self, mut body: RecvStream, queue: mpsc::Sender<Piece>) {
-        let mut decoder = FrameDecoder::new(MAX_READ);
+        let mut decoder = FrameDecoder::new(self.tracker.borrow().read_limit());
         while let Some(Ok(chunk)) = body.data().await {
             let length = chunk.len();
             for mut piece in decoder.feed(chunk) {
                 if let Piece::Frame(frame) = &mut piece {
                     let event = self.tracker.borrow_mut().on_request(frame);
                     event.into_iter().for_each(|event| self.report(event));
+                } else {
+                    self.tracker.borrow_mut().on_unread_request();
                 }
                 // If Consul has closed the stream, the other half is about to say why.
                 let _ = queue.send(piece).await;
             }
             let _ = body.flow_control().release_capacity(length);
+        }
+    }
+
+    /// Answers Envoy in Consul's place, until the stream is ended and all is acknowledged.
+    async fn replay(
+        &self,
+        mut replayer: Replayer,
+        mut requests: mpsc::Receiver<Piece>,
+        orders: &mut mpsc::Receiver<Upstream>,
+        responder: &mut Responder,
+    ) -> Option<()> {
+        loop {
+            let piece = tokio::select! {
+                piece = requests.recv() => piece?,
+                _ = orders.recv(), if replayer.is_settled() => return None,
+            };
+            let Piece::Frame(frame) = piece else { return None };
+            if let Some(response) = replayer.respond(codec::decode(&frame)?).ok()? {
+                let frame = codec::frame(&response);
+                drop(response);
+                // It enters this Envoy's own cache like any other response.
+                self.tracker.borrow_mut().on_response(&frame);
+                responder.send(frame).await?;
+            }
         }
     }
 
@@ -141,7 +181,7 @@ impl AdsStream {
         mut responses: Responses,
         responder: &mut Responder,
     ) -> Result<(), StreamError> {
-        let mut decoder = FrameDecoder::new(MAX_READ);
+        let mut decoder = FrameDecoder::new(self.tracker.borrow().read_limit());
         loop {
             let chunk = responses.next().await?;
             if !self.is_answered.replace(true) {

@@ -5,7 +5,6 @@ use tokio::sync::mpsc;
 use tokio::task::LocalSet;
 use tokio::time::timeout;
 
-use super::cache::Cache;
 use super::codec::{frame, send};
 use super::proto::DeltaRequest;
 use super::relay::{self, Relay, RelayEvent};
@@ -34,7 +33,7 @@ async fn send_to_a_consul_that_does_not_read() {
     let (listener, socket) = relay::bind().unwrap();
     let report = move |_, event| events.send(event).unwrap();
     let relay = Relay::start(listener, Duration::from_secs(10), report).unwrap();
-    relay.allow(std::process::id(), EnvoyId(1), Cache::default());
+    relay.allow(std::process::id(), EnvoyId(1), Default::default());
     let socket = UnixStream::connect(socket.replace('@', "\0")).await.unwrap();
     let (mut envoy, connection) = h2::client::handshake(socket).await.unwrap();
     tokio::spawn(connection);

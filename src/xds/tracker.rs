@@ -13,6 +13,9 @@ use crate::model::text::without_dump;
 use crate::model::token::{Token, sanitize};
 use crate::model::xds::{StreamEvent, TypeUrl};
 
+/// Even with replay off, messages of this size are read for the names in them.
+const LEAST_READ_LIMIT: usize = 2 * 1024 * 1024;
+
 /// What one stream has carried so far.
 pub struct Tracker {
     cache: Rc<RefCell<Cache>>,
@@ -27,12 +30,19 @@ impl Tracker {
         Self { cache, in_flight: HashMap::new(), token: None }
     }
 
-    /// Returns the ACK or NACK that the request is, if it is one.
+    /// Returns the ACK or NACK that the request is, if it is one. A first request may be extended.
     pub fn on_request(&mut self, frame: &mut Bytes) -> Option<StreamEvent> {
         let request: DeltaRequest = codec::decode(frame)?;
         let mut cache = self.cache.borrow_mut();
         let Some(in_flight) = self.in_flight.get_mut(&request.type_url) else {
-            cache.on_first_request(&request);
+            let unknown = cache.on_first_request(&request);
+            if !unknown.is_empty() {
+                // With a version that is not its own, Consul sends these again, or removes them.
+                let initial_versions =
+                    unknown.into_iter().map(|name| (name, "unknown".into())).collect();
+                *frame =
+                    codec::extend(frame, &DeltaRequest { initial_versions, ..Default::default() });
+            }
             self.in_flight.insert(request.type_url, None);
             return None;
         };
@@ -41,6 +51,7 @@ impl Tracker {
         let event = match &request.error_detail {
             _ if request.response_nonce.is_empty() => None,
             Some(error) => {
+                cache.on_nack(&request.type_url, response);
                 let message = sanitize(&without_dump(&error.message), self.token.as_ref());
                 Some(StreamEvent::Nack(type_url, message))
             }
@@ -51,6 +62,23 @@ impl Tracker {
         };
         cache.on_subscription(&request);
         event
+    }
+
+    /// A request was too large to read, so what Envoy has is no longer known.
+    pub fn on_unread_request(&mut self) {
+        self.cache.borrow_mut().overflow();
+    }
+
+    /// The stream has ended while Envoy runs on. It drops the ACKs that it still owed.
+    pub fn on_cut(&mut self) {
+        for response in self.in_flight.values().flatten() {
+            self.cache.borrow_mut().on_unanswered(response);
+        }
+    }
+
+    /// The largest message that is worth reading.
+    pub fn read_limit(&self) -> usize {
+        self.cache.borrow().limit().max(LEAST_READ_LIMIT)
     }
 
     pub fn on_response(&mut self, frame: &Bytes) {

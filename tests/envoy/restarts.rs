@@ -34,7 +34,9 @@ fn a_replaced_envoy_keeps_its_connections_while_later_restarts_merge() {
         throughout(secs(3), "the connection lives", || {
             long.request().is_ok() && keeper.envoy() == second
         });
-        soon("busy clients have moved over", || keeper.full_status()["generations"][1]["connections"] == 1);
+        soon("busy clients have moved over", || {
+            keeper.full_status()["generations"][1]["connections"] == 1
+        });
 
         drop(long);
         within(secs(5), "the old Envoy is gone", || !is_running(first));

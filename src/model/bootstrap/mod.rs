@@ -70,8 +70,8 @@ pub struct LoadedBootstrap {
 }
 
 impl LoadedBootstrap {
-    pub fn new(bootstrap: Bootstrap, token: Option<Token>) -> Self {
-        Self { bootstrap: Arc::new(bootstrap), token, cursor: None, gateway: None, ignored: None }
+    pub fn new(bootstrap: impl Into<Arc<Bootstrap>>, token: Option<Token>) -> Self {
+        Self { bootstrap: bootstrap.into(), token, cursor: None, gateway: None, ignored: None }
     }
 }
 
@@ -162,6 +162,11 @@ impl Bootstrap {
         let uses_lds = field(&dynamic, &["lds_config"]).is_some();
         let bootstrap = Self::describe(document, &sections, agent_cluster, uses_lds)?;
         Ok(LoadedBootstrap::new(bootstrap, token))
+    }
+
+    /// Its JSON text, which [`Self::parse`] turns into an equal bootstrap.
+    pub fn document(&self) -> &str {
+        &self.document
     }
 
     fn describe(

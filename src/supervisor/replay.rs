@@ -1,0 +1,179 @@
+//! When an Envoy that starts without Consul gets the configuration that the last one had.
+//!
+//! Replay is a way to start, not a mode. Once Envoy serves, its stream is ended. It resumes with
+//! Consul's own versions, and is from then on just an Envoy in an outage.
+
+use std::time::{Duration, Instant};
+
+use super::action::Action;
+use super::context::Context;
+use super::envoy::Envoy;
+use super::session::Phase;
+use super::xds::XdsStatus;
+use crate::model::envoy::ExitInfo;
+use crate::model::ids::EnvoyId;
+use crate::model::notice::Notice;
+use crate::model::proxy::ProxyId;
+use crate::model::saved::{Clock, SavedReplay};
+use crate::model::status::ReplayStatus;
+use crate::model::xds::{CacheState, Withheld};
+
+/// How long Consul has to answer a new Envoy, before the replay does.
+const PATIENCE: Duration = Duration::from_millis(250);
+/// The status of an Envoy that somebody killed, which its configuration is not to blame for.
+const KILLED: u8 = 137;
+
+/// The cache that can be replayed, and the Envoy that is getting it.
+pub struct Replay {
+    source: Option<ReplaySource>,
+    cache: CacheState,
+    progress: Progress,
+}
+
+/// The last Envoy that served, whose cache the runtime keeps.
+struct ReplaySource {
+    envoy: EnvoyId,
+    proxy: ProxyId,
+    leaf_expires: Option<Instant>,
+    /// When Consul last fed it.
+    confirmed: Instant,
+    /// An Envoy has crashed while it loaded this.
+    has_crashed: bool,
+}
+
+/// How far the Envoy that is starting has got. Each Envoy gets one replay at most.
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    /// Its stream fails, or Consul is known to be away -> `Replayed`. It goes to Consul -> `Asking`.
+    Idle,
+    /// Consul answers -> `Idle`. `PATIENCE` passes -> the stream is ended -> `Due`.
+    Asking(EnvoyId, Instant),
+    /// It opens another stream -> `Replayed`.
+    Due(EnvoyId),
+    Replayed(EnvoyId),
+}
+
+impl Replay {
+    pub fn new() -> Self {
+        let cache = CacheState { size: 0, withheld: Some(Withheld::Empty) };
+        Self { source: None, cache, progress: Progress::Idle }
+    }
+
+    /// With `hold`, no stream may go to Consul for now.
+    pub fn reconcile(
+        &mut self,
+        cx: &mut Context,
+        serving: &mut Envoy,
+        xds: &mut XdsStatus,
+        hold: bool,
+    ) {
+        let id = serving.id();
+        if serving.is_live() && serving.got_listeners() {
+            if serving.session().phase() == Phase::Replaying {
+                serving.session_mut().end(cx);
+            }
+            return self.follow(cx, serving);
+        }
+        if self.progress == Progress::Replayed(id)
+            || self.withheld(cx, &serving.bootstrap().proxy).is_some()
+        {
+            return;
+        }
+        let is_away = hold || xds.is_troubled(cx) || serving.session().error().is_some();
+        match (serving.session().phase(), self.progress) {
+            (Phase::Waiting, progress) if is_away || progress == Progress::Due(id) => {
+                serving.session_mut().replay(cx);
+                xds.expect_answer(cx.now);
+                self.progress = Progress::Replayed(id);
+                cx.report(Notice::Replaying(id));
+            }
+            (Phase::Established { .. }, _) => self.progress = Progress::Idle,
+            (Phase::Connecting | Phase::AwaitingResponse, Progress::Asking(asking, since))
+                if asking == id =>
+            {
+                if cx.due(since + PATIENCE) {
+                    serving.session_mut().end(cx);
+                    self.progress = Progress::Due(id);
+                }
+            }
+            (Phase::Waiting | Phase::Connecting | Phase::AwaitingResponse, _) => {
+                self.progress = Progress::Asking(id, cx.now);
+                cx.due(cx.now + PATIENCE);
+            }
+            (Phase::Closed | Phase::Replaying, _) => {}
+        }
+    }
+
+    /// Makes the cache of the Envoy that serves the one to replay.
+    fn follow(&mut self, cx: &mut Context, serving: &Envoy) {
+        let (envoy, proxy) = (serving.id(), &serving.bootstrap().proxy);
+        if self.source.as_ref().is_none_or(|source| source.envoy != envoy) {
+            // Until its own are known, what was known of the last Envoy's is the best guess.
+            let last = self.source.take().filter(|last| last.proxy == *proxy);
+            let (leaf_expires, confirmed) =
+                last.map_or((None, cx.now), |last| (last.leaf_expires, last.confirmed));
+            self.source = Some(ReplaySource {
+                envoy,
+                proxy: proxy.clone(),
+                leaf_expires,
+                confirmed,
+                has_crashed: false,
+            });
+            cx.act(Action::KeepCache(envoy));
+        }
+        let Some(source) = &mut self.source else { return };
+        source.leaf_expires =
+            serving.leaf().map(|reading| reading.at + reading.leaf.left).or(source.leaf_expires);
+        if serving.session().is_established() {
+            source.confirmed = cx.now;
+        }
+    }
+
+    pub fn on_cache_changed(&mut self, cache: CacheState) {
+        self.cache = cache;
+    }
+
+    pub fn on_exit(&mut self, envoy: EnvoyId, info: &ExitInfo) {
+        if let Some(source) = self.source.as_mut().filter(|source| source.envoy != envoy) {
+            source.has_crashed |=
+                self.progress == Progress::Replayed(envoy) && info.status != KILLED;
+        }
+    }
+
+    /// Why an Envoy of `proxy` would get no replay now.
+    pub fn withheld(&self, cx: &Context, proxy: &ProxyId) -> Option<Withheld> {
+        match &self.source {
+            None => Some(Withheld::Empty),
+            Some(source) if source.proxy != *proxy => Some(Withheld::OtherProxy),
+            Some(source) if source.leaf_expires.is_some_and(|at| at <= cx.now) => {
+                Some(Withheld::LeafExpired)
+            }
+            Some(source) if source.has_crashed => Some(Withheld::Crashed),
+            Some(_) => self.cache.withheld.clone(),
+        }
+    }
+
+    pub fn status(&self, cx: &Context, proxy: Option<&ProxyId>) -> ReplayStatus {
+        let withheld = proxy.map_or(Some(Withheld::Empty), |proxy| self.withheld(cx, proxy));
+        ReplayStatus {
+            usable: withheld.is_none(),
+            problem: withheld.map(|withheld| withheld.to_string()),
+            size_bytes: self.cache.size,
+            age_seconds: self.source.as_ref().map(|source| (cx.now - source.confirmed).as_secs()),
+        }
+    }
+
+    pub fn save(&self, clock: Clock) -> Option<SavedReplay> {
+        let source = self.source.as_ref().filter(|source| !source.has_crashed)?;
+        // Each reading of the leaf gives a slightly different moment, which is no change to save.
+        let leaf_expires = source.leaf_expires.map(|at| clock.save(at) / 1000 * 1000);
+        Some(SavedReplay { envoy: source.envoy, proxy: source.proxy.clone(), leaf_expires })
+    }
+
+    pub fn restore(&mut self, saved: SavedReplay, clock: Clock, now: Instant) {
+        let SavedReplay { envoy, proxy, leaf_expires } = saved;
+        let leaf_expires = leaf_expires.map(|at| clock.restore(at));
+        self.source =
+            Some(ReplaySource { envoy, proxy, leaf_expires, confirmed: now, has_crashed: false });
+    }
+}
