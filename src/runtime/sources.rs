@@ -4,7 +4,6 @@ use std::{io, thread};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
-
 use tokio::sync::mpsc;
 
 use super::bootstrap;
@@ -40,7 +39,7 @@ pub fn forward_signals(events: Events, upgrades: mpsc::Sender<()>) -> io::Result
         }
     };
     thread::Builder::new().name("signals".into()).spawn(forward)?;
-    reexec::unblock_commands()
+    reexec::unblock_signals()
 }
 
 /// Returns what the sources hold now, and sends their changes from then on.

@@ -176,9 +176,10 @@ pub fn note_stable() {
     }
 }
 
-/// Lets in the signals that were held back across the exec. Their handlers must be in place.
-pub fn unblock_commands() -> io::Result<()> {
-    Ok(SigSet::from_iter(COMMAND_SIGNALS).thread_unblock()?)
+/// Lets in every signal. Their handlers must be in place. Besides those that were held back across
+/// the exec, one stays blocked whose handler the crash interrupted.
+pub fn unblock_signals() -> io::Result<()> {
+    Ok(SigSet::all().thread_unblock()?)
 }
 
 /// Whether a stop signal has come, or waits to be let in.
