@@ -148,9 +148,10 @@ fn read_all<T: DeserializeOwned>(folder: &Path, unreadable: &mut Vec<String>) ->
         }
         Vec::new()
     });
-    // A file is written under another name first, and `state` holds the results of checks.
+    // A file is written under another name first, `state` holds the results of checks, and
+    // `configs` the central defaults. None of them has a token of its own.
     paths.retain(|path| {
-        path.extension().is_none_or(|ending| ending != "tmp") && !path.ends_with("state")
+        path.extension().is_none_or(|ending| ending != "tmp") && !path.ends_with("state") && !path.ends_with("configs")
     });
     paths.sort();
     let mut found = Vec::new();
