@@ -10,7 +10,7 @@ groups:
           summary: "Consul no longer knows the token of {{ $labels.instance }}, so its proxy gets no updates."
 
       - alert: EnvoyKeeperCritical
-        expr: envoy_keeper_health{reason!~"acl_not_found|stopping"} == 2
+        expr: envoy_keeper_health{reason!~"acl_not_found|envoy_busy|envoy_unsupported|stopping"} == 2
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -18,7 +18,7 @@ groups:
 
       # Longer than the default --drain-timeout, for which a restart may have to wait.
       - alert: EnvoyKeeperWarning
-        expr: envoy_keeper_health{reason!="ok"} == 1
+        expr: envoy_keeper_health{reason!~"ok|envoy_busy"} == 1
         for: 20m
         labels: { severity: warning }
         annotations:
@@ -44,3 +44,31 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The Envoy of {{ $labels.instance }} keeps crashing or freezing."
+
+      # Half of the default --hang-timeout, after which the keeper replaces it.
+      - alert: EnvoyKeeperEnvoyBusy
+        expr: envoy_keeper_health{reason="envoy_busy"} > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The Envoy of {{ $labels.instance }} serves, but its main thread applies no update."
+
+      - alert: EnvoyKeeperEnvoyUnsupported
+        expr: envoy_keeper_health{reason="envoy_unsupported"} > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "Consul does not support the Envoy of {{ $labels.instance }}; use the image for its version."
+
+      - alert: EnvoyKeeperCrashing
+        expr: increase(envoy_keeper_own_crashes_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "The keeper of {{ $labels.instance }} has crashed. Envoy serves on; please report its log."
+
+      # The job names are those of prometheus.yml.
+      - alert: EnvoyKeeperGone
+        expr: up{job=~"envoy-keeper(-node)?"} == 0 or envoy_keeper_scrape_up{source="keeper"} == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "A keeper at {{ $labels.instance }} does not answer, so its other alerts cannot fire."

@@ -19,14 +19,15 @@ job "web" {
       port "keeper" {}
     }
 
+    # The check has a service of its own, so that a dead token takes no instance out of the mesh.
     service {
-      name = "web"
-      port = "8080"
+      name = "web-keeper"
+      port = "keeper"
+      tags = ["envoy-keeper"]
 
       check {
         name     = "keeper"
         type     = "http"
-        port     = "keeper"
         path     = "/health"
         interval = "5s"
         timeout  = "2s"
@@ -37,6 +38,11 @@ job "web" {
           grace = "60s"
         }
       }
+    }
+
+    service {
+      name = "web"
+      port = "8080"
 
       connect {
         sidecar_service {}
