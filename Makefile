@@ -24,7 +24,7 @@ soak: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) SOAK_ROTATIONS=$(ROTATIONS) cargo test --locked --test soak -- --nocapture
 
 bench: static
-	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --example bench
+	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --example bench -- $(PARTS)
 
 # With a target named, the flag spares the macros, which cannot be linked statically.
 static:

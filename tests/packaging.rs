@@ -16,7 +16,7 @@ fn in_repository(program: impl AsRef<std::ffi::OsStr>) -> Command {
 fn assert_rotates(lab: &Lab, program: &Path) {
     let keeper = lab.keeper().program(program).start();
     let (load, old) = (lab.load(), keeper.envoy());
-    assert_eq!(fs::read_link(format!("/proc/{}/exe", keeper.pid())).unwrap(), program);
+    assert!(process::proc_file(keeper.pid(), "cmdline").starts_with(program.to_str().unwrap()));
     lab.supply("second");
     keeper.await_successor(old);
     lab.xds.revoke(FIRST);
@@ -39,6 +39,8 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
             "_envoy-keeper",
             "envoy-keeper.fish",
             "systemd/example.env",
+            "prometheus.yml",
+            "dashboard.json",
             "LICENSE-MIT",
         ] {
             assert!(files.contains(name), "{listing} lacks {name}:\n{files}");
@@ -87,7 +89,7 @@ fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
         .arg("--root")
         .arg(lab.path("installed"))
         .arg("--target-dir")
-        .arg(repository().join("target/install"));
+        .arg(repository().join("target"));
     run(install.current_dir(lab.path("")));
     assert_rotates(&lab, &lab.path("installed/bin/envoy-keeper"));
 }

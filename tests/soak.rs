@@ -1,4 +1,5 @@
-//! Rotations, bad files, killed newcomers and SIGHUPs in a seeded mix, under load.
+//! Rotations, bad files, killed children, SIGHUPs, crashes and upgrades of the keeper, and outages
+//! of Consul in a seeded mix, under load.
 //! `SOAK_ROTATIONS` and `SOAK_SEED` set its length and its order.
 
 use lab::process::{children, descriptors, is_running, kib, sh, signal};
@@ -37,12 +38,37 @@ fn footprint(keeper: &Keeper) -> (u64, usize, usize) {
     (kib(keeper.pid(), "RssAnon"), least, children(keeper.pid()).len())
 }
 
+fn upgrade(keeper: &Keeper) {
+    let upgrades = || keeper.log().matches("upgraded to").count();
+    let before = upgrades();
+    keeper.signal(Signal::SIGUSR2);
+    soon("it is upgraded", || upgrades() > before);
+}
+
+fn interrupt_consul(lab: &Lab, keeper: &Keeper) {
+    lab.xds.edit(|mesh| mesh.fault = Some(xds::Status::unavailable("away")));
+    soon("the stream is lost", || keeper.status()["stream"]["state"] != "answered");
+    lab.xds.edit(|mesh| mesh.fault = None);
+}
+
 #[test]
-fn the_keeper_loses_no_request_and_stays_flat() {
-    let (rotations, mut random) =
-        (setting("SOAK_ROTATIONS", 60), fastrand::Rng::with_seed(setting("SOAK_SEED", 1)));
+fn hot_restarts_lose_no_request_and_stay_flat() {
+    soak("hot-restart", setting("SOAK_ROTATIONS", 60));
+}
+
+#[test]
+fn rotations_in_place_lose_no_request_and_stay_flat() {
+    soak("in-place", setting("SOAK_ROTATIONS", 60));
+}
+
+fn soak(mode: &str, rotations: u64) {
+    let mut random = fastrand::Rng::with_seed(setting("SOAK_SEED", 1));
     let lab = Lab::new();
-    let keeper = lab.keeper().envoy_args("-l warn").start();
+    let keeper = lab
+        .keeper()
+        .args(format!("--rotation {mode} --retry-max-backoff 500ms"))
+        .envoy_args("-l warn")
+        .start();
     let (load, mut envoy, mut old) = (lab.load(), keeper.envoy(), FIRST.to_owned());
     let mut early = None;
     for round in 0..rotations {
@@ -57,12 +83,18 @@ fn the_keeper_loses_no_request_and_stays_flat() {
                 envoy = keeper.await_successor(envoy);
             }
             3..=7 => spoil(&lab, random.u8(..5)),
+            // Only in the first third, so that a leak has the rest of the run to show.
+            8 if round < rotations / 3 => keeper.crash(Signal::SIGABRT),
+            9 if round < rotations / 3 => upgrade(&keeper),
+            10 => interrupt_consul(&lab, &keeper),
             _ => {}
         }
         let token = format!("soak-token-{round}");
         lab.supply(&token);
         lab.write_bootstrap(FIRST, |_| {});
-        envoy = keeper.await_successor(envoy);
+        if mode == "hot-restart" {
+            envoy = keeper.await_successor(envoy);
+        }
         keeper.await_token(&token);
         lab.xds.revoke(&std::mem::replace(&mut old, token));
         if round == rotations / 3 {
@@ -73,7 +105,7 @@ fn the_keeper_loses_no_request_and_stays_flat() {
     lab.assert_updates_arrive();
     let (early, late) = (early.unwrap(), footprint(&keeper));
     let (served, failures) = load.finish();
-    println!("{rotations} rotations: {served} requests served, {} failed", failures.len());
+    println!("{mode}, {rotations} rotations: {served} requests served, {} failed", failures.len());
     println!("(KiB, descriptors, children): {early:?} after a third, {late:?} at the end");
     assert_eq!(failures, [""; 0]);
     assert_eq!(keeper.metric("crashes_total"), Some(0.0));

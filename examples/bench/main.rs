@@ -6,7 +6,7 @@ mod timing;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use lab::process::{cpu_time, kib};
+use lab::process::{children, cpu_time, kib};
 use lab::traffic::Connection;
 use lab::*;
 
@@ -38,7 +38,16 @@ fn row(what: &str, ours: f64, base: f64, target: f64) -> bool {
     met
 }
 
-fn footprint() -> [bool; 2] {
+/// In MiB: the keeper's resident memory, its replay cache, and its log filter's own pages.
+fn memory(keeper: &Keeper) -> f64 {
+    let envoys = keeper.envoys();
+    let filters = children(keeper.pid()).into_iter().filter(|pid| !envoys.contains(pid));
+    let cache = keeper.status()["replay"]["size_bytes"].as_u64().unwrap() / 1024;
+    let filters: u64 = filters.map(|pid| kib(pid, "RssAnon")).sum();
+    (kib(keeper.pid(), "VmRSS") + cache + filters) as f64 / 1024.0
+}
+
+fn footprint() -> Vec<bool> {
     let (lab, other) = (Lab::new(), Lab::new());
     let bare = start_bare(&other);
     // With the HTTP API known, the keeper has the most to do while idle.
@@ -52,9 +61,8 @@ fn footprint() -> [bool; 2] {
     let before = cpu_time(keeper.pid());
     thread::sleep(IDLE);
     let busy = cpu_time(keeper.pid()) - before;
-    let mib = |pid| kib(pid, "VmRSS") as f64 / 1024.0;
-    [
-        row("Resident memory, MiB", mib(keeper.pid()), mib(bare.process.pid()), 0.15),
+    vec![
+        row("Memory, MiB", memory(&keeper), kib(bare.process.pid(), "VmRSS") as f64 / 1024.0, 0.15),
         row(
             "Idle CPU, ms a minute, against 0.1% of a core",
             millis(busy),
@@ -86,7 +94,7 @@ fn hammer(lab: &Lab) -> (f64, f64) {
 }
 
 /// Noise is how far bare Envoy's worst round lies from its median.
-fn traffic() -> [bool; 2] {
+fn traffic() -> Vec<bool> {
     let rounds: Vec<_> = (0..9)
         .map(|_| {
             let (lab, other) = (Lab::new(), Lab::new());
@@ -100,18 +108,26 @@ fn traffic() -> [bool; 2] {
         let worst = bare.iter().copied().fold(0.0, f64::max);
         row(what, median(ours), median(bare.clone()), worst / median(bare))
     };
-    [
+    vec![
         compare("Time for each request (1 / throughput), µs", |it| it.0),
         compare("Request latency at p99, µs", |it| it.1),
     ]
 }
 
+/// Runs the parts that the arguments name, or all.
 fn main() -> std::process::ExitCode {
+    let wanted: Vec<String> = std::env::args().skip(1).collect();
+    let parts = [
+        ("small", timing::small as fn() -> Vec<bool>),
+        ("large", timing::large),
+        ("footprint", footprint),
+        ("traffic", traffic),
+        ("scale", scale::compare),
+    ];
+    assert!(wanted.iter().all(|name| parts.iter().any(|part| part.0 == name)), "no such part");
     heading("Measure", "Keeper", "Bare Envoy");
-    let mut met = timing::compare().to_vec();
-    met.extend(footprint());
-    met.extend(traffic());
-    heading("The keeper's own cost", "Ten times", "Once");
-    met.extend(scale::compare());
+    let chosen =
+        parts.iter().filter(|part| wanted.is_empty() || wanted.iter().any(|it| it == part.0));
+    let met: Vec<bool> = chosen.flat_map(|(_, measure)| measure()).collect();
     u8::from(met.contains(&false)).into()
 }

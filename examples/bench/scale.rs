@@ -4,7 +4,7 @@ use lab::process::{cpu_time, kib};
 use lab::*;
 
 use crate::timing::{rotate_in_place, until};
-use crate::{median, millis, row};
+use crate::{heading, median, millis, row};
 
 /// CPU time in ms, and peak memory in MiB.
 type Cost = (f64, f64);
@@ -70,6 +70,7 @@ fn keepers(count: usize) -> Cost {
 }
 
 pub fn compare() -> Vec<bool> {
+    heading("The keeper's own cost", "Ten times", "Once");
     let medians = |measure: fn(usize) -> Cost, size| {
         let (cpu, memory) = (0..3).map(|_| measure(size)).unzip();
         (median(cpu), median(memory))

@@ -3,12 +3,11 @@
 use std::time::{Duration, Instant};
 
 use lab::bare::Bare;
+use lab::process::kib;
 use lab::traffic::Connection;
 use lab::*;
 
 use crate::{median, millis, row};
-
-const ROUNDS: u32 = 21;
 
 /// Polls more finely than a test would.
 pub fn until(holds: impl Fn() -> bool) {
@@ -67,14 +66,33 @@ pub fn rotate_in_place(lab: &Lab, token: &str) -> f64 {
     })
 }
 
+/// Medians, in ms, and the memory of a keeper and of bare Envoy at the end, in MiB.
+struct Timings {
+    in_place: f64,
+    hot: f64,
+    by_hand: f64,
+    start: f64,
+    bare_start: f64,
+    memory: (f64, f64),
+}
+
 /// The sides take turns, so that a drift of the machine touches all alike.
-pub fn compare() -> [bool; 3] {
-    let [cold, by_hand, hot, in_place] = [(); 4].map(|()| Lab::new());
+fn measure(tls_clusters: usize, rounds: u32) -> Timings {
+    let labs = [(); 4].map(|()| Lab::new());
+    if tls_clusters > 0 {
+        labs.iter().for_each(|lab| lab.xds.grow(tls_clusters));
+    }
+    let [cold, by_hand, hot, in_place] = labs;
     let mut bare = start_bare(&by_hand);
-    let restarting = hot.keeper().start();
-    let _staying = in_place.keeper().args("--rotation in-place").start();
+    let start = |launch: keeper::Launch| {
+        let keeper = launch.spawn();
+        until(|| keeper.log().contains("is serving"));
+        keeper
+    };
+    let restarting = start(hot.keeper());
+    let _staying = start(in_place.keeper().args("--rotation in-place"));
     let mut samples: [Vec<f64>; 5] = Default::default();
-    for epoch in 1..=ROUNDS {
+    for epoch in 1..=rounds {
         let token = format!("token-{epoch}");
         samples[0].push(rotate_in_place(&in_place, &token));
 
@@ -93,23 +111,29 @@ pub fn compare() -> [bool; 3] {
             keeper = Some(cold.keeper().spawn());
             until_live(&cold);
         }));
-        drop(keeper);
+        assert_eq!(keeper.take().unwrap().metric("crashes_total"), Some(0.0));
         samples[4].push(timed(|| envoy = Some(start_bare(&cold))));
     }
+    assert_eq!(restarting.metric("restarts_total{outcome=\"failed\"}"), Some(0.0));
+    let memory = (crate::memory(&restarting), kib(bare.process.pid(), "VmRSS") as f64 / 1024.0);
     let [in_place, hot, by_hand, start, bare_start] = samples.map(median);
-    [
-        row(
-            "Token written to Consul's answer, in place, against a hot restart by hand, ms",
-            in_place,
-            by_hand,
-            0.25,
-        ),
-        row(
-            "Token written to the new Envoy LIVE, against a hot restart by hand, ms",
-            hot,
-            by_hand,
-            2.0,
-        ),
-        row("Start to LIVE, ms", start, bare_start, 1.25),
+    Timings { in_place, hot, by_hand, start, bare_start, memory }
+}
+
+pub fn small() -> Vec<bool> {
+    let it = measure(0, 21);
+    vec![
+        row("Rotation in place, against a hot restart by hand, ms", it.in_place, it.by_hand, 0.25),
+        row("Hot restart, ms", it.hot, it.by_hand, 2.0),
+        row("Start, ms", it.start, it.bare_start, 1.25),
+    ]
+}
+
+pub fn large() -> Vec<bool> {
+    let it = measure(2000, 5);
+    vec![
+        row("2,000 TLS clusters: hot restart, ms", it.hot, it.by_hand, 1.2),
+        row("2,000 TLS clusters: start, ms", it.start, it.bare_start, 1.2),
+        row("2,000 TLS clusters: memory, MiB", it.memory.0, it.memory.1, 0.11),
     ]
 }

@@ -2,9 +2,11 @@
 
 mod agent;
 mod login;
-mod manual;
 mod mesh;
+mod metrics;
+mod node;
 mod registration;
+mod replay;
 mod standalone;
 
 /// Flags for a keeper that knows Consul's HTTP API and rechecks each second.

@@ -164,10 +164,14 @@ fn a_taken_over_proxy_follows_central_defaults_as_its_untouched_twin_does() {
         let keeper = lab.keeper().args(crate::http(&lab)).args("--reregister always").start();
         for (protocol, gateway) in [("tcp", "remote"), ("http2", "none")] {
             await_holder(&consul, &rotate(&lab, &consul, &keeper));
-            soon("it has lost nothing", || without_upstream_config(shown(PROXY_ID)) == without_upstream_config(shown("twin")));
+            soon("it has lost nothing", || {
+                without_upstream_config(shown(PROXY_ID)) == without_upstream_config(shown("twin"))
+            });
             set_defaults(&consul, protocol, gateway, json!([]));
             soon("the twin follows", || !merges || shown("twin")["Config"]["protocol"] == protocol);
-            soon("so does the proxy", || without_upstream_config(shown(PROXY_ID)) == without_upstream_config(shown("twin")));
+            soon("so does the proxy", || {
+                without_upstream_config(shown(PROXY_ID)) == without_upstream_config(shown("twin"))
+            });
         }
     }
 }

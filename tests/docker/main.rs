@@ -46,7 +46,11 @@ fn the_standard_job_waits_for_the_mesh_hot_restarts_and_is_restarted_without_a_t
     throughout(secs(5), "the application waits", || cluster.task("app")["State"] == "pending");
     cluster.xds.edit(|mesh| mesh.withhold = None);
     let (load, keeper) = (Load::start(cluster.await_serving()), cluster.keeper());
-    within(secs(60), "the keeper's check passes", || cluster.is_in_mesh());
+    within(secs(60), "the keeper's check passes", || {
+        cluster.is_in_mesh()
+            && cluster.consul.get("health/service/web-keeper?passing&tag=envoy-keeper")[0]
+                .is_object()
+    });
 
     let envoy = keeper.envoy();
     cluster.rotate_agent_token();
@@ -59,6 +63,13 @@ fn the_standard_job_waits_for_the_mesh_hot_restarts_and_is_restarted_without_a_t
     let sidecars = cluster.rotate_agent_token();
     cluster.consul.revoke(&sidecars);
     keeper.await_health(503, "acl_not_found");
+    let failing = await_some("a check fails", SOON, || {
+        let checks = cluster.consul.get("agent/checks");
+        let failing = checks.as_object()?.values().filter(|check| check["Status"] == "critical");
+        Some(Value::from_iter(failing.map(|check| check["ServiceName"].clone())))
+            .filter(|it| *it != json!([]))
+    });
+    assert_eq!((failing, cluster.is_in_mesh()), (json!(["web-keeper"]), true));
     within(secs(150), "Nomad restarts the allocation", || cluster.task("app")["Restarts"] != 0);
     assert!(cluster.task("app")["Events"].to_string().contains("healthcheck"));
 }

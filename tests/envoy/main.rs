@@ -3,10 +3,13 @@
 mod busy;
 mod commands;
 mod crashes;
+mod gateways;
 mod handover;
 mod health;
 mod outages;
+mod outliving;
 mod relay;
+mod replay;
 mod restarts;
 mod rotation;
 mod secrets;

@@ -1,5 +1,7 @@
 //! The keeper under real Nomad and Consul, in bridge mode, with `raw_exec`. It needs root.
 
+mod node;
+
 use std::fs;
 use std::net::SocketAddr;
 
@@ -10,19 +12,22 @@ use lab::*;
 
 /// Runs the job with `command` as its sidecar, and returns where requests go.
 fn run_job(cluster: &Cluster, command: &str, identity: &str) -> SocketAddr {
+    cluster.submit(&job(cluster, command, identity));
+    cluster.await_serving()
+}
+
+fn job(cluster: &Cluster, command: &str, identity: &str) -> String {
     let (command, options) = command.split_once(' ').unwrap();
     let options: String = options.split_whitespace().map(|word| format!("\"{word}\", ")).collect();
     fs::create_dir(cluster.path("site")).unwrap();
     fs::write(cluster.path("site/index.html"), "hello").unwrap();
     fs::write(cluster.path("site/healthy"), "yes").unwrap();
-    let job = include_str!("web.nomad.hcl")
+    include_str!("web.nomad.hcl")
         .replace("@COMMAND@", command)
         .replace("@OPTIONS@", &options)
         .replace("@IDENTITY@", identity)
         .replace("@BUSYBOX@", tool("busybox").to_str().unwrap())
-        .replace("@SITE@", cluster.path("site").to_str().unwrap());
-    cluster.submit(&job);
-    cluster.await_serving()
+        .replace("@SITE@", cluster.path("site").to_str().unwrap())
 }
 
 fn run_keeper(cluster: &Cluster, options: &str, identity: &str) -> SocketAddr {
@@ -46,12 +51,15 @@ fn app_check(cluster: &Cluster) -> Value {
 
 #[test]
 fn bare_envoy_freezes_when_the_agents_token_is_rotated() {
-    let mut cluster = Cluster::start();
+    let mut cluster = Cluster::durable();
     // Bare Envoy finds Nomad's relative socket only from this folder.
     let envoy = format!("env -C ${{NOMAD_ALLOC_DIR}}/.. {}", tool(ENVOYS[1]).display());
     let proxy = run_job(&cluster, &envoy, "");
     cluster.assert_updates_arrive();
     let old = cluster.rotate_agent_token();
+    let (status, said) = node::release(&cluster, &old, "0s");
+    assert!(status == 1 && said.contains("its Envoy has no keeper"), "{said}");
+    assert!(cluster.node("status").1.contains("no keeper"));
     cluster.consul.revoke(&old);
     let edition = cluster.xds.publish();
     within(secs(60), "Consul refuses it", || {
@@ -70,6 +78,7 @@ fn the_keeper_carries_stream_and_registration_through_a_rotation() {
     let load = Load::start(run_keeper(&cluster, "", ""));
     let (keeper, id) = (cluster.keeper(), cluster.service_id());
     let envoy = keeper.envoy();
+    assert_eq!(keeper.status()["registration"]["renewed_seconds_ago"], Value::Null);
 
     let old = cluster.rotate_agent_token();
     keeper.await_successor(envoy);
@@ -81,6 +90,7 @@ fn the_keeper_carries_stream_and_registration_through_a_rotation() {
                 == Some(&cluster.token);
         proxy_moved && keeper.status()["registration"]["state"] == "untouched"
     });
+    assert!(keeper.status()["registration"]["renewed_seconds_ago"].is_u64());
     cluster.consul.revoke(&old);
     cluster.assert_updates_arrive();
     throughout(secs(3), "all is well", || cluster.is_in_mesh() && keeper.has_health(200, "ok"));

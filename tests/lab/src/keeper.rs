@@ -153,6 +153,14 @@ impl Keeper {
         soon(&format!("the log says {words:?}"), || self.log().contains(words));
     }
 
+    /// Makes the keeper crash, and waits until it has come back and counted that.
+    #[track_caller]
+    pub fn crash(&self, how: Signal) {
+        let before = await_some("it answers", SOON, || self.metric("own_crashes_total"));
+        self.signal(how);
+        soon("the keeper is back", || self.metric("own_crashes_total") == Some(before + 1.0));
+    }
+
     /// The pids of all its Envoys.
     pub fn envoys(&self) -> Vec<u32> {
         let is_envoy = |pid: &u32| process::argument(*pid, "--restart-epoch").is_some();

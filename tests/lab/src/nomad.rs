@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -34,7 +34,12 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Self {
-        Self::start_with(None)
+        Self::start_with(None, |dir| Consul::server(NODE.into(), dir, json!({})))
+    }
+
+    /// With a Consul that has a data folder.
+    pub fn durable() -> Self {
+        Self::start_with(None, |dir| Consul::durable(NODE.into(), dir))
     }
 
     /// With a Docker engine of its own, which has the keeper's image and one for an application.
@@ -43,10 +48,11 @@ impl Cluster {
         BUILT.call_once(|| {
             drop(process::run(&mut Command::new(repository().join("tests/lab/images"))))
         });
-        Self::start_with(Some(repository().join("target/lab/images.tar")))
+        let images = repository().join("target/lab/images.tar");
+        Self::start_with(Some(images), |dir| Consul::server(NODE.into(), dir, json!({})))
     }
 
-    fn start_with(images: Option<PathBuf>) -> Self {
+    fn start_with(images: Option<PathBuf>, consul: fn(&Path) -> Consul) -> Self {
         // Nothing can be fetched from inside the namespace.
         let [nomad, ..] = ["nomad", "consul", "portmap", "busybox", ENVOYS[1]].map(tool);
         isolate();
@@ -56,7 +62,7 @@ impl Cluster {
         ));
         let dir = tempfile::tempdir().unwrap();
         sh(&format!("chmod 755 {}", dir.path().display()));
-        let consul = Consul::server(NODE.into(), &dir.path().join("consul"), json!({}));
+        let consul = consul(&dir.path().join("consul"));
         let xds = Xds::start((NODE, 8502).into());
         xds.edit(|mesh| mesh.consul = Some(consul.clone()));
         let sandbox = Sandbox::new(&dir.path().join("sandbox.log"));
@@ -123,6 +129,16 @@ impl Cluster {
         process::run(self.docker().args(["load", "--input"]).arg(images));
         process::run(self.docker().args(["tag", "envoy-keeper-test:dev", "envoy-keeper:dev"]));
         process::run(self.docker().args(["tag", "envoy-keeper-test-app:dev", "busybox:1.36"]));
+    }
+
+    /// Runs `envoy-keeper node …` as an operator would, and returns its status and its output.
+    pub fn node(&self, line: &str) -> (i32, String) {
+        let mut command = self.sandbox.command(crate::keeper::program());
+        command.arg("node").args(line.split(' ')).arg("--nomad-data-dir").arg(self.path("client"));
+        command.env("CONSUL_HTTP_ADDR", self.consul.address.to_string());
+        command.arg("--consul-data-dir").arg(&self.consul.data);
+        let (status, (out, err)) = process::outcome(command.env("CONSUL_HTTP_TOKEN", &self.token));
+        (status, out + &err)
     }
 
     pub fn docker(&self) -> Command {

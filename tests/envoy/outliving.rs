@@ -1,0 +1,138 @@
+//! Envoy outlives a crash or an upgrade of the keeper.
+
+use std::fs;
+use std::process::Command;
+use std::time::Duration;
+
+use lab::process::{outcome, sh, signal};
+use lab::traffic::Connection;
+use lab::*;
+
+/// A debug build panics on SIGVTALRM.
+const CRASHES: [Signal; 3] = [Signal::SIGABRT, Signal::SIGSEGV, Signal::SIGVTALRM];
+
+#[test]
+fn the_same_envoy_serves_through_a_crash_and_all_works_afterwards() {
+    let lab = Lab::new();
+    let mut keeper = lab.keeper().args(crate::BRISK).start();
+    let (envoy, mut connection) = (keeper.envoy(), Connection::established(lab.layout.tcp));
+    let load = lab.load();
+    for how in CRASHES {
+        keeper.crash(how);
+        keeper.await_health(200, "ok");
+        assert_eq!(keeper.envoy(), envoy);
+        connection.request().unwrap();
+        lab.assert_updates_arrive();
+    }
+    assert!(keeper.log().contains("SIGSEGV") && keeper.log().contains("panicked"));
+    drop(connection);
+
+    lab.supply("second");
+    let envoy = keeper.await_successor(envoy);
+    keeper.await_one_generation();
+    load.assert_nothing_lost();
+
+    soon("a replay is possible", || keeper.status()["replay"]["usable"] == true);
+    lab.xds.revoke("second");
+    lab.xds.revoke(FIRST);
+    keeper.await_health(503, "acl_not_found");
+    keeper.crash(Signal::SIGABRT);
+    signal(envoy, Signal::SIGKILL);
+    keeper.await_successor(envoy);
+    soon("it serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+
+    let shared_memory = keeper.shared_memory();
+    keeper.signal(Signal::SIGTERM);
+    assert_eq!(keeper.process.exit_code(SOON), Some(0));
+    assert!(!shared_memory.exists());
+}
+
+#[test]
+fn a_crash_at_any_moment_of_a_rotation_costs_no_request() {
+    for mode in ["hot-restart", "in-place"] {
+        let lab = Lab::new();
+        let keeper = lab.keeper().args(format!("--rotation {mode} {}", crate::BRISK)).start();
+        let load = lab.load();
+        for (round, millis) in [0, 2, 5, 15, 40, 80, 130, 200, 300].into_iter().enumerate() {
+            let token = format!("token-{round}");
+            lab.supply(&token);
+            std::thread::sleep(Duration::from_millis(millis));
+            keeper.crash(CRASHES[round % 3]);
+            keeper.await_token(&token);
+            soon("one Envoy is left, on that token", || {
+                keeper.envoys().len() == 1 && lab.xds.feeds_only(&token)
+            });
+            keeper.await_health(200, "ok");
+        }
+        lab.assert_updates_arrive();
+        load.assert_nothing_lost();
+    }
+}
+
+/// A crash in the middle of a signal's handler leaves that signal blocked.
+#[test]
+fn a_signal_that_is_blocked_at_the_start_is_still_heard() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().through(&["env", "--block-signal=CHLD"]).start();
+    let envoy = keeper.envoy();
+    signal(envoy, Signal::SIGKILL);
+    keeper.await_log("was killed by SIGKILL");
+    keeper.await_successor(envoy);
+}
+
+#[test]
+fn a_paused_keeper_holds_up_no_traffic_at_the_loudest_log_level() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().envoy_args("-l trace").start();
+    let load = lab.load();
+    keeper.signal(Signal::SIGSTOP);
+    let before = load.served();
+    soon("far more than a pipe holds is logged", || load.served() > before + 200);
+    keeper.signal(Signal::SIGCONT);
+    load.assert_nothing_lost();
+}
+
+#[test]
+fn sigusr2_runs_the_file_now_at_its_path_unless_that_cannot_take_over() {
+    let lab = Lab::new();
+    let path = lab.arg("envoy-keeper");
+    let install = |from: &str| sh(&format!("install {from} {path}.new && mv {path}.new {path}"));
+    install(keeper::program().to_str().unwrap());
+    let keeper = lab.keeper().program(&path).start();
+    let (envoy, load) = (keeper.envoy(), lab.load());
+    let is_the_old_one = || !keeper.log().contains("upgraded to");
+
+    for (stranger, said) in
+        [("cat $2 >/tmp/state.json", "does not answer as a keeper"), ("echo no >&2; exit 2", ": no")]
+    {
+        install(&lab.script("stranger", stranger));
+        keeper.signal(Signal::SIGUSR2);
+        keeper.await_log(said);
+        assert!(is_the_old_one() && keeper.has_health(200, "ok"));
+    }
+    install(keeper::program().to_str().unwrap());
+    keeper.signal(Signal::SIGUSR2);
+    soon("the new file runs", || !is_the_old_one());
+    keeper.await_health(200, "ok");
+    assert_eq!((keeper.envoy(), keeper.metric("own_crashes_total")), (envoy, Some(0.0)));
+    lab.supply("second");
+    keeper.await_successor(envoy);
+    load.assert_nothing_lost();
+}
+
+#[test]
+fn version_1_of_the_saved_state_is_read_and_a_later_one_is_refused() {
+    let lab = Lab::new();
+    let check = |state: &str| {
+        fs::write(lab.path("state.json"), state).unwrap();
+        let mut command = Command::new(keeper::program());
+        command.env_clear().args(["check-upgrade", &lab.arg("state.json"), "--", "run"]);
+        outcome(command.args(["--bootstrap", &lab.arg("bootstrap.json")]))
+    };
+    let sample = include_str!("state-v1.json");
+    assert_eq!(check(sample), (0, ("envoy-keeper can take over\n".into(), String::new())));
+    let mut later: Value = serde_json::from_str(sample).unwrap();
+    later["version"] = 99.into();
+    let (status, (_, error)) = check(&later.to_string());
+    assert!(status == 78 && error.contains("version 99"), "{error}");
+}
