@@ -41,8 +41,8 @@ struct Resources {
     /// Whether it has had a response. "Empty" differs from "never sent".
     is_answered: bool,
     was_refused: bool,
-    /// A stream ended before an ACK. Envoy's next one will say what it has.
-    is_in_doubt: bool,
+    /// The names in responses that got no ACK. Envoy may have applied them without reporting it.
+    in_doubt: BTreeSet<String>,
 }
 
 impl Cache {
@@ -66,13 +66,15 @@ impl Cache {
 
     /// Takes a stream's first request of a type, in which Envoy says what it wants and has.
     /// Returns the names whose content is not known, which Consul should send again.
-    pub fn on_first_request(&mut self, request: &DeltaRequest) -> Vec<String> {
+    pub fn on_first_request(&mut self, request: &DeltaRequest) -> BTreeSet<String> {
         let keeps_content = self.keeps_content();
         let resources = self.change(&request.type_url);
         let is_wildcard = request.subscribe.iter().all(|name| name == "*");
         resources.subscribed = (!is_wildcard).then(|| request.subscribe.iter().cloned().collect());
         resources.is_answered |= !request.initial_versions.is_empty();
-        resources.is_in_doubt = false;
+        let subscribed = &resources.subscribed;
+        let is_wanted = |name: &String| subscribed.as_ref().is_none_or(|all| all.contains(name));
+        resources.in_doubt.retain(|name| keeps_content && is_wanted(name));
         let before = std::mem::take(&mut resources.versions);
         for (name, version) in &request.initial_versions {
             let is_known =
@@ -80,7 +82,7 @@ impl Cache {
             resources.versions.insert(name.clone(), is_known.then(|| version.clone()));
         }
         let unknown = resources.versions.iter().filter(|(_, version)| version.is_none());
-        let unknown = unknown.map(|(name, _)| name.clone()).collect();
+        let unknown = unknown.map(|(name, _)| name).chain(&resources.in_doubt).cloned().collect();
         if before.keys().any(|name| !resources.versions.contains_key(name)) {
             self.store(&request.type_url, Vec::new());
         }
@@ -98,6 +100,7 @@ impl Cache {
         for name in &request.unsubscribe {
             subscribed.remove(name);
             resources.versions.remove(name);
+            resources.in_doubt.remove(name);
         }
         if !request.unsubscribe.is_empty() {
             self.store(&request.type_url, Vec::new());
@@ -122,6 +125,9 @@ impl Cache {
         let versions =
             fresh.iter().map(|(head, _)| (head.name.clone(), Some(head.version.clone())));
         resources.versions.extend(versions);
+        for name in fresh.iter().map(|(head, _)| &head.name).chain(&response.removed) {
+            resources.in_doubt.remove(name);
+        }
         if is_first || !fresh.is_empty() || !response.removed.is_empty() {
             self.store(type_url, fresh);
         }
@@ -132,15 +138,13 @@ impl Cache {
         let Some(response) = response else { return self.overflow() };
         let resources = self.change(type_url);
         resources.was_refused = true;
-        let names = heads(response.resources).map(|(head, _)| head.name).chain(response.removed);
-        resources.versions.extend(names.map(|name| (name, None)));
+        resources.versions.extend(names_in(&response).map(|name| (name, None)));
+        resources.in_doubt.extend(names_in(&response));
     }
 
-    /// A stream has ended, and Envoy may or may not have applied this response.
+    /// A stream has ended, and Envoy may have applied all, some or none of this response.
     pub fn on_unanswered(&mut self, response: &DeltaResponse) {
-        if !response.resources.is_empty() || !response.removed.is_empty() {
-            self.change(&response.type_url).is_in_doubt = true;
-        }
+        self.change(&response.type_url).in_doubt.extend(names_in(response));
     }
 
     /// Gives up keeping content, because a message was too large to read or to keep.
@@ -193,15 +197,14 @@ impl Cache {
             return Some(if self.limit == 0 { Withheld::Off } else { Withheld::TooLarge });
         }
         let incomplete = self.types.iter().find_map(|(type_url, resources)| {
-            let has_unknown = resources.versions.values().any(Option::is_none);
+            let has_unknown = resources.has_unknown();
             // An upstream may never get endpoints. A replay says so, and Envoy does not wait.
             let is_waiting =
                 !type_url.is(TypeUrl::ENDPOINTS) && resources.awaited().next().is_some();
             if has_unknown && resources.was_refused {
                 Some(Withheld::Refused(type_url.clone()))
             } else {
-                (has_unknown || resources.is_in_doubt || is_waiting)
-                    .then(|| Withheld::Incomplete(type_url.clone()))
+                (has_unknown || is_waiting).then(|| Withheld::Incomplete(type_url.clone()))
             }
         });
         let has = |type_url: &str| {
@@ -253,6 +256,11 @@ impl Resources {
         self.subscribed.iter().flatten().filter(|name| !self.versions.contains_key(*name))
     }
 
+    /// Whether Envoy may have something else than `content`.
+    fn has_unknown(&self) -> bool {
+        !self.in_doubt.is_empty() || self.versions.values().any(Option::is_none)
+    }
+
     fn read(&self) -> io::Result<Vec<Bytes>> {
         let Some(file) = &self.content else { return Ok(Vec::new()) };
         Ok(DeltaResponse::decode(Bytes::from(contents(file)?))?.resources)
@@ -277,7 +285,7 @@ impl Resources {
         let file = file.into_inner()?;
         self.size = file.metadata()?.len() as usize;
         self.content = Some(Rc::new(file));
-        self.was_refused &= self.versions.values().any(Option::is_none);
+        self.was_refused &= self.has_unknown();
         Ok(())
     }
 }
@@ -286,4 +294,9 @@ fn heads(resources: Vec<Bytes>) -> impl Iterator<Item = (ResourceHead, Bytes)> {
     resources
         .into_iter()
         .filter_map(|bytes| Some((ResourceHead::decode(bytes.clone()).ok()?, bytes)))
+}
+
+/// The names that a response updates or removes.
+fn names_in(response: &DeltaResponse) -> impl Iterator<Item = String> {
+    heads(response.resources.clone()).map(|(head, _)| head.name).chain(response.removed.clone())
 }

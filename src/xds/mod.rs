@@ -1,6 +1,8 @@
 //! The xDS stream between Envoy and Consul.
 
 pub mod cache;
+#[cfg(test)]
+mod cache_tests;
 mod codec;
 pub mod probe;
 mod proto;
