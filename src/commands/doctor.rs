@@ -14,10 +14,12 @@ use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::grpc::{Code, StreamError};
+use crate::model::health::REDIRECTED;
 use crate::model::source::SourceKind;
 use crate::model::status::Status;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
+use crate::net::redirect::is_redirected;
 use crate::runtime::bootstrap::Loader;
 use crate::runtime::host;
 use crate::sys::cgroup::Cgroups;
@@ -74,6 +76,9 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
     let has_envoy = version.is_ok();
     doctor.note("envoy", version.map(|version| format!("version {version}")), Mark::Fail);
     doctor.hot_restart(has_envoy).await;
+    if is_redirected() {
+        doctor.note("user", Err(REDIRECTED.into()), Mark::Fail);
+    }
     let loaded = match &source {
         Some(source) => doctor.bootstrap(source, has_envoy).await,
         None => None,

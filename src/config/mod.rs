@@ -164,6 +164,7 @@ fn settings(
         gateway: options.bootstrap.gateway.or_else(|| nomad::proxy_task(env)?.gateway),
         rotation,
         no_hot_restart,
+        is_redirected: false,
         reregister: match tokens.reregister {
             ReregisterOption::Auto => Reregister::Auto,
             ReregisterOption::Always => Reregister::Always,

@@ -151,7 +151,9 @@ fn read_all<T: DeserializeOwned>(folder: &Path, unreadable: &mut Vec<String>) ->
     // A file is written under another name first, `state` holds the results of checks, and
     // `configs` the central defaults. None of them has a token of its own.
     paths.retain(|path| {
-        path.extension().is_none_or(|ending| ending != "tmp") && !path.ends_with("state") && !path.ends_with("configs")
+        path.extension().is_none_or(|ending| ending != "tmp")
+            && !path.ends_with("state")
+            && !path.ends_with("configs")
     });
     paths.sort();
     let mut found = Vec::new();

@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::json::label;
 
+/// What health and `doctor` say of [`Reason::Redirected`].
+pub const REDIRECTED: &str = "A transparent proxy's rules redirect the connections of the keeper \
+    and of Envoy. Run both as the uid that the rules exempt, which is 101 under Nomad.";
+
 /// The status of a check, as Consul names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,6 +25,7 @@ pub enum HealthStatus {
 pub enum Reason {
     Ok,
     AclNotFound,
+    Redirected,
     Starting,
     Stopping,
     EnvoyDown,
@@ -40,9 +45,10 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 19] = [
         Self::Ok,
         Self::AclNotFound,
+        Self::Redirected,
         Self::Starting,
         Self::Stopping,
         Self::EnvoyDown,

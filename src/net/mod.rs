@@ -2,6 +2,7 @@
 
 pub mod dial;
 pub mod http;
+pub mod redirect;
 pub mod tls;
 
 /// A static glibc would load the host's name-service modules, which were built for another glibc

@@ -17,6 +17,7 @@ use crate::envoy::hot_restart::check_shared_memory;
 use crate::model::bootstrap::BootstrapError;
 use crate::model::tls::{Tls, Trust};
 use crate::net::dial::{SocketPath, look_up};
+use crate::net::redirect::is_redirected;
 use crate::net::tls::{read_config, server_name};
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
@@ -28,6 +29,7 @@ pub struct Host {
     pub socket: Option<UnixListener>,
     /// Why Envoy cannot hot-restart on this machine.
     no_hot_restart: Option<String>,
+    is_redirected: bool,
     /// What `run` will have to do without.
     pub warnings: Vec<String>,
     /// What will not go away by waiting.
@@ -37,7 +39,7 @@ pub struct Host {
 impl Host {
     /// It looks at whatever of the configuration did parse, so that all errors show together.
     pub fn check(config: &Common, bootstrap: Option<&BootstrapConfig>) -> Self {
-        let mut host = Self { no_hot_restart: no_hot_restart(config), ..Self::default() };
+        let mut host = Self::probe(config);
         host.errors = check_certificates(&config.grpc);
         if locate(&config.envoy).is_none() {
             let envoy = config.envoy.display();
@@ -83,13 +85,24 @@ impl Host {
         Self {
             listener: resumed.state.listener.and_then(|fd| resumed.descriptors.take(fd)),
             socket: resumed.state.socket.and_then(|fd| resumed.descriptors.take(fd)),
+            ..Self::probe(config)
+        }
+    }
+
+    fn probe(config: &Common) -> Self {
+        Self {
             no_hot_restart: no_hot_restart(config),
+            is_redirected: is_redirected(),
             ..Self::default()
         }
     }
 
     pub fn settings(&self, config: &Config) -> Settings {
-        Settings { no_hot_restart: self.no_hot_restart.clone(), ..config.common.settings.clone() }
+        Settings {
+            no_hot_restart: self.no_hot_restart.clone(),
+            is_redirected: self.is_redirected,
+            ..config.common.settings.clone()
+        }
     }
 }
 

@@ -1,5 +1,8 @@
 //! Turns signals and files into events.
 
+// A reading is an event either way, and is made once for each written file.
+#![allow(clippy::result_large_err)]
+
 use std::{io, thread};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2};
@@ -70,7 +73,6 @@ pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {
 }
 
 /// The event for `result`, as an `Err` if that is one.
-#[allow(clippy::result_large_err)]
 fn reading<T, E>(
     result: Result<T, E>,
     event: impl FnOnce(Result<T, E>) -> Event,

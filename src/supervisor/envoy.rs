@@ -1,9 +1,12 @@
 //! One Envoy process, as the supervisor knows it.
 
-use std::fmt;
+mod saved;
+mod termination;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use self::termination::Termination;
 use super::action::{Action, Routes, Spawn};
 use super::backoff::Poll;
 use super::context::Context;
@@ -12,7 +15,6 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::bootstrap::render::HANDOVER;
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent, Leaf, PING_INTERVAL, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
-use crate::model::saved::{Clock, SavedBootstrap, SavedEnvoy, SavedToken};
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
@@ -37,22 +39,6 @@ enum State {
         reason: Termination,
         was_live: bool,
     },
-}
-
-/// Why the keeper ends an Envoy. It prints as a predicate.
-#[derive(Debug, Clone, PartialEq)]
-pub enum Termination {
-    Frozen,
-    HangTimeout,
-    Wrapped,
-    Superseded,
-    LostParent,
-    Interrupted,
-    Nack(String),
-    RestartTimeout { lacks: Option<String> },
-    Drained,
-    DrainTimeout,
-    Shutdown,
 }
 
 /// What the pings and the looks at its threads say of an Envoy.
@@ -224,9 +210,11 @@ impl Envoy {
             }
         }
         let silence = PING_INTERVAL * self.missed_pings.saturating_sub(1);
+        let is_hung =
+            self.liveness() != Liveness::Responsive && silence >= cx.settings.hang_timeout;
         if self.stuck_looks >= STUCK_UNTIL_KILLED {
             self.terminate(cx, Termination::Frozen);
-        } else if self.liveness() != Liveness::Responsive && silence >= cx.settings.hang_timeout {
+        } else if is_hung && !cx.settings.is_redirected {
             self.terminate(cx, Termination::HangTimeout);
         }
     }
@@ -351,56 +339,5 @@ impl Envoy {
 
     pub fn session_mut(&mut self) -> &mut AdsSession {
         &mut self.session
-    }
-}
-
-/// Across a crash or an upgrade of the keeper.
-impl Envoy {
-    pub fn save(&self, clock: Clock) -> SavedEnvoy {
-        SavedEnvoy {
-            id: self.id,
-            bootstrap: SavedBootstrap(self.bootstrap.clone()),
-            token: self.token().map(SavedToken::from),
-            started: clock.save(self.started),
-            is_live: self.is_live(),
-            version: self.version.clone(),
-            listeners: self.listeners.clone(),
-            got_listeners: self.got_listeners,
-        }
-    }
-
-    /// Its pings start afresh, so the gap does not count against it.
-    pub fn restore(now: Instant, saved: SavedEnvoy, clock: Clock) -> Self {
-        let started = clock.restore(saved.started);
-        Self {
-            started,
-            state: if saved.is_live { State::Live { since: started } } else { State::Initializing },
-            live_poll: Poll::at(now),
-            version: saved.version,
-            listeners: saved.listeners,
-            got_listeners: saved.got_listeners,
-            ..Self::new(now, saved.id, saved.bootstrap.0, saved.token.map(|token| token.0))
-        }
-    }
-}
-
-impl fmt::Display for Termination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Frozen => "stopped answering",
-            Self::HangTimeout => "was busy for longer than --hang-timeout",
-            Self::Wrapped => "was started by a wrapper that does not exec it; correct --envoy",
-            Self::Superseded => "never served, and another bootstrap is to be tried",
-            Self::Interrupted => "was still starting when the keeper started again",
-            Self::LostParent => "lost its parent",
-            Self::Nack(error) => return write!(f, "refused its configuration: {error}"),
-            Self::RestartTimeout { lacks: Some(lacks) } => {
-                return write!(f, "was not ready within --restart-timeout: it lacked {lacks}");
-            }
-            Self::RestartTimeout { lacks: None } => "was not ready within --restart-timeout",
-            Self::Drained => "had no connection left",
-            Self::DrainTimeout => "reached --drain-timeout",
-            Self::Shutdown => "was stopped with the keeper",
-        })
     }
 }

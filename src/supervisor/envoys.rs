@@ -2,6 +2,8 @@
 //!
 //! This decides when to start one: cold if none serves, hot if the serving one should be replaced.
 
+mod saved;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,7 +19,6 @@ use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartError};
 use crate::model::exit;
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
-use crate::model::saved::{Clock, SavedEnvoys};
 use crate::model::status::RotationMode;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
@@ -424,27 +425,6 @@ impl Envoys {
     /// How the last serving Envoy crashed, until another serves.
     pub fn last_crash(&self) -> Option<&ExitInfo> {
         self.cold_start_backoff.error()
-    }
-}
-
-/// Across a crash or an upgrade of the keeper.
-impl Envoys {
-    pub fn save(&self, clock: Clock) -> SavedEnvoys {
-        let is_owed = |(last, _)| self.serving().is_some_and(|serving| serving.id() <= last);
-        SavedEnvoys {
-            spawned: self.spawned,
-            serving: self.serving().map(|envoy| envoy.save(clock)),
-            restart: self.restart.save(clock),
-            is_restart_forced: self.forced_restart.is_some_and(is_owed),
-        }
-    }
-
-    pub fn restore(&mut self, cx: &mut Context, saved: SavedEnvoys, clock: Clock) {
-        self.spawned = saved.spawned;
-        self.serving = saved.serving.map(|envoy| Envoy::restore(cx.now, envoy, clock));
-        self.restart = Restart::restore(cx, saved.restart, clock);
-        let forced = self.serving().filter(|_| saved.is_restart_forced);
-        self.forced_restart = forced.map(|serving| (serving.id(), RestartCause::Signal));
     }
 }
 

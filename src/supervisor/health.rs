@@ -10,7 +10,7 @@ use super::settings::Reregister;
 use super::xds::{graced, unreachable};
 use crate::model::consul::{ConsulError, TokenLookup};
 use crate::model::grpc::Code;
-use crate::model::health::{Condition, Reason};
+use crate::model::health::{Condition, REDIRECTED, Reason};
 use crate::model::ids::Rank;
 use crate::model::source::{SourceKind, TokenSource};
 use crate::model::xds::TypeUrl;
@@ -34,6 +34,7 @@ impl Supervisor {
     pub fn conditions(&self) -> Vec<Condition> {
         let single = [
             self.not_ready(),
+            self.redirected(),
             self.envoy_busy(),
             self.acl_not_found(),
             self.xds.condition(&self.cx),
@@ -110,6 +111,16 @@ impl Supervisor {
             }
             _ => format!("Consul to configure {id}; check that it is registered"),
         }
+    }
+
+    /// It may well be why Envoy does not get ready, and then takes that condition's status.
+    fn redirected(&self) -> Option<Condition> {
+        let condition = match self.not_ready() {
+            _ if !self.cx.settings.is_redirected || self.shutdown.is_some() => return None,
+            Some(_) => Condition::critical,
+            None => Condition::warning,
+        };
+        Some(condition(Reason::Redirected, REDIRECTED))
     }
 
     fn envoy_busy(&self) -> Option<Condition> {

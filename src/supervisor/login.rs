@@ -1,5 +1,7 @@
 //! When to log in, and which of the keeper's own tokens to log out.
 
+mod saved;
+
 use std::time::{Duration, Instant};
 
 use super::action::{Action, ConsulRequest};
@@ -10,7 +12,6 @@ use crate::model::consul::{ConsulError, LoginToken};
 use crate::model::grpc::Code;
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
-use crate::model::saved::{Clock, SavedLogin, SavedToken};
 use crate::model::source::SourceKind;
 use crate::model::token::Token;
 
@@ -154,27 +155,5 @@ impl Login {
     /// When `token` expires, if it is that of the latest login.
     pub fn expiry_of(&self, token: &Token) -> Option<Instant> {
         self.current.as_ref().filter(|current| current.token == *token)?.expires
-    }
-}
-
-/// Across a crash or an upgrade of the keeper.
-impl Login {
-    pub fn save(&self, clock: Clock) -> SavedLogin {
-        let current = self.current.as_ref();
-        SavedLogin {
-            owned: self.owned.iter().map(SavedToken::from).collect(),
-            current: current.map(|current| SavedToken::from(&current.token)),
-            expires: current.and_then(|current| Some(clock.save(current.expires?))),
-            renew_at: current.and_then(|current| Some(clock.save(current.renew_at?))),
-        }
-    }
-
-    pub fn restore(&mut self, cx: &Context, saved: SavedLogin, clock: Clock, tokens: &mut Tokens) {
-        self.owned = saved.owned.into_iter().map(|SavedToken(token)| token).collect();
-        let Some(SavedToken(token)) = saved.current else { return };
-        tokens.offer_from(cx, SourceKind::Login, Some(token.clone()));
-        let [expires, renew_at] =
-            [saved.expires, saved.renew_at].map(|at| Some(clock.restore(at?)));
-        self.current = Some(CurrentLogin { token, began: cx.now, expires, renew_at });
     }
 }

@@ -3,6 +3,8 @@
 //! This is the one part that writes to the user's catalog. Unless `--reregister always` says so,
 //! it takes over only on evidence, which [`Registration::evidence`] defines.
 
+mod saved;
+
 use std::fmt;
 use std::time::{Duration, Instant};
 
@@ -17,7 +19,6 @@ use crate::model::consul::{
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
-use crate::model::saved::{SavedRegistration, SavedToken};
 use crate::model::source::SourceKind;
 use crate::model::status::RegistrationState;
 use crate::model::token::Token;
@@ -344,39 +345,6 @@ impl Registration {
             (_, Owner::Keeper { .. }) => RegistrationState::TakenOver,
             (_, Owner::Original) => RegistrationState::Untouched,
         }
-    }
-}
-
-/// Across a crash or an upgrade of the keeper.
-impl Registration {
-    pub fn save(&self) -> SavedRegistration {
-        let moved_to = match &self.owner {
-            Owner::Keeper { moved_to, .. } => moved_to.as_ref(),
-            Owner::Original => None,
-        };
-        SavedRegistration {
-            takeover: self.takeover().cloned(),
-            moved_to: moved_to.map(SavedToken::from),
-            checks_token: self.checks_token().map(SavedToken::from),
-            checks_are_stale: matches!(self.owner, Owner::Keeper { checks: Checks::Stale, .. }),
-            awaits_nomad: !matches!(self.resync, Resync::Idle),
-            tokens_in_use: self.tokens_in_use.iter().map(SavedToken::from).collect(),
-        }
-    }
-
-    pub fn restore(&mut self, saved: SavedRegistration) {
-        if let Some(takeover) = saved.takeover {
-            let checks = match saved.checks_token {
-                _ if saved.checks_are_stale => Checks::Stale,
-                Some(SavedToken(token)) => Checks::On(token),
-                None => Checks::Unknown,
-            };
-            self.owner =
-                Owner::Keeper { moved_to: saved.moved_to.map(|moved| moved.0), takeover, checks };
-        }
-        self.resync = if saved.awaits_nomad { Resync::Due } else { Resync::Idle };
-        self.tokens_in_use =
-            saved.tokens_in_use.into_iter().map(|SavedToken(token)| token).collect();
     }
 }
 

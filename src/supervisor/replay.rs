@@ -3,6 +3,8 @@
 //! Replay is a way to start, not a mode. Once Envoy serves, its stream is ended. It resumes with
 //! Consul's own versions, and is from then on just an Envoy in an outage.
 
+mod saved;
+
 use std::time::{Duration, Instant};
 
 use super::action::Action;
@@ -14,7 +16,6 @@ use crate::model::envoy::ExitInfo;
 use crate::model::ids::EnvoyId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
-use crate::model::saved::{Clock, SavedReplay};
 use crate::model::status::ReplayStatus;
 use crate::model::xds::{CacheState, Withheld};
 
@@ -161,19 +162,5 @@ impl Replay {
             size_bytes: self.cache.size,
             age_seconds: self.source.as_ref().map(|source| (cx.now - source.confirmed).as_secs()),
         }
-    }
-
-    pub fn save(&self, clock: Clock) -> Option<SavedReplay> {
-        let source = self.source.as_ref().filter(|source| !source.has_crashed)?;
-        // Each reading of the leaf gives a slightly different moment, which is no change to save.
-        let leaf_expires = source.leaf_expires.map(|at| clock.save(at) / 1000 * 1000);
-        Some(SavedReplay { envoy: source.envoy, proxy: source.proxy.clone(), leaf_expires })
-    }
-
-    pub fn restore(&mut self, saved: SavedReplay, clock: Clock, now: Instant) {
-        let SavedReplay { envoy, proxy, leaf_expires } = saved;
-        let leaf_expires = leaf_expires.map(|at| clock.restore(at));
-        self.source =
-            Some(ReplaySource { envoy, proxy, leaf_expires, confirmed: now, has_crashed: false });
     }
 }

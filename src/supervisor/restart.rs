@@ -3,6 +3,8 @@
 //! A child cannot take over until the keeper allows it. Before that it can be killed at any
 //! moment, and the parent loses nothing but its admin port.
 
+mod saved;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,7 +16,6 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, ParentObservation};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
-use crate::model::saved::{Clock, SavedRestart};
 
 /// How long a child takes to detach at most, where nothing shows that it has.
 const DETACH_UNSEEN: Duration = Duration::from_secs(2);
@@ -253,45 +254,6 @@ impl Restart {
             | Self::Detaching { parent: envoy, .. }
             | Self::Draining { parent: envoy, .. } => Some(envoy),
             _ => None,
-        }
-    }
-}
-
-/// Across a crash or an upgrade of the keeper.
-impl Restart {
-    pub fn save(&self, clock: Clock) -> SavedRestart {
-        match self {
-            Self::Idle | Self::Validating { .. } | Self::Validated { .. } => SavedRestart::Idle,
-            Self::Starting { child, .. } => SavedRestart::Starting(child.save(clock)),
-            Self::TakingOver { child, .. } => SavedRestart::TakingOver(child.save(clock)),
-            Self::Detaching { parent, .. } => SavedRestart::Detaching(parent.save(clock)),
-            Self::Draining { parent, since } => {
-                SavedRestart::Draining(parent.save(clock), clock.save(*since))
-            }
-            Self::Failed { .. } => SavedRestart::Failed,
-        }
-    }
-
-    pub fn restore(cx: &mut Context, saved: SavedRestart, clock: Clock) -> Self {
-        let (now, watch) = (cx.now, Watch::new(cx.now));
-        let envoy = |saved| Envoy::restore(now, saved, clock);
-        match saved {
-            SavedRestart::Idle => Self::Idle,
-            SavedRestart::Starting(child) => {
-                // What it has refused is forgotten, and it is harmless to kill.
-                let mut child = envoy(child);
-                child.terminate(cx, Termination::Interrupted);
-                Self::Starting { child, lacks: None }
-            }
-            SavedRestart::TakingOver(child) => {
-                cx.act(Action::AllowHandover(child.id));
-                Self::TakingOver { child: envoy(child), watch, abort: None }
-            }
-            SavedRestart::Detaching(parent) => Self::Detaching { parent: envoy(parent), watch },
-            SavedRestart::Draining(parent, since) => {
-                Self::Draining { parent: envoy(parent), since: clock.restore(since) }
-            }
-            SavedRestart::Failed => Self::Failed { watch },
         }
     }
 }

@@ -1,16 +1,19 @@
 //! Which token is active: the best one that Consul accepts.
 
-use std::time::{Duration, Instant};
+mod entry;
+mod saved;
 
+use std::time::Duration;
+
+pub use self::entry::{SourceState, TokenEntry, TokenState};
 use super::action::{Action, Routes};
-use super::backoff::{Backoff, Failure};
+use super::backoff::Failure;
 use super::context::Context;
 use super::settings::Settings;
 use crate::model::consul::TokenLookup;
 use crate::model::grpc::{Code, StreamError};
 use crate::model::ids::{Rank, RunId};
 use crate::model::notice::Notice;
-use crate::model::saved::{SavedCandidate, SavedToken};
 use crate::model::source::SourceKind;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
@@ -37,42 +40,6 @@ enum Rotation {
     Probing { active: Candidate, next: Token, run: RunId },
     /// Envoy's stream resumes on `to`. Consul answers -> `Steady`, or refuses it -> `Searching`.
     Switching { to: Candidate, from: Candidate },
-}
-
-/// What Consul last made of a token.
-#[derive(Debug, Clone, PartialEq)]
-pub enum TokenState {
-    Untried,
-    Accepted,
-    /// Its probe failed for a reason that was not the token's.
-    Inconclusive(StreamError),
-    Rejected {
-        error: StreamError,
-        at: Instant,
-        while_active: bool,
-    },
-}
-
-/// What is known of one token, whichever sources hold it.
-pub struct TokenEntry {
-    token: Token,
-    state: TokenState,
-    first_seen: Instant,
-    lookup: Option<(Instant, TokenLookup)>,
-    ever_accepted: bool,
-    /// A source has given it since it was last tried, so it is tried at once.
-    rewritten: bool,
-    last_tried: Instant,
-    backoff: Backoff<StreamError>,
-}
-
-/// What one source gives.
-#[derive(Default)]
-pub struct SourceState {
-    tokens: Vec<Token>,
-    /// Since when it has given no token. It offers its last ones a while longer.
-    empty_since: Option<Instant>,
-    error: Option<TokenFileError>,
 }
 
 /// What Consul's answer on a token that was not yet steady amounts to.
@@ -342,45 +309,6 @@ impl Tokens {
     }
 }
 
-/// Across a crash or an upgrade of the keeper.
-impl Tokens {
-    /// The active token, and the last accepted one.
-    pub fn save(&self, cx: &Context) -> [Option<SavedCandidate>; 2] {
-        self.rotation.held().map(|held| {
-            let Candidate { token, rank } = held?;
-            Some(SavedCandidate {
-                token: token.into(),
-                source: cx.settings.sources[rank.0].name.clone(),
-            })
-        })
-    }
-
-    pub fn restore(
-        &mut self,
-        cx: &Context,
-        active: Option<SavedCandidate>,
-        accepted: Option<SavedCandidate>,
-    ) {
-        let [trying, last_accepted] = [active, accepted].map(|saved| {
-            let SavedCandidate { token: SavedToken(token), source } = saved?;
-            let rank = Rank(cx.settings.sources.iter().position(|it| it.name == source)?);
-            if self.entry(&token).is_none() {
-                self.entries.push(TokenEntry::new(token.clone(), cx.now));
-            }
-            Some(Candidate { token, rank })
-        });
-        // It goes on as it was, so a candidate that is waiting is probed, and not tried blindly.
-        if let Some(entry) = last_accepted.as_ref().and_then(|last| self.entry_mut(&last.token)) {
-            entry.on_accepted();
-        }
-        self.rotation = match (trying, last_accepted) {
-            (Some(active), Some(last)) if active.token == last.token => Rotation::Steady { active },
-            (Some(to), Some(from)) => Rotation::Switching { to, from },
-            (trying, last_accepted) => Rotation::Searching { trying, last_accepted },
-        };
-    }
-}
-
 impl Rotation {
     /// The active token, and the last that Consul answered on.
     fn held(&self) -> [Option<&Candidate>; 2] {
@@ -397,89 +325,6 @@ impl Rotation {
             Self::Steady { active } | Self::Probing { active, .. } => [Some(active), None],
             Self::Switching { to, from } => [Some(to), Some(from)],
         }
-    }
-}
-
-impl TokenEntry {
-    fn new(token: Token, now: Instant) -> Self {
-        Self {
-            token,
-            state: TokenState::Untried,
-            first_seen: now,
-            lookup: None,
-            ever_accepted: false,
-            rewritten: true,
-            last_tried: now,
-            backoff: Backoff::default(),
-        }
-    }
-
-    fn on_try(&mut self, now: Instant) {
-        self.rewritten = false;
-        self.last_tried = now;
-    }
-
-    fn on_accepted(&mut self) {
-        self.state = TokenState::Accepted;
-        self.ever_accepted = true;
-        self.rewritten = false;
-        self.backoff.reset();
-        self.lookup.take_if(|(_, lookup)| *lookup == TokenLookup::NotFound);
-    }
-
-    pub fn token(&self) -> &Token {
-        &self.token
-    }
-
-    pub fn state(&self) -> &TokenState {
-        &self.state
-    }
-
-    pub fn first_seen(&self) -> Instant {
-        self.first_seen
-    }
-
-    pub fn ever_accepted(&self) -> bool {
-        self.ever_accepted
-    }
-
-    pub fn lookup(&self) -> Option<TokenLookup> {
-        self.lookup.map(|(_, lookup)| lookup)
-    }
-
-    /// A new token is "not found" until it has replicated, and any token can be deleted later.
-    pub fn needs_lookup(&self, cx: &Context) -> bool {
-        let slowly = cx.settings.slow_poll_interval();
-        match self.lookup {
-            None => true,
-            Some((_, TokenLookup::NotFound)) if cx.now - self.first_seen < slowly => true,
-            Some((at, _)) => cx.now - at >= slowly,
-        }
-    }
-
-    pub fn rejection(&self) -> Option<&StreamError> {
-        match &self.state {
-            TokenState::Rejected { error, .. } => Some(error),
-            _ => None,
-        }
-    }
-
-    pub fn was_rejected_while_active(&self) -> bool {
-        matches!(self.state, TokenState::Rejected { while_active: true, .. })
-    }
-}
-
-impl SourceState {
-    pub fn tokens(&self) -> &[Token] {
-        &self.tokens
-    }
-
-    pub fn is_empty_now(&self) -> bool {
-        self.empty_since.is_some()
-    }
-
-    pub fn error(&self) -> Option<&TokenFileError> {
-        self.error.as_ref()
     }
 }
 

@@ -1,5 +1,8 @@
 //! The keeper under real limits and in namespaces. It needs root.
 
+mod outliving;
+mod transparent;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 

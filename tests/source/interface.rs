@@ -24,7 +24,7 @@ const FLAGS: [(&str, &str); 9] = [
     ("node release", "nomad-data-dir consul-data-dir old-token-file timeout ignore json"),
     ("node metrics", "nomad-data-dir listen"),
 ];
-const REASONS: &str = "ok acl_not_found starting stopping envoy_down missing_listener \
+const REASONS: &str = "ok acl_not_found redirected starting stopping envoy_down missing_listener \
     envoy_unsupported permission_denied registration_stale envoy_busy consul_unreachable no_config \
     checks_stale nomad_silent candidate_rejected token_fallback restart_pending config_rejected";
 /// `tests/consul/metrics.rs` has `token_expiry_seconds` and `scrape_up`.

@@ -1,6 +1,7 @@
 //! The supervisor in a simulated world, on a virtual clock.
 
 mod cases;
+mod effects;
 mod random;
 mod rules;
 mod world;

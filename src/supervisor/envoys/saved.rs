@@ -1,0 +1,27 @@
+//! Carries the Envoys across a crash or an upgrade of the keeper.
+
+use super::{Envoys, RestartCause};
+use crate::model::saved::{Clock, SavedEnvoys};
+use crate::supervisor::context::Context;
+use crate::supervisor::envoy::Envoy;
+use crate::supervisor::restart::Restart;
+
+impl Envoys {
+    pub fn save(&self, clock: Clock) -> SavedEnvoys {
+        let is_owed = |(last, _)| self.serving().is_some_and(|serving| serving.id() <= last);
+        SavedEnvoys {
+            spawned: self.spawned,
+            serving: self.serving().map(|envoy| envoy.save(clock)),
+            restart: self.restart.save(clock),
+            is_restart_forced: self.forced_restart.is_some_and(is_owed),
+        }
+    }
+
+    pub fn restore(&mut self, cx: &mut Context, saved: SavedEnvoys, clock: Clock) {
+        self.spawned = saved.spawned;
+        self.serving = saved.serving.map(|envoy| Envoy::restore(cx.now, envoy, clock));
+        self.restart = Restart::restore(cx, saved.restart, clock);
+        let forced = self.serving().filter(|_| saved.is_restart_forced);
+        self.forced_restart = forced.map(|serving| (serving.id(), RestartCause::Signal));
+    }
+}
