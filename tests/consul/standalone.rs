@@ -153,3 +153,71 @@ fn two_sidecars_of_one_name_are_waited_out() {
     consul.put("agent/service/deregister/old", Value::Null);
     keeper.await_health(200, "ok");
 }
+
+#[test]
+fn a_central_edit_with_unknown_and_empty_keys_stops_no_proxy() {
+    let (lab, consul, token) = setup();
+    lab.register(&consul, &token, json!({}));
+    let keeper = launch(&lab).args("--sidecar-for web").start();
+    let (envoy, load) = (keeper.envoy(), lab.load());
+    lab.register(
+        &consul,
+        &token,
+        json!({"envoy_next_year": "1", "envoy_statsd_url": "", "envoy_x": ""}),
+    );
+    keeper.await_log("envoy_next_year");
+    assert!(keeper.has_health(200, "ok") && keeper.envoy() == envoy);
+    load.assert_nothing_lost();
+    drop(keeper);
+
+    let log = launch(&lab).args("--sidecar-for web").start().log();
+    assert_eq!(log.matches("envoy_next_year").count(), 1, "{log}");
+    assert!(!log.contains("envoy_statsd_url") && !log.contains("envoy_x"), "{log}");
+}
+
+#[test]
+fn own_stats_config_a_collector_and_urls_as_people_write_them_work() {
+    let (lab, consul, token) = setup();
+    let sinks = [8125, 8126].map(|port| UdpSocket::bind(lab.at(port)).unwrap());
+    let config = json!({
+        "envoy_stats_config_json": json!({"stats_tags": [{"tag_name": "own", "fixed_value": "tag"}]}).to_string(),
+        "envoy_telemetry_collector_bind_socket_dir": lab.path(""),
+        "envoy_dogstatsd_url": "udp://$HOST_IP:8125",
+        "envoy_statsd_url": format!("udp://{}/", lab.at(8126)),
+        "envoy_stats_flush_interval": "0.2s",
+    });
+    lab.register(&consul, &token, config);
+    let keeper = launch(&lab).env("HOST_IP", lab.ip).args("--sidecar-for web").start();
+    assert!(!keeper.log().contains("built without"));
+    assert!(lab.admin("/stats/prometheus").unwrap().contains(r#"own="tag""#));
+    assert!(lab.admin("/clusters").unwrap().contains("consul_telemetry_collector_loopback"));
+    for sink in sinks {
+        sink.set_read_timeout(Some(SOON)).unwrap();
+        assert!(sink.recv(&mut [0; 4096]).unwrap() > 0);
+    }
+}
+
+#[test]
+fn a_peered_upstream_and_a_prepared_query_get_consuls_tags() {
+    let (lab, consul, token) = setup();
+    let clusters = ["db.default.cloud.external.1234.consul", "near.default.dc2.query.1234.consul"];
+    let pipe = json!({"name": "pipe", "typed_config": {
+        "@type": "type.googleapis.com/envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy",
+        "stat_prefix": "upstream_peered.db.default.cloud", "cluster": clusters[0]}});
+    let listener =
+        json!({"address": socket_address(lab.at(9104)), "filter_chains": [{"filters": [pipe]}]});
+    let config = json!({
+        "envoy_extra_static_clusters_json": clusters.map(|name| json!({"name": name}).to_string()).join(","),
+        "envoy_extra_static_listeners_json": listener.to_string(),
+    });
+    lab.register(&consul, &token, config);
+    let _keeper = launch(&lab).args("--sidecar-for web").start();
+    let metrics = lab.admin("/stats/prometheus").unwrap();
+    let line = |with: &str| metrics.lines().find(|line| line.contains(with)).unwrap_or_default();
+    let peered = line(r#"consul_upstream_peer="cloud""#);
+    assert!(peered.contains(r#"consul_upstream_service="db""#), "{peered}");
+    assert!(peered.contains(r#"consul_upstream_namespace="default""#), "{peered}");
+    let query = line(r#"consul_destination_routing_type="query""#);
+    assert!(query.contains(r#"consul_destination_service="near""#), "{query}");
+    assert!(!query.contains("consul_destination_datacenter"), "{query}");
+}

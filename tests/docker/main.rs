@@ -128,3 +128,20 @@ fn the_image_runs_by_itself_with_sidecar_for() {
     run(cluster.docker().args(["stop", "solo"]));
     assert_eq!(outcome(cluster.docker().args(["wait", "solo"])).1.0.trim(), "0");
 }
+
+#[test]
+fn the_gateway_job_serves_through_a_rotation() {
+    let mut cluster = Cluster::with_docker();
+    let _app = traffic::App::start((NODE, 8080).into());
+    cluster.xds.edit(|mesh| mesh.gateway = true);
+    cluster.submit(&shipped("gateway"));
+    let wan = (NODE, 8443).into();
+    within(secs(90), "it serves, and the keeper's check passes", || {
+        traffic::edition(wan).is_some()
+            && cluster.consul.get("health/service/mesh-gateway-keeper?passing")[0].is_object()
+    });
+    let load = Load::start(wan);
+    cluster.rotate_agent_token();
+    within(secs(60), "the new token is in use", || cluster.xds.feeds_only(&cluster.token));
+    load.assert_nothing_lost();
+}

@@ -25,3 +25,26 @@ fn each_kind_follows_a_rotation_and_tells_its_clients_to_leave_on_a_stop() {
         assert_eq!(keeper.process.exit_code(SOON), Some(0));
     }
 }
+
+#[test]
+fn a_command_that_registers_the_gateway_runs_again_once_the_agent_has_lost_it() {
+    let lab = Lab::new();
+    lab.xds.edit(|mesh| mesh.gateway = true);
+    let script = lab.script("register", "touch registered; cat bootstrap.json");
+    let flags = format!("--gateway mesh --recheck-interval 1s {}", crate::BRISK);
+    let keeper = lab.bare_keeper().option("BOOTSTRAP_COMMAND", script).args(flags).start();
+    let (envoy, load) = (keeper.envoy(), lab.load());
+
+    // An agent that comes back without the registration leaves the next stream unanswered.
+    std::fs::remove_file(lab.path("registered")).unwrap();
+    lab.set_layout(None);
+    lab.xds.edit(|mesh| mesh.fault = Some(xds::Status::unavailable("restarting")));
+    keeper.await_health(200, "consul_unreachable");
+    lab.xds.edit(|mesh| mesh.fault = None);
+    within(2 * SOON, "the command has run again", || lab.path("registered").exists());
+    lab.set_layout(Some(lab.layout));
+    keeper.await_health(200, "ok");
+    lab.assert_updates_arrive();
+    assert_eq!(keeper.envoy(), envoy);
+    load.assert_nothing_lost();
+}

@@ -101,3 +101,25 @@ fn a_stray_sigterm_to_the_parent_is_not_taken_for_a_handover() {
     assert_eq!((keeper.envoy(), lab.admin("/ready")), (new, Some("LIVE\n".into())));
     load.assert_nothing_lost();
 }
+
+#[test]
+fn with_an_unknown_hot_restart_version_tokens_rotate_in_place_and_doctor_says_so() {
+    let lab = Lab::new();
+    let real = lab.envoy.display();
+    let later = format!("[ $1 != --hot-restart-version ] || exec echo 12.104\nexec {real} \"$@\"");
+    let (status, said) = lab.keeper().option("ENVOY", lab.script("later", &later)).doctor();
+    assert!(status == 0 && said.contains("in place") && said.contains("12.104"), "{said}");
+
+    // The version is the second word of the shared memory.
+    let keeper = lab.keeper().start();
+    let file = std::fs::OpenOptions::new().write(true).open(keeper.shared_memory()).unwrap();
+    std::os::unix::fs::FileExt::write_all_at(&file, &12_u64.to_ne_bytes(), 8).unwrap();
+    let (envoy, load) = (keeper.envoy(), lab.load());
+    lab.supply("second");
+    keeper.await_token("second");
+    lab.xds.revoke(FIRST);
+    keeper.await_condition("restart_pending", "12.104");
+    lab.assert_updates_arrive();
+    assert_eq!(keeper.envoys(), [envoy]);
+    load.assert_nothing_lost();
+}

@@ -1,5 +1,7 @@
 //! The keeper with real Envoy and the xDS stand-in. It needs no root.
 
+mod allocation;
+mod built;
 mod busy;
 mod commands;
 mod crashes;

@@ -103,7 +103,7 @@ fn sigusr2_runs_the_file_now_at_its_path_unless_that_cannot_take_over() {
     let is_the_old_one = || !keeper.log().contains("upgraded to");
 
     for (stranger, said) in
-        [("cat $2 >/tmp/state.json", "does not answer as a keeper"), ("echo no >&2; exit 2", ": no")]
+        [("exit 0", "does not answer as a keeper"), ("echo no >&2; exit 2", ": no")]
     {
         install(&lab.script("stranger", stranger));
         keeper.signal(Signal::SIGUSR2);

@@ -1,5 +1,6 @@
 //! The keeper under real Nomad and Consul, in bridge mode, with `raw_exec`. It needs root.
 
+mod gateways;
 mod node;
 
 use std::fs;

@@ -19,10 +19,10 @@ pub fn release(cluster: &Cluster, old: &str, timeout: &str) -> (i32, String) {
 }
 
 /// Waits until `count` proxies serve, and returns where.
-fn await_proxies(cluster: &Cluster, count: usize) -> Vec<SocketAddr> {
+pub fn await_proxies(cluster: &Cluster, count: usize) -> Vec<SocketAddr> {
     await_some("all proxies serve", secs(120), || {
         let services = cluster.consul.get("agent/services");
-        let proxies = services.as_object()?.values().filter(|it| it["Kind"] == "connect-proxy");
+        let proxies = services.as_object()?.values().filter(|it| it["Kind"].is_string());
         let proxies: Vec<SocketAddr> =
             proxies.map(|it| (NODE, it["Port"].as_u64().unwrap() as u16).into()).collect();
         let all_serve = proxies.iter().all(|proxy| traffic::edition(*proxy).is_some());

@@ -217,7 +217,11 @@ impl Api {
 
     /// Where a proxy that Nomad registered should listen.
     pub(crate) fn layout(&self, id: &str) -> Option<Layout> {
-        let proxy = &self.get(&format!("agent/service/{id}"))["Proxy"];
+        let service = self.get(&format!("agent/service/{id}"));
+        if service["Kind"].as_str()?.ends_with("-gateway") {
+            return gateway_layout(&service);
+        }
+        let proxy = &service["Proxy"];
         let port = proxy["Config"]["bind_port"].as_u64()? as u16;
         Some(Layout {
             inbound: ([0, 0, 0, 0], port).into(),
@@ -244,4 +248,18 @@ impl Api {
         lab.xds.runtime.block_on(async { tokio::time::timeout(secs(1), ask).await })
             == Ok(Some(true))
     }
+}
+
+/// A gateway leads to port 8080 of its node. On the host's network it binds its registered address.
+fn gateway_layout(service: &Value) -> Option<Layout> {
+    let (node, port) =
+        (service["Address"].as_str()?.parse().ok()?, service["Port"].as_u64()? as u16);
+    let is_bridged = service["Proxy"]["Config"]["envoy_gateway_no_default_bind"] == true;
+    Some(Layout {
+        inbound: SocketAddr::new(if is_bridged { [0, 0, 0, 0].into() } else { node }, port),
+        // Nomad gives out no port below 20000.
+        tcp: ([127, 0, 0, 1], port - 15000).into(),
+        outbound: None,
+        app: SocketAddr::new(node, 8080),
+    })
 }

@@ -16,6 +16,8 @@ use crate::{ENVOYS, Signal, await_some, repository, secs, soon, tool, traffic, w
 
 /// The node's address, on a veth that leads nowhere.
 pub const NODE: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
+/// The README's image line.
+const IMAGE: &str = "envoy-keeper:v${NOMAD_envoy_version}";
 const API: &str = "http://127.0.0.1:4646";
 
 pub struct Cluster {
@@ -127,7 +129,12 @@ impl Cluster {
         self.daemons.push(Process::start(&mut command, &self.path("docker.log")));
         within(secs(60), "Docker is up", || process::outcome(self.docker().arg("info")).0 == 0);
         process::run(self.docker().args(["load", "--input"]).arg(images));
-        process::run(self.docker().args(["tag", "envoy-keeper-test:dev", "envoy-keeper:dev"]));
+        // Nomad asks Consul which Envoy it prefers.
+        let preferred = &self.consul.get("agent/self")["xDS"]["SupportedProxies"]["envoy"][0];
+        for tag in ["dev".into(), format!("v{}", preferred.as_str().unwrap())] {
+            let name = format!("envoy-keeper:{tag}");
+            process::run(self.docker().args(["tag", "envoy-keeper-test:dev", &name]));
+        }
         process::run(self.docker().args(["tag", "envoy-keeper-test-app:dev", "busybox:1.36"]));
     }
 
@@ -156,7 +163,7 @@ impl Cluster {
                 "cpu_total_compute": 8000,
                 "gc_disk_usage_threshold": 100,
                 "options": {"fingerprint.denylist": "env_aws,env_gce,env_azure,env_digitalocean"},
-                "meta": {"connect.sidecar_image": "envoy-keeper:dev"},
+                "meta": {"connect.sidecar_image": IMAGE, "connect.gateway_image": IMAGE},
             },
             "consul": {
                 "address": self.consul.address,

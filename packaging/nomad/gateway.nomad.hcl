@@ -1,0 +1,62 @@
+# A mesh gateway that survives a rotation of its token, and fails its check without one.
+# For another kind, change the `gateway` block.
+
+variable "keeper_image" {
+  description = "The image that `make image` builds, where your nodes can pull it"
+  default     = "envoy-keeper:dev"
+}
+
+job "gateway" {
+  group "gateway" {
+    network {
+      mode = "bridge"
+
+      # Other datacenters connect here.
+      port "wan" {
+        static = 8443
+      }
+
+      # The keeper finds this port by its label, and serves its health there.
+      port "keeper" {}
+    }
+
+    # The check has a service of its own, so that a dead token takes no gateway out of the mesh.
+    service {
+      name = "mesh-gateway-keeper"
+      port = "keeper"
+      tags = ["envoy-keeper"]
+
+      check {
+        name     = "keeper"
+        type     = "http"
+        path     = "/health"
+        interval = "5s"
+        timeout  = "2s"
+
+        # This fires even when a dead token keeps the check's result from the catalog.
+        check_restart {
+          limit = 3
+          grace = "60s"
+        }
+      }
+    }
+
+    # A gateway is the group's main task, so a prestart task that waits for it would wait for ever.
+    service {
+      name = "mesh-gateway"
+      port = "wan"
+
+      connect {
+        gateway {
+          mesh {}
+        }
+
+        sidecar_task {
+          config {
+            image = var.keeper_image
+          }
+        }
+      }
+    }
+  }
+}
