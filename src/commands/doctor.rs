@@ -145,7 +145,7 @@ impl Doctor<'_> {
         let login_may_help = !is_file && self.config.login().is_some();
         let loaded = loaded
             .map_err(|error| {
-                self.note("bootstrap", Err(error.to_string()), warn_if(login_may_help))
+                self.note("bootstrap", Err(error.to_string()), warn_if(login_may_help));
             })
             .ok()?;
         let mut checked = self.config.grpc.check(&loaded.bootstrap);

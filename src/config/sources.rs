@@ -62,7 +62,7 @@ pub(super) fn parse(
     }
     match environment_token(env) {
         Ok(Some(token)) => {
-            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), SourceConfig::Value(token))
+            add(SourceKind::Environment, "CONSUL_HTTP_TOKEN".into(), SourceConfig::Value(token));
         }
         Ok(None) => {}
         Err(error) => errors.push(error),

@@ -12,7 +12,7 @@ pub fn classic(openmetrics: &str) -> String {
     for line in openmetrics.lines().filter(|line| *line != "# EOF") {
         match line.splitn(4, ' ').collect::<Vec<_>>()[..] {
             ["#", what, name, rest] if counters.contains(name) => {
-                text += &format!("# {what} {name}_total {rest}")
+                text += &format!("# {what} {name}_total {rest}");
             }
             _ => text += line,
         }

@@ -69,7 +69,7 @@ pub async fn serve(listener: Listener, respond: impl AsyncFn(&Uri) -> Response +
         }
         match accepted {
             Ok(socket) => {
-                connections.push_back(spawn_local(serve_connection(socket, respond.clone())))
+                connections.push_back(spawn_local(serve_connection(socket, respond.clone())));
             }
             Err(_) => sleep(Duration::from_millis(20)).await,
         }

@@ -159,10 +159,10 @@ impl Adapters {
                 shared.relay.connect(stream, Upstream::Consul { token, targets });
             }
             Action::ReplayStream(stream) => {
-                shared.relay.connect(stream, Upstream::Replay(self.kept.clone()))
+                shared.relay.connect(stream, Upstream::Replay(self.kept.clone()));
             }
             Action::KeepCache(envoy) => {
-                shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache))
+                shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache));
             }
             Action::EndStream(stream) => shared.relay.end(stream),
             Action::ProbeToken { run, token, routes } => self.run(run, async move {
@@ -203,7 +203,7 @@ impl Adapters {
                 }
             })),
             Action::Consul(run, request) => {
-                self.run(run, async move { shared.consul.execute(run, request).await })
+                self.run(run, async move { shared.consul.execute(run, request).await });
             }
             Action::Cancel(run) => {
                 self.runs.iter().filter(|(id, _)| *id == run).for_each(|(_, task)| task.abort());

@@ -51,7 +51,7 @@ impl Host {
             match read_file(path, *is_nomads) {
                 Ok(loaded) => host.errors.extend(config.grpc.check(&loaded.bootstrap).err()),
                 Err(BootstrapError::Invalid(error)) => {
-                    host.errors.push(format!("the bootstrap {error}"))
+                    host.errors.push(format!("the bootstrap {error}"));
                 }
                 Err(_) => {}
             }
@@ -59,7 +59,7 @@ impl Host {
         match config.listen.as_ref().map(|listen| (bind(listen), listen.is_optional)) {
             Some((Ok(listener), _)) => host.listener = Some(listener),
             Some((Err(error), true)) => {
-                host.warnings.push(format!("running without a health endpoint: {error}"))
+                host.warnings.push(format!("running without a health endpoint: {error}"));
             }
             Some((Err(error), false)) => host.errors.push(error),
             None => {}

@@ -52,13 +52,13 @@ pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {
         let rank = Rank(index);
         match source {
             SourceConfig::Value(token) => {
-                first.push(Event::SourceRead(rank, Ok(vec![token.clone()])))
+                first.push(Event::SourceRead(rank, Ok(vec![token.clone()])));
             }
             SourceConfig::File(path) => files.push(Watched::new(path, move |path| {
                 reading(read_tokens(path), |result| Event::SourceRead(rank, result))
             })),
             SourceConfig::Login(login) => {
-                files.push(Watched::new(&login.jwt_file, |_| Ok(Event::JwtWritten)))
+                files.push(Watched::new(&login.jwt_file, |_| Ok(Event::JwtWritten)));
             }
             SourceConfig::Bootstrap => {}
         }

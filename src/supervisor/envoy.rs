@@ -223,7 +223,7 @@ impl Envoy {
     pub fn poll_admin(&mut self, cx: &mut Context) {
         match self.state {
             State::Initializing if self.live_poll.start(cx) => {
-                self.command(cx, EnvoyCommand::CheckLive)
+                self.command(cx, EnvoyCommand::CheckLive);
             }
             State::Live { .. } => {
                 if self.listener_poll.start(cx) {

@@ -238,21 +238,21 @@ impl Envoys {
         match event {
             // The admin port may already have been the child's.
             EnvoyEvent::Listeners(_) if has_child => {
-                envoy.on_event(cx, &EnvoyEvent::Listeners(None))
+                envoy.on_event(cx, &EnvoyEvent::Listeners(None));
             }
             _ => envoy.on_event(cx, &event),
         }
         let is_starting = !envoy.is_live() && envoy.termination().is_none();
         match event {
             EnvoyEvent::Live(Some(_)) if is_child => {
-                self.restart.on_child_live(cx, &mut self.serving)
+                self.restart.on_child_live(cx, &mut self.serving);
             }
             EnvoyEvent::Live(Some(_)) if is_starting => {
                 envoy.become_live(cx.now, None);
                 cx.report(Notice::Serving(id));
             }
             EnvoyEvent::Handover(seen) => {
-                self.restart.on_parent_observed(cx, &mut self.serving, seen)
+                self.restart.on_parent_observed(cx, &mut self.serving, seen);
             }
             // Its signals and its count of connections would be the wrapper's.
             EnvoyEvent::Wrapped if is_starting => {
@@ -344,7 +344,7 @@ impl Envoys {
                 match &error {
                     RestartError::Invalid(_) => self.last_failed = Some(bootstrap),
                     RestartError::Unsupported(cause) => {
-                        cx.settings.no_hot_restart = Some(cause.clone())
+                        cx.settings.no_hot_restart = Some(cause.clone());
                     }
                     _ => {}
                 }

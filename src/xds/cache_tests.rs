@@ -73,14 +73,14 @@ impl Envoy {
     /// The requests that bring its subscriptions in line with what it serves.
     fn subscribe(&mut self) -> Vec<DeltaRequest> {
         let mut requests = Vec::new();
-        for kind in 0..TYPES.len() {
+        for (kind, type_url) in TYPES.into_iter().enumerate() {
             let mut wanted = BTreeSet::new();
             if !is_wildcard(kind) {
                 wanted.extend(self.serves[kind - 1].keys().cloned());
                 self.serves[kind].retain(|name, _| wanted.contains(name));
                 self.reports[kind].retain(|name, _| wanted.contains(name));
             }
-            let mut request = DeltaRequest { type_url: TYPES[kind].into(), ..Default::default() };
+            let mut request = DeltaRequest { type_url: type_url.into(), ..Default::default() };
             match &self.subscribed[kind] {
                 Some(old) if *old == wanted => continue,
                 Some(old) => {
@@ -125,11 +125,13 @@ impl Envoy {
     }
 }
 
+/// The names that a stream has asked for, and the versions that Envoy is thought to have.
+type Subscription = (BTreeSet<String>, BTreeMap<String, String>);
+
 #[derive(Default)]
 struct Consul {
     has: Versions,
-    /// For each type that this stream has asked for: the names, and what Envoy is thought to have.
-    stream: [Option<(BTreeSet<String>, BTreeMap<String, String>)>; 4],
+    stream: [Option<Subscription>; 4],
     counter: u32,
 }
 

@@ -190,7 +190,7 @@ async fn serve_handover(
                 .await;
         }
         // Envoy would only open the stream again.
-        std::future::pending().await
+        std::future::pending::<()>().await;
     };
     let until_envoy_leaves = async {
         while let Some(Ok(chunk)) = requests.data().await {

@@ -92,7 +92,7 @@ impl AdsStream {
         self.relay.end(self.id);
         match &error {
             Some(error) => {
-                responder.finish(error.code().unwrap_or(Code::UNAVAILABLE), error.message())
+                responder.finish(error.code().unwrap_or(Code::UNAVAILABLE), error.message());
             }
             None => responder.finish(Code::OK, ""),
         }
@@ -161,9 +161,9 @@ impl AdsStream {
             sleep(ANSWER_TIMEOUT).await;
             // Consul is silent on a proxy that is not registered, so this is no failure.
             if self.is_answered.get() || !has_alternatives {
-                pending().await
+                pending::<()>().await;
             } else {
-                dialer.rotate()
+                dialer.rotate();
             }
         };
         let result = tokio::select! {

@@ -21,7 +21,8 @@ fn redirected_lab() -> Lab {
     lab.set_layout(Some(Layout { outbound: Some(([127, 0, 0, 1], 15001).into()), ..lab.layout }));
     // The test itself, as root, must still reach the lab's own address.
     sh(&format!(
-        "ip route add 240.0.0.0/4 dev lo && nft 'add table ip mesh; \
+        "ip addr add 10.77.0.1 dev lo && ip route add 240.0.0.0/4 dev lo src 10.77.0.1 && \
+         nft 'add table ip mesh; \
          add chain ip mesh out {{ type nat hook output priority -100; }}; \
          add rule ip mesh out meta skuid 101 return; \
          add rule ip mesh out ip daddr 127.0.0.1 return; \

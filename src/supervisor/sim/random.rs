@@ -32,7 +32,7 @@ enum Step {
     Reload,
     Kill(usize),
     /// Lets the youngest Envoy take one step, and kills it before the supervisor hears of that.
-    KillMidStep,
+    KillUnheard,
     Hold(usize),
     Freeze(usize),
     Thaw(usize),
@@ -59,7 +59,7 @@ fn step() -> impl Strategy<Value = Step> {
         5 => (0..3u8).prop_map(Step::Bootstrap),
         8 => Just(Step::Reload),
         4 => (0..2usize).prop_map(Step::Kill),
-        4 => Just(Step::KillMidStep),
+        4 => Just(Step::KillUnheard),
         1 => (0..2usize).prop_map(Step::Hold),
         1 => (0..2usize).prop_map(Step::Freeze),
         6 => (0..2usize).prop_map(Step::Thaw),
@@ -74,7 +74,7 @@ fn take(world: &mut World, step: Step, first_file: usize) {
         Step::Run(millis) => world.run(Duration::from_millis(millis)),
         Step::Write(file, name) => world.send(write(first_file + file, name)),
         Step::Spoil(file) => {
-            world.send(Event::SourceRead(Rank(first_file + file), Err(TokenFileError::Empty)))
+            world.send(Event::SourceRead(Rank(first_file + file), Err(TokenFileError::Empty)));
         }
         Step::Grant(name) => world.valid.push(token(name)),
         Step::Revoke(pick) if pick < world.valid.len() => drop(world.valid.remove(pick)),
@@ -88,7 +88,7 @@ fn take(world: &mut World, step: Step, first_file: usize) {
         }
         Step::Reload => world.send(Event::Reload),
         Step::Kill(pick) => world.kill(pick),
-        Step::KillMidStep => {
+        Step::KillUnheard => {
             if let Some(&youngest) = world.processes.keys().last() {
                 world.step_envoy(youngest);
                 world.end(youngest, 137);

@@ -58,7 +58,7 @@ impl World {
                 );
             }
             Action::Report(Notice::ChildDiedAfterHandover(_)) => {
-                _ = self.visited.insert("displaced parent")
+                _ = self.visited.insert("displaced parent");
             }
             Action::Exit(..) => assert!(self.processes.is_empty(), "no Envoy is left behind"),
             _ => {}

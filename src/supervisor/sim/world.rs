@@ -197,7 +197,7 @@ impl World {
                     Wire::Open(stream, token, 0);
             }
             Action::EndStream(stream) => {
-                self.wire(stream).into_iter().for_each(|wire| *wire = Wire::Closed)
+                self.wire(stream).into_iter().for_each(|wire| *wire = Wire::Closed);
             }
             Action::AllowHandover(child) => {
                 self.processes.entry(child).and_modify(|child| child.may_take_over = true);

@@ -18,6 +18,7 @@ const RULES: &str = r#"
     node_prefix "" { policy = "write" }
     agent_prefix "" { policy = "read" }
     acl = "write"
+    operator = "write"
 "#;
 
 pub struct Consul {

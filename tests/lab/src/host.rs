@@ -7,7 +7,7 @@ use std::process::Command;
 use nix::sched::{CloneFlags, unshare};
 
 use crate::process::{Process, children, outcome, sh};
-use crate::{SOON, await_some};
+use crate::{SOON, await_some, repository};
 
 /// Moves this thread, and all that it starts from now on, into new network and mount namespaces.
 pub fn isolate() {
@@ -28,7 +28,23 @@ impl Sandbox {
                      touch /run/ready && sleep 3600 & wait";
         let mut command = Command::new("unshare");
         command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-c", setup]);
-        let holder = Process::start(&mut command, log);
+        Self::start(&mut command, log)
+    }
+
+    /// With a real systemd as its first process, in `cgroup`, and no unit but the empty targets.
+    pub fn with_systemd(cgroup: &CgroupParent, log: &Path) -> Self {
+        let unshare = "unshare --pid --kill-child --mount-proc --cgroup --uts --ipc";
+        let enter = format!(
+            "group=$(findmnt --noheadings --first-only --types cgroup2 --output TARGET)/{}; \
+             mkdir $group; echo $$ >$group/cgroup.procs; exec {unshare} \"$0\"",
+            cgroup.0
+        );
+        let mut command = Command::new("sh");
+        Self::start(command.args(["-ec", &enter]).arg(repository().join("tests/lab/boot")), log)
+    }
+
+    fn start(command: &mut Command, log: &Path) -> Self {
+        let holder = Process::start(command, log);
         let init = await_some("the sandbox is up", SOON, || {
             children(holder.pid())
                 .pop()

@@ -46,7 +46,8 @@ impl Lab {
     /// A keeper with no bootstrap and no token source yet.
     pub fn bare_keeper(&self) -> Launch<'_> {
         let envoy_args = ["--concurrency", "1"].map(String::from).into();
-        let program = vec![program().display().to_string()];
+        let emulator = std::env::var("LAB_EMULATOR").into_iter();
+        let program = emulator.chain([program().display().to_string()]).collect();
         Launch { lab: self, program, args: Vec::new(), envoy_args, variables: Vec::new() }
             .option("ENVOY", self.envoy.display())
             .option("LISTEN", self.at(20400))

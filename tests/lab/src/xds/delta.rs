@@ -8,6 +8,9 @@ use envoy_types::pb::envoy::service::discovery::v3::{
 };
 use envoy_types::pb::google::protobuf::Any;
 
+/// Names, each with its new version or with none for a removal.
+type Changes = Vec<(String, Option<String>)>;
+
 pub const CLUSTER: &str = "type.googleapis.com/envoy.config.cluster.v3.Cluster";
 pub const ENDPOINTS: &str = "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
 pub const LISTENER: &str = "type.googleapis.com/envoy.config.listener.v3.Listener";
@@ -46,7 +49,7 @@ struct Subscription {
     /// What Envoy has acknowledged. A refused update leaves no trace here.
     versions: HashMap<String, String>,
     /// The one response in flight: its nonce, and each name's new version or its removal.
-    pending: Option<(String, Vec<(String, Option<String>)>)>,
+    pending: Option<(String, Changes)>,
     acknowledged_once: bool,
 }
 
