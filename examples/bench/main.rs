@@ -31,11 +31,17 @@ fn heading(what: &str, ours: &str, base: &str) {
 fn row(what: &str, ours: f64, base: f64, target: f64) -> bool {
     let met = ours / base <= target;
     println!(
-        "| {what} | {ours:.2} | {base:.2} | {:.2} | at most {target:.2}{} |",
+        "| {what} | {ours:.2} | {base:.2} | {:.3} | at most {target:.2}{} |",
         ours / base,
         if met { "" } else { ": MISSED" }
     );
     met
+}
+
+/// Prints a row that has no target.
+fn report(what: &str, ours: f64, base: f64) -> bool {
+    println!("| {what} | {ours:.2} | {base:.2} | {:.3} | |", ours / base);
+    true
 }
 
 /// In MiB: the keeper's resident memory, its replay cache, and its log filter's own pages.
@@ -62,7 +68,7 @@ fn footprint() -> Vec<bool> {
     thread::sleep(IDLE);
     let busy = cpu_time(keeper.pid()) - before;
     vec![
-        row("Memory, MiB", memory(&keeper), kib(bare.process.pid(), "VmRSS") as f64 / 1024.0, 0.15),
+        row("Memory, MiB", memory(&keeper), kib(bare.process.pid(), "VmRSS") as f64 / 1024.0, 0.11),
         row(
             "Idle CPU, ms a minute, against 0.1% of a core",
             millis(busy),

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use lab::bare::Bare;
-use lab::process::kib;
+use lab::process::{kib, signal};
 use lab::traffic::Connection;
 use lab::*;
 
-use crate::{median, millis, row};
+use crate::{median, millis, report, row};
 
 /// Polls more finely than a test would.
 pub fn until(holds: impl Fn() -> bool) {
@@ -55,15 +55,13 @@ fn hot_restart_by_hand(bare: &mut Bare, lab: &Lab, epoch: u32) -> f64 {
     took
 }
 
-/// From the writing of `token` to Consul's answer on Envoy's own stream, which follows the proof's.
+/// From the writing of `token` to Consul's answer on Envoy's own stream, which follows the probe's.
 pub fn rotate_in_place(lab: &Lab, token: &str) -> f64 {
-    let stream = lab.xds.streams().len() + 1;
-    timed(|| {
-        lab.supply(token);
-        until(|| {
-            lab.xds.streams().get(stream).is_some_and(|it| it.answered && it.tokens == [token])
-        });
-    })
+    let (stream, start) = (lab.xds.streams().len() + 1, Instant::now());
+    lab.supply(token);
+    until(|| lab.xds.streams().get(stream).is_some_and(|it| it.answered && it.tokens == [token]));
+    // This is so short that the poll's own pause would be a tenth of it.
+    millis(lab.xds.streams()[stream].answered_at.unwrap() - start)
 }
 
 /// Medians, in ms, and the memory of a keeper and of bare Envoy at the end, in MiB.
@@ -120,18 +118,56 @@ fn measure(tls_clusters: usize, rounds: u32) -> Timings {
     Timings { in_place, hot, by_hand, start, bare_start, memory }
 }
 
+/// SIGHUP, before which Envoy checks the bootstrap.
+fn validated_restart() -> f64 {
+    let lab = Lab::new();
+    let keeper = lab.keeper().start();
+    let restart = |_| {
+        // The parent opens a fresh stream first.
+        let (envoy, stream) = (keeper.envoy(), lab.xds.streams().len() + 1);
+        let took = timed(|| {
+            keeper.signal(Signal::SIGHUP);
+            until_successor_is_live(&lab, stream);
+        });
+        keeper.await_successor(envoy);
+        keeper.await_one_generation();
+        took
+    };
+    median((0..11).map(restart).collect())
+}
+
+/// From SIGKILL to the first answer of the next Envoy, while Consul refuses the token.
+fn replay() -> f64 {
+    let crash = |_| {
+        let lab = Lab::new();
+        let keeper = lab.keeper().start();
+        until(|| keeper.status()["replay"]["usable"] == true);
+        lab.xds.revoke(FIRST);
+        let envoy = keeper.envoy();
+        timed(|| {
+            signal(envoy, Signal::SIGKILL);
+            until(|| !process::is_running(envoy));
+            until(|| traffic::edition(lab.layout.inbound).is_some());
+        })
+    };
+    median((0..11).map(crash).collect())
+}
+
 pub fn small() -> Vec<bool> {
-    let it = measure(0, 21);
+    let it = measure(0, 51);
     vec![
-        row("Rotation in place, against a hot restart by hand, ms", it.in_place, it.by_hand, 0.25),
-        row("Hot restart, ms", it.hot, it.by_hand, 2.0),
-        row("Start, ms", it.start, it.bare_start, 1.25),
+        row("Rotation in place, against a hot restart by hand, ms", it.in_place, it.by_hand, 0.06),
+        row("Hot restart, ms", it.hot, it.by_hand, 1.15),
+        row("Start, ms", it.start, it.bare_start, 1.1),
+        report("Validated hot restart, ms", validated_restart(), it.by_hand),
+        report("Crash to serving by replay, against a start, ms", replay(), it.bare_start),
     ]
 }
 
 pub fn large() -> Vec<bool> {
-    let it = measure(2000, 5);
+    let (medium, it) = (measure(200, 2), measure(2000, 5));
     vec![
+        row("200 TLS clusters: memory, MiB", medium.memory.0, medium.memory.1, 0.11),
         row("2,000 TLS clusters: hot restart, ms", it.hot, it.by_hand, 1.2),
         row("2,000 TLS clusters: start, ms", it.start, it.bare_start, 1.2),
         row("2,000 TLS clusters: memory, MiB", it.memory.0, it.memory.1, 0.11),

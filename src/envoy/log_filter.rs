@@ -3,11 +3,13 @@
 //! Envoy's workers block while their log is not read. A separate process reads on while the keeper
 //! is paused or restarts, and drops lines while nobody reads its own output.
 
-use std::io::{self, BufRead, PipeReader, Read, Write};
+use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::SigSet;
 
 use crate::model::token::Token;
@@ -21,6 +23,27 @@ pub const NAME: &str = "envoy-log";
 const MAX_LINE: usize = 1024 * 1024;
 /// How long a slow reader may hold Envoy's log up, before lines are dropped.
 const PATIENCE: Duration = Duration::from_millis(200);
+/// The pause after a read that emptied the pipe. Waking a reader for each line slows Envoy down.
+const GATHER: Duration = Duration::from_millis(10);
+
+/// Envoy's log, read in batches.
+struct Batches {
+    was_emptied: bool,
+}
+
+impl Read for Batches {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.was_emptied {
+            // It ends early if Envoy does. A pipe is always polled for that.
+            let stdin = io::stdin();
+            let mut ended = [PollFd::new(stdin.as_fd(), PollFlags::empty())];
+            let _ = poll(&mut ended, GATHER.as_millis() as u16);
+        }
+        let length = io::stdin().read(buffer)?;
+        self.was_emptied = length < buffer.len();
+        Ok(length)
+    }
+}
 
 /// Starts the filter on `log`. It ends when Envoy does.
 pub fn spawn(reaper: &Reaper, log: PipeReader, token: Option<&Token>) -> io::Result<Child> {
@@ -32,7 +55,6 @@ pub fn spawn(reaper: &Reaper, log: PipeReader, token: Option<&Token>) -> io::Res
 
 /// The filter's `main`.
 pub fn run() -> io::Result<()> {
-    use std::os::fd::AsFd;
     // Signals that are meant for the keeper can reach it by name or by cgroup.
     SigSet::all().thread_block()?;
     nix::sys::prctl::set_name(c"envoy-log")?;
@@ -44,7 +66,7 @@ pub fn run() -> io::Result<()> {
             "{count} lines of Envoy's log were dropped, as nobody read them"
         );
     })?;
-    let mut log = io::stdin().lock();
+    let mut log = BufReader::new(Batches { was_emptied: false });
     loop {
         let mut line = Vec::new();
         if (&mut log).take(MAX_LINE as u64).read_until(b'\n', &mut line)? == 0 {

@@ -25,6 +25,8 @@ const MISSED_UNTIL_SILENT: u32 = 3;
 const STUCK_UNTIL_KILLED: u32 = 6;
 /// One reading of `/proc` can miss a socket while others open and close, so it takes two.
 const EMPTY_COUNTS_UNTIL_DRAINED: u32 = 2;
+/// About how long Envoy takes to start its workers. Asking it meanwhile would only slow it down.
+pub const WORKERS_START: Duration = Duration::from_millis(12);
 const PROVEN_AFTER: Duration = Duration::from_secs(2);
 const LISTENER_POLL: Duration = Duration::from_secs(2);
 
@@ -186,10 +188,10 @@ impl Envoy {
         self.session.on_event(cx, stream, event)
     }
 
-    /// Has its admin port asked at once, and often for a while.
+    /// Has its admin port asked soon, and often for a while.
     pub fn expect_live(&mut self, now: Instant) {
         self.last_change = now;
-        self.live_poll.schedule(now);
+        self.live_poll.schedule(now + WORKERS_START);
     }
 
     /// `parent` lends it its listeners until its own are read, so that readiness does not flicker.

@@ -379,11 +379,8 @@ impl Envoys {
         }
     }
 
-    pub fn on_new_bootstrap(&mut self) {
-        self.restart_backoff.retry_now();
-    }
-
-    pub fn on_rotated(&mut self) {
+    /// There is a new bootstrap or a new token, with which a restart may succeed.
+    pub fn on_desired_changed(&mut self) {
         self.restart_backoff.retry_now();
     }
 

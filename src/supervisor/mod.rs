@@ -209,7 +209,7 @@ impl Supervisor {
             Accepted::Rotated(source) => {
                 self.registration.on_rotated(source);
                 self.bootstrap.on_token_changed();
-                self.envoys.on_rotated();
+                self.envoys.on_desired_changed();
                 self.agent.on_rotated();
             }
         }
@@ -272,7 +272,7 @@ impl Supervisor {
                     self.registration.on_bootstrap_rewritten();
                 }
                 if self.bootstrap.current() != Some(&loaded.bootstrap) {
-                    self.envoys.on_new_bootstrap();
+                    self.envoys.on_desired_changed();
                 }
                 return self.bootstrap.on_loaded(cx, loaded);
             }

@@ -3,6 +3,8 @@
 //! This is the one part that writes to the user's catalog. Unless `--reregister always` says so,
 //! it takes over only on evidence, which [`Registration::evidence`] defines.
 
+#[cfg(test)]
+mod names;
 mod saved;
 
 use std::fmt;
@@ -361,17 +363,5 @@ impl fmt::Display for StaleCause {
             Self::LeafExpiring => "the certificate is about to expire",
             Self::ChecksDiffer => "the status of its checks does not reach the catalog",
         })
-    }
-}
-
-#[cfg(test)]
-impl Registration {
-    pub fn state_names(&self) -> [&'static str; 2] {
-        let resync = match self.resync {
-            Resync::Idle => "Idle",
-            Resync::Due => "Due",
-            Resync::Requested { .. } => "Requested",
-        };
-        [if self.takeover().is_some() { "Keeper" } else { "Original" }, resync]
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use super::action::Action;
 use super::backoff::Poll;
 use super::context::Context;
-use super::envoy::{Envoy, Liveness, Termination};
+use super::envoy::{Envoy, Liveness, Termination, WORKERS_START};
 use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, ParentObservation};
 use crate::model::ids::{EnvoyId, RunId};
@@ -57,7 +57,7 @@ pub struct Watch {
 
 impl Watch {
     fn new(now: Instant) -> Self {
-        Self { since: now, poll: Poll::at(now) }
+        Self { since: now, poll: Poll::at(now + WORKERS_START) }
     }
 
     fn look(&mut self, cx: &mut Context, parent: &Envoy) {

@@ -1,6 +1,8 @@
 //! Which token is active: the best one that Consul accepts.
 
 mod entry;
+#[cfg(test)]
+mod names;
 mod saved;
 
 use std::time::Duration;
@@ -324,18 +326,6 @@ impl Rotation {
             Self::Searching { trying, last_accepted } => [trying.as_mut(), last_accepted.as_mut()],
             Self::Steady { active } | Self::Probing { active, .. } => [Some(active), None],
             Self::Switching { to, from } => [Some(to), Some(from)],
-        }
-    }
-}
-
-#[cfg(test)]
-impl Tokens {
-    pub fn state_name(&self) -> &'static str {
-        match self.rotation {
-            Rotation::Searching { .. } => "Searching",
-            Rotation::Steady { .. } => "Steady",
-            Rotation::Probing { .. } => "Probing",
-            Rotation::Switching { .. } => "Switching",
         }
     }
 }

@@ -34,7 +34,11 @@ pub async fn probe(
         || StreamError::Transport("no answer in 5s; check that the proxy is registered".into());
     let answer =
         tokio::time::timeout(DEADLINE, responses.next()).await.unwrap_or_else(|_| Err(silence()));
-    answer.map(drop).inspect_err(|error| dialer.rotate_on_error(error))
+    answer.inspect_err(|error| dialer.rotate_on_error(error))?;
+    // The connection lives on, so Consul has to be told that this stream is over.
+    requests.send_reset(h2::Reason::CANCEL);
+    dialer.keep(targets, connection);
+    Ok(())
 }
 
 /// Asks for the clusters, as an Envoy's first request does.

@@ -1,6 +1,7 @@
 //! Connections to Consul's gRPC port: one for each stream, to whichever address answers.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, PingPong, RecvStream, SendStream};
 use http::{HeaderMap, Request, StatusCode};
-use tokio::task::JoinSet;
+use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -28,16 +29,22 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The most that Consul can send ahead of Envoy's reading, and so the most that is held here.
 const WINDOW: u32 = 1024 * 1024;
+/// How long a probe's connection is kept for the stream that follows it.
+const SPARE_LIFE: Duration = Duration::from_millis(500);
 
 /// Makes connections, and remembers which address to try first.
 #[derive(Default)]
 pub struct Dialer {
     first: Cell<usize>,
+    spare: Rc<RefCell<Option<(Vec<Target>, Connection)>>>,
 }
 
 impl Dialer {
     /// Resolves the names again, and tries each of their addresses until one speaks HTTP/2.
     pub async fn dial(&self, targets: &[Target]) -> Result<Connection, StreamError> {
+        if let Some((_, spare)) = self.spare.take().filter(|(made_for, _)| made_for == targets) {
+            return Ok(spare);
+        }
         let mut errors = Vec::new();
         let mut routes = Vec::new();
         for target in targets {
@@ -64,6 +71,17 @@ impl Dialer {
             }
         }
         Err(StreamError::Transport(errors.join("; ")))
+    }
+
+    /// Offers `connection` to the next stream. That saves a handshake, and leads the stream to the
+    /// very server that has just accepted its token.
+    pub fn keep(&self, targets: &[Target], connection: Connection) {
+        self.spare.replace(Some((targets.to_vec(), connection)));
+        let spare = self.spare.clone();
+        spawn_local(async move {
+            sleep(SPARE_LIFE).await;
+            spare.take();
+        });
     }
 
     /// Makes the next stream start at another address.

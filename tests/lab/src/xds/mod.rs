@@ -87,6 +87,7 @@ pub struct Seen {
     /// Every value of `x-consul-token`.
     pub tokens: Vec<String>,
     pub answered: bool,
+    pub answered_at: Option<Instant>,
     pub rechecks: usize,
     pub open: bool,
     /// The status with which the stand-in ended it.
@@ -212,6 +213,7 @@ impl AggregatedDiscoveryService for Shared {
                 opened: Instant::now(),
                 tokens,
                 answered: false,
+                answered_at: None,
                 rechecks: 0,
                 open: true,
                 ending: None,
@@ -358,7 +360,10 @@ impl Stream {
                 tokio::time::sleep(mesh.delay).await;
             }
             self.verdict.take().map(|verdict| verdict.send(Ok(())));
-            self.note(|seen| seen.answered = true);
+            self.note(|seen| {
+                seen.answered = true;
+                seen.answered_at.get_or_insert_with(Instant::now);
+            });
             let _ = self.replies.send(Ok(response)).await;
         }
         match &mesh.flap {
