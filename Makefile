@@ -1,11 +1,25 @@
-ENVOY_IMAGE ?= envoyproxy/envoy:v1.36.4
-IMAGE ?= envoy-keeper:dev
-ROTATIONS ?= 1000
+# amd64 or arm64. For the other one than this machine's, install Debian's cross compiler.
+NATIVE := $(if $(filter aarch64,$(shell uname -m)),arm64,amd64)
+ARCH ?= $(NATIVE)
+# `make image` tags $(REPOSITORY):v<version> for each of these, and the first also as $(IMAGE).
+ENVOY_VERSIONS ?= 1.36.4
+ENVOY_REPOSITORY ?= envoyproxy/envoy
+REPOSITORY ?= envoy-keeper
+IMAGE ?= $(REPOSITORY):dev
+ROTATIONS ?= 5000
 
-HOST = $(shell rustc --print host-tuple)
-STATIC = target/$(HOST)/release/envoy-keeper
+cpu = $(if $(filter arm64,$1),aarch64,x86_64)
+target = $(call cpu,$1)-unknown-linux-gnu
+binary = target/$(call target,$1)/release/envoy-keeper
+TARGET = $(call target,$(ARCH))
+STATIC = $(call binary,$(ARCH))
+# Tags of the other architecture end in its name, so that both can be kept side by side.
+SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
+# With a target named, the flag spares the macros, which cannot be linked statically.
+STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
+build_image = docker build --file packaging/Dockerfile --platform linux/$(ARCH) --build-arg ENVOY_IMAGE=$1 --tag $2$(SUFFIX) target/image
 
-.PHONY: demo test lint soak bench static image dist
+.PHONY: demo test lint soak bench envoys emulated static image dist release
 
 demo:
 	cargo build --locked --bins --example demo
@@ -17,22 +31,44 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/dist tests/run tests/lab/fetch tests/lab/images tests/lab/bin/consul
+	shellcheck .ci/run packaging/dist packaging/scripts/postinst tests/run tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
 	"$$(tests/lab/fetch cargo-deny)" --locked check licenses sources
 
 soak: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) SOAK_ROTATIONS=$(ROTATIONS) cargo test --locked --test soak -- --nocapture
 
 bench: static
-	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --example bench -- $(PARTS)
+	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --profile lab --example bench -- $(PARTS)
 
-# With a target named, the flag spares the macros, which cannot be linked statically.
+# The hot-restart tests, on the Envoys between the two that every test run uses.
+envoys:
+	set -e; for version in 1.37.0 1.38.3 1.39.3; do \
+	    envoy=$$(tests/lab/fetch envoy-$$version); $$envoy --version; \
+	    LAB_ENVOY_1_36_4=$$envoy LAB_ENVOY_1_40_2=$$envoy cargo test --locked --test envoy -- restarts:: handover:: rotation::; \
+	done
+
+# The unit tests and `doctor` of the other architecture, under QEMU.
+emulated: QEMU = qemu-$(call cpu,$(ARCH))-static
+emulated: static
+	$(STATIC_CARGO) test --locked --bins --target $(TARGET) --config 'target.$(TARGET).runner="$(QEMU)"'
+	LAB_EMULATOR=$(QEMU) LAB_KEEPER=$(CURDIR)/$(STATIC) cargo test --locked --test envoy -- doctor_gives
+
 static:
-	RUSTFLAGS="-C target-feature=+crt-static" cargo build --locked --release --target $(HOST)
+	$(STATIC_CARGO) build --locked --release --target $(TARGET)
 
+# ENVOY_IMAGE names one base image instead of the versions.
 image: static
 	install -D $(STATIC) target/image/envoy-keeper
-	docker build --file packaging/Dockerfile --build-arg ENVOY_IMAGE=$(ENVOY_IMAGE) --tag $(IMAGE) target/image
+ifndef ENVOY_IMAGE
+	set -e; for version in $(ENVOY_VERSIONS); do $(call build_image,$(ENVOY_REPOSITORY):v$$version,$(REPOSITORY):v$$version); done
+endif
+	$(call build_image,$(or $(ENVOY_IMAGE),$(ENVOY_REPOSITORY):v$(firstword $(ENVOY_VERSIONS))),$(IMAGE))
 
 dist: static
-	packaging/dist $(STATIC)
+	$(MAKE) --no-print-directory static ARCH=$(NATIVE)
+	packaging/dist $(TARGET) $(STATIC) $(call binary,$(NATIVE))
+
+release:
+	rm -rf target/dist
+	$(MAKE) dist image ARCH=amd64
+	$(MAKE) dist image ARCH=arm64

@@ -70,6 +70,7 @@ job "web" {
           }
         }
 
+        # The image runs as uid 101, which the redirect rules exempt. Set no other `user` here.
         sidecar_task {
           config {
             image = var.keeper_image
@@ -111,6 +112,7 @@ job "web" {
       }
     }
 
+    # It must not run as uid 101, or its traffic would bypass the mesh.
     task "app" {
       driver = "docker"
 

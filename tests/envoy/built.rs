@@ -53,7 +53,7 @@ fn admin_port_0_works_through_hot_restarts() {
     let sidecar = json!({"Kind": "connect-proxy", "Proxy": {"DestinationServiceName": "web"}});
     let _agent = agent(&lab, sidecar, json!({"GRPCPort": 8502}));
     lab.write_bootstrap(FIRST, |bootstrap| {
-        bootstrap["admin"]["address"] = socket_address(lab.at(0))
+        bootstrap["admin"]["address"] = socket_address(lab.at(0));
     });
     for launch in [launch(&lab).option("ADMIN_BIND", lab.at(0)), lab.keeper()] {
         let keeper = launch.start();

@@ -1,8 +1,11 @@
-//! What is shipped: the packages, the unit, the jobs and the alert rules. It needs no root.
+//! What is shipped: the packages, the unit, the jobs and the alert rules. It needs root.
+
+mod upgrade;
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Once;
 
 use lab::process::{outcome, run, sh};
 use lab::*;
@@ -11,6 +14,17 @@ fn in_repository(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     command.current_dir(repository());
     command
+}
+
+/// Makes the packages, once, and returns their folder.
+fn dist() -> PathBuf {
+    static MADE: Once = Once::new();
+    let folder = repository().join("target/dist");
+    MADE.call_once(|| {
+        let _ = fs::remove_dir_all(&folder);
+        run(in_repository("make").arg("dist"));
+    });
+    folder
 }
 
 fn assert_rotates(lab: &Lab, program: &Path) {
@@ -26,8 +40,7 @@ fn assert_rotates(lab: &Lab, program: &Path) {
 
 #[test]
 fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
-    run(in_repository("make").arg("dist"));
-    let (lab, dist) = (Lab::new(), repository().join("target/dist"));
+    let (lab, dist) = (Lab::new(), dist());
     let in_dist = |script: &str| sh(&format!("cd {}; {script}", dist.display()));
     assert_eq!(in_dist("sha256sum --check SHA256SUMS").matches(": OK").count(), 3);
     let rpm = format!("{} rpm -qpl *.rpm", tool("busybox").display());
@@ -98,10 +111,11 @@ fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
 fn the_jobs_validate_with_no_variables_set() {
     let jobs: Vec<_> =
         fs::read_dir(repository().join("packaging/nomad")).unwrap().flatten().collect();
-    assert_eq!(jobs.len(), 3);
+    assert_eq!(jobs.len(), 4);
     // With no agent at this address, Nomad validates by itself.
     let nowhere = format!("http://{}", Lab::new().at(4646));
-    for job in jobs {
+    // The gateway's only task is added by a server, so the `docker` tier has to submit that job.
+    for job in jobs.iter().filter(|job| job.file_name() != "gateway.nomad.hcl") {
         let mut validate = Command::new(tool("nomad"));
         let said = run(validate
             .env_clear()
