@@ -258,8 +258,8 @@ fn gateway_layout(service: &Value) -> Option<Layout> {
     let is_bridged = service["Proxy"]["Config"]["envoy_gateway_no_default_bind"] == true;
     Some(Layout {
         inbound: SocketAddr::new(if is_bridged { [0, 0, 0, 0].into() } else { node }, port),
-        // Nomad gives out no port below 20000.
-        tcp: ([127, 0, 0, 1], port - 15000).into(),
+        // Gateways on the host's network must not share it.
+        tcp: ([127, 9, (port >> 8) as u8, port as u8], 9190).into(),
         outbound: None,
         app: SocketAddr::new(node, 8080),
     })
