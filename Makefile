@@ -17,7 +17,6 @@ STATIC = $(call binary,$(ARCH))
 SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
 # With a target named, the flag spares the macros, which cannot be linked statically.
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
-build_image = docker build --file packaging/Dockerfile --platform linux/$(ARCH) --build-arg ENVOY_IMAGE=$1 --tag $2$(SUFFIX) target/image
 
 .PHONY: demo test lint soak bench envoys emulated static image dist release
 
@@ -31,7 +30,7 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/dist packaging/scripts/postinst tests/run tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
+	shellcheck .ci/run packaging/dist packaging/image packaging/scripts/postinst tests/run tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
 	"$$(tests/lab/fetch cargo-deny)" --locked check licenses sources
 
 soak: static
@@ -60,9 +59,11 @@ static:
 image: static
 	install -D $(STATIC) target/image/envoy-keeper
 ifndef ENVOY_IMAGE
-	set -e; for version in $(ENVOY_VERSIONS); do $(call build_image,$(ENVOY_REPOSITORY):v$$version,$(REPOSITORY):v$$version); done
+	for version in $(ENVOY_VERSIONS); do \
+	    packaging/image $(ARCH) $(ENVOY_REPOSITORY):v$$version $(REPOSITORY):v$$version$(SUFFIX) || exit; \
+	done
 endif
-	$(call build_image,$(or $(ENVOY_IMAGE),$(ENVOY_REPOSITORY):v$(firstword $(ENVOY_VERSIONS))),$(IMAGE))
+	packaging/image $(ARCH) $(or $(ENVOY_IMAGE),$(ENVOY_REPOSITORY):v$(firstword $(ENVOY_VERSIONS))) $(IMAGE)$(SUFFIX)
 
 dist: static
 	$(MAKE) --no-print-directory static ARCH=$(NATIVE)

@@ -83,9 +83,9 @@ fn soak(mode: &str, rotations: u64) {
                 envoy = keeper.await_successor(envoy);
             }
             3..=7 => spoil(&lab, random.u8(..5)),
-            // Only in the first third, so that a leak has the rest of the run to show.
-            8 if round < rotations / 3 => keeper.crash(Signal::SIGABRT),
-            9 if round < rotations / 3 => upgrade(&keeper),
+            // A fresh keeper hides a leak, and its heap needs a while to settle. So these stop early.
+            8 if round < rotations / 4 => keeper.crash(Signal::SIGABRT),
+            9 if round < rotations / 4 => upgrade(&keeper),
             10 => interrupt_consul(&lab, &keeper),
             _ => {}
         }
@@ -97,7 +97,7 @@ fn soak(mode: &str, rotations: u64) {
         }
         keeper.await_token(&token);
         lab.xds.revoke(&std::mem::replace(&mut old, token));
-        if round == rotations / 3 {
+        if round == rotations / 2 {
             early = Some(footprint(&keeper));
         }
     }
@@ -106,7 +106,7 @@ fn soak(mode: &str, rotations: u64) {
     let (early, late) = (early.unwrap(), footprint(&keeper));
     let (served, failures) = load.finish();
     println!("{mode}, {rotations} rotations: {served} requests served, {} failed", failures.len());
-    println!("(KiB, descriptors, children): {early:?} after a third, {late:?} at the end");
+    println!("(KiB, descriptors, children): {early:?} halfway, {late:?} at the end");
     assert_eq!(failures, [""; 0]);
     assert_eq!(keeper.metric("crashes_total"), Some(0.0));
     assert!(late.0 <= early.0 + 512 && late.1 <= early.1 + 1 && late.2 == early.2);
