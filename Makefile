@@ -43,7 +43,7 @@ bench: static
 envoys:
 	set -e; for version in 1.37.0 1.38.3 1.39.3; do \
 	    envoy=$$(tests/lab/fetch envoy-$$version); $$envoy --version; \
-	    LAB_ENVOY_1_36_4=$$envoy LAB_ENVOY_1_40_2=$$envoy cargo test --locked --test envoy -- restarts:: handover:: rotation::; \
+	    LAB_ENVOY_1_36_4=$$envoy LAB_ENVOY_1_40_2=$$envoy cargo test --locked --test envoy -- --test-threads 3 crashes:: handover:: restarts:: rotation::; \
 	done
 
 # The unit tests and `doctor` of the other architecture, under QEMU.

@@ -20,13 +20,13 @@ fn spoil(lab: &Lab, how: u8) {
     }
 }
 
-fn kill_a_newcomer(lab: &Lab, keeper: &Keeper, serving: u32, after_millis: u64) {
+fn kill_a_child(lab: &Lab, keeper: &Keeper, serving: u32, after_millis: u64) {
     lab.xds.withhold("RouteConfiguration");
     keeper.signal(Signal::SIGHUP);
-    let newcomer = keeper.await_newcomer(serving);
+    let child = keeper.await_child(serving);
     std::thread::sleep(std::time::Duration::from_millis(after_millis));
-    signal(newcomer, Signal::SIGKILL);
-    soon("it is gone", || !is_running(newcomer));
+    signal(child, Signal::SIGKILL);
+    soon("it is gone", || !is_running(child));
     lab.xds.edit(|mesh| mesh.withhold = None);
 }
 
@@ -75,7 +75,7 @@ fn soak(mode: &str, rotations: u64) {
         keeper.await_one_generation();
         match random.u8(..20) {
             0 => {
-                kill_a_newcomer(&lab, &keeper, envoy, random.u64(..300));
+                kill_a_child(&lab, &keeper, envoy, random.u64(..300));
                 envoy = keeper.await_successor(envoy);
             }
             1..=2 => {

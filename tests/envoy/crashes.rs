@@ -40,8 +40,8 @@ fn a_crash_falls_back_on_the_bootstrap_that_served() {
     lab.assert_updates_arrive();
 }
 
-/// Starts a newcomer that takes over by itself once it has waited six seconds for some routes.
-fn start_a_slow_newcomer(lab: &Lab, keeper: &Keeper) -> u32 {
+/// Starts a child that takes over by itself once it has waited six seconds for some routes.
+fn start_a_slow_child(lab: &Lab, keeper: &Keeper) -> u32 {
     let old = keeper.envoy();
     let manager = json!({
         "@type": "type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager",
@@ -50,26 +50,26 @@ fn start_a_slow_newcomer(lab: &Lab, keeper: &Keeper) -> u32 {
     });
     let filters = json!([{"name": "http", "typed_config": manager}]);
     write_bootstrap_with_listener(lab, lab.at(21009), json!({"filters": filters}));
-    let newcomer = keeper.await_newcomer(old);
+    let child = keeper.await_child(old);
     soon("it has all else", || {
         lab.admin("/server_info").is_some_and(|info| info.contains("\"INITIALIZING"))
             && lab.admin("/config_dump").is_some_and(|dump| dump.contains("x-edition"))
     });
-    newcomer
+    child
 }
 
 #[test]
-fn a_newcomer_that_dies_as_it_takes_over_is_replaced() {
+fn a_child_that_dies_as_it_takes_over_is_replaced() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().start();
         let (old, mut long) = (keeper.envoy(), Connection::established(lab.layout.tcp));
-        let newcomer = start_a_slow_newcomer(&lab, &keeper);
+        let child = start_a_slow_child(&lab, &keeper);
         // The keeper learns of the death before it has seen the handover.
         keeper.signal(Signal::SIGSTOP);
         soon("the parent is dismissed", || {
             process::proc_file(old, "status").contains("ShdPnd:\t0000000000004000")
         });
-        signal(newcomer, Signal::SIGKILL);
+        signal(child, Signal::SIGKILL);
         soon("the ports refuse connections", || Connection::open(lab.layout.inbound).is_err());
         keeper.signal(Signal::SIGCONT);
         within(secs(4), "requests are served again", || {
@@ -80,16 +80,16 @@ fn a_newcomer_that_dies_as_it_takes_over_is_replaced() {
 }
 
 #[test]
-fn a_newcomer_that_has_taken_over_counts_even_if_it_never_says_live() {
+fn a_child_that_has_taken_over_counts_even_if_it_never_says_live() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().start();
         let (load, old) = (lab.load(), keeper.envoy());
-        let newcomer = start_a_slow_newcomer(&lab, &keeper);
+        let child = start_a_slow_child(&lab, &keeper);
         traffic::client()
             .post(format!("http://{}/healthcheck/fail", lab.at(19000)))
             .send()
             .unwrap();
-        assert_eq!(keeper.await_successor(old), newcomer);
+        assert_eq!(keeper.await_successor(old), child);
         load.assert_nothing_lost();
     });
 }

@@ -17,7 +17,7 @@ fn configuration_that_arrives_around_the_deadline_costs_no_request() {
         let serving = keeper.envoy();
         lab.xds.withhold("Listener");
         keeper.signal(Signal::SIGHUP);
-        let child = keeper.await_newcomer(serving);
+        let child = keeper.await_child(serving);
         std::thread::sleep(Duration::from_millis(2000 - early));
         lab.xds.edit(|mesh| mesh.withhold = None);
         soon("it serves or is gone", || !is_running(child) || keeper.envoy() == child);
@@ -34,7 +34,7 @@ fn a_child_without_its_routes_does_not_take_over_when_its_own_wait_runs_out() {
         let (load, old) = (lab.load(), keeper.envoy());
         lab.xds.withhold("RouteConfiguration");
         keeper.signal(Signal::SIGHUP);
-        let child = keeper.await_newcomer(old);
+        let child = keeper.await_child(old);
         keeper.await_condition("restart_pending", "it lacks the RouteConfiguration routes");
         throughout(secs(15), "the parent serves", || keeper.envoy() == old);
         lab.xds.edit(|mesh| mesh.withhold = None);

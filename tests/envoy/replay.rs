@@ -52,7 +52,7 @@ fn nothing_is_replayed_for_another_proxy_id() {
     let keeper = lab.keeper().start();
     lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["id"] = "another".into());
     let serving = keeper.envoy();
-    keeper.await_newcomer(serving);
+    keeper.await_child(serving);
     signal(serving, Signal::SIGKILL);
     soon("an Envoy of the other ID runs alone", || {
         let status = keeper.status();

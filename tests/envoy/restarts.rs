@@ -138,19 +138,19 @@ fn a_wrapper_that_does_not_exec_envoy_is_named() {
 }
 
 #[test]
-fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
+fn a_child_that_gets_no_configuration_or_hangs_costs_no_request() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().args("--restart-timeout 18s").start();
         let (load, old) = (lab.load(), keeper.envoy());
         // Left alone, Envoy would stop waiting for these, and take over with no endpoints.
         lab.xds.withhold("ClusterLoadAssignment");
         keeper.signal(Signal::SIGHUP);
-        let starved = keeper.await_newcomer(old);
+        let starved = keeper.await_child(old);
         keeper.await_condition("restart_pending", "it lacks the ClusterLoadAssignment app");
         within(secs(30), "it is ended", || !is_running(starved));
         keeper.await_log("within --restart-timeout: it lacked the ClusterLoadAssignment app");
 
-        let hung = keeper.await_newcomer(old);
+        let hung = keeper.await_child(old);
         signal(hung, Signal::SIGSTOP);
         within(secs(30), "the hung Envoy is ended", || !is_running(hung));
         assert!(keeper.has_health(200, "restart_pending") && keeper.is_ready());
@@ -160,7 +160,7 @@ fn a_newcomer_that_gets_no_configuration_or_hangs_costs_no_request() {
 }
 
 #[test]
-fn a_newcomer_waits_for_its_listeners_however_impatient_its_bootstrap() {
+fn a_child_waits_for_its_listeners_however_impatient_its_bootstrap() {
     on_each_envoy(|lab| {
         lab.write_bootstrap(FIRST, |bootstrap| {
             bootstrap["dynamic_resources"]["lds_config"]["initial_fetch_timeout"] = "1s".into();
@@ -176,7 +176,7 @@ fn a_newcomer_waits_for_its_listeners_however_impatient_its_bootstrap() {
 }
 
 #[test]
-fn a_newcomer_killed_at_any_moment_before_the_handover_costs_no_request() {
+fn a_child_killed_at_any_moment_before_the_handover_costs_no_request() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().args("--retry-max-backoff 100ms").start();
         let (load, old) = (lab.load(), keeper.envoy());
@@ -184,10 +184,10 @@ fn a_newcomer_killed_at_any_moment_before_the_handover_costs_no_request() {
         lab.xds.withhold("RouteConfiguration");
         for millis in [0, 10, 20, 35, 50, 65, 80, 100, 125, 150, 200, 300, 500, 1000] {
             keeper.signal(Signal::SIGHUP);
-            let newcomer = keeper.await_newcomer(old);
+            let child = keeper.await_child(old);
             std::thread::sleep(Duration::from_millis(millis));
-            signal(newcomer, Signal::SIGKILL);
-            soon("it is gone", || !is_running(newcomer));
+            signal(child, Signal::SIGKILL);
+            soon("it is gone", || !is_running(child));
             keeper.await_one_generation();
             keeper.await_health(200, "restart_pending");
         }
@@ -204,11 +204,11 @@ fn a_parent_that_owes_a_dead_child_a_reply_does_not_abort() {
         let (load, old) = (lab.load(), keeper.envoy());
         signal(old, Signal::SIGSTOP);
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
-        let newcomer = keeper.await_newcomer(old);
+        let child = keeper.await_child(old);
         soon("the child awaits its parent", || {
-            process::proc_file(newcomer, "wchan").contains("wait_for_more_packets")
+            process::proc_file(child, "wchan").contains("wait_for_more_packets")
         });
-        signal(newcomer, Signal::SIGKILL);
+        signal(child, Signal::SIGKILL);
         keeper.await_log("the new Envoy was killed");
         signal(old, Signal::SIGCONT);
         throughout(secs(13), "the parent lives", || is_running(old));
@@ -237,12 +237,16 @@ fn sighup_upgrades_envoy_under_load() {
     let keeper = lab.keeper().option("ENVOY", lab.arg("envoy")).start();
     let (load, old) = (lab.load(), keeper.envoy());
     let mut long = Connection::established(lab.layout.tcp);
-    assert!(lab.admin("/server_info").unwrap().contains("/1.36.4/"));
+    let runs = |name| {
+        let printed = process::run(std::process::Command::new(tool(name)).arg("--version"));
+        lab.admin("/server_info").unwrap().contains(printed.rsplit(' ').next().unwrap())
+    };
+    assert!(runs(ENVOYS[0]));
     fs::remove_file(lab.path("envoy")).unwrap();
     symlink(tool(ENVOYS[1]), lab.path("envoy")).unwrap();
     keeper.signal(Signal::SIGHUP);
     assert_eq!(argument(keeper.await_successor(old), "--restart-epoch").unwrap(), "1");
-    assert!(lab.admin("/server_info").unwrap().contains("/1.40.2/"));
+    assert!(runs(ENVOYS[1]));
     long.request().unwrap();
     load.assert_nothing_lost();
 }
@@ -279,7 +283,7 @@ fn a_refused_update_shows_and_holds_restarts_back() {
 }
 
 #[test]
-fn a_newcomer_that_refuses_a_listener_does_not_take_over_without_it() {
+fn a_child_that_refuses_a_listener_does_not_take_over_without_it() {
     on_each_envoy(|lab| {
         // With no routes to wait for, the listeners are the last update that it needs.
         lab.xds.edit(|mesh| mesh.without_listeners = vec!["public_listener", "outbound_listener"]);

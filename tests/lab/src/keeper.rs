@@ -179,7 +179,7 @@ impl Keeper {
 
     /// Waits for an Envoy of the next epoch to be started, and returns its pid at once.
     #[track_caller]
-    pub fn await_newcomer(&self, serving: u32) -> u32 {
+    pub fn await_child(&self, serving: u32) -> u32 {
         let start = std::time::Instant::now();
         loop {
             if let Some(pid) = self.envoys().into_iter().find(|pid| *pid != serving) {
