@@ -36,8 +36,11 @@ const SPARE_LIFE: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Dialer {
     first: Cell<usize>,
-    spare: Rc<RefCell<Option<(Vec<Target>, Connection)>>>,
+    spare: Rc<RefCell<Option<Spare>>>,
 }
+
+/// A connection that a probe has left, and the targets that it was made for.
+type Spare = (Vec<Target>, Connection);
 
 impl Dialer {
     /// Resolves the names again, and tries each of their addresses until one speaks HTTP/2.

@@ -33,6 +33,8 @@ use crate::consul::Api;
 use crate::pki::Leaf;
 
 pub const ABORTED: &str = "xDS stream terminated due to an irrecoverable error, please try again";
+/// How Consul 1.8 ends a stream whose number another has taken and given back.
+const WATCH_LOST: &str = "no config snapshot";
 
 /// What the stand-in believes. Every edit is a new snapshot, at which tokens are checked again.
 #[derive(Default, Clone)]
@@ -70,6 +72,8 @@ pub struct Mesh {
     pub gateway: bool,
     /// Leaves out the listeners of these names.
     pub without_listeners: Vec<&'static str>,
+    /// How many streams have ended while there was a bridge. See [`Stream::renew_bridge`].
+    bridges_closed: usize,
     /// What the fields above come to, for each layout. A large mesh is slow to make.
     snapshots: Arc<Mutex<HashMap<Layout, Arc<Snapshot>>>>,
 }
@@ -229,6 +233,7 @@ impl AggregatedDiscoveryService for Shared {
             node: None,
             session: Session::default(),
             bridge: None,
+            bridges_closed: 0,
             replies,
             verdict: Some(verdict),
         };
@@ -240,6 +245,9 @@ impl AggregatedDiscoveryService for Shared {
                 (Some(status), Some(verdict)) => drop(verdict.send(Err(status))),
                 (Some(status), None) => drop(stream.replies.send(Err(status)).await),
                 (None, _) => {}
+            }
+            if stream.bridge.take().is_some() {
+                stream.shared.mesh.send_modify(|mesh| mesh.bridges_closed += 1);
             }
         });
         // Like Consul, send no headers before the first response.
@@ -255,6 +263,7 @@ struct Stream {
     node: Option<String>,
     session: Session,
     bridge: Option<Bridge>,
+    bridges_closed: usize,
     replies: mpsc::Sender<Result<DeltaDiscoveryResponse, Status>>,
     verdict: Option<tokio::sync::oneshot::Sender<Result<(), Status>>>,
 }
@@ -281,7 +290,10 @@ impl Stream {
             };
             tokio::select! {
                 _ = snapshots.changed() => {}
-                received = from_consul => received?,
+                received = from_consul => match received {
+                    Err(status) if status.message().contains(WATCH_LOST) => self.bridge = None,
+                    received => received?,
+                },
                 () = self.replies.closed() => return Ok(()),
                 request = requests.message() => match request {
                     Ok(Some(request)) => {
@@ -336,10 +348,26 @@ impl Stream {
         Ok(())
     }
 
-    async fn push(&mut self, mesh: &Mesh) -> Result<(), Status> {
-        if let (Some(consul), Some(node), None) = (mesh.bridge, &self.node, &self.bridge) {
-            self.bridge = Some(Bridge::open(consul, &self.token, node).await?);
+    /// Consul 1.8 numbers a proxy's streams by how many are open, so one can take another's number
+    /// and leave it silent. Later versions do not. So when a stream ends, the others start afresh.
+    async fn renew_bridge(&mut self, mesh: &Mesh) -> Result<(), Status> {
+        let is_in_doubt = self.bridges_closed != mesh.bridges_closed;
+        self.bridges_closed = mesh.bridges_closed;
+        if self.bridge.take_if(|_| is_in_doubt).is_some() {
+            // Consul should have seen the old ones close.
+            tokio::time::sleep(Duration::from_millis(100)).await;
         }
+        while let (Some(consul), Some(node), None) = (mesh.bridge, &self.node, &self.bridge) {
+            match Bridge::open(consul, &self.token, node).await {
+                Err(status) if status.message().contains(WATCH_LOST) => {}
+                opened => self.bridge = Some(opened?),
+            }
+        }
+        Ok(())
+    }
+
+    async fn push(&mut self, mesh: &Mesh) -> Result<(), Status> {
+        self.renew_bridge(mesh).await?;
         let made;
         let snapshot = match &self.bridge {
             Some(bridge) => &bridge.snapshot,
