@@ -150,8 +150,12 @@ impl BootstrapState {
 
     /// What a new Envoy would start with: the last accepted token, or before one, the active.
     pub fn desired<'a>(&'a self, tokens: &'a Tokens) -> Option<Desired<'a>> {
-        let token = tokens.last_accepted().or(tokens.active());
-        Some(Desired { bootstrap: self.current()?, token, is_outdated: self.is_outdated() })
+        // A command has yet to run for a token that was only probed.
+        let is_command = matches!(self.source, BootstrapSource::Command { .. });
+        let is_probed = tokens.is_switching() && !is_command;
+        let token = tokens.last_accepted().filter(|_| !is_probed).or(tokens.active());
+        let (bootstrap, is_outdated) = (self.current()?, self.is_outdated());
+        Some(Desired { bootstrap, token, is_outdated, is_probed })
     }
 
     fn is_outdated(&self) -> bool {

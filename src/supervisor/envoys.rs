@@ -36,6 +36,8 @@ pub struct Desired<'a> {
     pub token: Option<&'a Token>,
     /// The bootstrap is about to be replaced, so a restart should wait.
     pub is_outdated: bool,
+    /// Consul has just accepted the token in a probe, so a restart need not wait for the stream.
+    pub is_probed: bool,
 }
 
 /// Why the serving Envoy should be replaced.
@@ -163,13 +165,14 @@ impl Envoys {
         let serving = self.serving()?;
         // What Consul says of one proxy tells nothing about another.
         let same_proxy = serving.bootstrap().proxy == desired.bootstrap.proxy;
+        let is_resuming = desired.is_probed && serving.session().error().is_none();
         if let Some(cause) = &cx.settings.no_hot_restart {
             Some(cause.clone())
         } else if let Some(parent) = self.restart.parent() {
             Some(format!("{} is still draining; it starts once that has ended", parent.id()))
         } else if serving.liveness() != Liveness::Responsive {
             Some("Envoy is busy; it starts once Envoy answers".into())
-        } else if same_proxy && !serving.session().is_established() {
+        } else if same_proxy && !serving.session().is_established() && !is_resuming {
             Some("Consul does not answer; it starts once Consul does".into())
         } else if serving.bootstrap() == desired.bootstrap && !serving.session().nacks().is_empty()
         {
