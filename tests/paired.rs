@@ -158,7 +158,7 @@ fn a_stalled_log() {
 
 #[test]
 fn a_tight_limit_on_memory() {
-    let groups = [Cgroup::new(64), Cgroup::new(64)];
+    let groups = [Cgroup::with_memory(64), Cgroup::with_memory(64)];
     let setups = groups.each_ref().map(Cgroup::joining);
     compare_with([&setups[0], &setups[1]], |side| {
         side.lab.xds.grow(100);

@@ -54,6 +54,8 @@ pub struct EnvoyProcess {
     noted_sockets: RefCell<Arc<NotedListeners>>,
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
+    /// Its threads as they were when they may have got stuck.
+    suspect_threads: Cell<Option<Threads>>,
     oom_kills_before: u64,
 }
 
@@ -152,6 +154,7 @@ impl EnvoyProcess {
             parent: Weak::new(),
             admin: Admin::new(&admin_address),
             admin_address,
+            suspect_threads: Cell::default(),
             noted_names: RefCell::default(),
             noted_sockets: noted.into(),
             shows_handover: Cell::new(false),
@@ -259,10 +262,16 @@ impl EnvoyProcess {
         read_proc(move || Threads::read(pid)).await
     }
 
+    /// Looks back to the last sign of progress, as a throttled worker shows too little in one span.
     async fn progress(&self) -> Option<bool> {
-        let before = self.threads().await?;
+        let before = match self.suspect_threads.take() {
+            Some(threads) => threads,
+            None => self.threads().await?,
+        };
         sleep(PROGRESS_SPAN).await;
-        self.threads().await?.made_progress(&before)
+        let verdict = self.threads().await?.made_progress(&before);
+        self.suspect_threads.set((verdict != Some(true)).then_some(before));
+        verdict
     }
 
     async fn observe(&self) -> ParentObservation {

@@ -90,8 +90,8 @@ impl Thread {
         let kernel = self.kernel_ticks.saturating_sub(then.kernel_ticks);
         match self.state {
             _ if self.waits_for_events || self.sleeps != then.sleeps => Some(true),
-            // One tick can be an interrupt that was charged to it.
-            'R' if kernel > 1 => Some(true),
+            // Interrupts are charged to it too: a stray tick, and about one in a hundred.
+            'R' if kernel > 1 + user / 50 => Some(true),
             'R' if user < SPINNING_TICKS => None,
             _ => Some(false),
         }

@@ -1,6 +1,7 @@
 //! The keeper under real limits and in namespaces. It needs root.
 
 mod outliving;
+mod throttled;
 mod transparent;
 
 use std::fs;
@@ -42,7 +43,7 @@ fn without_usable_shared_memory_tokens_rotate_in_place() {
 #[test]
 fn under_a_tight_memory_limit_tokens_rotate_in_place_until_there_is_room() {
     on_each_envoy(|lab| {
-        let group = Cgroup::new(48);
+        let group = Cgroup::with_memory(48);
         let keeper = lab
             .keeper()
             .args("--retry-max-backoff 500ms")
@@ -50,7 +51,7 @@ fn under_a_tight_memory_limit_tokens_rotate_in_place_until_there_is_room() {
             .start();
         let old = keeper.envoy();
         assert_rotates_in_place(&lab, &keeper, "memory limit of 48 MiB");
-        group.limit(128);
+        group.limit_memory(128);
         keeper.await_successor(old);
         keeper.await_health(200, "ok");
     });
@@ -59,7 +60,7 @@ fn under_a_tight_memory_limit_tokens_rotate_in_place_until_there_is_room() {
 #[test]
 fn crashes_for_lack_of_memory_name_the_limit() {
     on_each_envoy(|lab| {
-        let group = Cgroup::new(64);
+        let group = Cgroup::with_memory(64);
         lab.xds.edit(|mesh| mesh.ballast = 60 << 20);
         let mut keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).spawn();
         assert_eq!(keeper.process.exit_code(secs(60)), Some(137));

@@ -83,31 +83,50 @@ impl Drop for CgroupParent {
     }
 }
 
-/// A memory cgroup, in v1 or v2, whichever this machine has.
+/// A cgroup, in v1 or v2, whichever this machine has.
 pub struct Cgroup {
     path: PathBuf,
-    limit_file: &'static str,
+    is_v1: bool,
 }
 
 impl Cgroup {
-    pub fn new(mib: u64) -> Self {
+    fn of(controller: &str) -> Self {
         let own = fs::read_to_string("/proc/self/cgroup").unwrap();
-        let (parent, limit_file) = match own.lines().find_map(|line| line.split_once(":memory:")) {
-            Some((_, group)) => (format!("/sys/fs/cgroup/memory{group}"), "memory.limit_in_bytes"),
-            None => ("/sys/fs/cgroup".into(), "memory.max"),
-        };
-        let path = Path::new(&parent).join(format!("envoy-keeper-test-{}", fastrand::u32(..)));
+        let v1_group = own.lines().find_map(|line| {
+            let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+            controllers.split(',').any(|name| name == controller).then_some(group)
+        });
+        let parent = v1_group.map(|group| format!("{controller}{group}")).unwrap_or_default();
+        let name = format!("envoy-keeper-test-{}", fastrand::u32(..));
+        let path = Path::new("/sys/fs/cgroup").join(parent).join(name);
         fs::create_dir(&path).unwrap();
-        let group = Self { path, limit_file };
-        group.limit(mib);
+        Self { path, is_v1: v1_group.is_some() }
+    }
+
+    /// One that allows this share of a core.
+    pub fn with_cpu(percent: u32) -> Self {
+        let group = Self::of("cpu");
+        let file = if group.is_v1 { "cpu.cfs_quota_us" } else { "cpu.max" };
+        fs::write(group.path.join(file), (percent * 1000).to_string()).unwrap();
+        group
+    }
+
+    pub fn with_memory(mib: u64) -> Self {
+        let group = Self::of("memory");
+        group.limit_memory(mib);
         // With swap, the kernel would page out instead of killing.
         let _ = fs::write(group.path.join("memory.swap.max"), "0");
         let _ = fs::write(group.path.join("memory.swappiness"), "0");
         group
     }
 
-    pub fn limit(&self, mib: u64) {
-        fs::write(self.path.join(self.limit_file), (mib << 20).to_string()).unwrap();
+    pub fn limit_memory(&self, mib: u64) {
+        let file = if self.is_v1 { "memory.limit_in_bytes" } else { "memory.max" };
+        fs::write(self.path.join(file), (mib << 20).to_string()).unwrap();
+    }
+
+    pub fn add(&self, pid: u32) {
+        fs::write(self.path.join("cgroup.procs"), pid.to_string()).unwrap();
     }
 
     /// A shell script that runs its arguments in this cgroup.
