@@ -2,9 +2,11 @@
 
 use std::io::Write;
 use std::net::TcpStream;
+use std::time::Instant;
 
 use lab::host::Cgroup;
 use lab::process::is_running;
+use lab::traffic::Connection;
 use lab::*;
 
 #[test]
@@ -30,11 +32,19 @@ fn a_saturated_worker_is_left_alone_although_it_gets_little_cpu() {
     let group = Cgroup::with_cpu(5);
     let lab = Lab::new();
     let keeper = lab.keeper().start();
-    let envoy = keeper.envoy();
-    let loads: Vec<_> = (0..10).map(|_| lab.load()).collect();
-    group.add(envoy);
+    let connections = [(); 100].map(|()| Connection::established(lab.layout.inbound));
+    group.add(keeper.envoy());
     let _release = lab.hold_main_thread();
-    keeper.await_health(200, "envoy_busy");
-    throughout(secs(24), "it serves on", || keeper.has_health(200, "envoy_busy"));
-    loads.into_iter().for_each(|load| load.assert_nothing_lost());
+    // So many clients that never pause leave the worker no moment to sleep.
+    let end = Instant::now() + secs(30);
+    std::thread::scope(|scope| {
+        for mut connection in connections {
+            scope.spawn(move || {
+                while Instant::now() < end {
+                    connection.request().unwrap();
+                }
+            });
+        }
+    });
+    assert!(keeper.has_health(200, "envoy_busy"));
 }
