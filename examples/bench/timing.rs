@@ -33,7 +33,9 @@ fn assert_epoch(lab: &Lab, epoch: u32) {
     assert_eq!(info["command_line_options"]["restart_epoch"], epoch);
 }
 
+/// First lets the machine come to rest: the last sample's Envoy works on after its clock stops.
 fn timed(work: impl FnOnce()) -> f64 {
+    std::thread::sleep(Duration::from_millis(50));
     let start = Instant::now();
     work();
     millis(start.elapsed())
@@ -46,11 +48,12 @@ pub fn start_bare(lab: &Lab) -> Bare {
 }
 
 fn hot_restart_by_hand(bare: &mut Bare, lab: &Lab, epoch: u32) -> f64 {
-    let (start, stream) = (Instant::now(), lab.xds.streams().len());
-    let mut parent = bare.hot_restart(lab);
-    until_successor_is_live(lab, stream);
-    let took = millis(start.elapsed());
-    parent.exit_code(secs(120));
+    let (mut parent, stream) = (None, lab.xds.streams().len());
+    let took = timed(|| {
+        parent = Some(bare.hot_restart(lab));
+        until_successor_is_live(lab, stream);
+    });
+    parent.unwrap().exit_code(secs(120));
     assert_epoch(lab, epoch);
     took
 }
