@@ -25,8 +25,7 @@ fn a_held_main_thread_is_only_a_warning_until_the_hang_timeout() {
 #[test]
 fn an_envoy_whose_workers_are_stuck_too_is_replaced() {
     let lab = Lab::new();
-    let spin = "function envoy_on_request(r) while r:headers():get(':path') == '/spin' do end end";
-    lab.xds.edit(|mesh| mesh.lua = Some(spin));
+    lab.xds.edit(|mesh| mesh.lua = Some(SPIN));
     let keeper = lab.keeper().start();
     let envoy = keeper.envoy();
     let mut client = std::net::TcpStream::connect(lab.layout.inbound).unwrap();

@@ -13,11 +13,7 @@ use lab::*;
 fn a_stuck_worker_is_noticed_although_it_gets_little_cpu() {
     let group = Cgroup::with_cpu(5);
     let lab = Lab::new();
-    lab.xds.edit(|mesh| {
-        mesh.lua = Some(
-            "function envoy_on_request(r) while r:headers():get(':path') == '/spin' do end end",
-        )
-    });
+    lab.xds.edit(|mesh| mesh.lua = Some(SPIN));
     let keeper = lab.keeper().start();
     let envoy = keeper.envoy();
     group.add(envoy);

@@ -35,6 +35,9 @@ pub const PROXY_ID: &str = "web-sidecar-proxy";
 pub const FIRST: &str = "first-5d1c0e7a-marker-token";
 /// For what should take a moment, with room for a busy machine.
 pub const SOON: Duration = Duration::from_secs(20);
+/// A Lua filter in which a request for `/spin` holds its worker for ever.
+pub const SPIN: &str =
+    "function envoy_on_request(r) while r:headers():get(':path') == '/spin' do end end";
 
 pub const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
