@@ -98,6 +98,9 @@ impl EnvoyProcess {
                 .set(hot_restart::terminate_pending(parent.child.pid) == Some(false));
         }
         let child = launcher.reaper.spawn(command, Some(file.as_raw_fd()))?;
+        if parent.is_some() {
+            child.set_expendable(true);
+        }
         let secret = token.filter(|_| launcher.shares_token || bootstrap.repeats_token);
         let log_filter = Some(log_filter::spawn(&launcher.reaper, log, secret.as_ref())?);
         let parent = parent.as_ref().map(Rc::downgrade).unwrap_or_default();
@@ -160,6 +163,11 @@ impl EnvoyProcess {
             shows_handover: Cell::new(false),
             oom_kills_before: CGROUPS.oom_kills(),
         }
+    }
+
+    /// A child that may take over is no longer the one to kill if memory runs out.
+    pub fn spare(&self) {
+        self.child.set_expendable(false);
     }
 
     pub fn info(&self) -> ProcessInfo {

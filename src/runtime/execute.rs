@@ -192,7 +192,12 @@ impl Adapters {
                         .send(Event::Compared(child, own.borrow().lacks(&theirs.borrow())));
                 }
             }
-            Action::AllowHandover(child) => shared.relay.allow_handover(child),
+            Action::AllowHandover(child) => {
+                if let Some(process) = shared.process(child) {
+                    process.spare();
+                }
+                shared.relay.allow_handover(child);
+            }
             Action::Envoy(id, command) => drop(spawn_local(async move {
                 let answer = match shared.process(id) {
                     Some(process) => process.execute(command).await,

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use std::{fmt, io, thread};
+use std::{fmt, fs, io, thread};
 
 use nix::errno::Errno;
 use nix::libc;
@@ -148,6 +148,7 @@ impl Reaper {
         let ((out, stdout), (err, stderr)) = (pipe::pipe()?, pipe::pipe()?);
         command.stdout(out.into_blocking_fd()?).stderr(err.into_blocking_fd()?);
         let child = self.spawn(command, inherit)?;
+        child.set_expendable(true);
         let finished = async {
             let (stdout, stderr) = (head(stdout, limit + 1), head(stderr, MAX_STDERR));
             let (stdout, stderr, exit) = tokio::join!(stdout, stderr, child.wait());
@@ -191,6 +192,20 @@ pub struct Child {
 impl Child {
     pub fn lifeline(&self) -> Option<RawFd> {
         self.lifeline.as_ref().map(AsRawFd::as_raw_fd)
+    }
+
+    /// Whether the kernel is to kill this one first if memory runs out. Left to itself it takes the
+    /// largest, which is the serving Envoy.
+    pub fn set_expendable(&self, is_expendable: bool) {
+        let score =
+            if is_expendable { Ok(b"1000".into()) } else { fs::read("/proc/self/oom_score_adj") };
+        let path = format!("/proc/{}/oom_score_adj", self.pid);
+        let _unreaped = locked(&self.reaper.0);
+        if self.exit.borrow().is_none()
+            && let Err(error) = score.and_then(|score| fs::write(&path, score))
+        {
+            tracing::debug!("cannot write {path}: {error}");
+        }
     }
 
     pub fn signal(&self, signal: Signal) {

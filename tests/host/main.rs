@@ -9,7 +9,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use lab::gateway::{Gateway, Mode};
 use lab::host::{Cgroup, isolate};
-use lab::process::{children, is_running, run, sh};
+use lab::process::{children, is_running, kib, run, sh};
 use lab::*;
 
 #[track_caller]
@@ -55,6 +55,29 @@ fn under_a_tight_memory_limit_tokens_rotate_in_place_until_there_is_room() {
         keeper.await_successor(old);
         keeper.await_health(200, "ok");
     });
+}
+
+#[test]
+fn if_memory_runs_out_in_a_hot_restart_the_child_is_killed_and_not_the_parent() {
+    let (lab, group) = (Lab::new(), Cgroup::with_memory(80));
+    let keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).start();
+    let (load, parent) = (lab.load(), keeper.envoy());
+    lab.xds.withhold("RouteConfiguration");
+    lab.supply("second");
+    let child = keeper.await_child(parent);
+    soon("the child has its stream", || lab.xds.streams().len() > 3);
+    let used: u64 = [keeper.pid(), parent, child].map(|pid| kib(pid, "RssAnon")).iter().sum();
+    let too_much = 82 * 1024 - used;
+    sh(&format!("{}; dd if=/dev/zero of=/dev/null count=1 bs={too_much}K", group.joining()));
+    soon("the child is gone", || !is_running(child));
+    assert!(is_running(parent));
+
+    group.limit_memory(128);
+    lab.xds.edit(|mesh| mesh.withhold = None);
+    let successor = keeper.await_successor(parent);
+    let score = |pid| process::proc_file(pid, "oom_score_adj");
+    assert_eq!(score(successor), score(keeper.pid()));
+    load.assert_nothing_lost();
 }
 
 #[test]
