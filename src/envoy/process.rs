@@ -59,6 +59,11 @@ pub struct EnvoyProcess {
     oom_kills_before: u64,
 }
 
+/// What a child lacks if the mesh has grown since `check_restart`, so that two Envoys barely fit.
+pub fn lacking_memory() -> Option<String> {
+    CGROUPS.tight_limit().map(|limit| format!("room under the memory limit of {} MiB", limit.mib))
+}
+
 /// Reads `/proc` off the loop's thread.
 async fn read_proc<T: Send + 'static>(
     read: impl FnOnce() -> io::Result<T> + Send + 'static,

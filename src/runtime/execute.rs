@@ -17,7 +17,7 @@ use super::resume::Descriptors;
 use crate::config::Config;
 use crate::config::consul::GrpcConfig;
 use crate::envoy::command::Launcher;
-use crate::envoy::process::EnvoyProcess;
+use crate::envoy::process::{EnvoyProcess, lacking_memory};
 use crate::model::envoy::{EnvoyEvent, ExitInfo, RestartError};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
@@ -187,9 +187,8 @@ impl Adapters {
                 if let (Some(own), Some(theirs)) =
                     (shared.relay.cache(child), shared.relay.cache(parent))
                 {
-                    shared
-                        .events
-                        .send(Event::Compared(child, own.borrow().lacks(&theirs.borrow())));
+                    let lacks = own.borrow().lacks(&theirs.borrow()).or_else(lacking_memory);
+                    shared.events.send(Event::Compared(child, lacks));
                 }
             }
             Action::AllowHandover(child) => {

@@ -45,7 +45,7 @@ pub enum Action {
         token_only: bool,
     },
     Spawn(Spawn),
-    /// Find out what `child` still lacks of `parent`'s configuration.
+    /// Find out what `child` still lacks: some of `parent`'s configuration, or memory.
     Compare {
         child: EnvoyId,
         parent: EnvoyId,

@@ -29,7 +29,7 @@ pub enum Event {
     CacheChanged(CacheState),
     TokenProbed(RunId, Result<(), StreamError>),
     Validated(RunId, Result<(), RestartError>),
-    /// What this child still lacks of its parent's configuration, if anything.
+    /// What this child still lacks before it may take over, if anything.
     Compared(EnvoyId, Option<String>),
     Envoy(EnvoyId, EnvoyEvent),
     LoggedIn(RunId, Result<LoginToken, ConsulError>),

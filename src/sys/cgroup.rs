@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 const MIB: u64 = 1024 * 1024;
 /// Envoy's code is page cache, which the kernel can drop, but not without stalling it.
 const ROOM_FOR_CODE: u64 = 24 * MIB;
+/// What must be left once both Envoys have their configuration, for traffic and for the keeper.
+const RESERVE: u64 = 16 * MIB;
 /// v1 writes "no limit" as a number near the largest.
 const UNLIMITED: u64 = 1 << 60;
 
@@ -83,6 +85,11 @@ impl Cgroups {
             )),
             _ => Ok(()),
         }
+    }
+
+    /// The limit, if it leaves too little to go through with a handover.
+    pub fn tight_limit(&self) -> Option<Limit> {
+        self.limit().filter(|limit| limit.free < RESERVE)
     }
 
     /// How many processes of this cgroup the kernel has killed for lack of memory.

@@ -57,16 +57,36 @@ fn under_a_tight_memory_limit_tokens_rotate_in_place_until_there_is_room() {
     });
 }
 
+/// Starts a hot restart that waits for its routes. Returns the child, and the KiB that are in use.
+fn begin_hot_restart(lab: &Lab, keeper: &Keeper) -> (u32, u64) {
+    let parent = keeper.envoy();
+    lab.xds.withhold("RouteConfiguration");
+    lab.supply("second");
+    let child = keeper.await_child(parent);
+    soon("the child has its stream", || lab.xds.streams().len() > 3);
+    (child, [keeper.pid(), parent, child].map(|pid| kib(pid, "RssAnon")).iter().sum())
+}
+
+#[test]
+fn a_child_does_not_take_over_if_memory_has_become_tight() {
+    let (lab, group) = (Lab::new(), Cgroup::with_memory(128));
+    let launch = lab.keeper().args("--restart-timeout 15s");
+    let keeper = launch.through(&["sh", "-c", &group.entry()]).start();
+    let (load, parent) = (lab.load(), keeper.envoy());
+    let (_, used) = begin_hot_restart(&lab, &keeper);
+    group.limit_memory(used / 1024 + 15);
+    lab.xds.edit(|mesh| mesh.withhold = None);
+    keeper.await_condition("restart_pending", "room under the memory limit");
+    assert_eq!(keeper.envoy(), parent);
+    load.assert_nothing_lost();
+}
+
 #[test]
 fn if_memory_runs_out_in_a_hot_restart_the_child_is_killed_and_not_the_parent() {
     let (lab, group) = (Lab::new(), Cgroup::with_memory(80));
     let keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).start();
     let (load, parent) = (lab.load(), keeper.envoy());
-    lab.xds.withhold("RouteConfiguration");
-    lab.supply("second");
-    let child = keeper.await_child(parent);
-    soon("the child has its stream", || lab.xds.streams().len() > 3);
-    let used: u64 = [keeper.pid(), parent, child].map(|pid| kib(pid, "RssAnon")).iter().sum();
+    let (child, used) = begin_hot_restart(&lab, &keeper);
     let too_much = 82 * 1024 - used;
     sh(&format!("{}; dd if=/dev/zero of=/dev/null count=1 bs={too_much}K", group.joining()));
     soon("the child is gone", || !is_running(child));

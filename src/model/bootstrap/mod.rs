@@ -135,7 +135,7 @@ struct Named {
 impl Bootstrap {
     pub fn parse(bytes: &[u8]) -> Result<LoadedBootstrap, ParseError> {
         const NO_ADS: ParseError = ParseError::Lacks("DELTA_GRPC ads_config");
-        let mut text = text::decode(bytes);
+        let text = text::decode(bytes);
         let outline: Outline =
             serde_json::from_str(&text).map_err(|error| match error.classify() {
                 serde_json::error::Category::Eof => ParseError::Incomplete,
@@ -148,6 +148,7 @@ impl Bootstrap {
         let agent_cluster = string(field(service, &["envoy_grpc", "cluster_name"]))
             .ok_or(ParseError::Lacks("envoy_grpc.cluster_name in its ads_config"))?;
 
+        let mut text = text.into_owned();
         json::minify(&mut text);
         let mut sections: Shallow = serde_json::from_str(&text).map_err(|_| NO_ADS)?;
         drop(text);
