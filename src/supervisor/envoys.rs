@@ -126,7 +126,8 @@ impl Envoys {
         if is_validated {
             let child = self.spawn(cx, Some(parent), bootstrap, desired.token);
             cx.report(Notice::RestartBegun { child: child.id(), cause: cause.text() });
-            self.restart = Restart::Starting { child, lacks: Some("an answer from Consul".into()) };
+            let lacks = Some("an answer from Consul".into());
+            self.restart = Restart::Starting { child, lacks, compare_at: None };
         } else if self.restart_backoff.is_due(cx) && self.not_before.is_none_or(|at| cx.due(at)) {
             let (run, token_only) = (cx.next_run(), cause == RestartCause::Token);
             self.restart = Restart::Validating { run, bootstrap: bootstrap.clone() };

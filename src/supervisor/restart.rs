@@ -22,6 +22,8 @@ const DETACH_UNSEEN: Duration = Duration::from_secs(2);
 /// How long the order of a child that died may take to reach a parent that answers pings.
 const LAST_ORDER: Duration = Duration::from_secs(15);
 const KILL_RETRY: Duration = Duration::from_secs(1);
+/// Memory can come free with no ACK to prompt another comparison.
+const COMPARE_RETRY: Duration = Duration::from_secs(1);
 
 /// What goes on beside the serving Envoy. A child that exits leads to `Failed` or `Idle`.
 #[derive(Default)]
@@ -35,7 +37,7 @@ pub enum Restart {
     Validated { bootstrap: Arc<Bootstrap> },
     /// The child gets its configuration. It has all that the parent has -> `TakingOver`.
     /// It refuses an update, or `--restart-timeout` passes -> it is killed.
-    Starting { child: Envoy, lacks: Option<String> },
+    Starting { child: Envoy, lacks: Option<String>, compare_at: Option<Instant> },
     /// The child may take over. It is live, or has told the parent to end -> `Detaching`.
     /// If it has to go, it is killed only while it has not begun to serve.
     TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Instant)> },
@@ -72,11 +74,15 @@ impl Restart {
     pub fn reconcile(&mut self, cx: &mut Context, serving: Option<&Envoy>) {
         match self {
             Self::Idle | Self::Validating { .. } | Self::Validated { .. } => {}
-            Self::Starting { child, lacks } => {
+            Self::Starting { child, lacks, compare_at } => {
                 if let Some(error) = child.session().nacks().values().next() {
                     child.terminate(cx, Termination::Nack(error.clone()));
                 } else if cx.due(child.started() + cx.settings.restart_timeout) {
                     child.terminate(cx, Termination::RestartTimeout { lacks: lacks.clone() });
+                } else if let Some(parent) = serving
+                    && compare_at.take_if(|at| cx.due(*at)).is_some()
+                {
+                    cx.act(Action::Compare { child: child.id(), parent: parent.id() });
                 }
             }
             Self::TakingOver { child, watch, abort } => {
@@ -136,7 +142,8 @@ impl Restart {
                     child.expect_live(cx.now);
                     Self::TakingOver { child, watch: Watch::new(cx.now), abort: None }
                 } else {
-                    Self::Starting { child, lacks: missing }
+                    let compare_at = Some(cx.now + COMPARE_RETRY);
+                    Self::Starting { child, lacks: missing, compare_at }
                 }
             }
             other => other,

@@ -68,16 +68,19 @@ fn begin_hot_restart(lab: &Lab, keeper: &Keeper) -> (u32, u64) {
 }
 
 #[test]
-fn a_child_does_not_take_over_if_memory_has_become_tight() {
+fn a_child_does_not_take_over_while_memory_is_tight() {
     let (lab, group) = (Lab::new(), Cgroup::with_memory(128));
-    let launch = lab.keeper().args("--restart-timeout 15s");
-    let keeper = launch.through(&["sh", "-c", &group.entry()]).start();
+    let keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).start();
     let (load, parent) = (lab.load(), keeper.envoy());
-    let (_, used) = begin_hot_restart(&lab, &keeper);
+    let (child, used) = begin_hot_restart(&lab, &keeper);
     group.limit_memory(used / 1024 + 15);
     lab.xds.edit(|mesh| mesh.withhold = None);
     keeper.await_condition("restart_pending", "room under the memory limit");
-    assert_eq!(keeper.envoy(), parent);
+    throughout(secs(2), "the parent serves", || keeper.envoy() == parent);
+
+    // No update comes to prompt another look.
+    group.limit_memory(128);
+    assert_eq!(keeper.await_successor(parent), child);
     load.assert_nothing_lost();
 }
 

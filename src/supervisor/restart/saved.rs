@@ -29,7 +29,7 @@ impl Restart {
                 // What it has refused is forgotten, and it is harmless to kill.
                 let mut child = envoy(child);
                 child.terminate(cx, Termination::Interrupted);
-                Self::Starting { child, lacks: None }
+                Self::Starting { child, lacks: None, compare_at: None }
             }
             SavedRestart::TakingOver(child) => {
                 cx.act(Action::AllowHandover(child.id));
