@@ -116,19 +116,19 @@ impl EnvoyProcess {
         })
     }
 
-    /// Takes charge of an Envoy that an earlier keeper in this process started. `older` are those
-    /// that have been taken already. `None` if it has ended meanwhile.
+    /// Takes charge of an Envoy that an earlier keeper in this process started. `None` if it has
+    /// ended meanwhile.
     pub fn restore(
         saved: SavedProcess,
         lifeline: Option<OwnedFd>,
         reaper: &Reaper,
-        older: &[Rc<Self>],
+        domain: Rc<RestartDomain>,
+        parent: Option<&Rc<Self>>,
     ) -> Option<Self> {
-        let parent = older.iter().find(|older| older.domain.base_id == saved.base_id);
-        let domain = parent
-            .map_or_else(|| RestartDomain::existing(saved.base_id).into(), |it| it.domain.clone());
         let ProcessInfo { pid, epoch, admin } = saved.info;
         let child = reaper.adopt(pid, lifeline?)?;
+        // That keeper may have ended in the middle of `kill_unless_serving`.
+        child.signal(Signal::SIGCONT);
         let parent = parent.map(Rc::downgrade).unwrap_or_default();
         Some(Self { parent, ..Self::new(child, epoch, domain, admin, saved.listeners) })
     }
@@ -196,12 +196,17 @@ impl EnvoyProcess {
         launcher.validate(bootstrap).await.map_err(RestartError::Invalid)
     }
 
+    /// For an Envoy with no child, which may still owe a dead one a reply.
+    pub fn hold_child_socket(&self) {
+        if let Err(error) = self.domain.hold_child_socket(self.epoch + 1) {
+            tracing::warn!("cannot take the socket of a failed Envoy: {error}");
+        }
+    }
+
     pub async fn wait(&self) -> ExitInfo {
         let exit = self.child.wait().await;
-        if self.parent.upgrade().is_some()
-            && let Err(error) = self.domain.hold_child_socket(self.epoch)
-        {
-            tracing::warn!("cannot take the socket of the failed Envoy: {error}");
+        if let Some(parent) = self.parent.upgrade() {
+            parent.hold_child_socket();
         }
         if let Some(filter) = &self.log_filter {
             // Its last words should come before the keeper's.

@@ -17,6 +17,7 @@ use super::resume::Descriptors;
 use crate::config::Config;
 use crate::config::consul::GrpcConfig;
 use crate::envoy::command::Launcher;
+use crate::envoy::hot_restart::RestartDomain;
 use crate::envoy::process::{EnvoyProcess, lacking_memory};
 use crate::model::envoy::{EnvoyEvent, ExitInfo, RestartError};
 use crate::model::ids::{EnvoyId, RunId};
@@ -99,17 +100,22 @@ impl Adapters {
             .filter_map(|(type_url, fd)| Some((type_url, descriptors.take(fd)?)));
         self.keep(Rc::new(Cache::restore(shared.replay_limit, files.collect()).into()));
         let source = state.supervisor.replay.as_ref().map(|replay| replay.envoy);
-        let mut older = Vec::new();
+        // A domain that is dropped removes its shared memory, so all are kept until the end.
+        let (mut domains, mut newest) = (BTreeMap::new(), BTreeMap::new());
         for saved in state.processes.drain(..) {
-            let (id, lifeline) = (saved.id, descriptors.take(saved.lifeline));
+            let (id, base_id) = (saved.id, saved.base_id);
+            let existing = || Rc::new(RestartDomain::existing(base_id));
+            let domain = domains.entry(base_id).or_insert_with(existing).clone();
+            let (lifeline, parent) = (descriptors.take(saved.lifeline), newest.get(&base_id));
             if let Some(process) =
-                EnvoyProcess::restore(saved, lifeline, &shared.launcher.reaper, &older)
+                EnvoyProcess::restore(saved, lifeline, &shared.launcher.reaper, domain, parent)
             {
                 let cache = if source == Some(id) { self.kept.clone() } else { shared.new_cache() };
                 spawn_local(shared.clone().monitor(id, process, cache));
-                older.extend(shared.process(id));
+                newest.extend(shared.process(id).map(|process| (base_id, process)));
             }
         }
+        newest.values().for_each(|process| process.hold_child_socket());
         let fate = |id| match shared.process(id) {
             Some(process) => EnvoyEvent::Spawned(process.info()),
             None => EnvoyEvent::Exited(ExitInfo {

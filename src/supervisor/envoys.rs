@@ -46,6 +46,8 @@ pub enum RestartCause {
     Bootstrap,
     Signal,
     LostAdmin,
+    /// One of the last two, from before a crash or an upgrade. The saved state does not say which.
+    Saved,
     Token,
 }
 
@@ -434,6 +436,7 @@ impl RestartCause {
         match self {
             Self::Bootstrap => "the bootstrap changed",
             Self::Signal => "SIGHUP asked for it",
+            Self::Saved => "it was due before the keeper started again",
             Self::LostAdmin => "a failed restart took the admin port",
             Self::Token => "the token changed",
         }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use lab::process::{outcome, sh, signal};
+use lab::process::{children, outcome, proc_file, sh, signal};
 use lab::traffic::Connection;
 use lab::*;
 
@@ -67,6 +67,64 @@ fn a_crash_at_any_moment_of_a_rotation_costs_no_request() {
         lab.assert_updates_arrive();
         load.assert_nothing_lost();
     }
+}
+
+#[test]
+fn a_parent_that_ends_just_before_a_crash_leaves_its_child_the_shared_memory() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().start();
+    within(secs(60), "a crash comes before the parent's end is saved", || {
+        let (parent, _long) = (keeper.envoy(), Connection::established(lab.layout.tcp));
+        let mut log_filters = children(keeper.pid());
+        log_filters.retain(|pid| *pid != parent);
+        keeper.signal(Signal::SIGHUP);
+        keeper.await_successor(parent);
+        // The keeper waits a moment for an Envoy's last words, before it notes the end.
+        log_filters.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
+        signal(parent, Signal::SIGKILL);
+        soon("it is reaped", || !children(keeper.pid()).contains(&parent));
+        keeper.crash(Signal::SIGABRT);
+        log_filters.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
+        keeper.await_health(200, "ok");
+        keeper.log().contains("ended while the keeper started again")
+    });
+    assert!(keeper.shared_memory().exists());
+    let envoy = keeper.envoy();
+    lab.supply("second");
+    keeper.await_successor(envoy);
+}
+
+#[test]
+fn a_parent_that_owes_a_dead_child_a_reply_outlives_a_crash() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().args("--retry-backoff 1m --retry-max-backoff 1m").start();
+    let (load, parent) = (lab.load(), keeper.envoy());
+    signal(parent, Signal::SIGSTOP);
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
+    let child = keeper.await_child(parent);
+    soon("the child awaits its parent", || {
+        proc_file(child, "wchan").contains("wait_for_more_packets")
+    });
+    signal(child, Signal::SIGKILL);
+    keeper.await_log("the new Envoy was killed");
+    keeper.crash(Signal::SIGABRT);
+    signal(parent, Signal::SIGCONT);
+    keeper.await_successor(parent);
+    assert_eq!(keeper.metric("crashes_total"), Some(0.0));
+    assert!(!keeper.log().contains("SIGHUP"));
+    load.assert_nothing_lost();
+}
+
+/// The keeper stops a child for a moment, to see whether it may be killed.
+#[test]
+fn a_crash_leaves_no_envoy_stopped() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().start();
+    let envoy = keeper.envoy();
+    signal(envoy, Signal::SIGSTOP);
+    keeper.crash(Signal::SIGABRT);
+    lab.assert_updates_arrive();
+    assert_eq!(keeper.envoy(), envoy);
 }
 
 /// A crash in the middle of a signal's handler leaves that signal blocked.

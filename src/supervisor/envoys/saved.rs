@@ -22,6 +22,6 @@ impl Envoys {
         self.serving = saved.serving.map(|envoy| Envoy::restore(cx.now, envoy, clock));
         self.restart = Restart::restore(cx, saved.restart, clock);
         let forced = self.serving().filter(|_| saved.is_restart_forced);
-        self.forced_restart = forced.map(|serving| (serving.id(), RestartCause::Signal));
+        self.forced_restart = forced.map(|serving| (serving.id(), RestartCause::Saved));
     }
 }
