@@ -168,7 +168,8 @@ pub fn small() -> Vec<bool> {
 }
 
 pub fn large() -> Vec<bool> {
-    let (medium, it) = (measure(200, 2), measure(2000, 5));
+    // Envoy's own time for 2,000 clusters varies by half, which a few rounds cannot even out.
+    let (medium, it) = (measure(200, 2), measure(2000, 21));
     vec![
         row("200 TLS clusters: memory, MiB", medium.memory.0, medium.memory.1, 0.11),
         row("2,000 TLS clusters: hot restart, ms", it.hot, it.by_hand, 1.2),
