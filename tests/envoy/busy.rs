@@ -78,7 +78,8 @@ fn large_json_that_is_no_bootstrap_or_token_is_refused_in_little_memory() {
     lab.write("bootstrap.json", json(15));
     within(secs(60), "it is refused", || keeper.log().contains("has no DELTA_GRPC ads_config"));
     lab.write("token", json(1));
-    keeper.await_log("has no CONSUL_HTTP_TOKEN");
+    // The bootstrap may be read again first, which is slow without optimisation.
+    within(secs(60), "that is refused too", || keeper.log().contains("has no CONSUL_HTTP_TOKEN"));
     assert!(kib(keeper.pid(), "VmHWM") < 72 * 1024, "{} KiB", kib(keeper.pid(), "VmHWM"));
     soon("the memory is given back", || kib(keeper.pid(), "RssAnon") < before + 2048);
 }
