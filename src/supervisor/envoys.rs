@@ -46,7 +46,7 @@ pub enum RestartCause {
     Bootstrap,
     Signal,
     LostAdmin,
-    /// One of the last two, from before a crash or an upgrade. The saved state does not say which.
+    /// `Signal` or `LostAdmin`, from before a crash or an upgrade. The saved state omits which.
     Saved,
     Token,
 }

@@ -20,7 +20,8 @@ mod stopping;
 mod stuck;
 mod tls;
 
-use lab::{FIRST, Lab, Value, json, socket_address};
+use lab::process::{proc_file, signal};
+use lab::{FIRST, Keeper, Lab, Signal, Value, json, socket_address, soon};
 
 /// A retry schedule that keeps a test from waiting.
 const BRISK: &str = "--retry-backoff 50ms --retry-max-backoff 200ms";
@@ -42,4 +43,16 @@ fn write_bootstrap_with_cluster(lab: &Lab, cluster: Value) {
 fn write_bootstrap_with_listener(lab: &Lab, address: std::net::SocketAddr, chain: Value) {
     let listeners = json!([{"address": socket_address(address), "filter_chains": [chain]}]);
     lab.write_bootstrap(FIRST, |bootstrap| bootstrap["static_resources"]["listeners"] = listeners);
+}
+
+/// Leaves `parent` stopped, with a request to answer from a child that is dead.
+fn kill_a_child_that_awaits_a_reply(lab: &Lab, keeper: &Keeper, parent: u32) {
+    signal(parent, Signal::SIGSTOP);
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
+    let child = keeper.await_child(parent);
+    soon("the child awaits its parent", || {
+        proc_file(child, "wchan").contains("wait_for_more_packets")
+    });
+    signal(child, Signal::SIGKILL);
+    keeper.await_log("the new Envoy was killed");
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 use std::time::Duration;
 
-use lab::process::{children, outcome, proc_file, sh, signal};
+use lab::process::{children, outcome, sh, signal};
 use lab::traffic::Connection;
 use lab::*;
 
@@ -99,14 +99,7 @@ fn a_parent_that_owes_a_dead_child_a_reply_outlives_a_crash() {
     let lab = Lab::new();
     let keeper = lab.keeper().args("--retry-backoff 1m --retry-max-backoff 1m").start();
     let (load, parent) = (lab.load(), keeper.envoy());
-    signal(parent, Signal::SIGSTOP);
-    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
-    let child = keeper.await_child(parent);
-    soon("the child awaits its parent", || {
-        proc_file(child, "wchan").contains("wait_for_more_packets")
-    });
-    signal(child, Signal::SIGKILL);
-    keeper.await_log("the new Envoy was killed");
+    crate::kill_a_child_that_awaits_a_reply(&lab, &keeper, parent);
     keeper.crash(Signal::SIGABRT);
     signal(parent, Signal::SIGCONT);
     keeper.await_successor(parent);

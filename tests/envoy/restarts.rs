@@ -6,7 +6,10 @@ use lab::process::{argument, is_running, signal};
 use lab::traffic::Connection;
 use lab::*;
 
-use crate::{tls_socket, write_bootstrap_with_cluster, write_bootstrap_with_listener};
+use crate::{
+    kill_a_child_that_awaits_a_reply, tls_socket, write_bootstrap_with_cluster,
+    write_bootstrap_with_listener,
+};
 
 #[track_caller]
 fn assert_a_later_restart_succeeds(lab: &Lab, keeper: &Keeper, old: u32) {
@@ -202,14 +205,7 @@ fn a_parent_that_owes_a_dead_child_a_reply_does_not_abort() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().args("--retry-backoff 1m --retry-max-backoff 1m").start();
         let (load, old) = (lab.load(), keeper.envoy());
-        signal(old, Signal::SIGSTOP);
-        lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
-        let child = keeper.await_child(old);
-        soon("the child awaits its parent", || {
-            process::proc_file(child, "wchan").contains("wait_for_more_packets")
-        });
-        signal(child, Signal::SIGKILL);
-        keeper.await_log("the new Envoy was killed");
+        kill_a_child_that_awaits_a_reply(&lab, &keeper, old);
         signal(old, Signal::SIGCONT);
         throughout(secs(13), "the parent lives", || is_running(old));
         keeper.signal(Signal::SIGHUP);
