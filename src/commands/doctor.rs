@@ -9,7 +9,7 @@ use crate::config::bootstrap::BootstrapConfig;
 use crate::config::sources::SourceConfig;
 use crate::consul::client::Consul;
 use crate::envoy::command::Launcher;
-use crate::envoy::hot_restart;
+use crate::envoy::{hot_restart, room};
 use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
 use crate::model::env::Env;
 use crate::model::exit;
@@ -22,10 +22,9 @@ use crate::model::token_file::TokenFileError;
 use crate::net::redirect::is_redirected;
 use crate::runtime::bootstrap::Loader;
 use crate::runtime::host;
-use crate::sys::cgroup::Cgroups;
 use crate::sys::file::read_tokens;
 use crate::sys::process::Reaper;
-use crate::xds::probe::probe;
+use crate::xds::probe::{Introduction, probe};
 use crate::xds::upstream::Dialer;
 
 /// The heap of a small Envoy. A hot restart needs room for two.
@@ -51,6 +50,7 @@ enum Mark {
 struct Doctor<'a> {
     config: &'a Common,
     launcher: Launcher,
+    envoy_version: Option<String>,
     findings: Vec<Finding>,
     as_json: bool,
 }
@@ -66,7 +66,8 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
         return exit::CONFIG;
     }
     let launcher = host::launcher(&config, &config.settings, reaper, "@doctor".into());
-    let mut doctor = Doctor { config: &config, launcher, findings: Vec::new(), as_json };
+    let mut doctor =
+        Doctor { config: &config, launcher, envoy_version: None, findings: Vec::new(), as_json };
     for error in
         errors.iter().map(ToString::to_string).chain(host::check_certificates(&config.grpc))
     {
@@ -74,6 +75,7 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
     }
     let version = doctor.launcher.version().await;
     let has_envoy = version.is_ok();
+    doctor.envoy_version = version.clone().ok();
     doctor.note("envoy", version.map(|version| format!("version {version}")), Mark::Fail);
     doctor.hot_restart(has_envoy).await;
     if is_redirected() {
@@ -120,7 +122,7 @@ impl Doctor<'_> {
             if has_envoy {
                 hot_restart::check_version(&self.launcher.hot_restart_version().await?)?;
             }
-            Cgroups::own().check_headroom_for(2 * SMALL_HEAP)
+            room::check_memory(room::memory_to_start(2 * SMALL_HEAP)).map_err(|it| it.advice())
         };
         let outcome = match possible.await {
             Ok(()) => Ok("there is shared memory, and room for it".into()),
@@ -226,8 +228,9 @@ impl Doctor<'_> {
     }
 
     async fn probe(&self, bootstrap: &Bootstrap, token: Option<&Token>) -> Result<(), StreamError> {
-        probe(&Dialer::default(), &self.config.grpc.targets(bootstrap, bootstrap), bootstrap, token)
-            .await
+        let targets = self.config.grpc.targets(bootstrap, bootstrap);
+        let introduction = Introduction::of(bootstrap, self.envoy_version.as_deref());
+        probe(&Dialer::default(), &targets, introduction, token).await
     }
 
     async fn http(&mut self) {

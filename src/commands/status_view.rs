@@ -16,10 +16,11 @@ pub fn render(status: &Status) -> String {
 
     let proxy = status.proxy_id.as_deref().unwrap_or("not known yet");
     let (version, up) = (&status.version, span(status.uptime_seconds));
-    section(
-        "Proxy",
-        vec![format!("{proxy} (keeper {version}, up {up}, {} rotation)", label(status.rotation))],
-    );
+    let rotation = label(status.rotation);
+    let mut about = vec![format!("{proxy} (keeper {version}, up {up}, {rotation} rotation)")];
+    about.extend(status.in_place_because.iter().map(|cause| format!("in place because {cause}")));
+    about.extend(status.leaf_expires_in_seconds.map(|left| format!("its leaf {}", expiry(left))));
+    section("Proxy", about);
 
     let mut tokens: Vec<String> = status.sources.iter().flat_map(source).collect();
     let offered =
@@ -66,11 +67,7 @@ fn source(source: &SourceStatus) -> Vec<String> {
 }
 
 fn token(token: &TokenStatus) -> String {
-    let expiry = match token.expires_in_seconds {
-        Some(0) => "expired".into(),
-        Some(left) => format!("expires in {}", span(left)),
-        None => "no known expiry".into(),
-    };
+    let expiry = token.expires_in_seconds.map_or("no known expiry".into(), expiry);
     let detail = token.detail.as_ref().map(|detail| format!(": {detail}")).unwrap_or_default();
     format!(
         "{}, seen for {}, {expiry}, {}{detail}",
@@ -78,6 +75,13 @@ fn token(token: &TokenStatus) -> String {
         span(token.age_seconds),
         label(token.fate)
     )
+}
+
+fn expiry(seconds_left: u64) -> String {
+    match seconds_left {
+        0 => "expired".into(),
+        left => format!("expires in {}", span(left)),
+    }
 }
 
 fn generation(envoy: &Generation) -> String {

@@ -164,6 +164,10 @@ fn settings(
         gateway: options.bootstrap.gateway.or_else(|| nomad::proxy_task(env)?.gateway),
         rotation,
         no_hot_restart,
+        has_config_yaml: envoy_args
+            .passed
+            .iter()
+            .any(|argument| argument.as_encoded_bytes().starts_with(b"--config-yaml")),
         is_redirected: false,
         reregister: match tokens.reregister {
             ReregisterOption::Auto => Reregister::Auto,

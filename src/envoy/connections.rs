@@ -1,50 +1,63 @@
-//! Counts an Envoy's client connections through `/proc`. Its own gauge lags, and a replaced
-//! Envoy has no admin port to ask.
+//! Tells an Envoy's clients from its other connections, through `/proc`.
 //!
 //! The kernel's tables list the whole network namespace, and are slow to read on a busy one. So
-//! they are read only as far as needed, and what they said of a socket is remembered.
+//! what they said of a socket is remembered.
 
 use std::collections::{BTreeSet, HashSet};
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::io;
+use std::net::SocketAddr;
 
+use super::sockets::{self, Inodes, TcpRow, bindings};
+use super::workers::is_ping_socket;
 use crate::model::address::Address;
 use crate::model::saved::NotedListeners;
-
-const TCP_LISTEN: &str = "0A";
-const UNIX_STREAM: &str = "0001";
-const UNIX_CONNECTED: &str = "03";
-
-type Inodes = HashSet<u64>;
+use crate::sys::unix_peers;
 
 /// What is known of one Envoy's sockets.
 pub struct Connections {
     pid: u32,
     admin: Address,
     noted: NotedListeners,
+    /// The paths of the unix sockets that it has listened on.
+    paths: BTreeSet<String>,
     /// Its sockets at the last reading of the tables.
     seen: Inodes,
-    /// Those that it accepted, which leaves out the xDS stream and pooled upstream connections.
-    accepted: Inodes,
-}
-
-struct TcpRow {
-    local: SocketAddr,
-    listens: bool,
-    inode: u64,
+    /// Those that it accepted from a client.
+    clients: Inodes,
+    /// The sockets that its child had before the handover, which no client can be behind.
+    childs_own: Inodes,
+    /// Where its descriptors cannot be read: all that had been accepted when it was replaced.
+    before_handover: Option<Inodes>,
 }
 
 impl Connections {
     pub fn new(pid: u32, admin: Address, noted: NotedListeners) -> Self {
-        Self { pid, admin, noted, seen: Inodes::new(), accepted: Inodes::new() }
+        Self {
+            pid,
+            admin,
+            noted,
+            paths: BTreeSet::new(),
+            seen: Inodes::new(),
+            clients: Inodes::new(),
+            childs_own: Inodes::new(),
+            before_handover: None,
+        }
     }
 
-    pub fn note_listeners(&mut self) -> io::Result<NotedListeners> {
-        let owned = self.owned()?;
+    /// `listed` is where Envoy says that it listens.
+    pub fn note_listeners(&mut self, listed: Vec<Address>) -> io::Result<NotedListeners> {
+        for address in listed {
+            match address {
+                Address::Tcp { .. } => self.noted.addresses.extend(address.socket_addr()),
+                Address::Unix(path) => drop(self.paths.insert(path.to_string_lossy().into())),
+            }
+        }
+        let owned = match sockets::owned(self.pid) {
+            Err(error) if is_unreadable(&error) => return Ok(self.noted.clone()),
+            owned => owned?,
+        };
         let mut inodes = BTreeSet::new();
-        for table in self.tcp_tables()? {
-            // Listeners come first.
+        for table in sockets::tcp_tables(self.pid)? {
             for row in table.take_while(|row| row.listens) {
                 if owned.contains(&row.inode) && !self.is_admin(row.local) {
                     self.noted.addresses.insert(row.local);
@@ -59,118 +72,113 @@ impl Connections {
         Ok(self.noted.clone())
     }
 
+    /// A child that waits can already send its metrics to a listener, which is still the parent's.
+    pub fn note_child(&mut self, child: u32) -> io::Result<()> {
+        self.childs_own = sockets::owned(child)?;
+        // What was remembered of those connections is out of date.
+        self.seen.clear();
+        Ok(())
+    }
+
     /// Whether it has closed every listener that was noted.
     pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
-        let (owned, noted) = (self.owned()?, &self.noted.inodes);
+        let (owned, noted) = (sockets::owned(self.pid)?, &self.noted.inodes);
         Ok(!noted.is_empty() && !noted.iter().any(|inode| owned.contains(inode)))
     }
 
-    pub fn count(&mut self) -> io::Result<usize> {
-        let owned = self.owned()?;
-        self.accepted.retain(|inode| owned.contains(inode));
-        if !self.accepted.is_empty() && owned.is_subset(&self.seen) {
-            return Ok(self.accepted.len());
+    /// Its clients. A stuck worker never closes a connection, so with one, a client that has closed
+    /// its own end has left.
+    pub fn count(&mut self, has_stuck_worker: bool) -> io::Result<usize> {
+        let owned = sockets::owned(self.pid)?;
+        self.clients.retain(|inode| owned.contains(inode) && !has_stuck_worker);
+        if !self.clients.is_empty() && owned.is_subset(&self.seen) {
+            return Ok(self.clients.len());
         }
+        let is_envoys = |inode: &u64| owned.contains(inode) || self.childs_own.contains(inode);
+        let (accepted, others) = self.read_tcp(|row| is_envoys(&row.inode))?;
+        let outgoing: HashSet<_> = others.iter().map(|row| (row.local, row.remote)).collect();
+        let tcp = accepted.iter().map(|row| {
+            let has_left = has_stuck_worker && !row.is_established;
+            (row.inode, !has_left && !outgoing.contains(&(row.remote, row.local)))
+        });
+        let mut found: Vec<(u64, bool)> = tcp.collect();
+        let unix = self.read_unix(|inode, _| owned.contains(&inode))?;
+        if !unix.is_empty() {
+            // Where the kernel does not tell, each counts as a client.
+            let peers = unix_peers::read().unwrap_or_default();
+            let is_client = |inode| !peers.get(&inode).is_some_and(is_envoys);
+            found.extend(unix.into_iter().map(|inode| (inode, is_client(inode))));
+        }
+        // One that a reading misses, as others open and close, stays what it was.
+        for (inode, is_client) in found.into_iter().filter(|(inode, _)| owned.contains(inode)) {
+            if is_client {
+                self.clients.insert(inode);
+            } else {
+                self.clients.remove(&inode);
+            }
+        }
+        self.seen = owned;
+        Ok(self.clients.len())
+    }
+
+    /// The most connections that it can have, where its descriptors cannot be read. Once it has
+    /// been replaced, those that come later are its child's.
+    pub fn count_at_most(&mut self, is_replaced: bool) -> io::Result<usize> {
+        let tcp = self.read_tcp(|row| row.inode != 0)?.0.into_iter();
+        let tcp = tcp.filter(|row| self.is_noted(row.local)).map(|row| row.inode);
+        let mut all: Inodes = tcp.collect();
+        all.extend(self.read_unix(|_, path| self.paths.contains(path))?);
+        if is_replaced {
+            let before = self.before_handover.get_or_insert_with(|| all.clone());
+            all.retain(|inode| before.contains(inode));
+        }
+        Ok(all.len())
+    }
+
+    /// Whether a connection to `address`, as `/clusters` writes it, comes to one of its listeners.
+    pub fn listens_on(&self, address: &str) -> bool {
+        // A listener on every address gets only what is sent to this machine.
+        let is_own = |to: SocketAddr| {
+            self.noted.addresses.contains(&to) || to.ip().is_loopback() && self.is_noted(to)
+        };
+        address.parse().map_or_else(|_| self.paths.contains(address), is_own)
+    }
+
+    /// The `wanted` connections that a listener has accepted, and the other wanted ones.
+    fn read_tcp(&self, wanted: impl Fn(&TcpRow) -> bool) -> io::Result<(Vec<TcpRow>, Vec<TcpRow>)> {
         // Its successor's listeners count too, since they were its own.
-        let mut listening = self.noted.addresses.clone();
-        for row in self.tcp_tables()?.into_iter().flatten() {
+        let (mut listening, mut rows) = (self.noted.addresses.clone(), Vec::new());
+        for row in sockets::tcp_tables(self.pid)?.into_iter().flatten() {
             if self.is_admin(row.local) {
                 continue;
             } else if row.listens {
                 listening.insert(row.local);
-            } else if owned.contains(&row.inode)
-                && bindings(row.local).any(|to| listening.contains(&to))
-            {
-                self.accepted.insert(row.inode);
+            } else if wanted(&row) {
+                rows.push(row);
             }
         }
-        // Only the accepting end of a unix connection has a path.
-        for line in self.table("unix")? {
-            let row: Vec<&str> = line.split_ascii_whitespace().collect();
-            if let [_, _, _, _, UNIX_STREAM, UNIX_CONNECTED, inode, path, ..] = row[..]
+        Ok(rows.into_iter().partition(|row| bindings(row.local).any(|to| listening.contains(&to))))
+    }
+
+    fn read_unix(&self, wanted: impl Fn(u64, &str) -> bool) -> io::Result<Vec<u64>> {
+        let accepted = sockets::accepted_unix(self.pid)?.filter(|(inode, path)| {
+            wanted(*inode, path)
+                && !is_ping_socket(path)
                 && self.admin != Address::Unix(path.into())
-            {
-                self.accepted
-                    .extend(inode.parse().ok().filter(|inode: &u64| owned.contains(inode)));
-            }
-        }
-        self.seen = owned;
-        Ok(self.accepted.len())
+        });
+        Ok(accepted.map(|(inode, _)| inode).collect())
+    }
+
+    fn is_noted(&self, local: SocketAddr) -> bool {
+        bindings(local).any(|to| self.noted.addresses.contains(&to))
     }
 
     /// The port alone does not tell: a gateway in host mode serves on it too, at another IP.
     fn is_admin(&self, local: SocketAddr) -> bool {
-        let Address::Tcp { host, port } = &self.admin else { return false };
-        let admin = host.parse().map(|ip| SocketAddr::new(ip, *port));
-        admin.is_ok_and(|admin| bindings(local).any(|to| to == admin))
-    }
-
-    fn owned(&self) -> io::Result<Inodes> {
-        let mut inodes = Inodes::new();
-        for entry in fs::read_dir(format!("/proc/{}/fd", self.pid))? {
-            // A descriptor can close while the folder is read.
-            let target = fs::read_link(entry?.path()).unwrap_or_default();
-            let inode =
-                target.to_str().and_then(|it| it.strip_prefix("socket:[")?.strip_suffix(']'));
-            inodes.extend(inode.and_then(|inode| inode.parse::<u64>().ok()));
-        }
-        Ok(inodes)
-    }
-
-    fn table(&self, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
-        let table = BufReader::new(File::open(format!("/proc/{}/net/{name}", self.pid))?);
-        // A busy namespace has far more of these than of all others, and no process owns them.
-        let lines =
-            table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
-        Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
-    }
-
-    fn tcp_tables(&self) -> io::Result<Vec<impl Iterator<Item = TcpRow> + use<>>> {
-        let mut tables = vec![self.table("tcp")?];
-        match self.table("tcp6") {
-            // There is none where IPv6 is off. Any other failure must not pass for "no connection".
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            table => tables.push(table?),
-        }
-        Ok(tables.into_iter().map(|table| table.filter_map(|line| TcpRow::parse(&line))).collect())
+        self.admin.socket_addr().is_some_and(|admin| bindings(local).any(|to| to == admin))
     }
 }
 
-/// Tells by the state's column, without parsing the row.
-fn is_time_wait(line: &[u8]) -> bool {
-    // After the row's number come two addresses, which are longer in `tcp6`.
-    let Some(colon) = line.iter().position(|byte| *byte == b':') else { return false };
-    [13, 37]
-        .iter()
-        .any(|width| line.get(colon + 2 * width + 3..colon + 2 * width + 7) == Some(b" 06 "))
-}
-
-/// The addresses that a listener can be bound to, to accept a connection to `local`.
-fn bindings(local: SocketAddr) -> impl Iterator<Item = SocketAddr> {
-    let ips = [local.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
-    ips.into_iter().map(move |ip| SocketAddr::new(ip, local.port()))
-}
-
-impl TcpRow {
-    fn parse(line: &str) -> Option<Self> {
-        let mut fields = line.split_ascii_whitespace();
-        let (ip, port) = fields.nth(1)?.split_once(':')?;
-        Some(Self {
-            local: SocketAddr::new(parse_ip(ip)?, u16::from_str_radix(port, 16).ok()?),
-            listens: fields.nth(1)? == TCP_LISTEN,
-            inode: fields.nth(5)?.parse().ok()?,
-        })
-    }
-}
-
-/// The kernel prints an address as 32-bit words in the machine's own byte order.
-fn parse_ip(hex: &str) -> Option<IpAddr> {
-    let mut bytes = Vec::with_capacity(16);
-    for word in hex.as_bytes().chunks(8) {
-        bytes.extend(u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok()?.to_ne_bytes());
-    }
-    match <[u8; 4]>::try_from(&bytes[..]) {
-        Ok(v4) => Some(v4.into()),
-        Err(_) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
-    }
+pub fn is_unreadable(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied
 }

@@ -22,9 +22,9 @@ use tokio::task::JoinSet;
 use crate::sys::process::pending_signals;
 
 const SHM: &str = "/dev/shm";
-/// The first two words of the one layout of shared memory that is known.
-const SHM_SIZE: u64 = 104;
-const SHM_VERSION: u64 = 11;
+/// The layouts of shared memory that are known: that of x86-64, and that of arm64, whose mutexes
+/// are larger. Both end in the flags.
+const KNOWN_VERSIONS: [&str; 2] = ["11.104", "11.120"];
 
 /// Envoy crashes without room in `/dev/shm`, unless hot restart is switched off.
 pub fn check_shared_memory() -> Result<(), String> {
@@ -35,10 +35,10 @@ pub fn check_shared_memory() -> Result<(), String> {
 
 /// Why hot restarts cannot be used with an Envoy of this `--hot-restart-version`, if they cannot.
 pub fn check_version(version: &str) -> Result<(), String> {
-    let known = format!("{SHM_VERSION}.{SHM_SIZE}");
-    if version == known {
+    if KNOWN_VERSIONS.contains(&version) {
         return Ok(());
     }
+    let known = KNOWN_VERSIONS.join(" and ");
     Err(format!("Envoy's hot-restart version is {version}, and the keeper knows only {known}"))
 }
 
@@ -98,10 +98,10 @@ impl RestartDomain {
 
     /// A child that died early leaves a flag set, which makes every later one exit.
     fn clear_initializing(&self) -> io::Result<()> {
-        const FLAGS: u64 = SHM_SIZE - 8;
         let file = self.open()?;
         check_version(&version_of(&file)?).map_err(io::Error::other)?;
-        file.write_all_at(&(word(&file, FLAGS)? & !1).to_ne_bytes(), FLAGS)
+        let flags = word(&file, 0)? - 8;
+        file.write_all_at(&(word(&file, flags)? & !1).to_ne_bytes(), flags)
     }
 
     fn open(&self) -> io::Result<File> {

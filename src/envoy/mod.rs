@@ -1,9 +1,15 @@
 //! The Envoy processes.
 
 pub mod admin;
+mod clients;
 pub mod command;
+mod compare;
 mod connections;
+pub mod handover;
 pub mod hot_restart;
 pub mod log_filter;
 pub mod process;
+pub mod room;
+mod sockets;
 mod threads;
+mod workers;

@@ -5,71 +5,58 @@ use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::rc::{Rc, Weak};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::admin::Admin;
+use super::clients::Clients;
 use super::command::Launcher;
-use super::connections::Connections;
+use super::compare::Report;
 use super::hot_restart::{self, RestartDomain};
 use super::log_filter;
+use super::room::CGROUPS;
 use super::threads::Threads;
+use super::workers::{self, Pings};
 use crate::model::address::Address;
 use crate::model::bootstrap::Bootstrap;
-use crate::model::bootstrap::render::Rendering;
+use crate::model::bootstrap::render::{Rendering, WORKERS};
 use crate::model::envoy::{
-    EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo, RestartError,
+    EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo, WorkersReport,
 };
 use crate::model::ids::EnvoyId;
 use crate::model::saved::{NotedListeners, SavedProcess};
 use crate::model::token::Token;
-use crate::sys::blocking::Workers;
-use crate::sys::cgroup::Cgroups;
 use crate::sys::process::{Child, ExitStatus, Reaper};
-use crate::sys::sync::locked;
 
 /// How long an Envoy that is ended gets to flush its logs.
 const FLUSH: Duration = Duration::from_millis(500);
 /// How far apart the two looks at its threads are. An idle worker wakes several times in this.
 const PROGRESS_SPAN: Duration = Duration::from_secs(1);
 
-static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
-
 /// A running Envoy. Dropping it kills it.
 pub struct EnvoyProcess {
     child: Child,
     log_filter: Option<Child>,
     epoch: u32,
-    domain: Rc<RestartDomain>,
+    pub(super) domain: Rc<RestartDomain>,
     parent: Weak<Self>,
     /// Where its admin API listens.
     admin_address: Address,
-    admin: Admin,
-    connections: Arc<Mutex<Connections>>,
-    /// The names of the listeners whose sockets have been noted, and those sockets.
-    noted_names: RefCell<Option<Vec<String>>>,
-    noted_sockets: RefCell<Arc<NotedListeners>>,
+    pub(super) admin: Admin,
+    pub(super) clients: Clients,
+    pings: Mutex<Pings>,
+    /// An Envoy that an older keeper started has no listener for pings.
+    has_ping_listener: Cell<bool>,
+    pub(super) last_report: RefCell<Option<Report>>,
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
     /// Its threads as they were when they may have got stuck.
     suspect_threads: Cell<Option<Threads>>,
     oom_kills_before: u64,
-}
-
-/// What a child lacks if the mesh has grown since `check_restart`, so that two Envoys barely fit.
-pub fn lacking_memory() -> Option<String> {
-    CGROUPS.tight_limit().map(|limit| format!("room under the memory limit of {} MiB", limit.mib))
-}
-
-/// Reads `/proc` off the loop's thread.
-async fn read_proc<T: Send + 'static>(
-    read: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Option<T> {
-    static READERS: Workers = Workers::new(3);
-    READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
 }
 
 impl EnvoyProcess {
@@ -90,6 +77,7 @@ impl EnvoyProcess {
             token: token.clone(),
             admin_port,
             is_child: parent.is_some(),
+            workers_socket: Some(workers::socket_name(domain.base_id, epoch)),
             ..Rendering::default()
         };
         let (mut command, file) = launcher.command(bootstrap, rendering).await?;
@@ -112,6 +100,7 @@ impl EnvoyProcess {
         Ok(Self {
             log_filter,
             parent,
+            has_ping_listener: true.into(),
             ..Self::new(child, epoch, domain, admin_address, Arc::default())
         })
     }
@@ -134,7 +123,7 @@ impl EnvoyProcess {
     }
 
     pub fn save(&self, id: EnvoyId) -> Option<SavedProcess> {
-        let (base_id, listeners) = (self.domain.base_id, self.noted_sockets.borrow().clone());
+        let (base_id, listeners) = (self.domain.base_id, self.clients.noted());
         Some(SavedProcess {
             id,
             info: self.info(),
@@ -152,19 +141,18 @@ impl EnvoyProcess {
         noted: Arc<NotedListeners>,
     ) -> Self {
         Self {
-            connections: Arc::new(
-                Connections::new(child.pid, admin_address.clone(), (*noted).clone()).into(),
-            ),
+            clients: Clients::new(child.pid, admin_address.clone(), noted),
+            pings: Pings::new(child.pid, domain.base_id, epoch).into(),
+            admin: Admin::new(&admin_address, domain.base_id, epoch),
             child,
             log_filter: None,
             epoch,
             domain,
             parent: Weak::new(),
-            admin: Admin::new(&admin_address),
             admin_address,
             suspect_threads: Cell::default(),
-            noted_names: RefCell::default(),
-            noted_sockets: noted.into(),
+            has_ping_listener: false.into(),
+            last_report: RefCell::default(),
             shows_handover: Cell::new(false),
             oom_kills_before: CGROUPS.oom_kills(),
         }
@@ -179,21 +167,8 @@ impl EnvoyProcess {
         ProcessInfo { pid: self.child.pid, epoch: self.epoch, admin: self.admin_address.clone() }
     }
 
-    /// Whether a child on `bootstrap` can replace this Envoy.
-    pub async fn check_restart(
-        &self,
-        launcher: &Launcher,
-        bootstrap: &Arc<Bootstrap>,
-        token_only: bool,
-    ) -> Result<(), RestartError> {
-        self.domain.check_layout().map_err(RestartError::Unsupported)?;
-        CGROUPS.check_headroom(self.child.pid).map_err(RestartError::NoRoom)?;
-        // Envoy's check takes as long as the restart. It is left out only where this Envoy shows
-        // that it would pass: the same program, on the same bootstrap, with no file to lose.
-        if token_only && !bootstrap.reads_files && launcher.is_run_by(self.child.pid).await {
-            return Ok(());
-        }
-        launcher.validate(bootstrap).await.map_err(RestartError::Invalid)
+    pub fn pid(&self) -> u32 {
+        self.child.pid
     }
 
     /// For an Envoy with no child, which may still owe a dead one a reply.
@@ -214,9 +189,9 @@ impl EnvoyProcess {
         }
         let is_starved = exit == ExitStatus::Signal(Signal::SIGKILL)
             && CGROUPS.oom_kills() > self.oom_kills_before;
-        let message = match is_starved.then(|| CGROUPS.limit()).flatten() {
+        let message = match is_starved.then(|| CGROUPS.memory_limit()).flatten() {
             Some(limit) => {
-                format!("{exit} at the memory limit of {} MiB; raise the limit", limit.mib)
+                format!("{exit} at the memory limit of {} MiB; raise the limit", limit.most >> 20)
             }
             None => exit.to_string(),
         };
@@ -240,9 +215,9 @@ impl EnvoyProcess {
                 }
             }
             EnvoyCommand::CheckLive => {
-                let version = self.admin.version_if_live(self.domain.base_id, self.epoch).await;
-                return Some(EnvoyEvent::Live(version));
+                return Some(EnvoyEvent::Live(self.admin.version_if_live().await));
             }
+            EnvoyCommand::PingWorkers => return Some(EnvoyEvent::Workers(self.ping().await)),
             EnvoyCommand::CheckProgress => {
                 return Some(EnvoyEvent::Progress(self.progress().await));
             }
@@ -252,7 +227,7 @@ impl EnvoyProcess {
             EnvoyCommand::ListListeners => {
                 return Some(EnvoyEvent::Listeners(self.listeners().await));
             }
-            EnvoyCommand::ReadLeaf => return Some(EnvoyEvent::Leaf(self.admin.leaf().await)),
+            EnvoyCommand::ReadLeaf => return Some(EnvoyEvent::Leaf(self.admin.leaf().await.ok())),
             EnvoyCommand::CountConnections => {
                 return Some(EnvoyEvent::Connections(self.count_connections().await));
             }
@@ -266,7 +241,7 @@ impl EnvoyProcess {
         let mut is_safe = false;
         for _ in 0..100 {
             let Some(threads) = self.threads().await else { break };
-            is_safe = !threads.has_workers();
+            is_safe = threads.workers() == 0;
             if threads.is_stopped() || !is_safe {
                 break;
             }
@@ -276,8 +251,20 @@ impl EnvoyProcess {
     }
 
     async fn threads(&self) -> Option<Threads> {
-        let pid = self.child.pid;
-        read_proc(move || Threads::read(pid)).await
+        Threads::of(self.child.pid).await
+    }
+
+    async fn ping(&self) -> Option<WorkersReport> {
+        let report = self.pings.lock().await.round().await;
+        report.filter(|report| *report != WorkersReport::Closed || self.has_ping_listener.get())
+    }
+
+    /// Whether someone has drained its listeners.
+    pub(super) async fn is_drained(&self, bootstrap: &Bootstrap) -> bool {
+        match self.ping().await {
+            Some(WorkersReport::Draining) => !bootstrap.ends_keep_alive,
+            report => report == Some(WorkersReport::Closed),
+        }
     }
 
     /// Looks back to the last sign of progress, as a throttled worker shows too little in one span.
@@ -294,33 +281,29 @@ impl EnvoyProcess {
 
     async fn observe(&self) -> ParentObservation {
         let pending = hot_restart::terminate_pending(self.child.pid);
+        let stopped_listening = match self.clients.has_stopped_listening().await {
+            Some(has_stopped) => has_stopped,
+            None => self.has_ping_listener.get() && self.pings.lock().await.is_refused().await,
+        };
         ParentObservation {
             terminate_pending: pending.filter(|_| self.shows_handover.get()),
-            stopped_listening: self.sockets(Connections::has_stopped_listening).await == Some(true),
+            stopped_listening,
         }
     }
 
     async fn listeners(&self) -> Option<Vec<String>> {
-        let names = self.admin.listeners().await;
-        // A listener that is removed later keeps its connections, so each is noted while it lasts.
-        let is_noted = names.is_some() && *self.noted_names.borrow() == names;
-        if !is_noted && let Some(noted) = self.sockets(Connections::note_listeners).await {
-            self.noted_names.replace(names.clone());
-            self.noted_sockets.replace(noted.into());
-        }
-        names
+        let listed = self.admin.listeners().await.ok();
+        self.clients.note_listeners(listed.as_deref()).await;
+        let names: Vec<String> = listed?.into_iter().map(|listener| listener.name).collect();
+        self.has_ping_listener.set(names.iter().any(|name| name == WORKERS));
+        Some(names)
     }
 
     pub async fn count_connections(&self) -> Option<usize> {
-        self.sockets(Connections::count).await
-    }
-
-    async fn sockets<T: Send + 'static>(
-        &self,
-        ask: fn(&mut Connections) -> io::Result<T>,
-    ) -> Option<T> {
-        let connections = self.connections.clone();
-        read_proc(move || ask(&mut locked(&connections))).await
+        let is_replaced = self.shows_handover.get()
+            && hot_restart::terminate_pending(self.child.pid) == Some(true);
+        let is_stuck = is_replaced && self.pings.lock().await.has_stuck_worker();
+        self.clients.count(&self.admin, is_replaced, is_stuck).await
     }
 }
 

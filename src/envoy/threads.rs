@@ -3,10 +3,23 @@
 //! The main thread takes updates and answers pings, and the workers carry the traffic.
 
 use std::collections::HashMap;
+use std::time::Duration;
 use std::{fs, io};
+
+use crate::sys::blocking::Workers;
 
 /// So much CPU time with next to none in the kernel shows that a thread does no I/O.
 const SPINNING_TICKS: u64 = 10;
+/// A running worker with less CPU time than this has had no fair chance to answer a ping.
+const STARVED_TICKS: u64 = 25;
+
+/// Reads `/proc` off the loop's thread.
+pub async fn read_proc<T: Send + 'static>(
+    read: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Option<T> {
+    static READERS: Workers = Workers::new(3);
+    READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
+}
 
 /// An Envoy's threads at one moment, by their ids.
 pub struct Threads(HashMap<u32, Thread>);
@@ -16,14 +29,19 @@ struct Thread {
     is_main: bool,
     /// As `ps` shows it.
     state: char,
-    waits_for_events: bool,
+    /// Whether it sleeps in its event loop. `None` where the kernel does not tell.
+    waits_for_events: Option<bool>,
     sleeps: u64,
     user_ticks: u64,
     kernel_ticks: u64,
 }
 
 impl Threads {
-    pub fn read(pid: u32) -> io::Result<Self> {
+    pub async fn of(pid: u32) -> Option<Self> {
+        read_proc(move || Self::read(pid)).await
+    }
+
+    fn read(pid: u32) -> io::Result<Self> {
         let mut threads = HashMap::new();
         for entry in fs::read_dir(format!("/proc/{pid}/task"))? {
             let Ok(id) = entry?.file_name().to_string_lossy().parse() else { continue };
@@ -36,8 +54,33 @@ impl Threads {
     }
 
     /// Workers start only as an Envoy begins to serve.
-    pub fn has_workers(&self) -> bool {
-        self.0.values().any(|thread| thread.is_worker)
+    pub fn workers(&self) -> usize {
+        self.0.values().filter(|thread| thread.is_worker).count()
+    }
+
+    /// Whether a worker has nothing to do.
+    pub fn has_idle_worker(&self, before: &Self) -> bool {
+        self.workers_since(before).any(|(now, then)| {
+            now.waits_for_events.unwrap_or(now.state == 'S' && now.sleeps != then.sleeps)
+        })
+    }
+
+    /// Whether a worker has wanted the CPU ever since `before`, and got little of it.
+    pub fn has_starved_worker(&self, before: &Self) -> bool {
+        let ticks = |thread: &Thread| thread.user_ticks + thread.kernel_ticks;
+        self.workers_since(before).any(|(now, then)| {
+            now.state == 'R'
+                && now.sleeps == then.sleeps
+                && ticks(now) < ticks(then) + STARVED_TICKS
+        })
+    }
+
+    fn workers_since<'a>(
+        &'a self,
+        before: &'a Self,
+    ) -> impl Iterator<Item = (&'a Thread, &'a Thread)> {
+        let workers = self.0.iter().filter(|(_, now)| now.is_worker);
+        workers.filter_map(|(id, now)| Some((now, before.0.get(id)?)))
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -47,7 +90,7 @@ impl Threads {
     /// Whether a worker has run its event loop since `before`. Until there are workers, whether the
     /// main thread has done anything at all. `None` if they got too little CPU to tell.
     pub fn made_progress(&self, before: &Self) -> Option<bool> {
-        let has_workers = self.has_workers();
+        let has_workers = self.workers() > 0;
         let judged =
             self.0.iter().filter(|(_, now)| if has_workers { now.is_worker } else { now.is_main });
         let verdicts: Vec<Option<bool>> = judged
@@ -73,7 +116,8 @@ impl Thread {
             is_worker: name.starts_with("wrk:"),
             is_main,
             state: fields.first()?.chars().next()?,
-            waits_for_events: wchan.contains("poll"),
+            waits_for_events: (wchan.len() > 1)
+                .then(|| wchan.contains("ep_poll") || wchan.contains("epoll")),
             sleeps: sleeps?.trim().parse().ok()?,
             user_ticks: fields.get(11)?.parse().ok()?,
             kernel_ticks: fields.get(12)?.parse().ok()?,
@@ -89,7 +133,7 @@ impl Thread {
         let user = self.user_ticks.saturating_sub(then.user_ticks);
         let kernel = self.kernel_ticks.saturating_sub(then.kernel_ticks);
         match self.state {
-            _ if self.waits_for_events || self.sleeps != then.sleeps => Some(true),
+            _ if self.waits_for_events == Some(true) || self.sleeps != then.sleeps => Some(true),
             // Interrupts are charged to it too: a stray tick, and about one in a hundred.
             'R' if kernel > 1 + user / 50 => Some(true),
             'R' if user < SPINNING_TICKS => None,

@@ -26,6 +26,8 @@ pub struct Metrics {
     info: Labelled<Gauge, 4>,
     ready: Gauge,
     token_expiry: Labelled<Gauge, 2>,
+    /// A family, so that it can be absent.
+    leaf_expiry: Labelled<Gauge, 0>,
     generations: Labelled<Gauge, 1>,
     rotations: Labelled<Counter, 2>,
     rotation_time: Histogram,
@@ -67,6 +69,11 @@ impl Metrics {
                 to,
                 "token_expiry_seconds",
                 "Time left to each source's token, where known",
+            ),
+            leaf_expiry: register(
+                to,
+                "leaf_expiry_seconds",
+                "Time left to Envoy's leaf certificate",
             ),
             generations: register(to, "generations", "Envoy processes by state"),
             rotations: register(to, "rotations", "Token rotations by source and outcome"),
@@ -174,6 +181,10 @@ impl Metrics {
         {
             let count = status.generations.iter().filter(|envoy| envoy.state == state).count();
             self.generations.get_or_create(&[("state", label(state))]).set(count as i64);
+        }
+        self.leaf_expiry.clear();
+        if let Some(left) = status.leaf_expires_in_seconds {
+            self.leaf_expiry.get_or_create(&[]).set(left as i64);
         }
         self.token_expiry.clear();
         // Backwards, so that of two sources of one kind the better one is left standing.

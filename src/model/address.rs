@@ -28,6 +28,12 @@ impl Address {
         Self::Tcp { host, port: *port }
     }
 
+    /// `None` for a name or a unix socket.
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
+        let Self::Tcp { host, port } = self else { return None };
+        Some(SocketAddr::new(host.parse::<IpAddr>().ok()?.to_canonical(), *port))
+    }
+
     /// The name that the server's certificate should carry.
     pub fn host(&self) -> &str {
         match self {

@@ -6,8 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use super::address::Address;
 
-/// How often each Envoy's main thread is pinged.
+/// How often Envoy's main thread and its workers are pinged.
 pub const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// A worker that misses this many rounds of pings in a row is stuck, and not only saturated.
+pub const MISSED_UNTIL_STUCK: u32 = 5;
 
 /// Something to do to one Envoy, or to find out about it.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -24,6 +26,7 @@ pub enum EnvoyCommand {
     ReopenLogs,
     CheckLive,
     CheckProgress,
+    PingWorkers,
     ObserveHandover,
     ListListeners,
     ReadLeaf,
@@ -35,6 +38,7 @@ impl EnvoyCommand {
     pub fn unanswered(self) -> Option<EnvoyEvent> {
         match self {
             Self::CheckLive => Some(EnvoyEvent::Live(None)),
+            Self::PingWorkers => Some(EnvoyEvent::Workers(None)),
             Self::ObserveHandover => Some(EnvoyEvent::Handover(ParentObservation::default())),
             Self::ListListeners => Some(EnvoyEvent::Listeners(None)),
             Self::ReadLeaf => Some(EnvoyEvent::Leaf(None)),
@@ -56,12 +60,36 @@ pub enum EnvoyEvent {
     Live(Option<String>),
     /// Whether its workers run, or before it has any, whether its start gets on.
     Progress(Option<bool>),
+    Workers(Option<WorkersReport>),
+    /// What Consul has given it has changed.
+    Configured(Configuration),
     Handover(ParentObservation),
     Listeners(Option<Vec<String>>),
-    /// The certificate of its service.
-    Leaf(Option<Leaf>),
+    /// The certificate of its service, if it has one.
+    Leaf(Option<Option<Leaf>>),
     Connections(Option<usize>),
     Exited(ExitInfo),
+}
+
+/// How a round of pings to Envoy's workers went.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum WorkersReport {
+    /// How many rounds in a row the quickest worker has missed, and the slowest.
+    Missed { least: u32, most: u32 },
+    /// The workers take no new connection, although they are not busy.
+    NotAccepting,
+    /// The answers ask clients to leave.
+    Draining,
+    /// The listener for the pings does not listen.
+    Closed,
+}
+
+/// What matters to decisions, of the configuration that Consul has given an Envoy.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Configuration {
+    pub listeners: Vec<String>,
+    /// The parts that may hold something which a child would lack, each as a noun phrase.
+    pub unknown: Vec<String>,
 }
 
 /// A running Envoy process.
@@ -97,12 +125,45 @@ pub struct ExitInfo {
     pub message: String,
 }
 
+/// Why the serving Envoy should be replaced.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RestartCause {
+    Bootstrap,
+    Signal,
+    StuckWorker,
+    /// The token has changed, and a custom template uses it outside the xDS stream.
+    TemplateToken,
+    LostAdmin,
+    Token,
+}
+
+impl RestartCause {
+    /// Whether Envoy serves just as well without it. Such a restart is never worth a request.
+    pub fn is_optional(self) -> bool {
+        matches!(self, Self::LostAdmin | Self::Token)
+    }
+
+    pub fn text(self) -> &'static str {
+        match self {
+            Self::Bootstrap => "the bootstrap changed",
+            Self::Signal => "SIGHUP asked for it",
+            Self::StuckWorker => "a worker is stuck",
+            Self::LostAdmin => "a failed restart took the admin port",
+            Self::Token | Self::TemplateToken => "the token changed",
+        }
+    }
+}
+
 /// Why a hot restart failed. The serving Envoy serves on.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum RestartError {
     /// A second Envoy does not fit. Nothing was started.
     #[error("{0}")]
     NoRoom(String),
+    /// A new Envoy would lack something that the serving one has, or might. Nothing was started.
+    #[error("{0}")]
+    WouldLose(String),
     /// This Envoy hot-restarts in a way that the keeper does not know.
     #[error("{0}")]
     Unsupported(String),

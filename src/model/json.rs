@@ -1,5 +1,6 @@
 //! Helpers for JSON, and for protobuf's JSON, in which any key may be in snake_case or camelCase.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,10 @@ pub struct Shallow(BTreeMap<String, Box<RawValue>>);
 impl Shallow {
     pub fn raw(&self, key: &str) -> Option<&RawValue> {
         self.0.get(key).or_else(|| self.0.get(&camel_case(key))).map(AsRef::as_ref)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Cow<'_, str>> {
+        self.0.keys().map(|key| snake_case(key))
     }
 
     pub fn object(&self, key: &str) -> Option<Self> {
@@ -88,6 +93,14 @@ pub fn camel_case(snake: &str) -> String {
     let mut words = snake.split('_');
     let first = words.next().unwrap_or_default().to_owned();
     words.fold(first, |key, word| key + &word[..1].to_uppercase() + &word[1..])
+}
+
+pub fn snake_case(key: &str) -> Cow<'_, str> {
+    if !key.contains(|letter: char| letter.is_ascii_uppercase()) {
+        return key.into();
+    }
+    let gap = |letter: char| letter.is_ascii_uppercase().then_some('_');
+    key.chars().flat_map(|letter| gap(letter).into_iter().chain(letter.to_lowercase())).collect()
 }
 
 pub fn field<'a>(value: &'a Value, path: &[&str]) -> Option<&'a Value> {

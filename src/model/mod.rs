@@ -3,6 +3,7 @@
 pub mod address;
 pub mod bootstrap;
 pub mod consul;
+pub mod dependencies;
 pub mod env;
 pub mod envoy;
 pub mod exit;

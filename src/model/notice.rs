@@ -35,6 +35,8 @@ pub enum Notice {
     RegistrationFailed(ConsulError),
     Serving(EnvoyId),
     RestartBegun { child: EnvoyId, cause: &'static str },
+    InPlace { because: String },
+    NotCompared { child: EnvoyId, parts: String },
     TookOver { child: EnvoyId, parent: EnvoyId },
     RestartFailed { error: RestartError, repeated: bool },
     ChildDiedAfterHandover(EnvoyId),
@@ -185,6 +187,14 @@ impl Notice {
             Self::RestartBegun { child, cause } => {
                 let message = format!("hot-restarting into {child}, because {cause}");
                 LogLine::info("restart_begun", message).envoy(child)
+            }
+            Self::InPlace { because } => {
+                LogLine::info("in_place", format!("the token moves in place, because {because}"))
+            }
+            Self::NotCompared { child, parts } => {
+                let message =
+                    format!("{child} takes over, though these were not compared: {parts}");
+                LogLine::warn("not_compared", message).envoy(child)
             }
             Self::TookOver { child, parent } => {
                 let message = format!("{child} has taken over, and {parent} drains");

@@ -13,7 +13,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::bootstrap::Bootstrap;
 use super::consul::Takeover;
-use super::envoy::ProcessInfo;
+use super::envoy::{ProcessInfo, RestartCause};
 use super::ids::EnvoyId;
 use super::proxy::{Gateway, ProxyId};
 use super::token::Token;
@@ -85,6 +85,8 @@ pub struct SavedEnvoys {
     pub restart: SavedRestart,
     /// Whether a restart is owed that bootstrap and token do not show.
     pub is_restart_forced: bool,
+    /// Why it is owed. Where this is absent, it counts as a SIGHUP's.
+    pub forced_by: Option<RestartCause>,
 }
 
 /// The states of a hot restart that leave something behind.

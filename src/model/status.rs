@@ -20,6 +20,8 @@ pub struct Status {
     pub proxy_id: Option<String>,
     pub gateway: Option<Gateway>,
     pub rotation: RotationMode,
+    pub in_place_because: Option<String>,
+    pub leaf_expires_in_seconds: Option<u64>,
     pub active_token: Option<ActiveToken>,
     pub sources: Vec<SourceStatus>,
     pub stream: StreamStatus,

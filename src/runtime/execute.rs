@@ -17,19 +17,20 @@ use super::resume::Descriptors;
 use crate::config::Config;
 use crate::config::consul::GrpcConfig;
 use crate::envoy::command::Launcher;
+use crate::envoy::handover::{self, Side};
 use crate::envoy::hot_restart::RestartDomain;
-use crate::envoy::process::{EnvoyProcess, lacking_memory};
-use crate::model::envoy::{EnvoyEvent, ExitInfo, RestartError};
+use crate::envoy::process::EnvoyProcess;
+use crate::model::envoy::{Configuration, EnvoyEvent, ExitInfo, RestartCause, RestartError};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
 use crate::model::saved::{SavedProcess, SavedState};
 use crate::model::xds::TypeUrl;
-use crate::supervisor::action::{Action, Cleanup, Spawn};
+use crate::supervisor::action::{Action, Cleanup, Running, Spawn};
 use crate::supervisor::event::Event;
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
 use crate::xds::cache::Cache;
-use crate::xds::probe::probe;
+use crate::xds::probe::{Introduction, probe};
 use crate::xds::relay::{Relay, RelayEvent};
 use crate::xds::stream::Upstream;
 
@@ -41,6 +42,8 @@ pub struct Adapters {
     kept: Rc<RefCell<Cache>>,
     reported: Option<u64>,
     kept_files: Vec<(TypeUrl, Rc<File>)>,
+    /// What the supervisor has been told of each Envoy's configuration, and at which revision.
+    configurations: BTreeMap<EnvoyId, (u64, Configuration)>,
 }
 
 /// What the tasks work with.
@@ -88,6 +91,7 @@ impl Adapters {
             kept: Rc::default(),
             reported: Some(0),
             kept_files: Vec::new(),
+            configurations: BTreeMap::new(),
         })
     }
 
@@ -147,8 +151,27 @@ impl Adapters {
         (self.kept, self.reported) = (cache, None);
     }
 
-    /// An event if the cache that is kept has changed since the last call.
-    pub fn cache_news(&mut self) -> Option<Event> {
+    /// The events for what has changed in the caches since the last call.
+    pub fn cache_news(&mut self) -> Vec<Event> {
+        let mut news = Vec::from_iter(self.kept_cache_news());
+        let processes = self.shared.processes.borrow();
+        self.configurations.retain(|id, _| processes.contains_key(id));
+        for (id, cache) in
+            processes.keys().filter_map(|id| Some((*id, self.shared.relay.cache(*id)?)))
+        {
+            let (cache, (revision, told)) =
+                (cache.borrow(), self.configurations.entry(id).or_default());
+            if std::mem::replace(revision, cache.revision()) != cache.revision() {
+                let now = cache.configuration();
+                if std::mem::replace(told, now) != *told {
+                    news.push(Event::Envoy(id, EnvoyEvent::Configured(told.clone())));
+                }
+            }
+        }
+        news
+    }
+
+    fn kept_cache_news(&mut self) -> Option<Event> {
         let cache = self.kept.borrow();
         if self.reported.replace(cache.revision()) == Some(cache.revision()) {
             return None;
@@ -171,32 +194,33 @@ impl Adapters {
                 shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache));
             }
             Action::EndStream(stream) => shared.relay.end(stream),
-            Action::ProbeToken { run, token, routes } => self.run(run, async move {
+            Action::ProbeToken { run, envoy, token, routes } => self.run(run, async move {
                 let targets = shared.grpc.targets(&routes.own, &routes.newest);
-                let result = probe(&shared.relay.dialer, &targets, &routes.own, Some(&token)).await;
+                let introduction = shared.relay.introduction(envoy);
+                let introduction =
+                    introduction.unwrap_or_else(|| Introduction::of(&routes.own, None));
+                let result =
+                    probe(&shared.relay.dialer, &targets, introduction, Some(&token)).await;
                 Event::TokenProbed(run, result)
             }),
             Action::FetchBootstrap { run, token, after } => self.run(run, async move {
                 Event::BootstrapFetched(run, shared.loader.load(token.as_ref(), after).await)
             }),
-            Action::Validate { run, parent, bootstrap, token_only } => self.run(run, async move {
-                let result = match shared.process(parent) {
+            Action::Validate { run, parent, bootstrap, age, cause } => self.run(run, async move {
+                let result = match shared.side(&parent) {
                     Some(parent) => {
-                        parent.check_restart(&shared.launcher, &bootstrap, token_only).await
+                        handover::check_start(&shared.launcher, parent, age, &bootstrap, cause)
+                            .await
                     }
                     None => Err(RestartError::Child("has no parent to replace".into())),
                 };
                 Event::Validated(run, result)
             }),
             Action::Spawn(spawn) => drop(spawn_local(shared.run_envoy(spawn))),
-            Action::Compare { child, parent } => {
-                if let (Some(own), Some(theirs)) =
-                    (shared.relay.cache(child), shared.relay.cache(parent))
-                {
-                    let lacks = own.borrow().lacks(&theirs.borrow()).or_else(lacking_memory);
-                    shared.events.send(Event::Compared(child, lacks));
-                }
-            }
+            Action::Compare { child, parent, cause } => drop(spawn_local(async move {
+                let lacks = shared.compare(&child, &parent, cause).await;
+                shared.events.send(Event::Compared(child.id, lacks));
+            })),
             Action::AllowHandover(child) => {
                 if let Some(process) = shared.process(child) {
                     process.spare();
@@ -242,6 +266,36 @@ impl Adapters {
 impl Shared {
     fn process(&self, id: EnvoyId) -> Option<Rc<EnvoyProcess>> {
         self.processes.borrow().get(&id).cloned()
+    }
+
+    fn side(&self, envoy: &Running) -> Option<Side> {
+        let mut dependencies = self.relay.cache(envoy.id)?.borrow().dependencies();
+        dependencies.merge(&envoy.bootstrap.dependencies);
+        Some(Side { process: self.process(envoy.id)?, dependencies })
+    }
+
+    /// What `child` still lacks before it may take over from `parent`.
+    async fn compare(
+        &self,
+        child: &Running,
+        parent: &Running,
+        cause: RestartCause,
+    ) -> Option<String> {
+        let gone = || Some("its parent".into());
+        let (Some(own), Some(theirs)) = (self.relay.cache(child.id), self.relay.cache(parent.id))
+        else {
+            return gone();
+        };
+        let lacks_from_consul = || own.borrow().lacks(&theirs.borrow());
+        if let Some(lacks) = lacks_from_consul() {
+            return Some(lacks);
+        }
+        let Some((before, parent)) = self.side(child).zip(self.side(parent)) else { return gone() };
+        let lacks = handover::check_handover(&before, &parent, cause).await;
+        // Consul may have sent more while the Envoys were being asked.
+        let has_changed =
+            self.side(child).is_none_or(|now| now.dependencies != before.dependencies);
+        lacks.or_else(lacks_from_consul).or(has_changed.then(|| "its latest update".into()))
     }
 
     fn new_cache(&self) -> Rc<RefCell<Cache>> {

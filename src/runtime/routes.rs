@@ -103,8 +103,10 @@ impl Runtime {
         spawn_local(async move {
             for (generation, process) in status.generations.iter_mut().zip(processes) {
                 if let Some(process) = process {
-                    let count = timeout(COUNT_TIMEOUT, process.count_connections()).await;
-                    generation.connections = count.ok().flatten();
+                    // A task of its own, since a count that is cut short can cost the admin connection.
+                    let count = spawn_local(async move { process.count_connections().await });
+                    let count = timeout(COUNT_TIMEOUT, count).await;
+                    generation.connections = count.ok().and_then(Result::ok).flatten();
                 }
             }
             let _ = reply.send(server::json(StatusCode::OK, &status));

@@ -1,10 +1,11 @@
 //! Everything that the supervisor can ask for.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::model::bootstrap::{Bootstrap, QueryCursor};
 use crate::model::consul::RegistrationOp;
-use crate::model::envoy::EnvoyCommand;
+use crate::model::envoy::{EnvoyCommand, RestartCause};
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
@@ -24,9 +25,10 @@ pub enum Action {
     EndStream(StreamId),
     /// Keep this Envoy's cache, in place of the one before, also once it has ended.
     KeepCache(EnvoyId),
-    /// Try a token on a stream of its own.
+    /// Try a token on a stream of its own, which is opened as `envoy` opens its own.
     ProbeToken {
         run: RunId,
+        envoy: EnvoyId,
         token: Token,
         routes: Routes,
     },
@@ -36,19 +38,21 @@ pub enum Action {
         token: Option<Token>,
         after: Option<QueryCursor>,
     },
-    /// See if a second Envoy fits beside `parent`, and would start on `bootstrap`. With
-    /// `token_only`, `parent` runs on this very bootstrap.
+    /// See if a second Envoy fits beside `parent`, would start on `bootstrap`, and would lose
+    /// nothing of what `parent` has learnt in its `age`.
     Validate {
         run: RunId,
-        parent: EnvoyId,
+        parent: Running,
         bootstrap: Arc<Bootstrap>,
-        token_only: bool,
+        age: Duration,
+        cause: RestartCause,
     },
     Spawn(Spawn),
-    /// Find out what `child` still lacks: some of `parent`'s configuration, or memory.
+    /// Find out what `child` still lacks: something that `parent` has, or room.
     Compare {
-        child: EnvoyId,
-        parent: EnvoyId,
+        child: Running,
+        parent: Running,
+        cause: RestartCause,
     },
     /// Let this child take over.
     AllowHandover(EnvoyId),
@@ -68,6 +72,13 @@ pub struct Routes {
     pub own: Arc<Bootstrap>,
     /// The newest, in case Consul has moved.
     pub newest: Arc<Bootstrap>,
+}
+
+/// An Envoy that has been started, and its bootstrap.
+#[derive(Debug)]
+pub struct Running {
+    pub id: EnvoyId,
+    pub bootstrap: Arc<Bootstrap>,
 }
 
 /// An Envoy to start: cold, or as the child of a hot restart.

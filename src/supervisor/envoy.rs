@@ -7,28 +7,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use self::termination::Termination;
-use super::action::{Action, Routes, Spawn};
+use super::action::{Action, Routes, Running, Spawn};
 use super::backoff::Poll;
 use super::context::Context;
+use super::leaf::LeafWatch;
+use super::listeners::Listeners;
+use super::liveness::{Liveness, Pings};
 use super::session::{AdsSession, FailedStream};
 use crate::model::bootstrap::Bootstrap;
-use crate::model::bootstrap::render::HANDOVER;
-use crate::model::envoy::{EnvoyCommand, EnvoyEvent, Leaf, PING_INTERVAL, ProcessInfo};
+use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
-/// Missed pings are counted, not timed, so that a pause of the whole machine harms nobody.
-const MISSED_UNTIL_SUSPECT: u32 = 2;
-const MISSED_UNTIL_SILENT: u32 = 3;
-/// How many looks in a row must find its workers stuck as well, before it is killed.
-const STUCK_UNTIL_KILLED: u32 = 6;
 /// One reading of `/proc` can miss a socket while others open and close, so it takes two.
 const EMPTY_COUNTS_UNTIL_DRAINED: u32 = 2;
 /// About how long Envoy takes to start its workers. Asking it meanwhile would only slow it down.
 pub const WORKERS_START: Duration = Duration::from_millis(12);
 const PROVEN_AFTER: Duration = Duration::from_secs(2);
-const LISTENER_POLL: Duration = Duration::from_secs(2);
 
 /// Where an Envoy is in its life. From any state it can exit.
 enum State {
@@ -41,23 +37,6 @@ enum State {
         reason: Termination,
         was_live: bool,
     },
-}
-
-/// What the pings and the looks at its threads say of an Envoy.
-#[derive(PartialEq)]
-pub enum Liveness {
-    Responsive,
-    /// Its main thread is silent, but nothing shows that it cannot carry traffic.
-    Busy,
-    /// Its workers are stopped or stuck too.
-    Frozen,
-}
-
-/// The leaf certificate of an Envoy's service, and when it was read.
-#[derive(Clone, Copy)]
-pub struct LeafReading {
-    pub at: Instant,
-    pub leaf: Leaf,
 }
 
 /// One Envoy process.
@@ -74,17 +53,13 @@ pub struct Envoy {
     /// When something last happened that may have made it live, or left it without connections.
     last_change: Instant,
     live_poll: Poll,
-
-    next_ping: Instant,
-    missed_pings: u32,
-    stuck_looks: u32,
-
-    listeners: Arc<Vec<String>>,
-    /// Whether Consul has told it which listeners to have, even if none.
-    got_listeners: bool,
-    listener_poll: Poll,
-    leaf: Option<LeafReading>,
-    leaf_poll: Poll,
+    pings: Pings,
+    listeners: Listeners,
+    leaf: LeafWatch,
+    /// The parts of Consul's configuration that the keeper cannot compare between two Envoys.
+    unknown_from_consul: Vec<String>,
+    /// A token for which it is not replaced, and what a new Envoy would have lost.
+    kept_for: Option<(Option<Token>, String)>,
     empty_counts: u32,
     connection_poll: Option<Poll>,
 }
@@ -97,7 +72,7 @@ impl Envoy {
     }
 
     fn new(now: Instant, id: EnvoyId, bootstrap: Arc<Bootstrap>, token: Option<Token>) -> Self {
-        Self {
+        let mut envoy = Self {
             id,
             bootstrap,
             token,
@@ -108,17 +83,17 @@ impl Envoy {
             session: AdsSession::default(),
             last_change: now,
             live_poll: Poll::at(now + Duration::from_secs(1)),
-            next_ping: now + PING_INTERVAL,
-            missed_pings: 0,
-            stuck_looks: 0,
-            listeners: Arc::default(),
-            got_listeners: false,
-            listener_poll: Poll::at(now),
-            leaf: None,
-            leaf_poll: Poll::at(now),
+            pings: Pings::new(now),
+            listeners: Listeners::default(),
+            leaf: LeafWatch::default(),
+            unknown_from_consul: Vec::new(),
+            kept_for: None,
             empty_counts: 0,
             connection_poll: None,
-        }
+        };
+        envoy.listeners.ask_at(now);
+        envoy.leaf.read_at(now);
+        envoy
     }
 
     /// Takes in what concerns this Envoy alone.
@@ -132,29 +107,24 @@ impl Envoy {
                     self.command(cx, EnvoyCommand::Kill);
                 }
             }
-            EnvoyEvent::Pong => (self.missed_pings, self.stuck_looks) = (0, 0),
-            EnvoyEvent::Progress(Some(false)) if self.missed_pings >= MISSED_UNTIL_SUSPECT => {
-                self.stuck_looks += 1;
+            EnvoyEvent::Pong => self.pings.on_pong(),
+            EnvoyEvent::Progress(seen) => seen.iter().for_each(|it| self.pings.on_progress(*it)),
+            EnvoyEvent::Workers(report) => {
+                self.pings.on_workers(*report);
+                report.iter().for_each(|it| self.listeners.on_pinged(*it, &self.bootstrap));
             }
-            EnvoyEvent::Progress(Some(_)) => self.stuck_looks = 0,
-            EnvoyEvent::Progress(None) => {}
+            EnvoyEvent::Configured(configuration) => {
+                self.listeners.on_given(now, &configuration.listeners);
+                self.unknown_from_consul.clone_from(&configuration.unknown);
+            }
             EnvoyEvent::Live(version) => {
                 self.live_poll.finish_and_slow_down(now, self.last_change);
                 self.version.clone_from(version);
             }
             EnvoyEvent::Listeners(names) => {
-                if let Some(names) = names {
-                    let own = names.iter().filter(|name| *name != HANDOVER);
-                    self.listeners = Arc::new(own.cloned().collect());
-                }
-                let in_doubt = names.is_none() || !self.has_dynamic_listener();
-                let is_watched = in_doubt || !cx.settings.required_listeners.is_empty();
-                self.listener_poll.finish(is_watched.then(|| now + LISTENER_POLL));
+                self.listeners.on_listed(cx, names.as_deref(), &self.bootstrap);
             }
-            EnvoyEvent::Leaf(leaf) => {
-                self.leaf = leaf.map(|leaf| LeafReading { at: now, leaf }).or(self.leaf);
-                self.leaf_poll.finish(Some(now + cx.settings.slow_poll_interval()));
-            }
+            EnvoyEvent::Leaf(answer) => self.leaf.on_read(cx, *answer),
             EnvoyEvent::Connections(count) => self.on_connection_count(now, *count),
             EnvoyEvent::Wrapped | EnvoyEvent::Handover(_) | EnvoyEvent::Exited(_) => {}
         }
@@ -175,14 +145,13 @@ impl Envoy {
         event: StreamEvent,
     ) -> Option<FailedStream> {
         if let StreamEvent::Ack(type_url) | StreamEvent::Nack(type_url, _) = &event {
-            self.got_listeners |= type_url.is(TypeUrl::LISTENER);
+            self.listeners.are_given |= type_url.is(TypeUrl::LISTENER);
             if type_url.affects_listeners() {
-                self.listener_poll.schedule(cx.now);
+                self.listeners.ask_at(cx.now);
                 self.expect_live(cx.now);
             }
             if !type_url.is(TypeUrl::ENDPOINTS) {
-                // The update may have brought a new certificate.
-                self.leaf_poll.schedule(cx.now + cx.settings.poll_interval());
+                self.leaf.on_update(cx);
             }
         }
         self.session.on_event(cx, stream, event)
@@ -194,49 +163,74 @@ impl Envoy {
         self.live_poll.schedule(now + WORKERS_START);
     }
 
-    /// `parent` lends it its listeners until its own are read, so that readiness does not flicker.
-    pub fn become_live(&mut self, now: Instant, parent: Option<&Self>) {
+    /// `parent` lends it its listeners and its leaf until its own are read, so that health does
+    /// not flicker.
+    pub fn become_live(&mut self, now: Instant, parent: Option<&mut Self>) {
         self.state = State::Live { since: now };
         if let Some(parent) = parent {
-            self.listeners.clone_from(&parent.listeners);
+            self.listeners.open.clone_from(&parent.listeners.open);
+            self.leaf.reading = parent.leaf.reading;
             self.version = self.version.take().or(parent.version.clone());
+            parent.pings.forget_workers();
         }
     }
 
     /// Ends it if it is frozen, or has been busy for longer than `--hang-timeout`.
     pub fn check_liveness(&mut self, cx: &mut Context) {
-        if cx.every(&mut self.next_ping, PING_INTERVAL) {
-            self.missed_pings = self.missed_pings.saturating_add(1);
-            if self.missed_pings >= MISSED_UNTIL_SUSPECT {
-                self.command(cx, EnvoyCommand::CheckProgress);
-            }
+        if self.pings.count_round(cx) {
+            self.command(cx, EnvoyCommand::CheckProgress);
         }
-        let silence = PING_INTERVAL * self.missed_pings.saturating_sub(1);
-        let is_hung =
-            self.liveness() != Liveness::Responsive && silence >= cx.settings.hang_timeout;
-        if self.stuck_looks >= STUCK_UNTIL_KILLED {
+        let is_hung = self.pings.silence().is_some_and(|it| it >= cx.settings.hang_timeout);
+        if self.pings.is_frozen_for_good() {
             self.terminate(cx, Termination::Frozen);
         } else if is_hung && !cx.settings.is_redirected {
             self.terminate(cx, Termination::HangTimeout);
         }
     }
 
-    /// Asks its admin port what is due. Only the youngest Envoy has that port.
-    pub fn poll_admin(&mut self, cx: &mut Context) {
+    /// Asks it what is due: whether it is live, and from then on all that health rests on.
+    pub fn poll(&mut self, cx: &mut Context) {
         match self.state {
             State::Initializing if self.live_poll.start(cx) => {
                 self.command(cx, EnvoyCommand::CheckLive);
             }
             State::Live { .. } => {
-                if self.listener_poll.start(cx) {
+                // Envoy answers in order, so the leaf is known by the time that it counts as ready.
+                if self.leaf.is_due(cx) {
+                    self.command(cx, EnvoyCommand::ReadLeaf);
+                }
+                if self.listeners.is_due(cx) {
                     self.command(cx, EnvoyCommand::ListListeners);
                 }
-                if self.leaf_poll.start(cx) {
-                    self.command(cx, EnvoyCommand::ReadLeaf);
+                if self.pings.are_workers_due(cx) {
+                    self.command(cx, EnvoyCommand::PingWorkers);
+                }
+                if self.session.is_established() && self.leaf.take_fresh_stream(cx.now) {
+                    self.session.end(cx);
                 }
             }
             _ => {}
         }
+    }
+
+    /// The parts of its configuration that may hold something which a child would lack.
+    pub fn unknown<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = &'a str> {
+        let argument = cx.settings.has_config_yaml.then_some("Envoy's --config-yaml");
+        let parts = self.bootstrap.dependencies.unknown.iter().chain(&self.unknown_from_consul);
+        parts.map(String::as_str).chain(argument)
+    }
+
+    /// Why `token` gets no hot restart, although those are asked for.
+    pub fn in_place_because(&self, cx: &Context, token: Option<&Token>) -> Option<String> {
+        let kept = self.kept_for.as_ref().filter(|(kept_for, _)| kept_for.as_ref() == token);
+        let unknown = self.unknown(cx).next().map(|what| {
+            format!("the configuration has {what}, which may hold what a new Envoy would lack")
+        });
+        unknown.or(kept.map(|(_, loss)| loss.clone()))
+    }
+
+    pub fn keep_for(&mut self, token: Option<Token>, loss: String) {
+        self.kept_for = Some((token, loss));
     }
 
     /// Keeps counting its connections, and tells whether none is left.
@@ -264,11 +258,11 @@ impl Envoy {
     }
 
     pub fn liveness(&self) -> Liveness {
-        match (self.missed_pings >= MISSED_UNTIL_SILENT, self.stuck_looks) {
-            (false, _) => Liveness::Responsive,
-            (true, 0) => Liveness::Busy,
-            (true, _) => Liveness::Frozen,
-        }
+        self.pings.liveness()
+    }
+
+    pub fn has_stuck_worker(&self) -> bool {
+        self.pings.has_stuck_worker()
     }
 
     /// Whether its start is complete. It stays so until it exits.
@@ -288,23 +282,16 @@ impl Envoy {
         }
     }
 
-    /// Whether it listens for the mesh. The bootstrap's own listeners only serve metrics.
-    pub fn has_dynamic_listener(&self) -> bool {
-        self.listeners.len() > self.bootstrap.static_listeners || !self.bootstrap.uses_lds
-    }
-
-    pub fn got_listeners(&self) -> bool {
-        self.got_listeners
-    }
-
-    /// Consul ends its listeners' names with their addresses, which `name` may leave out.
-    pub fn has_listener(&self, name: &str) -> bool {
-        let mut rests = self.listeners.iter().filter_map(|listener| listener.strip_prefix(name));
-        rests.any(|rest| rest.is_empty() || rest.starts_with(':'))
+    pub fn listeners(&self) -> &Listeners {
+        &self.listeners
     }
 
     pub fn routes(&self, newest: Option<&Arc<Bootstrap>>) -> Routes {
         Routes { own: self.bootstrap.clone(), newest: newest.unwrap_or(&self.bootstrap).clone() }
+    }
+
+    pub fn running(&self) -> Running {
+        Running { id: self.id, bootstrap: self.bootstrap.clone() }
     }
 
     pub fn id(&self) -> EnvoyId {
@@ -331,8 +318,8 @@ impl Envoy {
         self.version.as_ref()
     }
 
-    pub fn leaf(&self) -> Option<LeafReading> {
-        self.leaf
+    pub fn leaf(&self) -> &LeafWatch {
+        &self.leaf
     }
 
     pub fn session(&self) -> &AdsSession {

@@ -10,12 +10,14 @@ use std::time::{Duration, Instant};
 use super::action::{Action, Spawn};
 use super::backoff::{Backoff, Failure};
 use super::context::Context;
-use super::envoy::{Envoy, Liveness, Termination};
+use super::envoy::{Envoy, Termination};
+use super::listeners::Stopped;
+use super::liveness::Liveness;
 use super::restart::Restart;
 use super::session::FailedStream;
 use super::shutdown::Exit;
 use crate::model::bootstrap::Bootstrap;
-use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartError};
+use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, RestartError};
 use crate::model::exit;
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
@@ -38,17 +40,6 @@ pub struct Desired<'a> {
     pub is_outdated: bool,
     /// Consul has just accepted the token in a probe, so a restart need not wait for the stream.
     pub is_probed: bool,
-}
-
-/// Why the serving Envoy should be replaced.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum RestartCause {
-    Bootstrap,
-    Signal,
-    LostAdmin,
-    /// `Signal` or `LostAdmin`, from before a crash or an upgrade. The saved state omits which.
-    Saved,
-    Token,
 }
 
 /// The serving Envoy, the restart beside it, and what earlier ones have taught.
@@ -116,24 +107,22 @@ impl Envoys {
             }
             _ => return,
         };
-        let Some((parent, cause)) =
-            self.serving().map(Envoy::id).zip(self.restart_cause(cx, desired))
-        else {
+        let Some((parent, cause)) = self.serving().zip(self.restart_cause(cx, desired)) else {
             return self.restart_backoff.reset();
         };
-        if desired.is_outdated || self.blocked_by(cx, desired).is_some() {
+        let (parent, age) = (parent.running(), cx.now - parent.started());
+        if desired.is_outdated || self.blocked_by(cx, desired, cause).is_some() {
             return;
         }
         let bootstrap = desired.bootstrap.clone();
         if is_validated {
-            let child = self.spawn(cx, Some(parent), bootstrap, desired.token);
+            let child = self.spawn(cx, Some(parent.id), bootstrap, desired.token);
             cx.report(Notice::RestartBegun { child: child.id(), cause: cause.text() });
-            let lacks = Some("an answer from Consul".into());
-            self.restart = Restart::Starting { child, lacks, compare_at: None };
+            self.restart = Restart::starting(child, cause);
         } else if self.restart_backoff.is_due(cx) && self.not_before.is_none_or(|at| cx.due(at)) {
-            let (run, token_only) = (cx.next_run(), cause == RestartCause::Token);
-            self.restart = Restart::Validating { run, bootstrap: bootstrap.clone() };
-            cx.act(Action::Validate { run, parent, bootstrap, token_only });
+            let (run, token) = (cx.next_run(), desired.token.cloned());
+            self.restart = Restart::Validating { run, bootstrap: bootstrap.clone(), cause, token };
+            cx.act(Action::Validate { run, parent, bootstrap, age, cause });
         }
     }
 
@@ -152,19 +141,34 @@ impl Envoys {
     /// Why the serving Envoy should be replaced. Waiting restarts merge because this is derived.
     pub fn restart_cause(&self, cx: &Context, desired: &Desired) -> Option<RestartCause> {
         let serving = self.serving().filter(|envoy| envoy.is_live())?;
-        let restarts_for_tokens = cx.settings.rotation == RotationMode::HotRestart;
-        match self.forced_restart {
+        let has_old_token =
+            cx.settings.rotation == RotationMode::HotRestart && serving.token() != desired.token;
+        let may_restart = || serving.in_place_because(cx, desired.token).is_none();
+        match self.forced_by() {
+            Some(RestartCause::Signal) => Some(RestartCause::Signal),
             _ if serving.bootstrap() != desired.bootstrap => Some(RestartCause::Bootstrap),
-            Some((last, cause)) if serving.id() <= last => Some(cause),
-            _ if restarts_for_tokens && serving.token() != desired.token => {
-                Some(RestartCause::Token)
+            _ if serving.has_stuck_worker() => Some(RestartCause::StuckWorker),
+            _ if has_old_token && desired.bootstrap.repeats_token => {
+                Some(RestartCause::TemplateToken)
             }
-            _ => None,
+            Some(cause) => Some(cause),
+            None => (has_old_token && may_restart()).then_some(RestartCause::Token),
         }
     }
 
+    /// A cause to replace the serving Envoy, which its bootstrap and its token do not show.
+    fn forced_by(&self) -> Option<RestartCause> {
+        let (last, cause) = self.forced_restart?;
+        (self.serving()?.id() <= last).then_some(cause)
+    }
+
     /// Why a restart that is wanted cannot begin.
-    pub fn blocked_by(&self, cx: &Context, desired: &Desired) -> Option<String> {
+    pub fn blocked_by(
+        &self,
+        cx: &Context,
+        desired: &Desired,
+        cause: RestartCause,
+    ) -> Option<String> {
         let serving = self.serving()?;
         // What Consul says of one proxy tells nothing about another.
         let same_proxy = serving.bootstrap().proxy == desired.bootstrap.proxy;
@@ -173,6 +177,14 @@ impl Envoys {
             Some(cause.clone())
         } else if let Some(parent) = self.restart.parent() {
             Some(format!("{} is still draining; it starts once that has ended", parent.id()))
+        } else if serving.listeners().stopped() == Some(Stopped::Drained)
+            && cause != RestartCause::Signal
+        {
+            Some(
+                "it would undo the drain of Envoy's listeners; send SIGHUP if you want that".into(),
+            )
+        } else if let Some(what) = serving.unknown(cx).next().filter(|_| cause.is_optional()) {
+            Some(format!("a new Envoy may lack what {what} holds; send SIGHUP to restart anyway"))
         } else if serving.liveness() != Liveness::Responsive {
             Some("Envoy is busy; it starts once Envoy answers".into())
         } else if same_proxy && !serving.session().is_established() && !is_resuming {
@@ -190,8 +202,8 @@ impl Envoys {
         self.remember_success(cx);
         self.all_mut().for_each(|envoy| envoy.check_liveness(cx));
         self.restart.reconcile(cx, self.serving.as_ref());
-        if let Some(serving) = self.serving.as_mut().filter(|_| self.restart.child().is_none()) {
-            serving.poll_admin(cx);
+        if let Some(serving) = &mut self.serving {
+            serving.poll(cx);
         }
     }
 
@@ -226,7 +238,7 @@ impl Envoys {
         event: StreamEvent,
     ) -> Option<FailedStream> {
         if let StreamEvent::Ack(_) = event {
-            self.restart.on_ack(cx, from, self.serving.as_ref());
+            self.restart.on_ack(cx.now, from);
         }
         let Some(envoy) = self.all_mut().find(|envoy| envoy.id() == from) else {
             cx.act(Action::EndStream(stream));
@@ -239,12 +251,12 @@ impl Envoys {
     pub fn on_event(&mut self, cx: &mut Context, id: EnvoyId, event: EnvoyEvent) -> Option<Exit> {
         let is_serving = self.serving().is_some_and(|envoy| envoy.id() == id);
         let is_child = self.restart.child().is_some_and(|envoy| envoy.id() == id);
-        let has_child = self.restart.child().is_some();
+        let is_handing_over = !is_serving || self.restart.may_have_drained_parent();
         let envoy = self.all_mut().find(|envoy| envoy.id() == id)?;
         match event {
-            // The admin port may already have been the child's.
-            EnvoyEvent::Listeners(_) if has_child => {
-                envoy.on_event(cx, &EnvoyEvent::Listeners(None));
+            // A drain that the child has asked for is nobody's fault.
+            EnvoyEvent::Workers(_) if is_handing_over => {
+                envoy.on_event(cx, &EnvoyEvent::Workers(None));
             }
             _ => envoy.on_event(cx, &event),
         }
@@ -331,7 +343,8 @@ impl Envoys {
             self.restart_backoff.delay_until(cx.now + LONGEST_RESTART_PAUSE / 2);
         }
         self.not_before = Some(cx.now + AFTER_FAILED_CHILD);
-        self.forced_restart = Some((envoy.id(), RestartCause::LostAdmin));
+        let cause = self.forced_by().unwrap_or(RestartCause::LostAdmin);
+        self.forced_restart = Some((envoy.id(), cause));
         None
     }
 
@@ -341,11 +354,18 @@ impl Envoys {
         done: RunId,
         result: Result<(), RestartError>,
     ) {
-        let Restart::Validating { run, bootstrap } = &self.restart else { return };
-        let bootstrap = bootstrap.clone();
+        let Restart::Validating { run, bootstrap, cause, token } = &self.restart else { return };
+        let (bootstrap, token) = (bootstrap.clone(), token.clone());
         match result {
             _ if *run != done => {}
             Ok(()) => self.restart = Restart::Validated { bootstrap },
+            Err(RestartError::WouldLose(loss)) if *cause == RestartCause::Token => {
+                self.restart = Restart::Idle;
+                cx.report(Notice::InPlace { because: loss.clone() });
+                if let Some(serving) = &mut self.serving {
+                    serving.keep_for(token, loss);
+                }
+            }
             Err(error) => {
                 match &error {
                     RestartError::Invalid(_) => self.last_failed = Some(bootstrap),
@@ -363,8 +383,8 @@ impl Envoys {
     fn on_restart_failed(&mut self, cx: &mut Context, error: RestartError) {
         let (first, usual) = (cx.settings.retry_backoff, cx.settings.retry_max_backoff);
         let (first, longest) = match error {
-            // Looking for room costs next to nothing.
-            RestartError::NoRoom(_) => (first, usual),
+            // These are found without starting an Envoy.
+            RestartError::NoRoom(_) | RestartError::WouldLose(_) => (first, usual),
             _ => (first.max(AFTER_FAILED_CHILD), usual.max(LONGEST_RESTART_PAUSE)),
         };
         let failure = self.restart_backoff.fail_within(cx, error.clone(), first, longest);
@@ -428,17 +448,5 @@ impl Envoys {
     /// How the last serving Envoy crashed, until another serves.
     pub fn last_crash(&self) -> Option<&ExitInfo> {
         self.cold_start_backoff.error()
-    }
-}
-
-impl RestartCause {
-    pub fn text(self) -> &'static str {
-        match self {
-            Self::Bootstrap => "the bootstrap changed",
-            Self::Signal => "SIGHUP asked for it",
-            Self::Saved => "it was due before the keeper started again",
-            Self::LostAdmin => "a failed restart took the admin port",
-            Self::Token => "the token changed",
-        }
     }
 }

@@ -4,19 +4,25 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Supervisor;
-use super::envoy::{Envoy, Liveness};
+use super::envoy::Envoy;
+use super::listeners::Stopped;
+use super::liveness::Liveness;
 use super::restart::Restart;
 use super::settings::Reregister;
+use super::tokens::TokenState;
 use super::xds::{graced, unreachable};
 use crate::model::consul::{ConsulError, TokenLookup};
 use crate::model::grpc::Code;
 use crate::model::health::{Condition, REDIRECTED, Reason};
 use crate::model::ids::Rank;
 use crate::model::source::{SourceKind, TokenSource};
+use crate::model::text::one_line;
 use crate::model::xds::TypeUrl;
 
 /// How long a restart may take before that is worth a word.
 const SLOW_RESTART: Duration = Duration::from_secs(3);
+/// How long a new token may go without a verdict. Consul can hold a probe for 30 s.
+const SLOW_PROOF: Duration = Duration::from_secs(40);
 
 impl Supervisor {
     /// The worst condition.
@@ -36,6 +42,10 @@ impl Supervisor {
             self.not_ready(),
             self.redirected(),
             self.envoy_busy(),
+            self.worker_stuck(),
+            self.listener_not_open(),
+            self.leaf_expired(),
+            self.unproven_token(),
             self.acl_not_found(),
             self.xds.condition(&self.cx),
             self.agent.no_leader().map(|outage| unreachable(&self.cx, outage)),
@@ -57,9 +67,10 @@ impl Supervisor {
             _ if self.shutdown.is_some() => {
                 (Reason::Stopping, "The keeper is stopping; send traffic elsewhere.".into())
             }
-            (Some(envoy), _) if envoy.liveness() == Liveness::Frozen => {
-                (Reason::EnvoyDown, "Envoy does not answer, and will be replaced.".into())
-            }
+            (Some(envoy), _) if envoy.liveness() == Liveness::Frozen => (
+                Reason::EnvoyDown,
+                "Envoy's workers do not answer, and it will be replaced.".into(),
+            ),
             (Some(envoy), _) if envoy.is_live() => return self.not_listening(envoy),
             (_, Some(crash)) => {
                 let detail = format!("Envoy {}; another is starting. Read its log.", crash.message);
@@ -72,15 +83,28 @@ impl Supervisor {
 
     /// Envoy calls itself live once it has given up waiting, even with no listener at all.
     fn not_listening(&self, envoy: &Envoy) -> Option<Condition> {
+        let listeners = envoy.listeners();
         let refused = envoy.session().nacks().iter().find(|(kind, _)| kind.is(TypeUrl::LISTENER));
-        let may_have_none = self.gateway().is_some() && envoy.got_listeners() && refused.is_none();
-        let detail = if envoy.has_dynamic_listener() || may_have_none {
+        let may_have_none = self.gateway().is_some() && listeners.are_given && refused.is_none();
+        let has_some = listeners.has_dynamic(envoy.bootstrap()) || may_have_none;
+        let detail = if let Some(stopped) = listeners.stopped() {
+            match stopped {
+                Stopped::Drained => "Envoy's listeners were drained through its admin port. \
+                                     To have them serve again, send SIGHUP or restart the task."
+                    .into(),
+                Stopped::NotAccepting => "Envoy accepts no new connection. Look at its limit on \
+                                          open files, and at its overload manager."
+                    .into(),
+            }
+        } else if has_some && !listeners.lacks_public() {
             let required = &self.cx.settings.required_listeners;
-            let name = required.iter().find(|name| !envoy.has_listener(name))?;
+            let name = required.iter().find(|name| !listeners.has(name))?;
             let remedy = "check that this node and the registration support it";
             format!("Envoy has no listener {name}; {remedy}.")
         } else if let Some((_, error)) = refused {
-            format!("Envoy has no listener: {error}. {}.", nack_remedy(error))
+            format!("Envoy has no listener for its traffic: {error}. {}.", nack_remedy(error))
+        } else if let Some(name) = listeners.missing() {
+            not_open(name)
         } else {
             return Some(Condition::critical(
                 Reason::Starting,
@@ -128,6 +152,43 @@ impl Supervisor {
         let detail = "Envoy's main thread is busy, so updates wait, but its workers serve. \
                       Look for a large update, a blocked file or too little CPU.";
         Some(Condition::warning(Reason::EnvoyBusy, detail))
+    }
+
+    fn worker_stuck(&self) -> Option<Condition> {
+        self.envoys.serving().filter(|envoy| envoy.has_stuck_worker())?;
+        let detail = "One of Envoy's workers is stuck, and the connections that it has hang. \
+                      Look for a filter that loops or blocks.";
+        Some(Condition::warning(Reason::WorkerStuck, detail))
+    }
+
+    /// A listener that Envoy can serve without. One that it has refused has a condition already.
+    fn listener_not_open(&self) -> Option<Condition> {
+        let serving = self.envoys.serving().filter(|envoy| envoy.session().nacks().is_empty())?;
+        let name = serving.listeners().missing().filter(|_| self.not_ready().is_none())?;
+        Some(Condition::warning(Reason::MissingListener, not_open(name)))
+    }
+
+    fn leaf_expired(&self) -> Option<Condition> {
+        self.envoys.serving()?.leaf().reading.filter(|leaf| leaf.expires() <= self.cx.now)?;
+        let detail = "Envoy's leaf certificate has expired, so no new connection in the mesh \
+                      succeeds. Check Consul, its CA, and the token that registered the service.";
+        Some(Condition::critical(Reason::LeafExpired, detail))
+    }
+
+    fn unproven_token(&self) -> Option<Condition> {
+        self.tokens.usable()?;
+        let (candidate, entry) = self.tokens.candidates().find(|(_, entry)| {
+            entry.unproven_since().is_some_and(|since| self.cx.now - since >= SLOW_PROOF)
+        })?;
+        let cause = match entry.state() {
+            TokenState::Inconclusive(error) => error.to_string(),
+            _ => "Consul has not answered".into(),
+        };
+        let (token, source) = (&candidate.token, &self.source(candidate.rank).name);
+        let detail = format!(
+            "Token {token} from {source} is still unproven: {cause}. Do not delete the old one yet."
+        );
+        Some(Condition::warning(Reason::CandidateUnproven, detail))
     }
 
     /// Why there is no token to be had, if the keeper's own login should supply it.
@@ -242,7 +303,7 @@ impl Supervisor {
             return Some(Condition::warning(Reason::RestartPending, detail));
         }
         let desired = self.bootstrap.desired(&self.tokens).filter(|_| self.shutdown.is_none())?;
-        let cause = self.envoys.restart_cause(&self.cx, &desired)?.text();
+        let cause = self.envoys.restart_cause(&self.cx, &desired)?;
         let is_fed = self.envoys.serving().is_some_and(|envoy| envoy.session().is_established());
         let obstacle = match (self.envoys.restart(), self.envoys.restart().child()) {
             (_, Some(child)) if self.cx.now - child.started() < SLOW_RESTART => None,
@@ -252,10 +313,10 @@ impl Supervisor {
             (_, Some(_)) => Some("the new Envoy is slow to start".into()),
             // The stream is only resuming.
             _ if self.xds.failures() == 0 && !is_fed => self.cx.settings.no_hot_restart.clone(),
-            _ => self.envoys.blocked_by(&self.cx, &desired),
+            _ => self.envoys.blocked_by(&self.cx, &desired, cause),
         };
         let obstacle = obstacle.or_else(|| self.envoys.restart_error().map(ToString::to_string))?;
-        let detail = format!("A hot restart is due, because {cause}, but {obstacle}.");
+        let detail = format!("A hot restart is due, because {}, but {obstacle}.", cause.text());
         Some(Condition::warning(Reason::RestartPending, detail))
     }
 
@@ -278,6 +339,11 @@ impl Supervisor {
     fn nomad_remedy(&self, rank: Rank) -> Option<&'static str> {
         self.source(rank).kind.nomad_remedy().filter(|_| self.is_registered_by_nomad())
     }
+}
+
+fn not_open(listener: &str) -> String {
+    let remedy = "Find out why its routes or its secrets do not arrive";
+    format!("Envoy has not opened the listener {}. {remedy}.", one_line(listener))
 }
 
 /// Envoy gives no code with a NACK, only its own text.

@@ -13,6 +13,9 @@ mod envoy;
 mod envoys;
 pub mod event;
 mod health;
+mod leaf;
+mod listeners;
+mod liveness;
 mod login;
 mod registration;
 mod replay;
@@ -211,6 +214,10 @@ impl Supervisor {
                 self.bootstrap.on_token_changed();
                 self.envoys.on_desired_changed();
                 self.agent.on_rotated();
+                let serving = self.envoys.serving().filter(|_| self.restarts_for_token_alone());
+                if let Some(because) = serving.and_then(|it| it.in_place_because(&self.cx, None)) {
+                    self.cx.report(Notice::InPlace { because });
+                }
             }
         }
     }
@@ -223,9 +230,10 @@ impl Supervisor {
         let established = self.envoys.serving().filter(|envoy| envoy.session().is_established());
         if let Some(serving) = established {
             let routes = serving.routes(self.bootstrap.current());
-            self.tokens.probe(&mut self.cx, routes);
+            self.tokens.probe(&mut self.cx, serving.id(), routes);
         }
         self.tokens.prune(&mut self.cx);
+        self.tokens.time_unproven(self.cx.now);
     }
 
     fn reconcile_registration(&mut self) {
@@ -350,6 +358,12 @@ impl Supervisor {
                 holds,
             });
         Cleanup { log_out, registration }
+    }
+
+    /// Whether a new token would get a hot restart that Envoy can do without.
+    fn restarts_for_token_alone(&self) -> bool {
+        let repeats_token = self.bootstrap.current().is_some_and(|it| it.repeats_token);
+        self.cx.settings.rotates_by_restart() && !repeats_token
     }
 
     /// The proxy's kind: as the options say, or else as its registration does.

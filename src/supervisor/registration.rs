@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Job, Ongoing};
 use super::context::Context;
-use super::envoy::LeafReading;
+use super::leaf::LeafWatch;
 use super::settings::Reregister;
 use crate::model::consul::{
     ConsulError, RegistrationOp, RegistrationResult, Takeover, TokenLookup,
@@ -80,7 +80,7 @@ pub struct Inputs<'a> {
     pub stream_stable: bool,
     pub keeps_aborting: bool,
     pub checks_differ: bool,
-    pub leaf: Option<LeafReading>,
+    pub leaf: &'a LeafWatch,
     /// Since when the stream has held and the agent has had a leader.
     pub reachable_since: Option<Instant>,
 }
@@ -148,15 +148,16 @@ impl Registration {
 
     /// What shows now that the registration's token is dead, if anything does.
     fn evidence(&self, cx: &Context, inputs: &Inputs) -> Option<StaleCause> {
-        // Consul renews a leaf by 90% of its life. An outage, too, keeps it from that, so only a
-        // reading counts that was taken after Consul had had time to catch up.
+        // An outage or a faulty stream, too, can hold a leaf back. So only a reading counts that
+        // was taken after a fresh stream, and after Consul had had time to catch up.
         let was_expiring =
             self.stale.as_ref().is_some_and(|it| it.cause == StaleCause::LeafExpiring);
-        let leaf_expiring = inputs.leaf.is_some_and(|LeafReading { at, leaf }| {
-            let caught_up =
-                inputs.reachable_since.map(|since| since + cx.settings.slow_poll_interval());
-            leaf.left <= leaf.life / 20
-                && (was_expiring || caught_up.is_some_and(|since| at >= since))
+        let fed_since = inputs.reachable_since.zip(inputs.leaf.fresh_stream());
+        let caught_up = fed_since
+            .map(|(reachable, fresh)| reachable.max(fresh) + cx.settings.slow_poll_interval());
+        let leaf_expiring = inputs.leaf.reading.is_some_and(|reading| {
+            reading.is_late()
+                && (was_expiring || caught_up.is_some_and(|since| reading.at >= since))
         });
         // No takeover mends the checks, so after one they are reported as what they are.
         let is_moved = matches!(self.owner, Owner::Keeper { moved_to: Some(_), .. });

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::action::Action;
 use super::context::Context;
 use super::envoy::Envoy;
+use super::leaf::LeafReading;
 use super::session::Phase;
 use super::xds::XdsStatus;
 use crate::model::envoy::ExitInfo;
@@ -69,7 +70,7 @@ impl Replay {
         hold: bool,
     ) {
         let id = serving.id();
-        if serving.is_live() && serving.got_listeners() {
+        if serving.is_live() && serving.listeners().are_given {
             if serving.session().phase() == Phase::Replaying {
                 serving.session_mut().end(cx);
             }
@@ -124,7 +125,7 @@ impl Replay {
         }
         let Some(source) = &mut self.source else { return };
         source.leaf_expires =
-            serving.leaf().map(|reading| reading.at + reading.leaf.left).or(source.leaf_expires);
+            serving.leaf().reading.map(LeafReading::expires).or(source.leaf_expires);
         if serving.session().is_established() {
             source.confirmed = cx.now;
         }

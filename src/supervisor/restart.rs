@@ -11,19 +11,19 @@ use std::time::{Duration, Instant};
 use super::action::Action;
 use super::backoff::Poll;
 use super::context::Context;
-use super::envoy::{Envoy, Liveness, Termination, WORKERS_START};
+use super::envoy::{Envoy, Termination, WORKERS_START};
+use super::liveness::Liveness;
 use crate::model::bootstrap::Bootstrap;
-use crate::model::envoy::{EnvoyCommand, ParentObservation};
+use crate::model::envoy::{EnvoyCommand, ParentObservation, RestartCause};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
+use crate::model::token::Token;
 
 /// How long a child takes to detach at most, where nothing shows that it has.
 const DETACH_UNSEEN: Duration = Duration::from_secs(2);
 /// How long the order of a child that died may take to reach a parent that answers pings.
 const LAST_ORDER: Duration = Duration::from_secs(15);
 const KILL_RETRY: Duration = Duration::from_secs(1);
-/// Memory can come free with no ACK to prompt another comparison.
-const COMPARE_RETRY: Duration = Duration::from_secs(1);
 
 /// What goes on beside the serving Envoy. A child that exits leads to `Failed` or `Idle`.
 #[derive(Default)]
@@ -31,13 +31,13 @@ pub enum Restart {
     /// A restart is wanted and due -> `Validating`.
     #[default]
     Idle,
-    /// The memory and the bootstrap are checked. Passed -> `Validated`. Failed -> `Idle`.
-    Validating { run: RunId, bootstrap: Arc<Bootstrap> },
+    /// The room, the bootstrap and the parent are checked. Passed -> `Validated`. Failed -> `Idle`.
+    Validating { run: RunId, bootstrap: Arc<Bootstrap>, cause: RestartCause, token: Option<Token> },
     /// That bootstrap is still wanted -> `Starting`, in the same step. Otherwise -> `Idle`.
     Validated { bootstrap: Arc<Bootstrap> },
     /// The child gets its configuration. It has all that the parent has -> `TakingOver`.
     /// It refuses an update, or `--restart-timeout` passes -> it is killed.
-    Starting { child: Envoy, lacks: Option<String>, compare_at: Option<Instant> },
+    Starting { child: Envoy, cause: RestartCause, lacks: Option<String>, compare: Watch },
     /// The child may take over. It is live, or has told the parent to end -> `Detaching`.
     /// If it has to go, it is killed only while it has not begun to serve.
     TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Instant)> },
@@ -51,7 +51,7 @@ pub enum Restart {
     Failed { watch: Watch },
 }
 
-/// Repeated looks at the parent.
+/// Repeated looks, which come less often the longer nothing happens.
 pub struct Watch {
     since: Instant,
     poll: Poll,
@@ -70,23 +70,29 @@ impl Watch {
 }
 
 impl Restart {
+    pub fn starting(child: Envoy, cause: RestartCause) -> Self {
+        let compare = Watch { since: child.started(), poll: Poll::default() };
+        Self::Starting { child, cause, lacks: Some("an answer from Consul".into()), compare }
+    }
+
     /// Asks for what the handover needs next, and enforces its time limits.
     pub fn reconcile(&mut self, cx: &mut Context, serving: Option<&Envoy>) {
         match self {
             Self::Idle | Self::Validating { .. } | Self::Validated { .. } => {}
-            Self::Starting { child, lacks, compare_at } => {
-                if let Some(error) = child.session().nacks().values().next() {
-                    child.terminate(cx, Termination::Nack(error.clone()));
+            Self::Starting { child, cause, lacks, compare } => {
+                if let Some(reason) = Self::fault(cx, child, *cause) {
+                    child.terminate(cx, reason);
                 } else if cx.due(child.started() + cx.settings.restart_timeout) {
                     child.terminate(cx, Termination::RestartTimeout { lacks: lacks.clone() });
                 } else if let Some(parent) = serving
-                    && compare_at.take_if(|at| cx.due(*at)).is_some()
+                    && compare.poll.start(cx)
                 {
-                    cx.act(Action::Compare { child: child.id(), parent: parent.id() });
+                    let (child, parent, cause) = (child.running(), parent.running(), *cause);
+                    cx.act(Action::Compare { child, parent, cause });
                 }
             }
             Self::TakingOver { child, watch, abort } => {
-                child.poll_admin(cx);
+                child.poll(cx);
                 if let Some(parent) = serving {
                     watch.look(cx, parent);
                 }
@@ -124,26 +130,39 @@ impl Restart {
         }
     }
 
+    /// Why `child` can never take over, if its configuration shows that.
+    fn fault(cx: &Context, child: &Envoy, cause: RestartCause) -> Option<Termination> {
+        let unknown = child.unknown(cx).next().filter(|_| cause.is_optional());
+        let nack = child.session().nacks().values().next().cloned().map(Termination::Nack);
+        nack.or(unknown.map(|what| Termination::Unknown(what.into())))
+    }
+
     /// The child has accepted an update, which may have been the last that it needed.
-    pub fn on_ack(&self, cx: &mut Context, from: EnvoyId, serving: Option<&Envoy>) {
-        if let (Self::Starting { child, .. }, Some(parent)) = (self, serving)
+    pub fn on_ack(&mut self, now: Instant, from: EnvoyId) {
+        if let Self::Starting { child, compare, .. } = self
             && child.id() == from
         {
-            cx.act(Action::Compare { child: from, parent: parent.id() });
+            compare.since = now;
+            compare.poll.schedule(now);
         }
     }
 
-    pub fn on_compared(&mut self, cx: &mut Context, id: EnvoyId, missing: Option<String>) {
+    pub fn on_compared(&mut self, cx: &mut Context, id: EnvoyId, lacks: Option<String>) {
         *self = match std::mem::take(self) {
-            Self::Starting { mut child, .. } if child.id() == id => {
-                let is_sound = child.termination().is_none() && child.session().nacks().is_empty();
-                if missing.is_none() && is_sound {
+            Self::Starting { mut child, cause, mut compare, .. } if child.id() == id => {
+                let fault = Self::fault(cx, &child, cause);
+                if lacks.is_none() && fault.is_none() && child.termination().is_none() {
                     cx.act(Action::AllowHandover(id));
+                    let unknown: Vec<&str> = child.unknown(cx).collect();
+                    if !unknown.is_empty() {
+                        cx.report(Notice::NotCompared { child: id, parts: unknown.join(", ") });
+                    }
                     child.expect_live(cx.now);
                     Self::TakingOver { child, watch: Watch::new(cx.now), abort: None }
                 } else {
-                    let compare_at = Some(cx.now + COMPARE_RETRY);
-                    Self::Starting { child, lacks: missing, compare_at }
+                    // An answer from DNS, or room, can come with no ACK to prompt a comparison.
+                    compare.poll.finish_and_slow_down(cx.now, compare.since);
+                    Self::Starting { child, cause, lacks, compare }
                 }
             }
             other => other,
@@ -154,7 +173,7 @@ impl Restart {
     pub fn on_child_live(&mut self, cx: &mut Context, serving: &mut Option<Envoy>) {
         *self = match std::mem::take(self) {
             Self::TakingOver { mut child, .. } if child.termination().is_none() => {
-                child.become_live(cx.now, serving.as_ref());
+                child.become_live(cx.now, serving.as_mut());
                 let id = child.id();
                 match serving.replace(child) {
                     Some(parent) => {
@@ -237,6 +256,11 @@ impl Restart {
         };
         let reason = envoy.termination().cloned().or(aborted);
         Some((envoy, reason))
+    }
+
+    /// Whether a child may have told the serving Envoy to drain.
+    pub fn may_have_drained_parent(&self) -> bool {
+        matches!(self, Self::TakingOver { .. } | Self::Failed { .. })
     }
 
     pub fn child(&self) -> Option<&Envoy> {

@@ -19,6 +19,8 @@ pub struct Settings {
     pub rotation: RotationMode,
     /// Why Envoy cannot hot-restart here at all.
     pub no_hot_restart: Option<String>,
+    /// Whether Envoy's arguments add to its bootstrap, with `--config-yaml`.
+    pub has_config_yaml: bool,
     /// A transparent proxy's rules catch the keeper's connections, so Envoy may only seem silent.
     pub is_redirected: bool,
     pub reregister: Reregister,

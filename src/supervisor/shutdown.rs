@@ -53,9 +53,8 @@ impl Shutdown {
     }
 
     pub fn reconcile(&mut self, cx: &mut Context, envoys: &mut Envoys, is_gateway: bool) {
-        // A child has the admin port, so it is left to take over, and then it drains.
-        let has_admin = envoys.restart().child().is_none();
-        if let Some(serving) = envoys.serving().filter(|envoy| envoy.is_live() && has_admin)
+        // A child is left to take over, and is then drained in its turn.
+        if let Some(serving) = envoys.serving().filter(|envoy| envoy.is_live())
             && self.draining.replace(serving.id()) != Some(serving.id())
         {
             // A sidecar's application still needs its upstreams. A gateway has no application,

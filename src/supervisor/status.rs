@@ -19,17 +19,23 @@ impl Supervisor {
     /// The caller adds the events and the connections, which it knows better.
     pub fn status(&self, clock: SystemTime) -> Status {
         let settings = &self.cx.settings;
-        let by_restart = settings.rotates_by_restart();
+        let serving = self.envoys.serving();
+        let in_place_because = (serving.filter(|_| self.restarts_for_token_alone()))
+            .and_then(|envoy| envoy.in_place_because(&self.cx, self.tokens.active()));
+        let by_restart = settings.rotates_by_restart() && in_place_because.is_none();
+        let leaf = serving.and_then(|envoy| envoy.leaf().reading);
         Status {
             health: self.health(),
             conditions: self.conditions(),
             ready: !self.readiness().is_critical(),
             version: env!("CARGO_PKG_VERSION").into(),
-            envoy_version: self.envoys.serving().and_then(Envoy::version).cloned(),
+            envoy_version: serving.and_then(Envoy::version).cloned(),
             uptime_seconds: self.seconds_since(self.started),
             proxy_id: self.bootstrap.current().map(|bootstrap| bootstrap.proxy.id.clone()),
             gateway: self.gateway(),
             rotation: if by_restart { RotationMode::HotRestart } else { RotationMode::InPlace },
+            in_place_because,
+            leaf_expires_in_seconds: leaf.map(|leaf| (leaf.expires() - self.cx.now).as_secs()),
             active_token: self.tokens.active_candidate().map(|active| ActiveToken {
                 source: settings.sources[active.rank.0].name.clone(),
                 sha256: active.token.to_string(),

@@ -5,7 +5,7 @@ mod entry;
 mod names;
 mod saved;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use self::entry::{SourceState, TokenEntry, TokenState};
 use super::action::{Action, Routes};
@@ -14,7 +14,7 @@ use super::context::Context;
 use super::settings::Settings;
 use crate::model::consul::TokenLookup;
 use crate::model::grpc::{Code, StreamError};
-use crate::model::ids::{Rank, RunId};
+use crate::model::ids::{EnvoyId, Rank, RunId};
 use crate::model::notice::Notice;
 use crate::model::source::SourceKind;
 use crate::model::token::Token;
@@ -123,7 +123,19 @@ impl Tokens {
     }
 
     /// While a token works, probes the best candidate that is due.
-    pub fn probe(&mut self, cx: &mut Context, routes: Routes) {
+    pub fn probe(&mut self, cx: &mut Context, envoy: EnvoyId, routes: Routes) {
+        // Consul can hold a probe for long, and a newer or better token must not wait for that.
+        if let Rotation::Probing { active, next, run } = &self.rotation {
+            let mut better =
+                self.candidates().take_while(|(candidate, _)| candidate.token != *next);
+            let is_wanted = self.candidates().any(|(candidate, _)| candidate.token == *next);
+            if is_wanted && !better.any(|(_, entry)| entry.rewritten) {
+                return;
+            }
+            drop(better);
+            cx.act(Action::Cancel(*run));
+            self.rotation = Rotation::Steady { active: active.clone() };
+        }
         let Rotation::Steady { active } = &self.rotation else { return };
         let due = self.candidates().find(|(_, entry)| entry.rewritten || entry.backoff.is_due(cx));
         let Some((Candidate { token, .. }, _)) = due else { return };
@@ -132,7 +144,7 @@ impl Tokens {
         if let Some(entry) = self.entry_mut(&token) {
             entry.on_try(cx.now);
         }
-        cx.act(Action::ProbeToken { run, token, routes });
+        cx.act(Action::ProbeToken { run, envoy, token, routes });
     }
 
     pub fn on_probed(&mut self, cx: &mut Context, done: RunId, result: Result<(), StreamError>) {
@@ -230,6 +242,16 @@ impl Tokens {
             self.in_use(token) || self.sources.iter().any(|source| source.tokens.contains(token))
         });
         self.entries = entries;
+    }
+
+    /// Keeps the clock of each candidate that Consul has neither accepted nor refused.
+    pub fn time_unproven(&mut self, now: Instant) {
+        let unproven = self.candidates().filter(|(_, entry)| entry.rejection().is_none());
+        let unproven: Vec<Token> = unproven.map(|(candidate, _)| candidate.token).collect();
+        for entry in &mut self.entries {
+            let since = entry.unproven_since.unwrap_or(now);
+            entry.unproven_since = unproven.contains(&entry.token).then_some(since);
+        }
     }
 
     pub fn active_candidate(&self) -> Option<&Candidate> {

@@ -1,44 +1,47 @@
-//! The cgroup's memory limit, in v1 or v2: whether a second Envoy fits, and whether one was killed.
+//! The cgroup's limits on memory and on tasks, in v1 or v2, and what the kernel has killed.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const MIB: u64 = 1024 * 1024;
-/// Envoy's code is page cache, which the kernel can drop, but not without stalling it.
-const ROOM_FOR_CODE: u64 = 24 * MIB;
-/// What must be left once both Envoys have their configuration, for traffic and for the keeper.
-const RESERVE: u64 = 16 * MIB;
 /// v1 writes "no limit" as a number near the largest.
 const UNLIMITED: u64 = 1 << 60;
 
-/// The keeper's cgroup and those above it, each of which can have a limit.
-#[derive(Debug, Default)]
-pub struct Cgroups(Vec<PathBuf>);
+/// The keeper's cgroup and those above it, each of which can have a limit. In v1 each controller
+/// has a tree of its own.
+#[derive(Debug)]
+pub struct Cgroups {
+    memory: Vec<PathBuf>,
+    pids: Vec<PathBuf>,
+}
 
-/// A memory limit, and the room that it leaves.
+/// A limit, and the room that it leaves.
 #[derive(Debug, PartialEq)]
 pub struct Limit {
-    pub mib: u64,
-    /// What is left once the page cache has been given up.
-    free: u64,
+    pub most: u64,
+    pub free: u64,
 }
 
 impl Cgroups {
     pub fn own() -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
-        Self::find(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo")).unwrap_or_default()
+        Self::new(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
     }
 
-    fn find(memberships: &str, mounts: &str) -> Option<Self> {
-        let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+    fn new(memberships: &str, mounts: &str) -> Self {
+        let find = |controller| Self::find(controller, memberships, mounts).unwrap_or_default();
+        Self { memory: find("memory"), pids: find("pids") }
+    }
+
+    fn find(controller: &str, memberships: &str, mounts: &str) -> Option<Vec<PathBuf>> {
+        let is_in = |list: &str| list.split(',').any(|name| name == controller);
         let groups =
             || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
-        let v1 = groups().find(|(controllers, _)| has_memory(controllers));
+        let v1 = groups().find(|(controllers, _)| is_in(controllers));
         let (_, group) = v1.or_else(|| groups().find(|(controllers, _)| controllers.is_empty()))?;
         mounts.lines().rev().find_map(|line| {
             let (mount, kind) = line.split_once(" - ")?;
             let fits = match kind.split(' ').collect::<Vec<_>>()[..] {
-                ["cgroup", _, options] => has_memory(options),
+                ["cgroup", _, options] => is_in(options),
                 ["cgroup2", ..] => v1.is_none(),
                 _ => false,
             };
@@ -46,60 +49,49 @@ impl Cgroups {
             let mut fields = mount.split(' ').skip(3);
             let (root, at) = (fields.next()?, Path::new(fields.next()?));
             let below = Path::new(group).strip_prefix(root).ok().filter(|_| fits)?;
-            Some(Self(below.ancestors().map(|part| at.join(part)).collect()))
+            Some(below.ancestors().map(|part| at.join(part)).collect())
         })
     }
 
-    /// The limit that leaves the least room.
-    pub fn limit(&self) -> Option<Limit> {
-        let limits = self.0.iter().filter_map(|group| {
-            let file = |names: [&str; 2]| {
-                names.iter().find_map(|it| fs::read_to_string(group.join(it)).ok())
-            };
-            let number = |names| file(names)?.trim().parse::<u64>().ok();
-            let limit =
-                number(["memory.max", "memory.limit_in_bytes"]).filter(|it| *it < UNLIMITED)?;
-            let used = number(["memory.current", "memory.usage_in_bytes"])?;
+    /// The limit that leaves the fewest bytes, once the page cache has been given up.
+    pub fn memory_limit(&self) -> Option<Limit> {
+        let limits = self.memory.iter().filter_map(|group| {
+            // Above `memory.high` the kernel stalls every process of the group.
+            let most = least(group, &["memory.max", "memory.high", "memory.limit_in_bytes"])?;
+            let used = least(group, &["memory.current", "memory.usage_in_bytes"])?;
             let stat = fs::read_to_string(group.join("memory.stat")).ok()?;
             let cached = |key| value(&stat, &format!("total_{key}")).or_else(|| value(&stat, key));
             let cache: u64 = ["active_file", "inactive_file"].into_iter().filter_map(cached).sum();
-            Some(Limit { mib: limit / MIB, free: limit.saturating_sub(used.saturating_sub(cache)) })
+            Some(Limit { most, free: most.saturating_sub(used.saturating_sub(cache)) })
         });
         limits.min_by_key(|limit| limit.free)
     }
 
-    /// Whether there is room for another Envoy as large as `serving`, and a quarter more.
-    pub fn check_headroom(&self, serving: u32) -> Result<(), String> {
-        let status = fs::read_to_string(format!("/proc/{serving}/status")).unwrap_or_default();
-        self.check_headroom_for(value(&status, "RssAnon:").unwrap_or(0) * 1024)
-    }
-
-    pub fn check_headroom_for(&self, heap: u64) -> Result<(), String> {
-        let needed = heap + heap / 4 + ROOM_FOR_CODE;
-        match self.limit() {
-            Some(Limit { mib, free }) if free < needed => Err(format!(
-                "a second Envoy needs about {} MiB, and the memory limit of {mib} MiB leaves {} MiB; \
-                 raise the limit, or use --rotation in-place",
-                needed / MIB,
-                free / MIB
-            )),
-            _ => Ok(()),
-        }
-    }
-
-    /// The limit, if it leaves too little to go through with a handover.
-    pub fn tight_limit(&self) -> Option<Limit> {
-        self.limit().filter(|limit| limit.free < RESERVE)
+    /// The limit that leaves the fewest threads and processes.
+    pub fn task_limit(&self) -> Option<Limit> {
+        let limits = self.pids.iter().filter_map(|group| {
+            let most = least(group, &["pids.max"])?;
+            Some(Limit { most, free: most.saturating_sub(least(group, &["pids.current"])?) })
+        });
+        limits.min_by_key(|limit| limit.free)
     }
 
     /// How many processes of this cgroup the kernel has killed for lack of memory.
     pub fn oom_kills(&self) -> u64 {
-        let count = |name| value(&fs::read_to_string(self.0.first()?.join(name)).ok()?, "oom_kill");
+        let count =
+            |name| value(&fs::read_to_string(self.memory.first()?.join(name)).ok()?, "oom_kill");
         count("memory.events").or_else(|| count("memory.oom_control")).unwrap_or(0)
     }
 }
 
-fn value(table: &str, key: &str) -> Option<u64> {
+/// The least number in those of the group's files that have one.
+fn least(group: &Path, names: &[&str]) -> Option<u64> {
+    let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse().ok();
+    names.iter().filter_map(number).filter(|number| *number < UNLIMITED).min()
+}
+
+/// The number behind `key`, in a file of lines that each have a key and a value.
+pub fn value(table: &str, key: &str) -> Option<u64> {
     table.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         (words.next()? == key).then(|| words.next()?.parse().ok())?
@@ -109,6 +101,8 @@ fn value(table: &str, key: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    const MIB: u64 = 1024 * 1024;
 
     fn tree(files: &[(&str, String)]) -> tempfile::TempDir {
         let root = tempfile::tempdir().unwrap();
@@ -129,17 +123,19 @@ mod tests {
         let root = tree(&[
             ("a/b/memory.max", "max\n".into()),
             ("a/b/memory.events", "oom 3\noom_kill 2\n".into()),
-            ("a/memory.max", mib(128)),
+            ("a/b/pids.max", "20\n".into()),
+            ("a/b/pids.current", "17\n".into()),
+            ("a/memory.max", mib(256)),
+            ("a/memory.high", mib(128)),
             ("a/memory.current", mib(120)),
             ("a/memory.stat", format!("anon 1\nactive_file {}inactive_file {}", mib(20), mib(21))),
         ]);
         let mounts =
             format!("30 25 0:26 / {} rw shared:4 - cgroup2 none rw", root.path().display());
-        let groups = Cgroups::find("0::/a/b\n", &mounts).unwrap();
-        assert_eq!(groups.limit(), Some(Limit { mib: 128, free: 49 * MIB }));
+        let groups = Cgroups::new("0::/a/b\n", &mounts);
+        assert_eq!(groups.memory_limit(), Some(Limit { most: 128 * MIB, free: 49 * MIB }));
         assert_eq!(groups.oom_kills(), 2);
-        assert!(groups.check_headroom_for(20 * MIB).is_ok());
-        assert!(groups.check_headroom_for(21 * MIB).unwrap_err().contains("limit of 128 MiB"));
+        assert_eq!(groups.task_limit(), Some(Limit { most: 20, free: 3 }));
     }
 
     #[test]
@@ -153,7 +149,7 @@ mod tests {
             "1 0 0:1 /docker/x {} ro - cgroup cgroup rw,memory\n2 0 0:2 / /u rw - cgroup2 none rw",
             root.path().display()
         );
-        let groups = Cgroups::find("4:memory:/docker/x\n0::/\n", &mounts).unwrap();
-        assert_eq!(groups.limit(), Some(Limit { mib: 64, free: 10 * MIB }));
+        let groups = Cgroups::new("4:memory:/docker/x\n0::/\n", &mounts);
+        assert_eq!(groups.memory_limit(), Some(Limit { most: 64 * MIB, free: 10 * MIB }));
     }
 }

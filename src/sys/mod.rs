@@ -8,4 +8,5 @@ pub mod memory;
 pub mod process;
 pub mod reexec;
 pub mod sync;
+pub mod unix_peers;
 pub mod watch;

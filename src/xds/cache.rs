@@ -7,11 +7,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::rc::Rc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use prost::Message;
 
+use super::outline;
 use super::proto::{DeltaRequest, DeltaResponse, ResourceHead};
+use crate::model::dependencies::Dependencies;
+use crate::model::envoy::Configuration;
 use crate::model::text::one_line;
 use crate::model::xds::{CacheState, TypeUrl, Withheld};
 use crate::sys::memory::{contents, memfd};
@@ -23,6 +27,8 @@ pub struct Cache {
     limit: usize,
     /// Once content has been lost, nothing short of a new Envoy brings it back.
     has_overflowed: bool,
+    /// Whether a message was too large to read, so that not even all names are known.
+    has_unread: bool,
     types: BTreeMap<TypeUrl, Resources>,
     /// Counts the changes, so that nobody has to compare.
     revision: u64,
@@ -43,6 +49,8 @@ struct Resources {
     was_refused: bool,
     /// The names in responses that got no ACK. Envoy may have applied them without reporting it.
     in_doubt: BTreeSet<String>,
+    /// Those of its resources that depend on anything besides Consul.
+    dependencies: BTreeMap<String, Dependencies>,
 }
 
 impl Cache {
@@ -67,20 +75,26 @@ impl Cache {
     /// Takes a stream's first request of a type, in which Envoy says what it wants and has.
     /// Returns the names whose content is not known, which Consul should send again.
     pub fn on_first_request(&mut self, request: &DeltaRequest) -> BTreeSet<String> {
-        let keeps_content = self.keeps_content();
+        let can_read = !self.has_unread;
         let resources = self.change(&request.type_url);
         let is_wildcard = request.subscribe.iter().all(|name| name == "*");
         resources.subscribed = (!is_wildcard).then(|| request.subscribe.iter().cloned().collect());
         resources.is_answered |= !request.initial_versions.is_empty();
         let subscribed = &resources.subscribed;
         let is_wanted = |name: &String| subscribed.as_ref().is_none_or(|all| all.contains(name));
-        resources.in_doubt.retain(|name| keeps_content && is_wanted(name));
+        resources.in_doubt.retain(|name| can_read && is_wanted(name));
         let before = std::mem::take(&mut resources.versions);
         for (name, version) in &request.initial_versions {
             let is_known =
-                !keeps_content || before.get(name).is_some_and(|own| own.as_ref() == Some(version));
+                !can_read || before.get(name).is_some_and(|own| own.as_ref() == Some(version));
             resources.versions.insert(name.clone(), is_known.then(|| version.clone()));
+            if !is_known && !before.contains_key(name) {
+                let unseen =
+                    Dependencies::unknown("resources that Consul has yet to send again".into());
+                resources.dependencies.insert(name.clone(), unseen);
+            }
         }
+        resources.dependencies.retain(|name, _| request.initial_versions.contains_key(name));
         let unknown = resources.versions.iter().filter(|(_, version)| version.is_none());
         let unknown = unknown.map(|(name, _)| name).chain(&resources.in_doubt).cloned().collect();
         if before.keys().any(|name| !resources.versions.contains_key(name)) {
@@ -101,6 +115,7 @@ impl Cache {
             subscribed.remove(name);
             resources.versions.remove(name);
             resources.in_doubt.remove(name);
+            resources.dependencies.remove(name);
         }
         if !request.unsubscribe.is_empty() {
             self.store(&request.type_url, Vec::new());
@@ -114,7 +129,7 @@ impl Cache {
         let Some(response) = response else {
             let names = resources.subscribed.iter().flatten();
             resources.versions.extend(names.map(|name| (name.clone(), None)));
-            return self.overflow();
+            return self.on_unread();
         };
         // Envoy ignores a resource that it has just unsubscribed from.
         let wanted =
@@ -127,6 +142,14 @@ impl Cache {
         resources.versions.extend(versions);
         for name in fresh.iter().map(|(head, _)| &head.name).chain(&response.removed) {
             resources.in_doubt.remove(name);
+            resources.dependencies.remove(name);
+        }
+        for (head, resource) in &fresh {
+            let mut found = outline::dependencies(resource);
+            found.files.values_mut().for_each(|read| *read = Some(SystemTime::now()));
+            if found != Dependencies::default() {
+                resources.dependencies.insert(head.name.clone(), found);
+            }
         }
         if is_first || !fresh.is_empty() || !response.removed.is_empty() {
             self.store(type_url, fresh);
@@ -135,7 +158,7 @@ impl Cache {
 
     /// A NACK is no rollback: Envoy keeps the valid parts, and does not say which those were.
     pub fn on_nack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
-        let Some(response) = response else { return self.overflow() };
+        let Some(response) = response else { return self.on_unread() };
         let resources = self.change(type_url);
         resources.was_refused = true;
         resources.versions.extend(names_in(&response).map(|name| (name, None)));
@@ -147,8 +170,14 @@ impl Cache {
         self.change(&response.type_url).in_doubt.extend(names_in(response));
     }
 
-    /// Gives up keeping content, because a message was too large to read or to keep.
-    pub fn overflow(&mut self) {
+    /// A message was too large to read.
+    pub fn on_unread(&mut self) {
+        self.has_unread = true;
+        self.overflow();
+    }
+
+    /// Gives up keeping content.
+    fn overflow(&mut self) {
         (self.has_overflowed, self.revision) = (true, self.revision + 1);
         for resources in self.types.values_mut() {
             (resources.content, resources.size) = (None, 0);
@@ -185,6 +214,30 @@ impl Cache {
 
     pub fn revision(&self) -> u64 {
         self.revision
+    }
+
+    /// What all its resources depend on, besides Consul.
+    pub fn dependencies(&self) -> Dependencies {
+        let mut all = Dependencies { unknown: self.unknown(), ..Dependencies::default() };
+        self.each_dependencies().for_each(|some| all.merge(some));
+        all
+    }
+
+    pub fn configuration(&self) -> Configuration {
+        let listeners = self.types.get(&TypeUrl(TypeUrl::LISTENER.into()));
+        Configuration {
+            listeners: listeners.iter().flat_map(|it| it.versions.keys().cloned()).collect(),
+            unknown: self.unknown().into_iter().collect(),
+        }
+    }
+
+    fn unknown(&self) -> BTreeSet<String> {
+        let unread = self.has_unread.then(|| "an update larger than --replay-limit".into());
+        self.each_dependencies().flat_map(|it| it.unknown.iter().cloned()).chain(unread).collect()
+    }
+
+    fn each_dependencies(&self) -> impl Iterator<Item = &Dependencies> {
+        self.types.values().flat_map(|resources| resources.dependencies.values())
     }
 
     pub fn state(&self) -> CacheState {

@@ -4,6 +4,7 @@ pub mod cache;
 #[cfg(test)]
 mod cache_tests;
 mod codec;
+mod outline;
 pub mod probe;
 mod proto;
 pub mod relay;

@@ -2,56 +2,101 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
+use http::HeaderMap;
 use http::header::{CONTENT_TYPE, HeaderValue, TE};
 use prost::Message;
 
 use super::codec;
-use super::proto::{DeltaRequest, Node, StringStruct, StringValue};
-use super::upstream::Dialer;
+use super::proto::{BuildVersion, DeltaRequest, Node, SemanticVersion, StringStruct, StringValue};
+use super::upstream::{Dialer, LONGEST_HOLD};
 use crate::model::bootstrap::Bootstrap;
 use crate::model::grpc::StreamError;
 use crate::model::tls::Target;
 use crate::model::token::Token;
 use crate::model::xds::TypeUrl;
 
-/// Consul never answers for a proxy that it does not know.
-const DEADLINE: Duration = Duration::from_secs(5);
+/// How long Consul may take for a stream that it does not hold.
+const PROMPT: Duration = Duration::from_secs(5);
 
-/// `Ok` if Consul gives the clusters of this bootstrap's proxy to `token`.
+/// How an Envoy opens its stream. Consul's answer can depend on all of it.
+#[derive(Clone)]
+pub struct Introduction {
+    headers: HeaderMap,
+    /// Its `Node`, still encoded.
+    node: Bytes,
+    /// Whether to pass for a stream that resumes, which Consul never holds.
+    resumes: bool,
+}
+
+impl Introduction {
+    /// That of a real Envoy, if this request of its has the `Node`.
+    pub(super) fn overheard(headers: &HeaderMap, frame: &Bytes) -> Option<Self> {
+        let DeltaRequest { node, .. } = codec::decode(frame)?;
+        // A copy, so that the rest of the request is not kept.
+        let node = Some(Bytes::copy_from_slice(&node)).filter(|node| !node.is_empty())?;
+        Some(Self { headers: headers.clone(), node, resumes: false })
+    }
+
+    /// As near as can be had without a running Envoy. `version` is like `1.40.2`.
+    pub fn of(Bootstrap { proxy, node_name, .. }: &Bootstrap, version: Option<&str>) -> Self {
+        let scope = [
+            ("namespace", &proxy.namespace),
+            ("partition", &proxy.partition),
+            ("node_name", node_name),
+        ];
+        let fields = (scope.into_iter())
+            .filter_map(|(key, value)| Some((key.into(), StringValue { value: value.clone()? })))
+            .collect();
+        let version = version.and_then(|version| {
+            let mut numbers = version.split(['.', '-']).map(|number| number.parse().ok());
+            let (major, minor, patch) = (numbers.next()??, numbers.next()??, numbers.next()??);
+            Some(SemanticVersion { major, minor, patch })
+        });
+        let node = Node {
+            id: proxy.id.clone(),
+            metadata: Some(StringStruct { fields }),
+            user_agent_name: version.as_ref().map_or("", |_| "envoy").into(),
+            user_agent_build_version: version.map(|it| BuildVersion { version: Some(it) }),
+        };
+        let headers = [(CONTENT_TYPE, "application/grpc"), (TE, "trailers")];
+        let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
+        Self {
+            headers: headers.into_iter().collect(),
+            node: node.encode_to_vec().into(),
+            resumes: true,
+        }
+    }
+}
+
+/// `Ok` if Consul gives the clusters of this Envoy's proxy to `token`.
 pub async fn probe(
     dialer: &Dialer,
     targets: &[Target],
-    bootstrap: &Bootstrap,
+    Introduction { headers, node, resumes }: Introduction,
     token: Option<&Token>,
 ) -> Result<(), StreamError> {
     let mut connection = dialer.dial(targets).await?;
-    let headers = [(CONTENT_TYPE, "application/grpc"), (TE, "trailers")];
-    let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
-    let (mut responses, mut requests) = connection.open(headers.into_iter().collect(), token)?;
+    let (mut responses, mut requests) = connection.open(headers, token)?;
+    let initial_versions = resumes.then(|| ("envoy_keeper".into(), "unknown".into()));
+    let request = DeltaRequest {
+        node,
+        type_url: TypeUrl::CLUSTER.into(),
+        initial_versions: initial_versions.into_iter().collect(),
+        ..Default::default()
+    };
     // A refusal can close the stream before the request is out; the response has the reason.
-    let _ = requests.send_data(codec::frame(&first_request(bootstrap)), false);
-    let silence =
-        || StreamError::Transport("no answer in 5s; check that the proxy is registered".into());
-    let answer =
-        tokio::time::timeout(DEADLINE, responses.next()).await.unwrap_or_else(|_| Err(silence()));
+    let _ = requests.send_data(codec::frame(&request), false);
+    // Consul never answers for a proxy that it does not know.
+    let deadline = if resumes { PROMPT } else { LONGEST_HOLD };
+    let answer = tokio::time::timeout(deadline, responses.next()).await.unwrap_or_else(|_| {
+        let seconds = deadline.as_secs();
+        let message = format!("no answer in {seconds}s; check that the proxy is registered");
+        Err(StreamError::Transport(message))
+    });
     answer.inspect_err(|error| dialer.rotate_on_error(error))?;
     // The connection lives on, so Consul has to be told that this stream is over.
     requests.send_reset(h2::Reason::CANCEL);
     dialer.keep(targets, connection);
     Ok(())
-}
-
-/// Asks for the clusters, as an Envoy's first request does.
-fn first_request(Bootstrap { proxy, node_name, .. }: &Bootstrap) -> DeltaRequest {
-    let scope = [
-        ("namespace", &proxy.namespace),
-        ("partition", &proxy.partition),
-        ("node_name", node_name),
-    ];
-    let fields = (scope.into_iter())
-        .filter_map(|(key, value)| Some((key.to_owned(), StringValue { value: value.clone()? })))
-        .collect();
-    let node = Node { id: proxy.id.clone(), metadata: Some(StringStruct { fields }) };
-    let (node, type_url) = (node.encode_to_vec().into(), TypeUrl::CLUSTER.into());
-    DeltaRequest { node, type_url, ..Default::default() }
 }

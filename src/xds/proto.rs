@@ -87,6 +87,28 @@ pub struct Node {
     pub id: String,
     #[prost(message, optional, tag = "3")]
     pub metadata: Option<StringStruct>,
+    #[prost(string, tag = "6")]
+    pub user_agent_name: String,
+    #[prost(message, optional, tag = "8")]
+    pub user_agent_build_version: Option<BuildVersion>,
+}
+
+/// `BuildVersion`.
+#[derive(Clone, PartialEq, Message)]
+pub struct BuildVersion {
+    #[prost(message, optional, tag = "1")]
+    pub version: Option<SemanticVersion>,
+}
+
+/// `SemanticVersion`.
+#[derive(Clone, PartialEq, Message)]
+pub struct SemanticVersion {
+    #[prost(uint32, tag = "1")]
+    pub major: u32,
+    #[prost(uint32, tag = "2")]
+    pub minor: u32,
+    #[prost(uint32, tag = "3")]
+    pub patch: u32,
 }
 
 /// A `google.protobuf.Struct` of strings.

@@ -19,6 +19,7 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::cache::Cache;
+use super::probe::Introduction;
 use super::proto::{Any, DiscoveryResponse, RouteConfiguration};
 use super::reply::Responder;
 use super::stream::{AdsStream, Upstream};
@@ -47,6 +48,8 @@ pub enum RelayEvent {
 pub(super) struct Peer {
     pub id: EnvoyId,
     pub cache: Rc<RefCell<Cache>>,
+    /// How it introduces itself to Consul, once it has.
+    pub introduction: RefCell<Option<Introduction>>,
     may_take_over: watch::Sender<bool>,
 }
 
@@ -91,7 +94,12 @@ impl Relay {
     }
 
     pub fn allow(&self, pid: u32, id: EnvoyId, cache: Rc<RefCell<Cache>>) {
-        let peer = Peer { id, cache, may_take_over: watch::Sender::new(false) };
+        let peer = Peer {
+            id,
+            cache,
+            introduction: RefCell::default(),
+            may_take_over: watch::Sender::new(false),
+        };
         self.allowed_pids.borrow_mut().insert(pid, Rc::new(peer));
     }
 
@@ -118,6 +126,10 @@ impl Relay {
 
     pub fn cache(&self, id: EnvoyId) -> Option<Rc<RefCell<Cache>>> {
         Some(self.peer(id)?.cache.clone())
+    }
+
+    pub fn introduction(&self, id: EnvoyId) -> Option<Introduction> {
+        self.peer(id)?.introduction.borrow().clone()
     }
 
     fn peer(&self, id: EnvoyId) -> Option<Rc<Peer>> {
@@ -160,7 +172,7 @@ impl Relay {
                     ADS_METHOD => {
                         let id = StreamId(self.stream_count.replace(self.stream_count.get() + 1));
                         spawn_local(
-                            AdsStream::new(self.clone(), &peer, id).run(request, responder),
+                            AdsStream::new(self.clone(), peer.clone(), id).run(request, responder),
                         );
                     }
                     RDS_METHOD => {

@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::future::pending;
 use std::rc::Rc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use h2::{RecvStream, SendStream};
@@ -13,6 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cache::Cache;
 use super::codec::{self, FrameDecoder, Piece};
+use super::probe::Introduction;
 use super::proto::DeltaRequest;
 use super::relay::{Peer, Relay, RelayEvent};
 use super::replay::Replayer;
@@ -20,15 +20,13 @@ use super::reply::Responder;
 use super::tracker::Tracker;
 use super::upstream::Responses;
 use crate::model::grpc::{Code, StreamError};
-use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::ids::StreamId;
 use crate::model::tls::Target;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
 
 /// Consul ignores a type that it does not know, but checks the token as for any request.
 const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
-/// How long one of several addresses may leave a stream unanswered, before the next is tried.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// Enough for Envoy's first request of each type, which are read while the stream waits.
 const QUEUED_REQUESTS: usize = 8;
 
@@ -45,20 +43,20 @@ pub enum Upstream {
 /// One stream that Envoy has opened.
 pub(super) struct AdsStream {
     relay: Rc<Relay>,
-    envoy: EnvoyId,
+    peer: Rc<Peer>,
     id: StreamId,
     tracker: RefCell<Tracker>,
     is_answered: Cell<bool>,
 }
 
 impl AdsStream {
-    pub fn new(relay: Rc<Relay>, peer: &Peer, id: StreamId) -> Self {
+    pub fn new(relay: Rc<Relay>, peer: Rc<Peer>, id: StreamId) -> Self {
         let tracker = Tracker::new(peer.cache.clone()).into();
-        Self { relay, envoy: peer.id, id, tracker, is_answered: Cell::new(false) }
+        Self { relay, peer, id, tracker, is_answered: Cell::new(false) }
     }
 
     fn report(&self, event: StreamEvent) {
-        (self.relay.report)(self.envoy, RelayEvent::Stream(self.id, event));
+        (self.relay.report)(self.peer.id, RelayEvent::Stream(self.id, event));
     }
 
     pub async fn run(self, request: http::Request<RecvStream>, mut responder: Responder) {
@@ -77,13 +75,13 @@ impl AdsStream {
             };
             self.tracker.borrow_mut().token.clone_from(&token);
             tokio::select! {
-                result = self.forward(head.headers, token, &targets, requests, &mut responder) => result.err(),
+                result = self.forward(head.headers.clone(), token, &targets, requests, &mut responder) => result.err(),
                 _ = orders.recv() => None,
             }
         };
         let error = tokio::select! {
             biased;
-            () = self.read_requests(body, queue) => None,
+            () = self.read_requests(&head.headers, body, queue) => None,
             error = serve => {
                 self.tracker.borrow_mut().on_cut();
                 error
@@ -100,12 +98,20 @@ impl AdsStream {
     }
 
     /// Reads Envoy's half, no faster than it is passed on. Returns when Envoy closes it.
-    async fn read_requests(&self, mut body: RecvStream, queue: mpsc::Sender<Piece>) {
+    async fn read_requests(
+        &self,
+        headers: &HeaderMap,
+        mut body: RecvStream,
+        queue: mpsc::Sender<Piece>,
+    ) {
         let mut decoder = FrameDecoder::new(self.tracker.borrow().read_limit());
         while let Some(Ok(chunk)) = body.data().await {
             let length = chunk.len();
             for mut piece in decoder.feed(chunk) {
                 if let Piece::Frame(frame) = &mut piece {
+                    if self.peer.introduction.borrow().is_none() {
+                        self.peer.introduction.replace(Introduction::overheard(headers, frame));
+                    }
                     let event = self.tracker.borrow_mut().on_request(frame);
                     event.into_iter().for_each(|event| self.report(event));
                 } else {
@@ -153,17 +159,17 @@ impl AdsStream {
     ) -> Result<(), StreamError> {
         let dialer = &self.relay.dialer;
         let mut connection = dialer.dial(targets).await?;
-        tracing::debug!("{} is connected to {}", self.envoy, connection.address);
+        tracing::debug!("{} is connected to {}", self.peer.id, connection.address);
         self.report(StreamEvent::Connected);
         let (responses, to_consul) = connection.open(headers, token.as_ref())?;
         let has_alternatives = connection.has_alternatives;
         let unanswered = async {
-            sleep(ANSWER_TIMEOUT).await;
+            sleep(dialer.patience()).await;
             // Consul is silent on a proxy that is not registered, so this is no failure.
             if self.is_answered.get() || !has_alternatives {
                 pending::<()>().await;
             } else {
-                dialer.rotate();
+                dialer.rotate_on_silence();
             }
         };
         let result = tokio::select! {

@@ -66,7 +66,7 @@ impl Tracker {
 
     /// A request was too large to read, so what Envoy has is no longer known.
     pub fn on_unread_request(&mut self) {
-        self.cache.borrow_mut().overflow();
+        self.cache.borrow_mut().on_unread();
     }
 
     /// The stream has ended while Envoy runs on. It drops the ACKs that it still owed.

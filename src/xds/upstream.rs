@@ -29,6 +29,10 @@ const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The most that Consul can send ahead of Envoy's reading, and so the most that is held here.
 const WINDOW: u32 = 1024 * 1024;
+/// Consul holds an API gateway's fresh stream for up to 30 s, while a backend has no endpoints.
+pub const LONGEST_HOLD: Duration = Duration::from_secs(35);
+/// How long one of several addresses may at first leave a stream unanswered.
+const FIRST_PATIENCE: Duration = Duration::from_secs(15);
 /// How long a probe's connection is kept for the stream that follows it.
 const SPARE_LIFE: Duration = Duration::from_millis(500);
 
@@ -36,6 +40,7 @@ const SPARE_LIFE: Duration = Duration::from_millis(500);
 #[derive(Default)]
 pub struct Dialer {
     first: Cell<usize>,
+    has_met_silence: Cell<bool>,
     spare: Rc<RefCell<Option<Spare>>>,
 }
 
@@ -87,8 +92,19 @@ impl Dialer {
         });
     }
 
+    /// How long a stream may go unanswered before another address is tried. Every address may be
+    /// holding streams, so only the first is left early.
+    pub fn patience(&self) -> Duration {
+        if self.has_met_silence.get() { LONGEST_HOLD } else { FIRST_PATIENCE }
+    }
+
+    pub fn rotate_on_silence(&self) {
+        self.has_met_silence.set(true);
+        self.rotate();
+    }
+
     /// Makes the next stream start at another address.
-    pub fn rotate(&self) {
+    fn rotate(&self) {
         self.first.set(self.first.get() + 1);
     }
 

@@ -1,6 +1,7 @@
 //! Envoy's bootstrap: what the keeper needs to know of one, and the rest kept as text.
 
 pub mod build;
+mod dependencies;
 pub mod render;
 mod stats;
 #[cfg(test)]
@@ -15,6 +16,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::address::Address;
+use super::dependencies::Dependencies;
 use super::file::FileError;
 use super::grpc::StreamError;
 use super::json::{self, Shallow, field, field_mut, items, put};
@@ -108,10 +110,11 @@ pub struct Bootstrap {
     pub static_listeners: usize,
     /// Whether Envoy asks Consul for listeners.
     pub uses_lds: bool,
-    /// Whether Envoy loads something, such as a certificate, from a file that it names.
-    pub reads_files: bool,
     /// Whether a custom template also uses the token outside the xDS stream.
     pub repeats_token: bool,
+    /// Whether Envoy may ask clients to leave for another reason than a drain.
+    pub ends_keep_alive: bool,
+    pub dependencies: Dependencies,
 }
 
 impl fmt::Debug for Bootstrap {
@@ -194,7 +197,7 @@ impl Bootstrap {
         let metadata = |key| string(field(&node, &["metadata", key]));
         let admin = sections.tree("admin").unwrap_or_default();
         let listeners = serde_json::from_str::<Vec<IgnoredAny>>(&statics.list("listeners"));
-        Ok(Self {
+        let mut bootstrap = Self {
             proxy: ProxyId {
                 id: string(field(&node, &["id"])).ok_or(ParseError::Lacks("node.id"))?,
                 namespace: metadata("namespace").filter(|name| name != "default"),
@@ -208,10 +211,14 @@ impl Bootstrap {
             agent_cluster,
             static_listeners: listeners.map_or(0, |listeners| listeners.len()),
             uses_lds,
-            reads_files: document.contains("\"filename\":"),
             repeats_token: document.contains(TOKEN_MARK),
+            ends_keep_alive: document.contains("disable_http_keepalive"),
+            dependencies: Dependencies::default(),
             document,
-        })
+        };
+        bootstrap.dependencies =
+            dependencies::of(sections, bootstrap.relay_cluster_name(&clusters));
+        Ok(bootstrap)
     }
 }
 
@@ -247,7 +254,8 @@ fn take_token(service: &mut Value) -> Option<Token> {
     Token::new(tokens.first()?["value"].as_str()?.trim())
 }
 
-fn address(value: &Value) -> Option<Address> {
+/// From an `Address` of Envoy's API.
+pub fn address(value: &Value) -> Option<Address> {
     if let Some(path) = field(value, &["pipe", "path"]) {
         return Some(Address::Unix(path.as_str()?.into()));
     }

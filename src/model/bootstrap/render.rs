@@ -13,6 +13,11 @@ use crate::model::token::{self, Token};
 /// Envoy takes over once every listener has its routes. This one binds no port, waits without a
 /// time limit, and asks the relay, so the moment of the handover is the keeper's to choose.
 pub const HANDOVER: &str = "envoy_keeper_handover";
+/// The listener through which the keeper pings Envoy's workers.
+pub const WORKERS: &str = "envoy_keeper_workers";
+/// The listeners that the keeper adds, and the name that they share in Envoy's statistics.
+pub const OWN_LISTENERS: [&str; 2] = [HANDOVER, WORKERS];
+pub const OWN_STATS: &str = "envoy_keeper";
 const FILTERS: &str = "type.googleapis.com/envoy.extensions.filters";
 
 /// What differs from one Envoy to the next on the same bootstrap.
@@ -27,6 +32,8 @@ pub struct Rendering {
     pub admin_port: Option<u16>,
     /// Whether it is the child of a hot restart.
     pub is_child: bool,
+    /// Where [`WORKERS`] listens. An Envoy that only checks the bootstrap has none.
+    pub workers_socket: Option<String>,
 }
 
 impl Bootstrap {
@@ -45,11 +52,13 @@ impl Bootstrap {
             }
         }
         statics.set("clusters", &clusters);
-        if rendering.is_child {
+        let handover = rendering.is_child.then(|| handover_listener(relay));
+        let workers = rendering.workers_socket.as_deref().map(workers_listener);
+        let own: Vec<_> = handover.iter().chain(&workers).map(json::raw).collect();
+        if !own.is_empty() {
             let listed = statics.list("listeners");
-            let handover = json::raw(&handover_listener(relay));
             let mut listeners: Vec<&RawValue> = serde_json::from_str(&listed).unwrap_or_default();
-            listeners.push(&handover);
+            listeners.extend(own.iter().map(AsRef::as_ref));
             statics.set("listeners", &listeners);
         }
         sections.set("static_resources", &statics);
@@ -67,7 +76,7 @@ impl Bootstrap {
 
     /// The relay takes over the name of Consul's cluster, and so its statistics, unless something
     /// other than the xDS stream refers to that cluster.
-    fn relay_cluster_name(&self, clusters: &str) -> &str {
+    pub(super) fn relay_cluster_name(&self, clusters: &str) -> &str {
         let quoted = Value::from(&*self.agent_cluster).to_string();
         let mentions = |text: &str| text.matches(&quoted).count();
         let definition =
@@ -176,5 +185,21 @@ fn handover_listener(relay: &str) -> Value {
     let mut listener =
         http_listener(HANDOVER, &nowhere, json!({"stat_prefix": HANDOVER, "rds": rds}));
     listener["bind_to_port"] = false.into();
+    listener["stat_prefix"] = OWN_STATS.into();
+    listener
+}
+
+fn workers_listener(socket: &str) -> Value {
+    let routes = json!([{"match": {"prefix": "/"}, "direct_response": {"status": 200}}]);
+    let manager = json!({
+        "stat_prefix": WORKERS,
+        "codec_type": "HTTP1",
+        "route_config": {"virtual_hosts": [{"name": WORKERS, "domains": ["*"], "routes": routes}]},
+    });
+    let mut listener = http_listener(WORKERS, &Address::Unix(socket.into()), manager);
+    listener["stat_prefix"] = OWN_STATS.into();
+    listener["traffic_direction"] = "INBOUND".into();
+    listener["connection_balance_config"] = json!({"exact_balance": {}});
+    listener["ignore_global_conn_limit"] = true.into();
     listener
 }

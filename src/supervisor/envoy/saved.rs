@@ -15,22 +15,23 @@ impl Envoy {
             started: clock.save(self.started),
             is_live: self.is_live(),
             version: self.version.clone(),
-            listeners: self.listeners.clone(),
-            got_listeners: self.got_listeners,
+            listeners: self.listeners.open.clone(),
+            got_listeners: self.listeners.are_given,
         }
     }
 
     /// Its pings start afresh, so the gap does not count against it.
     pub fn restore(now: Instant, saved: SavedEnvoy, clock: Clock) -> Self {
         let started = clock.restore(saved.started);
-        Self {
+        let mut envoy = Self {
             started,
             state: if saved.is_live { State::Live { since: started } } else { State::Initializing },
             live_poll: Poll::at(now),
             version: saved.version,
-            listeners: saved.listeners,
-            got_listeners: saved.got_listeners,
             ..Self::new(now, saved.id, saved.bootstrap.0, saved.token.map(|token| token.0))
-        }
+        };
+        (envoy.listeners.open, envoy.listeners.are_given) = (saved.listeners, saved.got_listeners);
+        envoy.pings.ping_workers_at(now);
+        envoy
     }
 }

@@ -12,7 +12,11 @@ pub enum Termination {
     LostParent,
     Interrupted,
     Nack(String),
-    RestartTimeout { lacks: Option<String> },
+    /// Its configuration has this, which cannot be compared with its parent's.
+    Unknown(String),
+    RestartTimeout {
+        lacks: Option<String>,
+    },
     Drained,
     DrainTimeout,
     Shutdown,
@@ -28,6 +32,7 @@ impl fmt::Display for Termination {
             Self::Interrupted => "was still starting when the keeper started again",
             Self::LostParent => "lost its parent",
             Self::Nack(error) => return write!(f, "refused its configuration: {error}"),
+            Self::Unknown(what) => return write!(f, "got {what} while it started"),
             Self::RestartTimeout { lacks: Some(lacks) } => {
                 return write!(f, "was not ready within --restart-timeout: it lacked {lacks}");
             }

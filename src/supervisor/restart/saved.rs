@@ -1,6 +1,7 @@
 //! Carries a handover across a crash or an upgrade of the keeper.
 
 use super::{Restart, Watch};
+use crate::model::envoy::RestartCause;
 use crate::model::saved::{Clock, SavedRestart};
 use crate::supervisor::action::Action;
 use crate::supervisor::context::Context;
@@ -29,7 +30,7 @@ impl Restart {
                 // What it has refused is forgotten, and it is harmless to kill.
                 let mut child = envoy(child);
                 child.terminate(cx, Termination::Interrupted);
-                Self::Starting { child, lacks: None, compare_at: None }
+                Self::starting(child, RestartCause::Signal)
             }
             SavedRestart::TakingOver(child) => {
                 cx.act(Action::AllowHandover(child.id));

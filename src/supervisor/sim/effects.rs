@@ -27,6 +27,13 @@ impl World {
             EnvoyCommand::CheckProgress => {
                 EnvoyEvent::Progress(Some(process.threads != Threads::Stopped))
             }
+            EnvoyCommand::PingWorkers => {
+                let process = self.processes.get_mut(&id)?;
+                let is_stopped = process.threads == Threads::Stopped;
+                process.missed_rounds = if is_stopped { process.missed_rounds + 1 } else { 0 };
+                let missed = process.missed_rounds;
+                EnvoyEvent::Workers(Some(WorkersReport::Missed { least: missed, most: missed }))
+            }
             EnvoyCommand::ObserveHandover => {
                 let has_heard = answers && process.is_replaced;
                 EnvoyEvent::Handover(ParentObservation {
@@ -37,7 +44,7 @@ impl World {
             EnvoyCommand::ListListeners => {
                 EnvoyEvent::Listeners(answers.then(|| vec!["public_listener".into()]))
             }
-            EnvoyCommand::ReadLeaf => EnvoyEvent::Leaf(self.leaf.filter(|_| answers)),
+            EnvoyCommand::ReadLeaf => EnvoyEvent::Leaf(answers.then_some(self.leaf)),
             EnvoyCommand::CountConnections => {
                 EnvoyEvent::Connections(succeed.then_some(process.connections))
             }
@@ -64,7 +71,7 @@ impl World {
                 succeed.then_some(()).ok_or(RestartError::Invalid("no".into())),
             ),
             Action::Compare { child, .. } => Event::Compared(
-                child,
+                child.id,
                 (self.weather == Weather::Partial).then(|| "the routes".into()),
             ),
             Action::FetchBootstrap { run, token, .. } => {

@@ -36,6 +36,7 @@ pub fn settings(sources: &[SourceKind]) -> Settings {
         gateway: None,
         rotation: RotationMode::HotRestart,
         no_hot_restart: None,
+        has_config_yaml: false,
         is_redirected: false,
         reregister: Reregister::Auto,
         has_http: true,
@@ -83,6 +84,7 @@ pub struct Process {
     /// A child has taken over from it.
     pub is_replaced: bool,
     pub connections: usize,
+    pub missed_rounds: u32,
 }
 
 /// How Consul treats streams that have a valid token.

@@ -32,6 +32,8 @@ pub struct TokenEntry {
     ever_accepted: bool,
     /// A source has given it since it was last tried, so it is tried at once.
     pub(super) rewritten: bool,
+    /// Since when it would displace the active token, with no verdict from Consul.
+    pub(super) unproven_since: Option<Instant>,
     pub(super) last_tried: Instant,
     pub(super) backoff: Backoff<StreamError>,
 }
@@ -54,6 +56,7 @@ impl TokenEntry {
             lookup: None,
             ever_accepted: false,
             rewritten: true,
+            unproven_since: None,
             last_tried: now,
             backoff: Backoff::default(),
         }
@@ -82,6 +85,10 @@ impl TokenEntry {
 
     pub fn first_seen(&self) -> Instant {
         self.first_seen
+    }
+
+    pub fn unproven_since(&self) -> Option<Instant> {
+        self.unproven_since
     }
 
     pub fn ever_accepted(&self) -> bool {

@@ -1,0 +1,69 @@
+//! Compares a child with its parent in what each has fetched or learnt by itself.
+//!
+//! It goes by Envoy's own report, and not by statistics, which users can switch off.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use anyhow::Result;
+
+use super::admin::{Admin, HostLine};
+use crate::model::dependencies::{Dependencies, DnsHost};
+use crate::model::text::one_line;
+use crate::sys::blocking::Workers;
+
+/// What one Envoy said of the things that it depends on.
+#[derive(Clone)]
+pub struct Report {
+    pub at: Instant,
+    /// What its configuration names, and it has not got. Each is a noun phrase.
+    pub missing: BTreeSet<String>,
+    /// A host that its outlier detection has ejected. A new Envoy would try that host again.
+    pub ejected: Option<String>,
+}
+
+impl Report {
+    pub async fn read(admin: &Admin, dependencies: &Dependencies) -> Result<Self> {
+        let (mut unresolved, mut ejected) = (dependencies.dns_hosts.clone(), None);
+        let each = |HostLine { cluster, address, key, value }: HostLine| match key {
+            "hostname" if !unresolved.is_empty() => {
+                unresolved.remove(&DnsHost { cluster: cluster.into(), hostname: value.into() });
+            }
+            "health_flags" if value.contains("failed_outlier_check") => {
+                ejected = Some(one_line(&format!("{address} from {cluster}")));
+            }
+            _ => {}
+        };
+        admin.hosts(&["hostname", "health_flags"], each).await?;
+        let mut missing: BTreeSet<String> = (unresolved.iter())
+            .map(|host| one_line(&format!("an address for {} in {}", host.hostname, host.cluster)))
+            .collect();
+        if dependencies.has_sds {
+            let secrets = admin.warming_secrets().await?;
+            missing.extend(secrets.iter().map(|name| one_line(&format!("the secret {name}"))));
+        }
+        Ok(Self { at: Instant::now(), missing, ejected })
+    }
+}
+
+/// A file that is no longer what an Envoy that started at `started` has read, as a clause.
+pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> Option<String> {
+    static READERS: Workers = Workers::new(1);
+    if dependencies.files.is_empty() {
+        return None;
+    }
+    let files = dependencies.files.clone();
+    let find = move || {
+        let (path, _) = files.into_iter().find(|(path, read)| {
+            let changed = fs::metadata(path).map(|file| {
+                UNIX_EPOCH + Duration::new(file.ctime().unsigned_abs(), file.ctime_nsec() as u32)
+            });
+            !changed.is_ok_and(|changed| changed <= read.unwrap_or(started))
+        })?;
+        Some(format!("{} has changed since Envoy read it", one_line(&path.to_string_lossy())))
+    };
+    let found = READERS.run(Duration::from_secs(5), find).await;
+    found.unwrap_or_else(|error| Some(format!("Envoy's files cannot be read: {error}")))
+}

@@ -1,0 +1,99 @@
+//! The two checks of a hot restart: before the child starts, and before it may take over.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::command::Launcher;
+use super::compare::{Report, changed_file};
+use super::process::EnvoyProcess;
+use super::room;
+use crate::model::bootstrap::Bootstrap;
+use crate::model::dependencies::Dependencies;
+use crate::model::envoy::{RestartCause, RestartError};
+
+/// How long the parent's report holds, while its child starts.
+const REPORT_LIFE: Duration = Duration::from_secs(5);
+
+/// An Envoy, and what its configuration depends on.
+pub struct Side {
+    pub process: Rc<EnvoyProcess>,
+    pub dependencies: Dependencies,
+}
+
+/// Whether a child on `bootstrap` can replace `parent`, which has run for `age`.
+pub async fn check_start(
+    launcher: &Launcher,
+    parent: Side,
+    age: Duration,
+    bootstrap: &Arc<Bootstrap>,
+    cause: RestartCause,
+) -> Result<(), RestartError> {
+    let (process, pid) = (&parent.process, parent.process.pid());
+    process.domain.check_layout().map_err(RestartError::Unsupported)?;
+    room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))?;
+    // Envoy's check takes as long as the restart. It is left out only where the parent shows that
+    // it would pass: the same program, on the same bootstrap, with no file to lose.
+    let Dependencies { files, unknown, has_sds, .. } = &bootstrap.dependencies;
+    let is_same = matches!(cause, RestartCause::Token | RestartCause::TemplateToken);
+    let may_read_files = !files.is_empty() || !unknown.is_empty() || *has_sds;
+    if !is_same || may_read_files || !launcher.is_run_by(pid).await {
+        launcher.validate(bootstrap).await.map_err(RestartError::Invalid)?;
+    }
+    if !cause.is_optional() {
+        // The report is needed only at the handover, but the admin port is about to change hands.
+        tokio::task::spawn_local(async move { parent.report().await });
+        return Ok(());
+    }
+    let (report, is_drained, file) = tokio::join!(
+        parent.report(),
+        process.is_drained(bootstrap),
+        changed_file(&parent.dependencies, SystemTime::now() - age),
+    );
+    let loss = match report {
+        // Only a new Envoy brings the admin port back.
+        Err(_) if cause == RestartCause::LostAdmin => None,
+        Err(error) => Some(format!("Envoy's admin port does not say what Envoy has: {error}")),
+        Ok(report) => report.ejected.map(|host| format!("Envoy has ejected {host}")),
+    };
+    let drained = is_drained.then(|| "its listeners were drained through the admin port".into());
+    loss.or(drained).or(file).map_or(Ok(()), |loss| Err(RestartError::WouldLose(loss)))
+}
+
+/// What `child` still lacks, besides Consul's configuration, as a noun phrase.
+pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) -> Option<String> {
+    let is_old = |report: &Report| report.at.elapsed() > REPORT_LIFE;
+    if parent.process.last_report.borrow().as_ref().is_none_or(is_old) {
+        // If the parent can no longer be asked, its last report has to do.
+        let _ = parent.report().await;
+    }
+    let theirs = parent.process.last_report.borrow().clone();
+    if let Some(Report { ejected: Some(host), .. }) =
+        theirs.as_ref().filter(|report| cause.is_optional() && !is_old(report))
+    {
+        return Some(format!("the ejection of {host}"));
+    }
+    if !child.dependencies.dns_hosts.is_empty() || child.dependencies.has_sds {
+        let own = match Report::read(&child.process.admin, &child.dependencies).await {
+            Ok(report) => report.missing,
+            Err(error) => return Some(format!("an admin port that says what it has ({error})")),
+        };
+        // What the parent lacks too is not asked of the child. If the parent does not say, all is.
+        let excused = theirs.map(|report| report.missing).unwrap_or_default();
+        if let Some(lacking) = own.difference(&excused).next() {
+            return Some(lacking.clone());
+        }
+    }
+    let (parent, child) = (&parent.process, child.process.pid());
+    let (room, ()) =
+        tokio::join!(room::check(parent.pid(), Some(child)), parent.clients.note_child(child));
+    room.err().map(|no_room| no_room.to_string())
+}
+
+impl Side {
+    async fn report(&self) -> anyhow::Result<Report> {
+        let report = Report::read(&self.process.admin, &self.dependencies).await?;
+        self.process.last_report.replace(Some(report.clone()));
+        Ok(report)
+    }
+}

@@ -1,0 +1,193 @@
+//! Whether a second Envoy has room to grow as large as the serving one, under every limit.
+//!
+//! A child starts its workers and gets its clients only after the handover has begun. A limit that
+//! it meets then costs requests, so each is checked before it starts, and again before that moment.
+
+use std::sync::{LazyLock, RwLock};
+use std::{fs, io, thread};
+
+use super::threads::read_proc;
+use crate::sys::cgroup::{Cgroups, value};
+
+const MIB: u64 = 1024 * 1024;
+/// Envoy's code is page cache, which the kernel can drop, but not without stalling it.
+const ROOM_FOR_CODE: u64 = 24 * MIB;
+/// What must be left once both Envoys have their configuration, for traffic and for the keeper.
+const MEMORY_RESERVE: u64 = 16 * MIB;
+/// For the threads that either Envoy or the keeper starts only when it needs them.
+const SPARE_TASKS: u64 = 3;
+/// For the process that filters a new Envoy's log.
+const LOG_FILTER_TASKS: u64 = 2;
+/// A child holds a few more than its parent, until the handover is over.
+const SPARE_DESCRIPTORS: u64 = 4;
+/// As large as the stacks of Envoy's threads usually are.
+const STACK: usize = 8 * MIB as usize;
+
+pub static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
+
+/// A limit that leaves a second Envoy too little. It prints as a noun phrase.
+#[derive(Debug, thiserror::Error)]
+#[error("room under {limit} ({detail})")]
+pub struct NoRoom {
+    limit: String,
+    detail: String,
+}
+
+/// What a process uses.
+#[derive(Default)]
+struct Usage {
+    tasks: u64,
+    descriptors: u64,
+    heap: u64,
+    data: u64,
+    address_space: u64,
+}
+
+impl NoRoom {
+    /// For an Envoy that has not been started.
+    pub fn advice(&self) -> String {
+        format!("a second Envoy has no {self}; raise the limit, or use --rotation in-place")
+    }
+}
+
+/// `child` is `None` before it has been started.
+pub async fn check(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
+    let checked = read_proc(move || Ok(check_now(parent, child))).await;
+    checked.unwrap_or_else(|| {
+        Err(NoRoom { limit: "the limits".into(), detail: "they cannot be read now".into() })
+    })
+}
+
+fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
+    let (wanted, has) = (Usage::of(parent), child.map(Usage::of).unwrap_or_default());
+    let (memory, tasks) = match child {
+        None => (memory_to_start(wanted.heap), wanted.tasks + LOG_FILTER_TASKS),
+        Some(_) => (
+            wanted.heap.saturating_sub(has.heap).max(MEMORY_RESERVE),
+            wanted.tasks.saturating_sub(has.tasks),
+        ),
+    };
+    check_memory(memory)?;
+    check_process_limits(&wanted, parent, child)?;
+    check_open_files(wanted.descriptors)?;
+    check_tasks(tasks + SPARE_TASKS)
+}
+
+/// For an Envoy whose heap grows to `heap`, and a quarter more.
+pub fn memory_to_start(heap: u64) -> u64 {
+    heap + heap / 4 + ROOM_FOR_CODE
+}
+
+pub fn check_memory(needed: u64) -> Result<(), NoRoom> {
+    let needed = needed / MIB;
+    if let Some(limit) = CGROUPS.memory_limit() {
+        let name = format!("the memory limit of {} MiB", limit.most / MIB);
+        fits(&name, needed, limit.free / MIB, "MiB")?;
+    }
+    let available = value(&read("meminfo"), "MemAvailable:");
+    available.map_or(Ok(()), |kib| fits("this machine's memory", needed, kib / 1024, "MiB"))
+}
+
+/// Each process has these limits to itself, and a child inherits the keeper's.
+fn check_process_limits(wanted: &Usage, parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
+    let limits = read(&child.map_or("self/limits".into(), |pid| format!("{pid}/limits")));
+    if let Some((soft, hard)) = limit(&limits, "Max open files") {
+        // A recent Envoy raises its soft limit to the hard one, which the parent shows.
+        let parents = limit(&read(&format!("{parent}/limits")), "Max open files");
+        let will_raise = child.is_none() && parents.is_some_and(|(soft, hard)| soft == hard);
+        let most = if will_raise { hard } else { soft };
+        let needed = wanted.descriptors + SPARE_DESCRIPTORS;
+        fits("the limit on open files", needed, most, "descriptors")?;
+    }
+    for (row, name, needed) in [
+        ("Max address space", "the limit on address space", wanted.address_space),
+        ("Max data size", "the limit on data memory", wanted.data),
+    ] {
+        limit(&limits, row)
+            .map_or(Ok(()), |(soft, _)| fits(name, needed / MIB, soft / MIB, "MiB"))?;
+    }
+    Ok(())
+}
+
+fn check_open_files(needed: u64) -> Result<(), NoRoom> {
+    let counts = read("sys/fs/file-nr");
+    let counts: Vec<u64> = counts.split_whitespace().filter_map(|word| word.parse().ok()).collect();
+    let [open, _, most] = counts[..] else { return Ok(()) };
+    fits("this machine's limit on open files", needed, most.saturating_sub(open), "descriptors")
+}
+
+fn check_tasks(needed: u64) -> Result<(), NoRoom> {
+    if let Some(limit) = CGROUPS.task_limit() {
+        fits(&format!("the limit of {} tasks", limit.most), needed, limit.free, "threads")?;
+    }
+    // The user's limit, the machine's, and those of cgroups outside a container cannot be read.
+    start_threads(needed).map_err(|error| NoRoom {
+        limit: "a limit on tasks".into(),
+        detail: format!("{needed} more threads cannot be started: {error}"),
+    })
+}
+
+/// Has `count` threads exist at once, for a moment.
+fn start_threads(count: u64) -> io::Result<()> {
+    let gate = RwLock::new(());
+    let closed = gate.write();
+    thread::scope(|scope| {
+        let start =
+            |_| thread::Builder::new().stack_size(STACK).spawn_scoped(scope, || drop(gate.read()));
+        let started = (0..count).map(start).collect::<io::Result<Vec<_>>>();
+        drop(closed);
+        started?.into_iter().for_each(|thread| drop(thread.join()));
+        Ok(())
+    })
+}
+
+/// Whether a running Envoy has used up its descriptors, and so cannot accept.
+pub async fn is_out_of_descriptors(pid: u32) -> bool {
+    let look = move || {
+        let most = limit(&read(&format!("{pid}/limits")), "Max open files");
+        Ok(most.is_some_and(|(soft, _)| descriptors(pid) + SPARE_DESCRIPTORS > soft))
+    };
+    read_proc(look).await.unwrap_or(false)
+}
+
+fn fits(limit: &str, needed: u64, free: u64, unit: &str) -> Result<(), NoRoom> {
+    if needed <= free {
+        return Ok(());
+    }
+    let detail = format!("it needs about {needed} {unit}, and can have {free}");
+    Err(NoRoom { limit: limit.into(), detail })
+}
+
+/// The soft and the hard limit in a row of `/proc/PID/limits`.
+fn limit(limits: &str, row: &str) -> Option<(u64, u64)> {
+    let words = limits.lines().find_map(|line| line.strip_prefix(row))?.split_whitespace();
+    let mut numbers = words.map(|word| word.parse().unwrap_or(u64::MAX));
+    numbers.next().zip(numbers.next())
+}
+
+fn descriptors(pid: u32) -> u64 {
+    // From Linux 6.2 the folder's size is the count, also where the folder cannot be listed.
+    let folder = format!("/proc/{pid}/fd");
+    match fs::metadata(&folder).map_or(0, |folder| folder.len()) {
+        0 => fs::read_dir(&folder).map_or(0, |entries| entries.count() as u64),
+        count => count,
+    }
+}
+
+fn read(name: &str) -> String {
+    fs::read_to_string(format!("/proc/{name}")).unwrap_or_default()
+}
+
+impl Usage {
+    fn of(pid: u32) -> Self {
+        let status = read(&format!("{pid}/status"));
+        let figure = |key| value(&status, key).unwrap_or(0);
+        Self {
+            tasks: figure("Threads:"),
+            descriptors: descriptors(pid),
+            heap: figure("RssAnon:") * 1024,
+            data: figure("VmData:") * 1024,
+            address_space: figure("VmSize:") * 1024,
+        }
+    }
+}

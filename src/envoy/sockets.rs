@@ -1,0 +1,115 @@
+//! The sockets of a process and of its network namespace, as `/proc` shows them.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+const TCP_ESTABLISHED: &str = "01";
+const TCP_LISTEN: &str = "0A";
+const UNIX_STREAM: &str = "0001";
+const UNIX_CONNECTED: &str = "03";
+
+pub type Inodes = HashSet<u64>;
+
+/// One TCP socket. Its inode is 0 until a process has accepted it.
+pub struct TcpRow {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub listens: bool,
+    /// Whether neither end has begun to close it.
+    pub is_established: bool,
+    pub inode: u64,
+}
+
+/// The sockets that `pid` holds. It is refused if the program has a file capability.
+pub fn owned(pid: u32) -> io::Result<Inodes> {
+    let mut inodes = Inodes::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
+        let target = match fs::read_link(entry?.path()) {
+            // A descriptor can close while the folder is read.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+            target => target?,
+        };
+        let inode = target.to_str().and_then(|it| it.strip_prefix("socket:[")?.strip_suffix(']'));
+        inodes.extend(inode.and_then(|inode| inode.parse::<u64>().ok()));
+    }
+    Ok(inodes)
+}
+
+/// The tables of IPv4 and IPv6. Each has its listeners first, and is read only as far as needed.
+pub fn tcp_tables(pid: u32) -> io::Result<Vec<impl Iterator<Item = TcpRow> + use<>>> {
+    let mut tables = vec![table(pid, "tcp")?];
+    match table(pid, "tcp6") {
+        // There is none where IPv6 is off. Any other failure must not pass for "no connection".
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        table => tables.push(table?),
+    }
+    Ok(tables.into_iter().map(|table| table.filter_map(|line| TcpRow::parse(&line))).collect())
+}
+
+/// The inode and the path of the accepting end of each unix connection. The other end has no path.
+pub fn accepted_unix(pid: u32) -> io::Result<impl Iterator<Item = (u64, String)> + use<>> {
+    Ok(table(pid, "unix")?.filter_map(|line| {
+        match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
+            [_, _, _, _, UNIX_STREAM, UNIX_CONNECTED, inode, path, ..] => {
+                Some((inode.parse().ok()?, path.to_owned()))
+            }
+            _ => None,
+        }
+    }))
+}
+
+fn table(pid: u32, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
+    let table = BufReader::new(File::open(format!("/proc/{pid}/net/{name}"))?);
+    // A busy namespace has far more of these than of all others, and no process owns them.
+    let lines = table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
+    Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
+}
+
+/// Tells by the state's column, without parsing the row.
+fn is_time_wait(line: &[u8]) -> bool {
+    // After the row's number come two addresses, which are longer in `tcp6`.
+    let Some(colon) = line.iter().position(|byte| *byte == b':') else { return false };
+    [13, 37]
+        .iter()
+        .any(|width| line.get(colon + 2 * width + 3..colon + 2 * width + 7) == Some(b" 06 "))
+}
+
+/// The addresses that a listener can be bound to, to accept a connection to `local`.
+pub fn bindings(local: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+    let ips = [local.ip(), Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()];
+    ips.into_iter().map(move |ip| SocketAddr::new(ip, local.port()))
+}
+
+impl TcpRow {
+    fn parse(line: &str) -> Option<Self> {
+        let mut fields = line.split_ascii_whitespace();
+        let (local, remote) = (parse_address(fields.nth(1)?)?, parse_address(fields.next()?)?);
+        let state = fields.next()?;
+        Some(Self {
+            local,
+            remote,
+            listens: state == TCP_LISTEN,
+            is_established: state == TCP_ESTABLISHED,
+            inode: fields.nth(5)?.parse().ok()?,
+        })
+    }
+}
+
+fn parse_address(text: &str) -> Option<SocketAddr> {
+    let (ip, port) = text.split_once(':')?;
+    Some(SocketAddr::new(parse_ip(ip)?, u16::from_str_radix(port, 16).ok()?))
+}
+
+/// The kernel prints an address as 32-bit words in the machine's own byte order.
+fn parse_ip(hex: &str) -> Option<IpAddr> {
+    let mut bytes = Vec::with_capacity(16);
+    for word in hex.as_bytes().chunks(8) {
+        bytes.extend(u32::from_str_radix(str::from_utf8(word).ok()?, 16).ok()?.to_ne_bytes());
+    }
+    match <[u8; 4]>::try_from(&bytes[..]) {
+        Ok(v4) => Some(v4.into()),
+        Err(_) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
+    }
+}

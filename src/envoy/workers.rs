@@ -1,0 +1,156 @@
+//! Pings Envoy's workers through a listener of the keeper's own.
+//!
+//! That listener spreads connections evenly, so each worker gets one. It answers by itself and has
+//! no access log. It counts as inbound, so it also shows a drain that someone else has begun.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tokio::time::{Instant, timeout_at};
+
+use super::room;
+use super::threads::Threads;
+use crate::model::envoy::{MISSED_UNTIL_STUCK, WorkersReport};
+
+const SOCKET_PREFIX: &str = "@envoy_keeper_workers_";
+const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nhost: envoy-keeper\r\n\r\n";
+/// How long a round waits for the answers. One that comes later counts in the next round.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// The pings to one Envoy.
+pub struct Pings {
+    pid: u32,
+    socket: String,
+    workers: usize,
+    open: Vec<Ping>,
+    /// Envoy's threads at the last round that counted as missed.
+    last_missed: Option<Threads>,
+}
+
+/// One connection. It is kept until Envoy has closed it, since it counts for its worker until then.
+struct Ping {
+    stream: UnixStream,
+    stage: Stage,
+    /// The rounds since its worker last did something with it.
+    missed: u32,
+}
+
+#[derive(PartialEq)]
+enum Stage {
+    Asked,
+    Answered,
+    Closed,
+}
+
+/// The abstract socket of that listener, as Envoy writes it.
+pub fn socket_name(base_id: u32, epoch: u32) -> String {
+    format!("{SOCKET_PREFIX}{base_id}_{epoch}")
+}
+
+pub fn is_ping_socket(path: &str) -> bool {
+    path.starts_with(SOCKET_PREFIX)
+}
+
+impl Pings {
+    pub fn new(pid: u32, base_id: u32, epoch: u32) -> Self {
+        let socket = socket_name(base_id, epoch).replace('@', "\0");
+        Self { pid, socket, workers: 0, open: Vec::new(), last_missed: None }
+    }
+
+    /// Pings every worker that has no ping waiting. `None` if the keeper itself could not.
+    pub async fn round(&mut self) -> Option<WorkersReport> {
+        if self.workers == 0 {
+            self.workers = Threads::of(self.pid).await?.workers();
+        }
+        self.open.retain(|ping| ping.stage != Stage::Closed);
+        // One more, since a stuck worker may still count a connection of an earlier keeper's.
+        while self.open.len() <= self.workers {
+            match Ping::send(&self.socket).await {
+                Ok(ping) => self.open.push(ping),
+                Err(error) if is_closed(&error) => return Some(WorkersReport::Closed),
+                Err(_) => return None,
+            }
+        }
+        let is_draining = self.read_answers().await;
+        let is_any_answered = self.open.iter().any(|ping| ping.missed == 0);
+        if is_draining {
+            return Some(WorkersReport::Draining);
+        }
+        self.judge(is_any_answered).await
+    }
+
+    /// Tells whether an answer asked the client to leave.
+    async fn read_answers(&mut self) -> bool {
+        self.open.iter_mut().for_each(|ping| ping.missed += 1);
+        let (deadline, mut is_draining) = (Instant::now() + PATIENCE, false);
+        // All stay open until all have been given to a worker, or one worker could get them all.
+        for ping in self.open.iter_mut().filter(|ping| ping.stage == Stage::Asked) {
+            if let Some(head) = ping.read(deadline).await {
+                is_draining |= head.contains("connection: close");
+                ping.stage = Stage::Answered;
+            }
+        }
+        for ping in self.open.iter_mut().filter(|ping| ping.stage == Stage::Answered) {
+            let _ = ping.stream.shutdown().await;
+        }
+        for ping in self.open.iter_mut().filter(|ping| ping.stage == Stage::Answered) {
+            if ping.read(deadline).await.is_some_and(|rest| rest.is_empty()) {
+                ping.stage = Stage::Closed;
+            }
+        }
+        is_draining
+    }
+
+    /// Looks at the threads for a reason, other than a stuck worker, why a ping was missed.
+    async fn judge(&mut self, is_any_answered: bool) -> Option<WorkersReport> {
+        let before = self.last_missed.take();
+        if self.open.iter().any(|ping| ping.missed > 0) {
+            let now = Threads::of(self.pid).await?;
+            let is_paused = before.as_ref().is_some_and(|before| now.has_idle_worker(before))
+                || room::is_out_of_descriptors(self.pid).await;
+            if is_paused && !is_any_answered && before.is_some() {
+                self.open.iter_mut().for_each(|ping| ping.missed = 1);
+                self.last_missed = Some(now);
+                return Some(WorkersReport::NotAccepting);
+            }
+            let is_starved = before.as_ref().is_some_and(|before| now.has_starved_worker(before));
+            if is_starved {
+                self.open.iter_mut().for_each(|ping| ping.missed = ping.missed.saturating_sub(1));
+            }
+            self.last_missed = if is_starved { before } else { Some(now) };
+        }
+        let missed = || self.open.iter().map(|ping| ping.missed);
+        Some(WorkersReport::Missed { least: missed().min()?, most: missed().max()? })
+    }
+
+    /// As of the last round.
+    pub fn has_stuck_worker(&self) -> bool {
+        self.open.iter().any(|ping| ping.missed >= MISSED_UNTIL_STUCK)
+    }
+
+    pub async fn is_refused(&self) -> bool {
+        UnixStream::connect(&self.socket).await.is_err_and(|error| is_closed(&error))
+    }
+}
+
+fn is_closed(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::ConnectionRefused
+}
+
+impl Ping {
+    async fn send(socket: &str) -> io::Result<Self> {
+        let mut stream = UnixStream::connect(socket).await?;
+        stream.write_all(REQUEST).await?;
+        Ok(Self { stream, stage: Stage::Asked, missed: 0 })
+    }
+
+    /// What Envoy sends before `deadline`, which is nothing once it has closed the connection.
+    async fn read(&mut self, deadline: Instant) -> Option<String> {
+        let mut bytes = [0; 512];
+        let length = timeout_at(deadline, self.stream.read(&mut bytes)).await.ok()?.unwrap_or(0);
+        self.missed = 0;
+        Some(String::from_utf8_lossy(&bytes[..length]).into_owned())
+    }
+}
