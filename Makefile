@@ -18,7 +18,7 @@ SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
 # With a target named, the flag spares the macros, which cannot be linked statically.
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
 
-.PHONY: demo test lint soak bench envoys emulated static image dist release
+.PHONY: demo test lint soak bench envoys envoy-arm64 emulated static image dist release
 
 demo:
 	cargo build --locked --bins --example demo
@@ -45,6 +45,10 @@ envoys:
 	    envoy=$$(tests/lab/fetch envoy-$$version); $$envoy --version; \
 	    LAB_ENVOY_1_36_4=$$envoy LAB_ENVOY_1_40_2=$$envoy cargo test --locked --test envoy -- --test-threads 3 crashes:: handover:: restarts:: rotation::; \
 	done
+
+# Hot restarts of Envoy for arm64, under QEMU.
+envoy-arm64:
+	cargo test --locked --test arm64
 
 # The unit tests and `doctor` of the other architecture, under QEMU.
 emulated: QEMU = qemu-$(call cpu,$(ARCH))-static

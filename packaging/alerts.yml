@@ -10,7 +10,7 @@ groups:
           summary: "Consul no longer knows the token of {{ $labels.instance }}, so its proxy gets no updates."
 
       - alert: EnvoyKeeperCritical
-        expr: envoy_keeper_health{reason!~"acl_not_found|envoy_busy|envoy_unsupported|stopping"} == 2
+        expr: envoy_keeper_health{reason!~"acl_not_found|envoy_busy|envoy_unsupported|leaf_expired|stopping"} == 2
         for: 5m
         labels: { severity: critical }
         annotations:
@@ -18,7 +18,7 @@ groups:
 
       # Longer than the default --drain-timeout, for which a restart may have to wait.
       - alert: EnvoyKeeperWarning
-        expr: envoy_keeper_health{reason!~"ok|envoy_busy"} == 1
+        expr: envoy_keeper_health{reason!~"ok|candidate_unproven|envoy_busy|worker_stuck"} == 1
         for: 20m
         labels: { severity: warning }
         annotations:
@@ -31,6 +31,29 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The token of {{ $labels.instance }} expires within ten minutes, and has no successor."
+
+      - alert: EnvoyKeeperTokenUnproven
+        expr: envoy_keeper_health{reason="candidate_unproven"} > 0
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "The new token of {{ $labels.instance }} is not in use yet, so keep the old one."
+
+      # Consul renews a leaf by 90% of its life, which is an hour at the least.
+      - alert: EnvoyKeeperLeafExpiring
+        expr: >-
+          envoy_keeper_leaf_expiry_seconds < 300
+          or envoy_keeper_leaf_expiry_seconds < 0.08 * max_over_time(envoy_keeper_leaf_expiry_seconds[4d])
+        for: 1m
+        labels: { severity: warning }
+        annotations:
+          summary: "Consul is late in renewing the leaf certificate of {{ $labels.instance }}."
+
+      - alert: EnvoyKeeperLeafExpired
+        expr: envoy_keeper_health{reason="leaf_expired"} > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "The leaf certificate of {{ $labels.instance }} has expired."
 
       - alert: EnvoyKeeperLoginFailing
         expr: increase(envoy_keeper_logins_total{outcome="failed"}[2m]) > 0
@@ -52,6 +75,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The Envoy of {{ $labels.instance }} serves, but its main thread applies no update."
+
+      - alert: EnvoyKeeperWorkerStuck
+        expr: envoy_keeper_health{reason="worker_stuck"} > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "A worker in the Envoy of {{ $labels.instance }} is stuck, and no hot restart has mended that."
 
       - alert: EnvoyKeeperEnvoyUnsupported
         expr: envoy_keeper_health{reason="envoy_unsupported"} > 0

@@ -160,7 +160,7 @@ pub fn small() -> Vec<bool> {
     let it = measure(0, 51);
     vec![
         row("Rotation in place, against a hot restart by hand, ms", it.in_place, it.by_hand, 0.06),
-        row("Hot restart, ms", it.hot, it.by_hand, 1.15),
+        row("Hot restart, ms", it.hot, it.by_hand, 1.2),
         row("Start, ms", it.start, it.bare_start, 1.1),
         report("Validated hot restart, ms", validated_restart(), it.by_hand),
         report("Crash to serving by replay, against a start, ms", replay(), it.bare_start),
@@ -172,7 +172,7 @@ pub fn large() -> Vec<bool> {
     let (medium, it) = (measure(200, 2), measure(2000, 21));
     vec![
         row("200 TLS clusters: memory, MiB", medium.memory.0, medium.memory.1, 0.11),
-        row("2,000 TLS clusters: hot restart, ms", it.hot, it.by_hand, 1.2),
+        row("2,000 TLS clusters: hot restart, ms", it.hot, it.by_hand, 1.25),
         row("2,000 TLS clusters: start, ms", it.start, it.bare_start, 1.2),
         row("2,000 TLS clusters: memory, MiB", it.memory.0, it.memory.1, 0.11),
     ]

@@ -1,6 +1,7 @@
 //! The keeper with real Envoy and real Consul. It needs no root.
 
 mod agent;
+mod alerts;
 mod login;
 mod mesh;
 mod metrics;

@@ -1,7 +1,7 @@
 //! The main job on real Consul's own certificates, clusters, endpoints, listeners and routes.
 
 use lab::sidecars::Sidecars;
-use lab::traffic::Load;
+use lab::traffic::{App, Connection, Load};
 use lab::*;
 
 /// The serial numbers of the leaves that an Envoy holds.
@@ -65,4 +65,41 @@ fn mutual_tls_survives_hot_restarts_and_a_new_root() {
 #[test]
 fn mutual_tls_survives_rotations_in_place_and_a_new_root() {
     carry_mutual_tls_through_rotations_and_a_new_root("in-place");
+}
+
+#[test]
+fn a_terminating_gateway_whose_service_has_a_host_name_still_hot_restarts() {
+    let (mesh, lab) = (Sidecars::register(), Lab::new());
+    let free = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let _external = App::start(free);
+    let service = json!({"Service": "billing", "Port": free.port()});
+    mesh.consul.put(
+        "catalog/register",
+        json!({"Node": "external", "Address": "localhost", "Service": service}),
+    );
+    mesh.consul.put(
+        "config",
+        json!({"Kind": "terminating-gateway", "Name": "exit", "Services": [{"Name": "billing"}]}),
+    );
+    let gateway =
+        json!({"Name": "exit", "Kind": "terminating-gateway", "Address": lab.ip, "Port": 8443});
+    mesh.consul.register(&mesh.token, gateway);
+    mesh.register_service(&mesh.web, "web", &["billing"]);
+    lab.xds.edit(|it| it.bridge = Some(mesh.consul.grpc()));
+    lab.write("token", &mesh.token);
+    lab.write_bootstrap("", |bootstrap| {
+        bootstrap["node"] = json!({"id": "exit", "cluster": "exit"});
+    });
+    let _sidecar = mesh.keeper(&mesh.web).start();
+    let keeper = mesh.keeper(&lab).args("--gateway terminating").start();
+    soon("requests pass", || Connection::open(mesh.tcp()).and_then(|mut it| it.request()).is_ok());
+    assert!(lab.admin("/clusters").unwrap().contains("::hostname::localhost"));
+
+    let (load, old) = (Load::without_keep_alive(mesh.tcp()), keeper.envoy());
+    lab.write("token", mesh.consul.token());
+    keeper.await_successor(old);
+    keeper.await_one_generation();
+    let status = keeper.status();
+    assert!(status["in_place_because"].is_null() && status["leaf_expires_in_seconds"].is_u64());
+    load.assert_nothing_lost();
 }

@@ -1,6 +1,6 @@
 //! An Envoy that is busy is left alone, and the keeper's own trouble stays its own.
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader};
 
 use lab::process::{is_running, kib, sh};
 use lab::*;
@@ -28,8 +28,7 @@ fn an_envoy_whose_workers_are_stuck_too_is_replaced() {
     lab.xds.edit(|mesh| mesh.lua = Some(SPIN));
     let keeper = lab.keeper().start();
     let envoy = keeper.envoy();
-    let mut client = std::net::TcpStream::connect(lab.layout.inbound).unwrap();
-    client.write_all(b"GET /spin HTTP/1.1\r\nhost: web\r\n\r\n").unwrap();
+    let _client = lab.spin();
     let _release = lab.hold_main_thread();
     keeper.await_health(503, "envoy_down");
     lab.xds.edit(|mesh| mesh.ca_file = None);

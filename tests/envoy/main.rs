@@ -3,13 +3,18 @@
 mod allocation;
 mod built;
 mod busy;
+mod clients;
 mod commands;
 mod crashes;
 mod gateways;
 mod handover;
 mod health;
+mod in_place;
+mod leaf;
+mod listeners;
 mod outages;
 mod outliving;
+mod probe;
 mod relay;
 mod replay;
 mod restarts;
@@ -19,6 +24,7 @@ mod sources;
 mod stopping;
 mod stuck;
 mod tls;
+mod workers;
 
 use lab::process::{proc_file, signal};
 use lab::{FIRST, Keeper, Lab, Signal, Value, json, socket_address, soon};

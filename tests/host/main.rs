@@ -1,8 +1,10 @@
 //! The keeper under real limits and in namespaces. It needs root.
 
 mod outliving;
+mod room;
 mod throttled;
 mod transparent;
+mod unreadable;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -140,14 +142,17 @@ fn as_the_first_process_it_reaps_orphans_and_heeds_signals() {
     });
 }
 
-fn start_as_uid_101_on_a_read_only_root(lab: &Lab) -> Keeper {
-    // The checkout may lie where that user cannot go.
+/// A keeper and an Envoy that another user can run. The checkout may lie where that one cannot go.
+fn copied_programs(lab: &Lab) -> keeper::Launch<'_> {
     run(std::process::Command::new("cp").args([&keeper::program(), &lab.envoy, &lab.path("")]));
     fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    lab.keeper().program(lab.path("envoy-keeper")).option("ENVOY", lab.arg("envoy"))
+}
+
+fn start_as_uid_101_on_a_read_only_root(lab: &Lab) -> Keeper {
     let script = "for at in / /tmp; do ! mountpoint -q $at || mount -o remount,bind,ro $at; done; ! touch /tmp/x && \
                   exec setpriv --reuid 101 --regid 101 --clear-groups \"$0\" \"$@\"";
-    let launch = lab.keeper().program(lab.path("envoy-keeper")).option("ENVOY", lab.arg("envoy"));
-    launch.through(&["unshare", "--mount", "sh", "-c", script]).start()
+    copied_programs(lab).through(&["unshare", "--mount", "sh", "-c", script]).start()
 }
 
 #[test]

@@ -1,7 +1,5 @@
 //! Under a CPU limit, a stuck worker is still told from a saturated one.
 
-use std::io::Write;
-use std::net::TcpStream;
 use std::time::Instant;
 
 use lab::host::Cgroup;
@@ -17,8 +15,7 @@ fn a_stuck_worker_is_noticed_although_it_gets_little_cpu() {
     let keeper = lab.keeper().start();
     let envoy = keeper.envoy();
     group.add(envoy);
-    let mut client = TcpStream::connect(lab.layout.inbound).unwrap();
-    client.write_all(b"GET /spin HTTP/1.1\r\nhost: web\r\n\r\n").unwrap();
+    let _client = lab.spin();
     let _release = lab.hold_main_thread();
     within(secs(60), "it is ended", || !is_running(envoy));
 }

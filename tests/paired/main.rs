@@ -1,6 +1,9 @@
 //! Each hardship twice, side by side: on bare Envoy, and under the keeper. The keeper may lose no
 //! more requests or connections than bare Envoy, and miss no update that it applies. It needs root.
 
+mod outside;
+mod saturated;
+
 use std::io::Write;
 use std::net::TcpStream;
 use std::process::Command;
@@ -24,6 +27,8 @@ struct Outcome {
 struct Side<'a> {
     lab: &'a Lab,
     keeper: Option<Keeper>,
+    /// The Envoy that it began with.
+    envoy: u32,
 }
 
 impl Side<'_> {
@@ -54,21 +59,32 @@ fn holds_within(limit: Duration, holds: impl Fn() -> bool) -> bool {
 }
 
 /// `setup` is a shell command that runs before the proxy, in the same process.
-fn run(is_kept: bool, setup: &str, hardship: &impl Fn(&Side)) -> Outcome {
+fn run<T>(
+    is_kept: bool,
+    setup: &str,
+    prepare: &impl Fn(&Lab) -> T,
+    hardship: &impl Fn(&Side, T),
+) -> Outcome {
+    // Each side has its own name server, and can reach nothing else.
+    lab::host::isolate();
     let lab = Lab::new();
+    let prepared = prepare(&lab);
     let script = format!("cd {}; {setup}; exec \"$0\" \"$@\"", lab.arg(""));
     let wrap = |envoy: Command| {
         let mut shell = Command::new("sh");
         shell.args(["-c", &script]).arg(envoy.get_program()).args(envoy.get_args());
         shell
     };
-    let _bare = (!is_kept).then(|| Bare::spawn(&lab, wrap));
+    let bare = (!is_kept).then(|| Bare::spawn(&lab, wrap));
     let keeper = is_kept.then(|| lab.keeper().through(&["sh", "-c", &script]).start());
-    soon("it serves", || traffic::edition(lab.layout.inbound).is_some());
+    // Many in a row, so that an instance which is dead from the start has been ejected.
+    soon("it serves", || (0..20).all(|_| traffic::edition(lab.layout.inbound).is_some()));
     let load = lab.load();
     let connections: Vec<_> = (0..3).map(|_| Connection::established(lab.layout.tcp)).collect();
-    let side = Side { lab: &lab, keeper };
-    hardship(&side);
+    let envoy =
+        bare.as_ref().map_or_else(|| keeper.as_ref().unwrap().envoy(), |it| it.process.pid());
+    let side = Side { lab: &lab, keeper, envoy };
+    hardship(&side, prepared);
     let edition = lab.xds.publish();
     Outcome {
         applies_updates: holds_within(secs(40), || {
@@ -81,11 +97,21 @@ fn run(is_kept: bool, setup: &str, hardship: &impl Fn(&Side)) -> Outcome {
 
 #[track_caller]
 fn compare_with(setups: [&str; 2], hardship: impl Fn(&Side) + Sync) {
+    compare_prepared(setups, |_| (), |side, ()| hardship(side));
+}
+
+/// `prepare` sets each lab up before its proxy starts.
+#[track_caller]
+fn compare_prepared<T>(
+    setups: [&str; 2],
+    prepare: impl Fn(&Lab) -> T + Sync,
+    hardship: impl Fn(&Side, T) + Sync,
+) {
     let [bare, kept] = std::thread::scope(|scope| {
-        let hardship = &hardship;
+        let (prepare, hardship) = (&prepare, &hardship);
         let sides = [(false, setups[0]), (true, setups[1])];
         sides
-            .map(|(is_kept, setup)| scope.spawn(move || run(is_kept, setup, hardship)))
+            .map(|(is_kept, setup)| scope.spawn(move || run(is_kept, setup, prepare, hardship)))
             .map(|side| side.join().unwrap())
     });
     let is_no_worse = kept.lost_requests <= bare.lost_requests
@@ -211,8 +237,7 @@ fn a_removed_listener_that_still_has_connections() {
 #[test]
 fn a_paused_keeper_while_envoy_logs_every_request() {
     compare(|side| {
-        let verbose = format!("http://{}/logging?level=trace", side.lab.at(19000));
-        assert!(traffic::client().post(verbose).send().unwrap().status().is_success());
+        side.lab.post_to_admin("/logging?level=trace");
         let pause = |how| side.keeper.iter().for_each(|keeper| signal(keeper.pid(), how));
         pause(Signal::SIGSTOP);
         throughout(secs(5), "requests are served", || {

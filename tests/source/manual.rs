@@ -54,8 +54,9 @@ fn the_manual_has_every_metric_reason_and_status_field() {
         (name, _) => Some(name.to_owned()),
     };
     let mut served: BTreeSet<String> = metrics.lines().filter_map(family).collect();
-    // `tests/consul/metrics.rs` has these two, which need Consul and `--merge-metrics`.
-    served.extend(["token_expiry_seconds", "scrape_up"].map(|name| format!("envoy_keeper_{name}")));
+    // These need Consul, a leaf and `--merge-metrics`, and are served in other tiers' tests.
+    let elsewhere = ["token_expiry_seconds", "leaf_expiry_seconds", "scrape_up"];
+    served.extend(elsewhere.map(|name| format!("envoy_keeper_{name}")));
     let reference = read("docs/reference.md");
     assert_eq!(served, words(&reference, "envoy_keeper_"));
     assert!(words(&read("packaging/alerts.yml"), "envoy_keeper_").is_subset(&served));

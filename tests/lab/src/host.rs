@@ -111,6 +111,20 @@ impl Cgroup {
         group
     }
 
+    pub fn with_tasks(count: u64) -> Self {
+        let group = Self::of("pids");
+        group.limit_tasks(count);
+        group
+    }
+
+    pub fn limit_tasks(&self, count: u64) {
+        fs::write(self.path.join("pids.max"), count.to_string()).unwrap();
+    }
+
+    pub fn tasks(&self) -> u64 {
+        fs::read_to_string(self.path.join("pids.current")).unwrap().trim().parse().unwrap()
+    }
+
     pub fn with_memory(mib: u64) -> Self {
         let group = Self::of("memory");
         group.limit_memory(mib);
@@ -127,6 +141,11 @@ impl Cgroup {
 
     pub fn add(&self, pid: u32) {
         fs::write(self.path.join("cgroup.procs"), pid.to_string()).unwrap();
+    }
+
+    /// Moves a process out again, so that the group can be removed while it runs.
+    pub fn release(&self, pid: u32) {
+        fs::write(self.path.with_file_name("cgroup.procs"), pid.to_string()).unwrap();
     }
 
     /// A shell script that runs its arguments in this cgroup.

@@ -6,7 +6,6 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use aws_lc_rs::digest::{SHA256, digest};
 use serde_json::Value;
 
 use crate::process::{self, Process};
@@ -20,10 +19,7 @@ pub fn program() -> PathBuf {
 }
 
 pub fn fingerprint(token: &str) -> String {
-    digest(&SHA256, token.as_bytes()).as_ref()[..4]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    crate::sha256(token.as_bytes())[..8].into()
 }
 
 /// A keeper's command line. The lab's defaults are variables, so any flag overrides them.
@@ -63,6 +59,11 @@ impl Launch<'_> {
 
     pub fn envoy_args(mut self, line: impl AsRef<str>) -> Self {
         self.envoy_args.extend(line.as_ref().split_whitespace().map(String::from));
+        self
+    }
+
+    pub fn workers(mut self, count: u32) -> Self {
+        self.envoy_args[1] = count.to_string();
         self
     }
 
@@ -246,6 +247,14 @@ impl Routes {
             conditions
                 .iter()
                 .any(|it| it["reason"] == reason && it["detail"].as_str().unwrap().contains(words))
+        });
+    }
+
+    /// Waits until `/status` says that tokens move in place, for a cause that has `words`.
+    #[track_caller]
+    pub fn await_in_place(&self, words: &str) {
+        soon(&format!("in_place_because says {words:?}"), || {
+            self.status()["in_place_because"].as_str().is_some_and(|cause| cause.contains(words))
         });
     }
 

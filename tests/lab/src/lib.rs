@@ -5,10 +5,12 @@
 pub mod bare;
 pub mod canned;
 pub mod consul;
+pub mod dns;
 pub mod gateway;
 pub mod host;
 pub mod keeper;
 pub mod nomad;
+mod own_connections;
 pub mod pki;
 pub mod process;
 pub mod sidecars;
@@ -21,6 +23,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use aws_lc_rs::digest::{SHA256, digest};
 pub use nix::sys::signal::Signal;
 pub use serde_json::{Value, json};
 
@@ -41,6 +44,10 @@ pub const SPIN: &str =
 
 pub const fn secs(count: u64) -> Duration {
     Duration::from_secs(count)
+}
+
+pub fn sha256(bytes: &[u8]) -> String {
+    digest(&SHA256, bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 pub fn repository() -> &'static Path {
@@ -200,6 +207,23 @@ impl Lab {
             fs::rename(self.path("ca.pem"), &fifo).unwrap();
             std::io::Write::write_all(&mut &held, pem.as_bytes()).unwrap();
         }
+    }
+
+    pub fn switch_on(&self, features: impl IntoIterator<Item = xds::Feature>) {
+        self.xds.edit(|mesh| mesh.features.extend(features));
+    }
+
+    /// Sends a request for `/spin`, which [`SPIN`] never answers.
+    pub fn spin(&self) -> std::net::TcpStream {
+        let mut client = std::net::TcpStream::connect(self.layout.inbound).unwrap();
+        std::io::Write::write_all(&mut client, b"GET /spin HTTP/1.1\r\nhost: web\r\n\r\n").unwrap();
+        client
+    }
+
+    #[track_caller]
+    pub fn post_to_admin(&self, path: &str) {
+        let sent = traffic::client().post(format!("http://{}{path}", self.at(19000))).send();
+        assert!(sent.unwrap().status().is_success(), "{path}");
     }
 
     /// Steady traffic through the proxy's inbound listener.

@@ -49,7 +49,9 @@ impl Ca {
     }
 
     pub fn issue(&self, name: &str) -> Pair {
-        self.sign(CertificateParams::new([name.to_owned()]).unwrap())
+        // As a client, Envoy takes no other curve by default.
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+        self.sign(CertificateParams::new([name.to_owned()]).unwrap(), key)
     }
 
     /// A service's certificate that lives 100 hours, of which `left` are still to come.
@@ -63,11 +65,10 @@ impl Ca {
         params.subject_alt_names =
             vec![SanType::URI("spiffe://lab.consul/ns/default/dc/dc1/svc/web".try_into().unwrap())];
         (params.not_before, params.not_after) = (from.into(), until.into());
-        self.sign(params)
+        self.sign(params, KeyPair::generate().unwrap())
     }
 
-    fn sign(&self, params: CertificateParams) -> Pair {
-        let key = KeyPair::generate().unwrap();
+    fn sign(&self, params: CertificateParams, key: KeyPair) -> Pair {
         Pair {
             certificate: params.signed_by(&key, &self.0).unwrap().pem(),
             key: key.serialize_pem(),
@@ -94,7 +95,7 @@ impl Ca {
         let chain = vec![CertificateDer::from_pem_slice(pair.certificate.as_bytes()).unwrap()];
         let key = PrivateKeyDer::from_pem_slice(pair.key.as_bytes()).unwrap();
         let mut config = builder.with_single_cert(chain, key).unwrap();
-        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
         Mode::Tls(Arc::new(config).into())
     }
 }
@@ -116,6 +117,13 @@ impl Default for Issuer {
 impl Issuer {
     pub fn public_key(&self) -> String {
         self.0.public_key_pem()
+    }
+
+    /// The public key as a JWKS endpoint gives it.
+    pub fn jwks(&self) -> serde_json::Value {
+        let (x, y) = self.0.public_key_raw()[1..].split_at(32);
+        let [x, y] = [x, y].map(|half| BASE64_URL_SAFE_NO_PAD.encode(half));
+        json!({"keys": [{"kty": "EC", "crv": "P-256", "alg": "ES256", "x": x, "y": y}]})
     }
 
     /// A JWT for the service `web` that expires in `seconds`, or did that long ago.

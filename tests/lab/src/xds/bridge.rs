@@ -6,11 +6,11 @@ use std::net::SocketAddr;
 
 use envoy_types::pb::envoy::config::cluster::v3::Cluster;
 use envoy_types::pb::envoy::config::core::v3 as core;
-use envoy_types::pb::envoy::config::listener::v3::{Listener, filter};
+use envoy_types::pb::envoy::config::listener::v3::{Listener, filter, listener_filter};
 use envoy_types::pb::envoy::service::discovery::v3::{DiscoveryRequest, DiscoveryResponse};
-use envoy_types::pb::google::protobuf::{Any, ListValue, Struct, Value as Field, value::Kind};
+use envoy_types::pb::google::protobuf::{Any, Struct, Value as Field, value::Kind};
 use prost::Message;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
@@ -18,6 +18,7 @@ use tonic::{Status, Streaming};
 use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
 use super::kind;
 use super::resources::{EXTENSIONS, tls_socket};
+use super::typed_struct::{field, wrap};
 
 const METHOD: &str =
     "/envoy.service.discovery.v2.AggregatedDiscoveryService/StreamAggregatedResources";
@@ -27,6 +28,8 @@ const TYPES: [&str; 4] = [CLUSTER, ENDPOINTS, LISTENER, ROUTES];
 pub struct Bridge {
     requests: mpsc::UnboundedSender<DiscoveryRequest>,
     responses: Streaming<DiscoveryResponse>,
+    /// Consul 1.8 ends a gateway's stream that asks for routes, so they wait for a listener's word.
+    has_asked_for_routes: bool,
     pub snapshot: Snapshot,
 }
 
@@ -36,17 +39,16 @@ impl Bridge {
         let endpoint = tonic::transport::Endpoint::new(format!("http://{consul}")).map_err(away)?;
         let mut grpc = tonic::client::Grpc::new(endpoint.connect().await.map_err(away)?);
         let (requests, outgoing) = mpsc::unbounded_channel();
-        for type_url in TYPES {
+        for type_url in [CLUSTER, ENDPOINTS, LISTENER] {
             let node = Some(core::Node { id: node.into(), ..Default::default() });
-            let type_url = format!("type.googleapis.com/envoy.api.v2.{}", kind(type_url));
-            requests.send(DiscoveryRequest { node, type_url, ..Default::default() }).unwrap();
+            requests.send(DiscoveryRequest { node, ..first_request(type_url) }).unwrap();
         }
         let mut request = tonic::Request::new(UnboundedReceiverStream::new(outgoing));
         request.metadata_mut().insert("x-consul-token", token.parse().unwrap());
         grpc.ready().await.map_err(away)?;
         let codec = tonic_prost::ProstCodec::default();
         let responses = grpc.streaming(request, METHOD.parse().unwrap(), codec).await?.into_inner();
-        Ok(Self { requests, responses, snapshot: Snapshot::default() })
+        Ok(Self { requests, responses, has_asked_for_routes: false, snapshot: Snapshot::default() })
     }
 
     /// Passes on a request of a type that Consul does not know, which makes it check the token.
@@ -59,6 +61,10 @@ impl Bridge {
         let response = self.responses.message().await?;
         let response = response.ok_or_else(|| Status::unavailable("Consul closed the stream"))?;
         let type_url = TYPES.into_iter().find(|it| kind(it) == kind(&response.type_url)).unwrap();
+        let uses_rds = |it: &Any| String::from_utf8_lossy(&it.value).contains("route_config_name");
+        if !self.has_asked_for_routes && response.resources.iter().any(uses_rds) {
+            self.has_asked_for_routes = self.requests.send(first_request(ROUTES)).is_ok();
+        }
         let translated = response.resources.into_iter().map(|Any { value, .. }| {
             let name = Named::decode(&value[..]).unwrap().name;
             match type_url {
@@ -76,6 +82,11 @@ impl Bridge {
         });
         Ok(())
     }
+}
+
+fn first_request(type_url: &str) -> DiscoveryRequest {
+    let type_url = format!("type.googleapis.com/envoy.api.v2.{}", kind(type_url));
+    DiscoveryRequest { type_url, ..Default::default() }
 }
 
 #[derive(Message)]
@@ -131,6 +142,12 @@ fn listener(bytes: &[u8]) -> Vec<u8> {
         }
         chain.filters.retain(|filter| filter.config_type.is_some());
     }
+    for filter in &mut listener.listener_filters {
+        assert!(filter.name.ends_with("tls_inspector"), "{}", filter.name);
+        let type_url = format!("{EXTENSIONS}.filters.listener.tls_inspector.v3.TlsInspector");
+        let config = Any { type_url, value: Vec::new() };
+        filter.config_type = Some(listener_filter::ConfigType::TypedConfig(config));
+    }
     listener.set_traffic_direction(match listener.name.starts_with("public_listener") {
         true => core::TrafficDirection::Inbound,
         false => core::TrafficDirection::Outbound,
@@ -142,6 +159,7 @@ fn listener(bytes: &[u8]) -> Vec<u8> {
 fn typed_config(name: &str, mut config: Struct) -> Option<filter::ConfigType> {
     let type_name = match name {
         "envoy.tcp_proxy" => "tcp_proxy.v3.TcpProxy",
+        "envoy.filters.network.sni_cluster" => "sni_cluster.v3.SniCluster",
         "envoy.http_connection_manager" => {
             let router = format!("{EXTENSIONS}.filters.http.router.v3.Router");
             let filters = json!([{"name": "router", "typed_config": {"@type": router}}]);
@@ -156,58 +174,6 @@ fn typed_config(name: &str, mut config: Struct) -> Option<filter::ConfigType> {
         }
         _ => return None,
     };
-    // A `TypedStruct`: JSON that Envoy converts to the type that is named.
-    let mut value = Vec::new();
-    prost::encoding::string::encode(
-        1,
-        &format!("{EXTENSIONS}.filters.network.{type_name}"),
-        &mut value,
-    );
-    prost::encoding::bytes::encode(2, &sorted_struct(&config), &mut value);
-    let type_url = "type.googleapis.com/xds.type.v3.TypedStruct".into();
-    Some(filter::ConfigType::TypedConfig(Any { type_url, value }))
-}
-
-/// prost would encode a map in another order each time, which would change the version.
-fn sorted_struct(object: &Struct) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for (key, value) in object.fields.iter().collect::<std::collections::BTreeMap<_, _>>() {
-        let mut entry = Vec::new();
-        prost::encoding::string::encode(1, key, &mut entry);
-        prost::encoding::bytes::encode(2, &sorted_field(value), &mut entry);
-        prost::encoding::bytes::encode(1, &entry, &mut bytes);
-    }
-    bytes
-}
-
-fn sorted_field(value: &Field) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    match &value.kind {
-        Some(Kind::StructValue(object)) => {
-            prost::encoding::bytes::encode(5, &sorted_struct(object), &mut bytes);
-        }
-        Some(Kind::ListValue(list)) => {
-            let mut items = Vec::new();
-            for item in &list.values {
-                prost::encoding::bytes::encode(1, &sorted_field(item), &mut items);
-            }
-            prost::encoding::bytes::encode(6, &items, &mut bytes);
-        }
-        _ => bytes = value.encode_to_vec(),
-    }
-    bytes
-}
-
-fn field(json: Value) -> Field {
-    let kind = match json {
-        Value::String(text) => Kind::StringValue(text),
-        Value::Array(items) => {
-            Kind::ListValue(ListValue { values: items.into_iter().map(field).collect() })
-        }
-        Value::Object(fields) => Kind::StructValue(Struct {
-            fields: fields.into_iter().map(|(key, value)| (key, field(value))).collect(),
-        }),
-        other => unreachable!("{other} is not used here"),
-    };
-    Field { kind: Some(kind) }
+    let type_url = format!("{EXTENSIONS}.filters.network.{type_name}");
+    Some(filter::ConfigType::TypedConfig(wrap(&type_url, &config)))
 }

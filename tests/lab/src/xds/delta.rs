@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use aws_lc_rs::digest::{SHA256, digest};
 use envoy_types::pb::envoy::service::discovery::v3::{
     DeltaDiscoveryRequest, DeltaDiscoveryResponse, Resource,
 };
@@ -28,8 +27,7 @@ impl Snapshot {
         all: impl IntoIterator<Item = (String, Vec<u8>)>,
     ) {
         let versioned = all.into_iter().map(|(name, value)| {
-            let hash = digest(&SHA256, &value);
-            let version = hash.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+            let version = crate::sha256(&value);
             let resource = Some(Any { type_url: type_url.into(), value });
             (name.clone(), Resource { name, version, resource, ..Default::default() })
         });

@@ -4,7 +4,10 @@
 
 pub(crate) mod bridge;
 mod delta;
+mod features;
 mod resources;
+pub mod sds;
+mod typed_struct;
 
 use std::collections::HashMap;
 use std::future::pending;
@@ -13,6 +16,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use envoy_types::pb::envoy::config::core::v3::Node;
+use envoy_types::pb::envoy::config::core::v3::node::UserAgentVersionType::UserAgentBuildVersion;
 use envoy_types::pb::envoy::service::discovery::v3::aggregated_discovery_service_server::{
     AggregatedDiscoveryService, AggregatedDiscoveryServiceServer,
 };
@@ -28,6 +33,7 @@ use tonic::{Request, Response, Streaming};
 
 use self::bridge::Bridge;
 use self::delta::{Session, Snapshot};
+pub use self::features::{Feature, SERVER};
 pub use self::resources::Layout;
 use crate::consul::Api;
 use crate::pki::Leaf;
@@ -62,6 +68,8 @@ pub struct Mesh {
     /// How many clusters to add, each with endpoints and with `leaf` inline.
     pub upstreams: usize,
     pub leaf: Option<Arc<Leaf>>,
+    /// Streams from this number on get this leaf instead.
+    pub leaf_from_stream: Option<(usize, Arc<Leaf>)>,
     /// Adds a cluster that never gets endpoints, as for a prepared query that does not exist.
     pub silent_upstream: bool,
     /// Adds a cluster that reads this file. A FIFO holds Envoy's main thread.
@@ -72,6 +80,11 @@ pub struct Mesh {
     pub gateway: bool,
     /// Leaves out the listeners of these names.
     pub without_listeners: Vec<&'static str>,
+    pub features: Vec<Feature>,
+    /// An extension has an `EnvoyVersion` constraint, so a `Node` without a version gets code 13.
+    pub has_version_constraint: bool,
+    /// How long a fresh stream is held, as an API gateway's is while a backend has no endpoints.
+    pub hold: Duration,
     /// How many streams have ended while there was a bridge. See [`Stream::renew_bridge`].
     bridges_closed: usize,
     /// What the fields above come to, for each layout. A large mesh is slow to make.
@@ -90,6 +103,8 @@ pub struct Seen {
     pub opened: Instant,
     /// Every value of `x-consul-token`.
     pub tokens: Vec<String>,
+    /// Kept for a lab's first hundred streams.
+    pub node: Option<Arc<Node>>,
     pub answered: bool,
     pub answered_at: Option<Instant>,
     pub rechecks: usize,
@@ -216,6 +231,7 @@ impl AggregatedDiscoveryService for Shared {
             seen.push(Seen {
                 opened: Instant::now(),
                 tokens,
+                node: None,
                 answered: false,
                 answered_at: None,
                 rechecks: 0,
@@ -231,6 +247,9 @@ impl AggregatedDiscoveryService for Shared {
             number,
             token,
             node: None,
+            has_version: false,
+            opened: Instant::now(),
+            is_resumed: false,
             session: Session::default(),
             bridge: None,
             bridges_closed: 0,
@@ -261,6 +280,10 @@ struct Stream {
     number: usize,
     token: String,
     node: Option<String>,
+    has_version: bool,
+    opened: Instant,
+    /// Whether a request has said what Envoy has already.
+    is_resumed: bool,
     session: Session,
     bridge: Option<Bridge>,
     bridges_closed: usize,
@@ -279,6 +302,7 @@ impl Stream {
         let mut just_refused = false;
         loop {
             let mesh = snapshots.borrow_and_update().clone();
+            let time_held = self.time_held(&mesh);
             if !std::mem::take(&mut just_refused) {
                 self.push(&mesh).await?;
             }
@@ -290,6 +314,7 @@ impl Stream {
             };
             tokio::select! {
                 _ = snapshots.changed() => {}
+                () = tokio::time::sleep(time_held), if !time_held.is_zero() => {}
                 received = from_consul => match received {
                     Err(status) if status.message().contains(WATCH_LOST) => self.bridge = None,
                     received => received?,
@@ -306,6 +331,11 @@ impl Stream {
         }
     }
 
+    fn time_held(&self, mesh: &Mesh) -> Duration {
+        let is_fresh = !self.is_resumed && self.verdict.is_some();
+        if is_fresh { mesh.hold.saturating_sub(self.opened.elapsed()) } else { Duration::ZERO }
+    }
+
     /// The proxy's layout, or `None` while there is nothing to send.
     fn authorize(&self, mesh: &Mesh) -> Result<Option<Layout>, Status> {
         let may_write = match &mesh.consul {
@@ -320,6 +350,9 @@ impl Stream {
             return Err(fault.clone());
         }
         let Some(node) = &self.node else { return Ok(None) };
+        if mesh.has_version_constraint && !self.has_version {
+            return Err(Status::internal("rpc: panic serving request"));
+        }
         if let Some(consul) = mesh.consul.as_ref().filter(|_| mesh.abort_on_dead_registration)
             && consul.registration_token(node).is_some_and(|token| !consul.knows(&token))
         {
@@ -335,7 +368,15 @@ impl Stream {
     }
 
     fn take(&mut self, mut request: DeltaDiscoveryRequest) -> Result<(), Status> {
-        self.node = self.node.take().or(request.node.take().map(|node| node.id));
+        if let Some(node) = request.node.take().filter(|_| self.node.is_none()) {
+            self.node = Some(node.id.clone());
+            self.has_version = node.user_agent_name == "envoy"
+                && matches!(&node.user_agent_version_type, Some(UserAgentBuildVersion(build)) if build.version.is_some());
+            if self.number < 100 {
+                self.note(|seen| seen.node = Some(node.into()));
+            }
+        }
+        self.is_resumed |= !request.initial_resource_versions.is_empty();
         if request.type_url.is_empty() {
             return Err(Status::invalid_argument("type URL is required for ADS"));
         }
@@ -376,10 +417,20 @@ impl Stream {
                 let Some(layout) = tokio::task::block_in_place(|| self.authorize(mesh))? else {
                     return Ok(());
                 };
-                made = mesh.snapshot(layout);
+                made = match mesh.leaf_from_stream.clone().filter(|(from, _)| self.number >= *from)
+                {
+                    Some((_, leaf)) => {
+                        Mesh { leaf: Some(leaf), snapshots: Arc::default(), ..mesh.clone() }
+                            .snapshot(layout)
+                    }
+                    None => mesh.snapshot(layout),
+                };
                 &made
             }
         };
+        if !self.time_held(mesh).is_zero() {
+            return Ok(());
+        }
         let allowed = |type_url: &str| {
             !mesh.withhold.is_some_and(|(from, held)| self.number >= from && held == kind(type_url))
         };

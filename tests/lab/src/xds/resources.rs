@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use envoy_types::pb::envoy::config::cluster::v3 as cluster;
 use envoy_types::pb::envoy::config::core::v3 as core;
+use envoy_types::pb::envoy::config::core::v3::data_source::Specifier::InlineString;
 use envoy_types::pb::envoy::config::endpoint::v3 as endpoint;
 use envoy_types::pb::envoy::config::listener::v3 as listener;
 use envoy_types::pb::envoy::config::route::v3 as route;
@@ -15,7 +16,7 @@ use prost::Message;
 
 use super::Mesh;
 use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
-use crate::pki::Leaf;
+use crate::pki::{Leaf, Pair};
 
 pub const EXTENSIONS: &str = "type.googleapis.com/envoy.extensions";
 
@@ -41,11 +42,13 @@ pub fn snapshot(layout: &Layout, mesh: &Mesh) -> Snapshot {
         let transport_socket = Some(upstream_tls(file, Vec::new()));
         cluster::Cluster { name: "external".into(), transport_socket, ..Default::default() }
     }));
+    mesh.features.iter().for_each(|feature| feature.edit_clusters(&mut clusters, layout));
     let with_endpoints = upstreams.into_iter().chain(["app".into()]);
 
     let mut snapshot = Snapshot::default();
     snapshot.set(CLUSTER, clusters.iter().map(|it| (it.name.clone(), it.encode_to_vec())));
-    snapshot.set(ENDPOINTS, with_endpoints.map(|name| (name.clone(), endpoints(name, layout.app))));
+    snapshot
+        .set(ENDPOINTS, with_endpoints.map(|name| (name.clone(), endpoints(&name, layout.app))));
     snapshot.set(LISTENER, listeners(layout, mesh).map(|it| (it.name.clone(), it.encode_to_vec())));
     snapshot.set(ROUTES, [("routes".into(), routes(mesh))]);
     snapshot
@@ -66,7 +69,7 @@ fn data(specifier: core::data_source::Specifier) -> Option<core::DataSource> {
     Some(core::DataSource { specifier: Some(specifier), ..Default::default() })
 }
 
-fn upstream_tls(
+pub fn upstream_tls(
     ca: core::data_source::Specifier,
     tls_certificates: Vec<tls::TlsCertificate>,
 ) -> core::TransportSocket {
@@ -81,23 +84,26 @@ fn upstream_tls(
     tls_socket("Upstream", context.encode_to_vec())
 }
 
-fn mutual_tls(leaf: &Leaf) -> core::TransportSocket {
-    use core::data_source::Specifier::InlineString;
-    let own = tls::TlsCertificate {
-        certificate_chain: data(InlineString(leaf.pair.certificate.clone())),
-        private_key: data(InlineString(leaf.pair.key.clone())),
+pub fn certificate(pair: &Pair) -> tls::TlsCertificate {
+    tls::TlsCertificate {
+        certificate_chain: data(InlineString(pair.certificate.clone())),
+        private_key: data(InlineString(pair.key.clone())),
         ..Default::default()
-    };
-    upstream_tls(InlineString(leaf.root.clone()), vec![own])
+    }
 }
 
-fn address(address: SocketAddr) -> Option<core::Address> {
-    let socket = core::SocketAddress {
-        address: address.ip().to_string(),
-        port_specifier: Some(core::socket_address::PortSpecifier::PortValue(address.port().into())),
-        ..Default::default()
-    };
-    Some(core::Address { address: Some(core::address::Address::SocketAddress(socket)) })
+fn mutual_tls(leaf: &Leaf) -> core::TransportSocket {
+    upstream_tls(InlineString(leaf.root.clone()), vec![certificate(&leaf.pair)])
+}
+
+pub fn socket(address: SocketAddr) -> core::Address {
+    host_and_port(address.ip().to_string(), address.port())
+}
+
+fn host_and_port(address: String, port: u16) -> core::Address {
+    let port_specifier = Some(core::socket_address::PortSpecifier::PortValue(port.into()));
+    let socket = core::SocketAddress { address, port_specifier, ..Default::default() };
+    core::Address { address: Some(core::address::Address::SocketAddress(socket)) }
 }
 
 fn from_ads() -> Option<core::ConfigSource> {
@@ -110,7 +116,10 @@ fn from_ads() -> Option<core::ConfigSource> {
     })
 }
 
-fn eds_cluster(name: &str, transport_socket: Option<core::TransportSocket>) -> cluster::Cluster {
+pub fn eds_cluster(
+    name: &str,
+    transport_socket: Option<core::TransportSocket>,
+) -> cluster::Cluster {
     use cluster::cluster::{ClusterDiscoveryType, DiscoveryType, EdsClusterConfig};
     cluster::Cluster {
         name: name.into(),
@@ -121,16 +130,26 @@ fn eds_cluster(name: &str, transport_socket: Option<core::TransportSocket>) -> c
     }
 }
 
-fn endpoints(cluster_name: String, app: SocketAddr) -> Vec<u8> {
-    let host = endpoint::Endpoint { address: address(app), ..Default::default() };
-    let host_identifier = Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(host));
-    let lb_endpoints = vec![endpoint::LbEndpoint { host_identifier, ..Default::default() }];
+fn endpoints(cluster: &str, app: SocketAddr) -> Vec<u8> {
+    assignment(cluster, [(app.ip().to_string(), app.port())]).encode_to_vec()
+}
+
+pub fn assignment(
+    cluster: &str,
+    hosts: impl IntoIterator<Item = (String, u16)>,
+) -> endpoint::ClusterLoadAssignment {
+    let lb_endpoints = hosts.into_iter().map(|(host, port)| {
+        let host =
+            endpoint::Endpoint { address: Some(host_and_port(host, port)), ..Default::default() };
+        let host_identifier = Some(endpoint::lb_endpoint::HostIdentifier::Endpoint(host));
+        endpoint::LbEndpoint { host_identifier, ..Default::default() }
+    });
+    let lb_endpoints = lb_endpoints.collect();
     endpoint::ClusterLoadAssignment {
-        cluster_name,
+        cluster_name: cluster.into(),
         endpoints: vec![endpoint::LocalityLbEndpoints { lb_endpoints, ..Default::default() }],
         ..Default::default()
     }
-    .encode_to_vec()
 }
 
 fn routes(mesh: &Mesh) -> Vec<u8> {
@@ -180,33 +199,42 @@ fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Lis
         http::HttpFilter { name: "filter".into(), config_type, ..Default::default() }
     });
     let rds = http::Rds { config_source: from_ads(), route_config_name: "routes".into() };
-    let manager = http::HttpConnectionManager {
+    let mut manager = http::HttpConnectionManager {
         stat_prefix: "web".into(),
         route_specifier: Some(http::http_connection_manager::RouteSpecifier::Rds(rds)),
         http_filters: http_filters.collect(),
         ..Default::default()
     };
+    mesh.features.iter().for_each(|feature| feature.edit_manager(&mut manager));
     let manager = any("network.http_connection_manager.v3.HttpConnectionManager", &manager);
-    let pipe = tcp::TcpProxy {
-        stat_prefix: if mesh.bad_listener { String::new() } else { "tcp".into() },
-        cluster_specifier: Some(tcp::tcp_proxy::ClusterSpecifier::Cluster("app".into())),
-        ..Default::default()
-    };
+    let pipe = tcp_proxy(if mesh.bad_listener { "" } else { "tcp" }, "app");
     let all = [
         ("public_listener", Some(layout.inbound), inbound, manager.clone()),
-        ("tcp_listener", Some(layout.tcp), inbound, any("network.tcp_proxy.v3.TcpProxy", &pipe)),
+        ("tcp_listener", Some(layout.tcp), inbound, pipe),
         ("outbound_listener", layout.outbound, Outbound, manager),
     ];
     let wanted = all.into_iter().filter(|(name, ..)| !mesh.without_listeners.contains(name));
-    wanted.filter_map(|(name, at, direction, config)| {
-        let config_type = Some(listener::filter::ConfigType::TypedConfig(config));
-        let filters = vec![listener::Filter { name: "filter".into(), config_type }];
-        Some(listener::Listener {
-            name: format!("{name}:{}", at?),
-            address: address(at?),
-            traffic_direction: direction.into(),
-            filter_chains: vec![listener::FilterChain { filters, ..Default::default() }],
-            ..Default::default()
-        })
-    })
+    let usual = wanted.filter_map(|(name, at, direction, config)| {
+        let made = listener(format!("{name}:{}", at?), socket(at?), config);
+        Some(listener::Listener { traffic_direction: direction.into(), ..made })
+    });
+    usual.chain(mesh.features.iter().filter_map(|feature| feature.listener()))
+}
+
+pub fn listener(name: String, address: core::Address, filter: Any) -> listener::Listener {
+    let config_type = Some(listener::filter::ConfigType::TypedConfig(filter));
+    let filters = vec![listener::Filter { name: "filter".into(), config_type }];
+    listener::Listener {
+        name,
+        address: Some(address),
+        filter_chains: vec![listener::FilterChain { filters, ..Default::default() }],
+        ..Default::default()
+    }
+}
+
+pub fn tcp_proxy(stat_prefix: &str, cluster: &str) -> Any {
+    let cluster_specifier = Some(tcp::tcp_proxy::ClusterSpecifier::Cluster(cluster.into()));
+    let proxy =
+        tcp::TcpProxy { stat_prefix: stat_prefix.into(), cluster_specifier, ..Default::default() };
+    any("network.tcp_proxy.v3.TcpProxy", &proxy)
 }
