@@ -32,19 +32,31 @@ fn main() -> io::Result<ExitCode> {
     let inherited = reexec::inherit();
     let env = capture_env();
     // Bad usage exits with status 2.
-    let command = cli::parse(env::args_os(), &env).unwrap_or_else(|error| error.exit());
+    let command = cli::parse(env::args_os(), &env).unwrap_or_else(|error| {
+        retry_if_inherited(&inherited);
+        error.exit()
+    });
     sys::memory::return_freed_memory();
     net::use_built_in_resolver();
     // The few other threads look up names and read files.
     let threads = tokio::runtime::Builder::new_current_thread()
-        .max_blocking_threads(16)
+        .max_blocking_threads(sys::blocking::MAX_THREADS)
         .thread_keep_alive(Duration::MAX)
         .enable_all()
-        .build()?;
+        .build()
+        .inspect_err(|_| retry_if_inherited(&inherited))?;
     let status = tokio::task::LocalSet::new().block_on(&threads, execute(command, &env, inherited));
     // A name lookup that hangs must not hold up the exit.
     threads.shutdown_background();
     Ok(status.into())
+}
+
+/// After an exec there may be an Envoy, which an exit would end.
+fn retry_if_inherited(inherited: &Option<Inheritance>) {
+    if inherited.as_ref().is_some_and(|inherited| !runtime::resume::must_give_up(inherited)) {
+        std::thread::sleep(Duration::from_secs(1));
+        reexec::retry();
+    }
 }
 
 fn capture_env() -> Env {

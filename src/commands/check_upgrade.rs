@@ -4,36 +4,59 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::process::parent_id;
 use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::cli::{self, Command};
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::saved::SavedState;
-use crate::runtime::resume::CAN_TAKE_OVER;
+use crate::runtime::resume::{CAN_TAKE_OVER, now, read_bootstraps};
+use crate::supervisor::Supervisor;
+use crate::sys::cgroup::value;
+use crate::sys::reexec;
 
 /// `arguments` are those of the running keeper, without its name.
 pub fn check_upgrade(state: &Path, arguments: Vec<OsString>, env: &Env) -> u8 {
     match check(state, arguments, env) {
         Ok(()) => super::say(CAN_TAKE_OVER),
         Err(error) => {
-            eprintln!("{error}");
+            eprintln!("{error:#}");
             return exit::CONFIG;
         }
     }
     0
 }
 
-fn check(state: &Path, arguments: Vec<OsString>, env: &Env) -> Result<(), String> {
-    SavedState::parse(
-        &fs::read(state).map_err(|error| format!("cannot read the saved state: {error}"))?,
-    )?;
+fn check(path: &Path, arguments: Vec<OsString>, env: &Env) -> Result<()> {
+    let state = SavedState::parse(&fs::read(path).context("cannot read the saved state")?)?;
+    if path.starts_with("/dev/fd") {
+        check_no_wrapper(&state, env)?;
+    }
     let line = [OsString::from("envoy-keeper")].into_iter().chain(arguments);
-    let Command::Run(options) = cli::parse(line, env).map_err(|error| error.to_string())? else {
-        return Err("only `run` can be taken over".into());
+    let Command::Run(options) = cli::parse(line, env)? else {
+        bail!("only `run` can be taken over")
     };
-    let unfit = super::parse_config(&options, env).err();
-    unfit
-        .and_then(|unfit| unfit.errors.into_iter().next())
-        .map_or(Ok(()), |error| Err(error.to_string()))
+    let config =
+        super::parse_config(&options, env).map_err(|mut unfit| unfit.errors.swap_remove(0))?;
+    let settings = config.common.settings;
+    Supervisor::restore(&state, read_bootstraps(&state)?, settings, now(), Vec::new()).map(drop)
+}
+
+/// The new keeper has to be the very process that the running one is, with its variables.
+fn check_no_wrapper(state: &SavedState, env: &Env) -> Result<()> {
+    let parent_of = |pid| value(&fs::read_to_string(format!("/proc/{pid}/status")).ok()?, "PPid:");
+    let mut keepers = state.processes.iter().filter_map(|envoy| parent_of(envoy.info.pid));
+    ensure!(
+        keepers.all(|keeper| keeper == u64::from(parent_id())),
+        "it is a wrapper that does not exec the keeper; make it do so"
+    );
+    ensure!(
+        state.version == 1 || env.get(reexec::VARIABLE).is_some(),
+        "it is a wrapper that clears the environment; make it keep {}",
+        reexec::VARIABLE
+    );
+    Ok(())
 }

@@ -22,6 +22,7 @@ use crate::model::token_file::TokenFileError;
 use crate::net::redirect::is_redirected;
 use crate::runtime::bootstrap::Loader;
 use crate::runtime::host;
+use crate::sys::cgroup::Cgroups;
 use crate::sys::file::read_tokens;
 use crate::sys::process::Reaper;
 use crate::xds::probe::{Introduction, probe};
@@ -122,7 +123,8 @@ impl Doctor<'_> {
             if has_envoy {
                 hot_restart::check_version(&self.launcher.hot_restart_version().await?)?;
             }
-            room::check_memory(room::memory_to_start(2 * SMALL_HEAP)).map_err(|it| it.advice())
+            room::check_memory(&Cgroups::own(), room::memory_to_start(2 * SMALL_HEAP))
+                .map_err(|it| it.advice())
         };
         let outcome = match possible.await {
             Ok(()) => Ok("there is shared memory, and room for it".into()),

@@ -9,14 +9,15 @@ use crate::config::Config;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::notice::Notice;
+use crate::model::saved::SavedState;
 use crate::model::status::RotationMode;
 use crate::runtime::host::Host;
-use crate::runtime::resume::{Recovery, Resumed, back_off};
+use crate::runtime::resume::{back_off, must_give_up};
 use crate::runtime::{self, Start, log};
 use crate::supervisor::settings::Reregister;
 use crate::sys::log_queue::LogQueue;
 use crate::sys::memory::forbid_core_dumps;
-use crate::sys::reexec::Inheritance;
+use crate::sys::reexec::{self, Inheritance};
 
 /// How long the last lines of the log may hold the exit up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
@@ -24,19 +25,32 @@ const LIMITS: &str = "check the limits on threads and open files";
 
 /// `inherited` is there if this process was a keeper before, until a crash or an upgrade.
 pub async fn run(options: &Options, env: &Env, inherited: Option<Inheritance>) -> u8 {
+    if let Some(inherited) = &inherited {
+        if must_give_up(inherited) {
+            eprintln!("the keeper keeps crashing, so it stops without a drain");
+            return 0;
+        }
+        back_off(inherited);
+    }
     let as_json = options.health.log_format == LogFormat::Json;
     let log = match log::start(options.health.log_level, as_json) {
         Ok(log) => log,
+        // The log may be stalled, so nothing is written without its thread.
+        Err(_) if inherited.is_some() => reexec::retry(),
         Err(error) => {
             eprintln!("cannot start: {error}; {LIMITS}");
             return exit::CONFIG;
         }
     };
     abort_on_panic(log.clone());
-    let status = supervise(options, env, log.clone(), inherited).await.unwrap_or_else(|errors| {
-        errors.iter().for_each(|message| error!("{message}"));
-        exit::CONFIG
-    });
+    let status =
+        supervise(options, env, log.clone(), inherited.as_ref()).await.unwrap_or_else(|errors| {
+            errors.iter().for_each(|message| error!("{message}"));
+            if inherited.is_some() {
+                runtime::start_again(&log);
+            }
+            exit::CONFIG
+        });
     log.flush(FLUSH_TIMEOUT);
     status
 }
@@ -54,31 +68,26 @@ async fn supervise(
     options: &Options,
     env: &Env,
     log: LogQueue,
-    inherited: Option<Inheritance>,
+    inherited: Option<&Inheritance>,
 ) -> Result<u8, Vec<String>> {
     if let Err(error) = forbid_core_dumps() {
         warn!("a core dump of the keeper would hold tokens and keys: {error}");
     }
-    let mut start = Start { log, resumed: None, notice: None, own_crashes: 0 };
+    let mut start = Start { log, saved: None, notice: None, own_crashes: 0 };
     if let Some(inherited) = inherited {
-        if let Recovery::Exit = back_off(inherited.streak).await {
-            error!("the keeper keeps crashing, so it stops without a drain");
-            return Ok(0);
-        }
         start.notice =
             Some(inherited.crash.map_or(Notice::Upgraded, |signal| Notice::KeeperCrashed {
                 signal: signal.as_str(),
             }));
         start.own_crashes = inherited.crashes;
-        start.resumed =
-            Resumed::new(inherited).inspect_err(|error| error!("starting afresh, as {error}")).ok();
+        start.saved = Some(SavedState::parse(&inherited.json).map_err(|it| vec![it.to_string()])?);
     }
     let config = super::parse_config(options, env).map_err(|unfit| {
         let host = Host::check(&unfit.common, unfit.bootstrap.as_ref());
         unfit.errors.iter().map(ToString::to_string).chain(host.errors).collect::<Vec<_>>()
     })?;
-    let host = match &mut start.resumed {
-        Some(resumed) => Host::inherited(&config.common, resumed),
+    let host = match &start.saved {
+        Some(state) => Host::inherited(&config.common, state),
         None => Host::check(&config.common, Some(&config.bootstrap)),
     };
     if !host.errors.is_empty() {
@@ -88,12 +97,12 @@ async fn supervise(
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
     state_limits(&config, &host);
-    let socket =
-        config.common.socket.as_ref().filter(|_| host.socket.is_some()).map(|it| it.path.clone());
+    let socket = config.common.socket.as_ref().map(|socket| socket.path.clone());
     let status = runtime::run(config, host, start).await;
+    let status = status.map_err(|error| vec![format!("cannot start: {error:#}; {LIMITS}")])?;
     // It may be gone already, along with its folder.
     let _ = socket.map(std::fs::remove_file);
-    status.map_err(|error| vec![format!("cannot start: {error}; {LIMITS}")])
+    Ok(status)
 }
 
 fn state_limits(config: &Config, host: &Host) {

@@ -54,6 +54,7 @@ impl Listen {
 }
 
 /// The keeper's unix socket.
+#[derive(Clone)]
 pub struct Socket {
     pub path: PathBuf,
     /// Nobody asked for this path, so the keeper can do without it.

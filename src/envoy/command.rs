@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
+use nix::sys::signal::SigSet;
 use nix::unistd::{AccessFlags, access};
 
 use super::admin::version_number;
@@ -19,7 +20,7 @@ use crate::model::text::{one_line, without_dump};
 use crate::model::token::Token;
 use crate::sys::blocking::Workers;
 use crate::sys::memory::memfd;
-use crate::sys::process::{ExitStatus, Output, Reaper};
+use crate::sys::process::{self, ExitStatus, Output, Reaper};
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// Variables that Envoy has no business with, by the start of their names.
@@ -55,6 +56,7 @@ impl Launcher {
         &self,
         bootstrap: &Arc<Bootstrap>,
         rendering: Rendering,
+        blocked: SigSet,
     ) -> io::Result<(Command, File)> {
         let token = rendering.token.clone();
         let rendering = Rendering { relay_socket: self.relay_socket.clone(), ..rendering };
@@ -64,7 +66,7 @@ impl Launcher {
             memfd("bootstrap", bootstrap.render(&rendering).as_bytes())
         };
         let file = PREPARERS.run(DEADLINE, prepare).await??;
-        let mut command = Command::new(&self.program);
+        let mut command = process::command_blocking(&self.program, blocked);
         command.args(["-c", &format!("/dev/fd/{}", file.as_raw_fd())]).args(&self.args);
         for (name, value) in env::vars_os() {
             let withheld = WITHHELD.iter().any(|start| name.to_string_lossy().starts_with(start));
@@ -80,7 +82,7 @@ impl Launcher {
         // Envoy quotes a bootstrap that it refuses, so this one has no real token.
         let rendering = Rendering { token: Token::new("placeholder"), ..Rendering::default() };
         let checked = async {
-            let (mut command, file) = self.command(bootstrap, rendering).await?;
+            let (mut command, file) = self.command(bootstrap, rendering, SigSet::empty()).await?;
             command.args(["--mode", "validate"]);
             self.reaper.output(command, Some(file.as_raw_fd()), 0, self.validation_timeout).await
         };
@@ -106,7 +108,7 @@ impl Launcher {
     }
 
     async fn print(&self, flag: &str) -> Result<String, String> {
-        let mut command = Command::new(&self.program);
+        let mut command = process::command(&self.program);
         command.arg(flag);
         let output = self.reaper.output(command, None, 1024, DEADLINE).await;
         let output = output.map_err(|error| self.failed(&error))?;

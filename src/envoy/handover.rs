@@ -34,7 +34,7 @@ pub async fn check_start(
     room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))?;
     // Envoy's check takes as long as the restart. It is left out only where the parent shows that
     // it would pass: the same program, on the same bootstrap, with no file to lose.
-    let Dependencies { files, unknown, has_sds, .. } = &bootstrap.dependencies;
+    let Dependencies { files, unknown, has_sds, .. } = &*bootstrap.dependencies;
     let is_same = matches!(cause, RestartCause::Token | RestartCause::TemplateToken);
     let may_read_files = !files.is_empty() || !unknown.is_empty() || *has_sds;
     if !is_same || may_read_files || !launcher.is_run_by(pid).await {

@@ -12,7 +12,6 @@ use std::io::{self, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -42,6 +41,11 @@ pub fn check_version(version: &str) -> Result<(), String> {
     Err(format!("Envoy's hot-restart version is {version}, and the keeper knows only {known}"))
 }
 
+/// The signals that every Envoy runs with blocked.
+pub fn blocked_signals() -> SigSet {
+    Signal::SIGTERM.into()
+}
+
 /// Whether `parent` has been told to end.
 pub fn terminate_pending(parent: u32) -> Option<bool> {
     Some(pending_signals(parent)?.contains(&Signal::SIGTERM))
@@ -66,7 +70,6 @@ impl RestartDomain {
     }
 
     /// Makes `command` the Envoy of `epoch`.
-    #[allow(unsafe_code)]
     pub async fn prepare(&self, command: &mut Command, epoch: u32) {
         self.child_socket.take().shutdown().await;
         if let Err(error) = self.clear_initializing() {
@@ -79,9 +82,6 @@ impl RestartDomain {
             &epoch.to_string(),
         ]);
         command.args(["--parent-shutdown-time-s", "0", "--drain-strategy", "immediate"]);
-        let term = SigSet::from(Signal::SIGTERM);
-        // SAFETY: between fork and exec this calls only pthread_sigmask, which is async-signal-safe.
-        unsafe { command.pre_exec(move || Ok(term.thread_set_mask()?)) };
     }
 
     /// Why the running Envoy's shared memory rules hot restarts out, if it does.
@@ -90,6 +90,9 @@ impl RestartDomain {
             Ok(version) => check_version(&version),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 Err(format!("Envoy has no shared memory in {SHM}"))
+            }
+            Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
+                Err(format!("{SHM} has turned read-only"))
             }
             // A lack of descriptors passes, and will show when the child is started.
             Err(_) => Ok(()),

@@ -46,10 +46,16 @@ impl Read for Batches {
 }
 
 /// Starts the filter on `log`. It ends when Envoy does.
-pub fn spawn(reaper: &Reaper, log: PipeReader, token: Option<&Token>) -> io::Result<Child> {
+pub fn spawn(
+    reaper: &Reaper,
+    log: PipeReader,
+    token: Option<&Token>,
+    is_replacement: bool,
+) -> io::Result<Child> {
     // It writes nothing to standard output, so that descriptor is free to carry the token.
     let token = memfd("token", token.map_or("", Token::expose).as_bytes())?;
     let mut command = Command::new("/proc/self/exe");
+    command.args(is_replacement.then_some("--mid-line"));
     reaper.spawn_untied(command.arg0(NAME).env_clear().stdin(log).stdout(token))
 }
 
@@ -67,6 +73,10 @@ pub fn run() -> io::Result<()> {
         );
     })?;
     let mut log = BufReader::new(Batches { was_emptied: false });
+    if std::env::args_os().len() > 1 {
+        // The filter before this one may have read half a line, and half the token with it.
+        log.skip_until(b'\n')?;
+    }
     loop {
         let mut line = Vec::new();
         if (&mut log).take(MAX_LINE as u64).read_until(b'\n', &mut line)? == 0 {

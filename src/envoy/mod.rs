@@ -7,6 +7,7 @@ mod compare;
 mod connections;
 pub mod handover;
 pub mod hot_restart;
+mod log;
 pub mod log_filter;
 pub mod process;
 pub mod room;

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::io;
 use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::pin::pin;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,8 +18,7 @@ use super::clients::Clients;
 use super::command::Launcher;
 use super::compare::Report;
 use super::hot_restart::{self, RestartDomain};
-use super::log_filter;
-use super::room::CGROUPS;
+use super::log::Log;
 use super::threads::Threads;
 use super::workers::{self, Pings};
 use crate::model::address::Address;
@@ -30,6 +30,7 @@ use crate::model::envoy::{
 use crate::model::ids::EnvoyId;
 use crate::model::saved::{NotedListeners, SavedProcess};
 use crate::model::token::Token;
+use crate::sys::cgroup::Cgroups;
 use crate::sys::process::{Child, ExitStatus, Reaper};
 
 /// How long an Envoy that is ended gets to flush its logs.
@@ -40,7 +41,8 @@ const PROGRESS_SPAN: Duration = Duration::from_secs(1);
 /// A running Envoy. Dropping it kills it.
 pub struct EnvoyProcess {
     child: Child,
-    log_filter: Option<Child>,
+    /// Absent for an Envoy that an older keeper started.
+    log: Option<Log>,
     epoch: u32,
     pub(super) domain: Rc<RestartDomain>,
     parent: Weak<Self>,
@@ -56,6 +58,7 @@ pub struct EnvoyProcess {
     shows_handover: Cell<bool>,
     /// Its threads as they were when they may have got stuck.
     suspect_threads: Cell<Option<Threads>>,
+    cgroups: Cgroups,
     oom_kills_before: u64,
 }
 
@@ -80,10 +83,17 @@ impl EnvoyProcess {
             workers_socket: Some(workers::socket_name(domain.base_id, epoch)),
             ..Rendering::default()
         };
-        let (mut command, file) = launcher.command(bootstrap, rendering).await?;
+        let (mut command, file) =
+            launcher.command(bootstrap, rendering, hot_restart::blocked_signals()).await?;
         domain.prepare(&mut command, epoch).await;
-        command.args((!launcher.hot_restart).then_some("--disable-hot-restart"));
-        let (log, stderr) = io::pipe()?;
+        // Envoy would crash without shared memory, which may have been lost since the last start.
+        let lost =
+            (launcher.hot_restart && parent.is_none()).then(hot_restart::check_shared_memory);
+        let lost = lost.and_then(Result::err).inspect(|cause| {
+            tracing::warn!("Envoy starts without hot restarts: {cause}");
+        });
+        command.args((!launcher.hot_restart || lost.is_some()).then_some("--disable-hot-restart"));
+        let (pipe, stderr) = io::pipe()?;
         command.stderr(stderr);
         if let Some(parent) = &parent {
             parent
@@ -95,10 +105,10 @@ impl EnvoyProcess {
             child.set_expendable(true);
         }
         let secret = token.filter(|_| launcher.shares_token || bootstrap.repeats_token);
-        let log_filter = Some(log_filter::spawn(&launcher.reaper, log, secret.as_ref())?);
+        let log = Some(Log::start(&launcher.reaper, pipe, secret)?);
         let parent = parent.as_ref().map(Rc::downgrade).unwrap_or_default();
         Ok(Self {
-            log_filter,
+            log,
             parent,
             has_ping_listener: true.into(),
             ..Self::new(child, epoch, domain, admin_address, Arc::default())
@@ -109,17 +119,25 @@ impl EnvoyProcess {
     /// ended meanwhile.
     pub fn restore(
         saved: SavedProcess,
-        lifeline: Option<OwnedFd>,
+        mut descriptor: impl FnMut(i32) -> Option<OwnedFd>,
         reaper: &Reaper,
         domain: Rc<RestartDomain>,
         parent: Option<&Rc<Self>>,
     ) -> Option<Self> {
         let ProcessInfo { pid, epoch, admin } = saved.info;
-        let child = reaper.adopt(pid, lifeline?)?;
+        let child = reaper.adopt(pid, Some(descriptor(saved.lifeline)?))?;
         // That keeper may have ended in the middle of `kill_unless_serving`.
         child.signal(Signal::SIGCONT);
         let parent = parent.map(Rc::downgrade).unwrap_or_default();
-        Some(Self { parent, ..Self::new(child, epoch, domain, admin, saved.listeners) })
+        let log =
+            saved.log.and_then(|log| Some(Log::restore(reaper, descriptor(log.pipe)?.into(), log)));
+        let shows_handover = saved.shows_handover.into();
+        Some(Self {
+            parent,
+            log,
+            shows_handover,
+            ..Self::new(child, epoch, domain, admin, saved.listeners)
+        })
     }
 
     pub fn save(&self, id: EnvoyId) -> Option<SavedProcess> {
@@ -130,6 +148,8 @@ impl EnvoyProcess {
             base_id,
             lifeline: self.child.lifeline()?,
             listeners,
+            shows_handover: self.shows_handover.get(),
+            log: self.log.as_ref().map(Log::save),
         })
     }
 
@@ -140,12 +160,13 @@ impl EnvoyProcess {
         admin_address: Address,
         noted: Arc<NotedListeners>,
     ) -> Self {
+        let cgroups = Cgroups::own();
         Self {
             clients: Clients::new(child.pid, admin_address.clone(), noted),
             pings: Pings::new(child.pid, domain.base_id, epoch).into(),
             admin: Admin::new(&admin_address, domain.base_id, epoch),
             child,
-            log_filter: None,
+            log: None,
             epoch,
             domain,
             parent: Weak::new(),
@@ -154,7 +175,8 @@ impl EnvoyProcess {
             has_ping_listener: false.into(),
             last_report: RefCell::default(),
             shows_handover: Cell::new(false),
-            oom_kills_before: CGROUPS.oom_kills(),
+            oom_kills_before: cgroups.oom_kills(),
+            cgroups,
         }
     }
 
@@ -179,17 +201,28 @@ impl EnvoyProcess {
     }
 
     pub async fn wait(&self) -> ExitInfo {
-        let exit = self.child.wait().await;
+        let mut log = pin!(async {
+            if let Some(log) = &self.log {
+                log.keep_filtered().await;
+            }
+        });
+        let mut has_log_ended = false;
+        let exit = loop {
+            tokio::select! {
+                exit = self.child.wait() => break exit,
+                () = &mut log, if !has_log_ended => has_log_ended = true,
+            }
+        };
         if let Some(parent) = self.parent.upgrade() {
             parent.hold_child_socket();
         }
-        if let Some(filter) = &self.log_filter {
+        if !has_log_ended {
             // Its last words should come before the keeper's.
-            let _ = timeout(FLUSH / 2, filter.wait()).await;
+            let _ = timeout(FLUSH / 2, log).await;
         }
         let is_starved = exit == ExitStatus::Signal(Signal::SIGKILL)
-            && CGROUPS.oom_kills() > self.oom_kills_before;
-        let message = match is_starved.then(|| CGROUPS.memory_limit()).flatten() {
+            && self.cgroups.oom_kills() > self.oom_kills_before;
+        let message = match is_starved.then(|| self.cgroups.memory_limit()).flatten() {
             Some(limit) => {
                 format!("{exit} at the memory limit of {} MiB; raise the limit", limit.most >> 20)
             }

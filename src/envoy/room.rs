@@ -3,7 +3,7 @@
 //! A child starts its workers and gets its clients only after the handover has begun. A limit that
 //! it meets then costs requests, so each is checked before it starts, and again before that moment.
 
-use std::sync::{LazyLock, RwLock};
+use std::sync::RwLock;
 use std::{fs, io, thread};
 
 use super::threads::read_proc;
@@ -22,8 +22,6 @@ const LOG_FILTER_TASKS: u64 = 2;
 const SPARE_DESCRIPTORS: u64 = 4;
 /// As large as the stacks of Envoy's threads usually are.
 const STACK: usize = 8 * MIB as usize;
-
-pub static CGROUPS: LazyLock<Cgroups> = LazyLock::new(Cgroups::own);
 
 /// A limit that leaves a second Envoy too little. It prints as a noun phrase.
 #[derive(Debug, thiserror::Error)]
@@ -67,10 +65,12 @@ fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
             wanted.tasks.saturating_sub(has.tasks),
         ),
     };
-    check_memory(memory)?;
+    // Read each time, since a process can be moved to another group.
+    let cgroups = Cgroups::own();
+    check_memory(&cgroups, memory)?;
     check_process_limits(&wanted, parent, child)?;
     check_open_files(wanted.descriptors)?;
-    check_tasks(tasks + SPARE_TASKS)
+    check_tasks(&cgroups, tasks + SPARE_TASKS)
 }
 
 /// For an Envoy whose heap grows to `heap`, and a quarter more.
@@ -78,9 +78,9 @@ pub fn memory_to_start(heap: u64) -> u64 {
     heap + heap / 4 + ROOM_FOR_CODE
 }
 
-pub fn check_memory(needed: u64) -> Result<(), NoRoom> {
+pub fn check_memory(cgroups: &Cgroups, needed: u64) -> Result<(), NoRoom> {
     let needed = needed / MIB;
-    if let Some(limit) = CGROUPS.memory_limit() {
+    if let Some(limit) = cgroups.memory_limit() {
         let name = format!("the memory limit of {} MiB", limit.most / MIB);
         fits(&name, needed, limit.free / MIB, "MiB")?;
     }
@@ -116,8 +116,8 @@ fn check_open_files(needed: u64) -> Result<(), NoRoom> {
     fits("this machine's limit on open files", needed, most.saturating_sub(open), "descriptors")
 }
 
-fn check_tasks(needed: u64) -> Result<(), NoRoom> {
-    if let Some(limit) = CGROUPS.task_limit() {
+fn check_tasks(cgroups: &Cgroups, needed: u64) -> Result<(), NoRoom> {
+    if let Some(limit) = cgroups.task_limit() {
         fits(&format!("the limit of {} tasks", limit.most), needed, limit.free, "threads")?;
     }
     // The user's limit, the machine's, and those of cgroups outside a container cannot be read.

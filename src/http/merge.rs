@@ -1,14 +1,19 @@
 //! `/stats/prometheus`: the keeper's, Envoy's and the application's metrics as one page.
 //!
-//! Nothing of the scraper's request is passed on, and no token is sent.
+//! Nothing of the scraper's request is passed on, and no token is sent. Scrapes share nothing, so
+//! each source and each scraper fails alone.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use http_body_util::BodyExt;
 use http_body_util::channel::{Channel, Sender};
 use hyper::header::CONTENT_TYPE;
-use tokio::sync::Mutex;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
 use super::exposition::{CLASSIC_TEXT, classic};
@@ -17,92 +22,124 @@ use crate::model::address::{Address, MetricsUrl};
 use crate::model::tls::{Tls, Trust};
 use crate::net::http::Call;
 
-/// How long a source may take to begin, and how long all may take. Prometheus waits 10 s.
+/// How long a source may take to begin, and by when each must have ended. Prometheus waits 10 s.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(4);
-const BODY_TIMEOUT: Duration = Duration::from_secs(8);
+const ENVOY_TIMEOUT: Duration = Duration::from_secs(7);
+const APP_TIMEOUT: Duration = Duration::from_secs(9);
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(15);
+/// Only a write shows that a scraper has left, so one that waits gets an empty line this often.
+const EMPTY_LINE_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_SCRAPES: usize = 8;
 const MAX_LINE: usize = 64 * 1024;
 
-/// Merges metrics, one scrape at a time: each costs Envoy's main thread some work.
+/// Merges metrics, for a few scrapers at a time.
 pub struct Merger {
     app: Option<MetricsUrl>,
-    turn: Mutex<()>,
+    /// Oldest first.
+    scrapes: RefCell<VecDeque<AbortHandle>>,
 }
+
+/// The answer to one scrape. Unless it is finished, it ends in an error and not as a whole page.
+struct Page(Option<Sender<Bytes, io::Error>>);
 
 impl Merger {
     pub fn new(app: Option<MetricsUrl>) -> Rc<Self> {
-        Rc::new(Self { app, turn: Mutex::default() })
+        Rc::new(Self { app, scrapes: RefCell::default() })
     }
 
     /// `own` is the keeper's OpenMetrics, and `admin` Envoy's admin address if there is an Envoy.
     pub fn scrape(self: Rc<Self>, own: String, admin: Option<Address>) -> Response {
-        let (page, body) = Channel::new(1);
-        tokio::task::spawn_local(async move {
-            timeout(SCRAPE_TIMEOUT, self.write(page, own, admin)).await
+        let ((sender, body), merger) = (Channel::new(1), self.clone());
+        let (page, mut task) = (Page(Some(sender)), JoinSet::new());
+        let mut scrapes = self.scrapes.borrow_mut();
+        scrapes.retain(|scrape| !scrape.is_finished());
+        if scrapes.len() == MAX_SCRAPES {
+            scrapes.pop_front().iter().for_each(AbortHandle::abort);
+        }
+        scrapes.push_back(task.spawn_local(async move {
+            timeout(SCRAPE_TIMEOUT, merger.write(page, own, admin)).await
+        }));
+        // The body owns the task, so the scrape ends with its connection.
+        let body = body.map_frame(move |frame| {
+            let _ = &task;
+            frame
         });
         server::streamed(CLASSIC_TEXT, body)
     }
 
-    async fn write(
-        &self,
-        mut page: Sender<Bytes>,
-        own: String,
-        admin: Option<Address>,
-    ) -> Option<()> {
-        let _turn = self.turn.lock().await;
-        page.send_data(classic(&own).into()).await.ok()?;
-        // Both are asked at once. Whichever answers first is passed on first, and whole.
-        let page = Mutex::new(page);
+    async fn write(&self, mut page: Page, own: String, admin: Option<Address>) -> Option<()> {
+        page.send(classic(&own)).await?;
         let envoy = async {
-            let address = admin?.reachable();
-            pass_on(Call::get(&address, &["stats", "prometheus"], BODY_TIMEOUT), &page).await
+            open(Call::get(&admin?.reachable(), &["stats", "prometheus"], ENVOY_TIMEOUT)).await
         };
-        let app = async {
-            let MetricsUrl { address, is_https, path, query } = self.app.as_ref()?;
-            let tls = is_https.then(|| Tls {
-                trust: Trust::System,
-                name: Some(address.host().into()),
-                identity: None,
-            });
-            let path: Vec<&str> = path.iter().map(String::as_str).collect();
-            let query = query.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
-            pass_on(
-                Call { tls: tls.as_ref(), query, ..Call::get(address, &path, BODY_TIMEOUT) },
-                &page,
-            )
-            .await
-        };
-        let (envoy, app) = tokio::join!(envoy, app);
+        let (envoy, app) = page.wait_for(async { tokio::join!(envoy, self.open_app()) }).await?;
         let mut text =
             "# HELP envoy_keeper_scrape_up 1 if this source's metrics are on the page in full\n\
                         # TYPE envoy_keeper_scrape_up gauge\n"
                 .to_owned();
-        for (source, outcome) in
+        for (source, response) in
             [("envoy", envoy)].into_iter().chain(self.app.as_ref().map(|_| ("app", app)))
         {
-            text += &format!(
-                "envoy_keeper_scrape_up{{source=\"{source}\"}} {}\n",
-                u8::from(outcome.is_some())
-            );
+            let is_whole = page.pass_on(response).await.is_some();
+            text +=
+                &format!("envoy_keeper_scrape_up{{source=\"{source}\"}} {}\n", u8::from(is_whole));
         }
-        page.into_inner().send_data(text.into()).await.ok()
+        page.send(text).await?;
+        page.0.take().map(drop)
+    }
+
+    async fn open_app(&self) -> Option<reqwest::Response> {
+        let MetricsUrl { address, is_https, path, query } = self.app.as_ref()?;
+        let name = Some(address.host().into());
+        let tls = is_https.then_some(Tls { trust: Trust::System, name, identity: None });
+        let path: Vec<&str> = path.iter().map(String::as_str).collect();
+        let query = query.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+        open(Call { tls: tls.as_ref(), query, ..Call::get(address, &path, APP_TIMEOUT) }).await
     }
 }
 
-/// Streams a source in whole lines, so that one which breaks off spoils no other.
-async fn pass_on(call: Call<'_>, page: &Mutex<Sender<Bytes>>) -> Option<()> {
-    let mut response = timeout(HEAD_TIMEOUT, call.open()).await.ok()?.ok()?;
+/// The answer of a source, if it begins in time and is in Prometheus's text.
+async fn open(call: Call<'_>) -> Option<reqwest::Response> {
+    let response = timeout(HEAD_TIMEOUT, call.open()).await.ok()?.ok()?;
     let kind = response.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes());
     let is_text = kind.is_none_or(|kind| kind.starts_with(b"text/plain"));
-    (response.status().is_success() && is_text).then_some(())?;
-    let mut page = page.lock().await;
-    let mut unsent = BytesMut::new();
-    while let Some(chunk) = response.chunk().await.ok()? {
-        unsent.extend_from_slice(&chunk);
-        let whole = unsent.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-        page.send_data(unsent.split_to(whole).freeze()).await.ok()?;
-        (unsent.len() <= MAX_LINE).then_some(())?;
+    (response.status().is_success() && is_text).then_some(response)
+}
+
+impl Page {
+    /// `None` if the scraper has left.
+    async fn send(&mut self, lines: impl Into<Bytes>) -> Option<()> {
+        self.0.as_mut()?.send_data(lines.into()).await.ok()
     }
-    unsent.extend_from_slice(b"\n");
-    page.send_data(unsent.freeze()).await.ok()
+
+    async fn wait_for<T>(&mut self, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match timeout(EMPTY_LINE_INTERVAL, &mut work).await {
+                Ok(result) => return Some(result),
+                Err(_) => self.send("\n").await?,
+            }
+        }
+    }
+
+    /// Streams a source in whole lines, so that one which breaks off spoils no other.
+    async fn pass_on(&mut self, response: Option<reqwest::Response>) -> Option<()> {
+        let (mut response, mut unsent) = (response?, BytesMut::new());
+        while let Some(chunk) = self.wait_for(response.chunk()).await?.ok()? {
+            unsent.extend_from_slice(&chunk);
+            let whole = memchr::memrchr(b'\n', &unsent).map_or(0, |last| last + 1);
+            self.send(unsent.split_to(whole)).await?;
+            (unsent.len() <= MAX_LINE).then_some(())?;
+        }
+        unsent.extend_from_slice(b"\n");
+        self.send(unsent).await
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        if let Some(sender) = self.0.take() {
+            sender.abort(io::ErrorKind::Interrupted.into());
+        }
+    }
 }

@@ -28,7 +28,7 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
 const MAX_REQUEST_HEAD: usize = 16 * 1024;
 
-pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
+pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 /// A socket to serve on.
 pub enum Listener {
@@ -108,7 +108,7 @@ async fn serve_connection(socket: Box<dyn Io>, respond: Rc<impl AsyncFn(&Uri) ->
 
 pub fn streamed(
     content_type: &'static str,
-    body: impl hyper::body::Body<Data = Bytes, Error = Infallible> + Send + 'static,
+    body: impl hyper::body::Body<Data = Bytes, Error = io::Error> + Send + 'static,
 ) -> Response {
     let mut response = Response::new(body.boxed_unsync());
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -117,7 +117,7 @@ pub fn streamed(
 }
 
 pub fn response(status: StatusCode, content_type: &'static str, body: String) -> Response {
-    let mut response = streamed(content_type, Full::from(body));
+    let mut response = streamed(content_type, Full::from(body).map_err(|never| match never {}));
     *response.status_mut() = status;
     response
 }

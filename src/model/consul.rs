@@ -21,7 +21,7 @@ pub struct HttpConfig {
 }
 
 /// Why a call to the HTTP API failed.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum ConsulError {
     #[error("{0}")]
     Unreachable(String),
@@ -56,7 +56,7 @@ pub struct LoginToken {
 }
 
 /// What Consul says of a token.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum TokenLookup {
     Valid { expires: Option<SystemTime> },
     NotFound,
@@ -75,7 +75,7 @@ pub struct AgentStatus {
 }
 
 /// Something to do about the proxy's registration.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum RegistrationOp {
     /// Mark the service, so that Nomad finds it changed and registers it again.
     RequestResync,

@@ -12,7 +12,7 @@ pub const PING_INTERVAL: Duration = Duration::from_secs(3);
 pub const MISSED_UNTIL_STUCK: u32 = 5;
 
 /// Something to do to one Envoy, or to find out about it.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum EnvoyCommand {
     /// Let it flush its logs and exit.
     Terminate,
@@ -38,6 +38,7 @@ impl EnvoyCommand {
     pub fn unanswered(self) -> Option<EnvoyEvent> {
         match self {
             Self::CheckLive => Some(EnvoyEvent::Live(None)),
+            Self::CheckProgress => Some(EnvoyEvent::Progress(None)),
             Self::PingWorkers => Some(EnvoyEvent::Workers(None)),
             Self::ObserveHandover => Some(EnvoyEvent::Handover(ParentObservation::default())),
             Self::ListListeners => Some(EnvoyEvent::Listeners(None)),
@@ -90,6 +91,8 @@ pub struct Configuration {
     pub listeners: Vec<String>,
     /// The parts that may hold something which a child would lack, each as a noun phrase.
     pub unknown: Vec<String>,
+    /// Whether Envoy has something that the keeper has yet to see, as after a crash of its own.
+    pub has_unseen: bool,
 }
 
 /// A running Envoy process.
@@ -110,14 +113,14 @@ pub struct ParentObservation {
 }
 
 /// The validity of a leaf certificate, as of now.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Leaf {
     pub life: Duration,
     pub left: Duration,
 }
 
 /// How a process ended.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExitInfo {
     /// As a shell would report it.
     pub status: u8,
@@ -156,7 +159,7 @@ impl RestartCause {
 }
 
 /// Why a hot restart failed. The serving Envoy serves on.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum RestartError {
     /// A second Envoy does not fit. Nothing was started.
     #[error("{0}")]

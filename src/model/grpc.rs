@@ -2,8 +2,10 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// A gRPC status code.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Code(pub u8);
 
 impl Code {
@@ -22,7 +24,7 @@ impl Code {
 }
 
 /// How a stream ended, when neither Envoy nor the keeper ended it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum StreamError {
     /// Consul ended it with this status.
     Status(Code, String),

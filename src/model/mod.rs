@@ -18,6 +18,7 @@ pub mod saved;
 pub mod source;
 pub mod status;
 pub mod text;
+pub mod time;
 pub mod tls;
 pub mod token;
 pub mod token_file;

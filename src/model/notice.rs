@@ -13,7 +13,7 @@ use super::token::Token;
 use super::token_file::TokenFileError;
 
 /// Something that has happened. A `repeated` failure is counted, but logged only at debug level.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub enum Notice {
     TokenAccepted { token: Token, source: TokenSource },
     Rotated { from: Token, to: Token, source: TokenSource, took: Duration },

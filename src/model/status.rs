@@ -32,9 +32,10 @@ pub struct Status {
 }
 
 /// How Envoy gets a new token.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, Default)]
 #[serde(rename_all = "kebab-case")]
 pub enum RotationMode {
+    #[default]
     HotRestart,
     InPlace,
 }

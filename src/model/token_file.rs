@@ -1,5 +1,7 @@
 //! Finds the token in a file: bare, in an env file, in JSON, or in a tool's printed output.
 
+use serde::{Deserialize, Serialize};
+
 use super::file::FileError;
 use super::json::Shallow;
 use super::text;
@@ -16,7 +18,7 @@ const PREFIXES: [&str; 7] =
 const NESTS: [&[&str]; 5] = [&[], &["data"], &["data", "data"], &["acl", "tokens"], &["consul"]];
 
 /// Why a file gives no token. It prints as a predicate, and never carries the file's content.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum TokenFileError {
     #[error(transparent)]
     Unreadable(#[from] FileError),

@@ -52,14 +52,14 @@ pub enum StreamEvent {
 }
 
 /// How much configuration is kept for a replay, and why that may not be used.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CacheState {
     pub size: usize,
     pub withheld: Option<Withheld>,
 }
 
 /// Why a new Envoy would get no replay.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum Withheld {
     #[error("--replay-limit is 0")]
     Off,

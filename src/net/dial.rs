@@ -23,14 +23,18 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
 
 /// Every address that `address` stands for, in a steady order.
 pub async fn resolve(address: &Address) -> io::Result<Vec<Address>> {
-    static RESOLVERS: Workers = Workers::new(3);
-    match address.clone() {
+    match address {
         Address::Tcp { host, port } if host.parse::<IpAddr>().is_err() => {
-            let found = RESOLVERS.run(CONNECT_TIMEOUT, move || look_up(&host, port)).await??;
-            Ok(found.into_iter().map(Address::from).collect())
+            Ok(resolve_name(host.clone(), *port).await?.into_iter().map(Address::from).collect())
         }
-        address => Ok(vec![address]),
+        address => Ok(vec![address.clone()]),
     }
+}
+
+/// A name whose servers are silent holds up no other.
+pub async fn resolve_name(host: String, port: u16) -> io::Result<Vec<SocketAddr>> {
+    static RESOLVERS: Workers = Workers::new(2);
+    RESOLVERS.run_for(host.clone(), CONNECT_TIMEOUT, move || look_up(&host, port)).await?
 }
 
 /// It blocks. The answers are sorted, since name servers shuffle them.

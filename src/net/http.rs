@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Client, Method, StatusCode, Url, redirect};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use super::dial::{CONNECT_TIMEOUT, SocketPath};
+use super::dial::{CONNECT_TIMEOUT, SocketPath, resolve_name};
 use super::tls::load_config;
 use crate::model::address::Address;
 use crate::model::text::root_cause;
@@ -75,6 +76,7 @@ impl<'a> Call<'a> {
         // A proxy or a redirect would carry the token somewhere else.
         let client = Client::builder()
             .no_proxy()
+            .dns_resolver(Resolver)
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(self.timeout);
@@ -111,6 +113,18 @@ impl<'a> Call<'a> {
 
     fn failed(&self, error: &dyn std::error::Error) -> String {
         format!("{}: {}", self.address, root_cause(error))
+    }
+}
+
+/// reqwest's own would start a thread for each lookup, without a bound.
+struct Resolver;
+
+impl Resolve for Resolver {
+    fn resolve(&self, name: Name) -> Resolving {
+        Box::pin(async move {
+            let found = resolve_name(name.as_str().into(), 0).await?;
+            Ok(Box::new(found.into_iter()) as Addrs)
+        })
     }
 }
 

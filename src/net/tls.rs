@@ -2,8 +2,8 @@
 
 use std::fs;
 use std::path::Path;
-use std::sync::{Arc, LazyLock};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -17,17 +17,18 @@ use crate::model::text;
 use crate::model::tls::{Identity, Tls, Trust};
 use crate::sys::blocking::Workers;
 use crate::sys::file;
+use crate::sys::sync::locked;
 
 const MAX_PEM: u64 = 4 * 1024 * 1024;
 
-static SYSTEM_ROOTS: LazyLock<Vec<CertificateDer<'static>>> =
-    LazyLock::new(|| rustls_native_certs::load_native_certs().certs);
+/// The system's store is large, so it is read again only after this long.
+const SYSTEM_ROOTS_LIFE: Duration = Duration::from_secs(600);
 
 /// As [`read_config`], but off the loop's thread.
 pub async fn load_config(tls: &Tls) -> Result<ClientConfig, String> {
     static READERS: Workers = Workers::new(2);
-    let tls = tls.clone();
-    let read = READERS.run(Duration::from_secs(5), move || read_config(&tls)).await;
+    let (files, tls) = (format!("{:?} {:?}", tls.trust, tls.identity), tls.clone());
+    let read = READERS.run_for(files, Duration::from_secs(5), move || read_config(&tls)).await;
     read.map_err(|error| format!("cannot read the certificates: {error}; check their mount"))?
 }
 
@@ -62,7 +63,7 @@ pub fn server_name(name: &str) -> Result<ServerName<'static>, String> {
 fn roots(trust: &Trust) -> Result<Option<RootCertStore>, String> {
     let (found, origin) = match trust {
         Trust::Anyone => return Ok(None),
-        Trust::System => (SYSTEM_ROOTS.clone(), "the system's store".into()),
+        Trust::System => (system_roots(), "the system's store".into()),
         Trust::Inline(pem) => (certificates(pem), "the bootstrap".into()),
         Trust::Path(path) => {
             let pem = match fs::read_dir(path) {
@@ -78,6 +79,15 @@ fn roots(trust: &Trust) -> Result<Option<RootCertStore>, String> {
         return Err(format!("{origin} holds no CA certificate; give --ca-file in PEM form"));
     }
     Ok(Some(roots))
+}
+
+fn system_roots() -> Vec<CertificateDer<'static>> {
+    static LAST: Mutex<Option<(Instant, Vec<CertificateDer<'static>>)>> = Mutex::new(None);
+    let mut last = locked(&LAST);
+    last.take_if(|(read, roots)| roots.is_empty() || read.elapsed() > SYSTEM_ROOTS_LIFE);
+    last.get_or_insert_with(|| (Instant::now(), rustls_native_certs::load_native_certs().certs))
+        .1
+        .clone()
 }
 
 fn read_pem(path: &Path) -> Result<String, String> {

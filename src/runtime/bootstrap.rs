@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::net::Ipv4Addr;
 use std::path::Path;
-use std::process::Command;
 use std::time::Duration;
 
 use crate::config::Common;
@@ -22,7 +21,7 @@ use crate::model::token::{Token, sanitize};
 use crate::net::dial;
 use crate::sys::blocking::Workers;
 use crate::sys::file;
-use crate::sys::process::{ExitStatus, Reaper};
+use crate::sys::process::{self, ExitStatus, Reaper};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_GRPC_PORT: u16 = 8502;
@@ -38,6 +37,7 @@ pub struct Loader {
     has_grpc_ca: bool,
     /// Where a built bootstrap says that Consul is, once that is settled.
     grpc_port: RefCell<Option<GrpcPort>>,
+    has_grpc_addresses: bool,
 }
 
 /// It blocks.
@@ -70,6 +70,7 @@ impl Loader {
             wait: config.settings.poll_interval() * 30,
             has_grpc_ca: config.grpc.has_own_ca(),
             grpc_port: grpc_port.into(),
+            has_grpc_addresses: config.grpc.has_addresses(),
         }
     }
 
@@ -93,7 +94,7 @@ impl Loader {
     ) -> Result<LoadedBootstrap, BootstrapError> {
         static PARSERS: Workers = Workers::new(1);
         let invalid = |what| BootstrapError::Invalid(format!("--bootstrap-command {what}"));
-        let mut command = Command::new("/bin/sh");
+        let mut command = process::command("/bin/sh");
         command.args(["-c", script]).env_remove("NOTIFY_SOCKET");
         if let Some(token) = token {
             // Consul's tools would prefer the file to the variable.
@@ -129,6 +130,10 @@ impl Loader {
         after: Option<QueryCursor>,
     ) -> Result<LoadedBootstrap, BootstrapError> {
         let consul = Consul::new(agent.http.clone());
+        if after.is_none() && !self.has_grpc_addresses {
+            // The query starts afresh, perhaps because the agent has restarted on other ports.
+            self.grpc_port.take();
+        }
         let (registered, cursor) = consul.proxy(&agent.selector, token, after, self.wait).await?;
         let admin =
             dial::resolve(&agent.admin).await.ok().and_then(|found| found.into_iter().next());
@@ -143,7 +148,7 @@ impl Loader {
         })
     }
 
-    /// Asks the agent for its gRPC port, once.
+    /// Asks the agent for its gRPC port, unless that is known.
     async fn grpc_port(
         &self,
         consul: &Consul,

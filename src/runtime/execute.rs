@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
@@ -13,7 +12,6 @@ use super::bootstrap::Loader;
 use super::consul::ConsulTasks;
 use super::events::Events;
 use super::host::launcher;
-use super::resume::Descriptors;
 use crate::config::Config;
 use crate::config::consul::GrpcConfig;
 use crate::envoy::command::Launcher;
@@ -23,13 +21,16 @@ use crate::envoy::process::EnvoyProcess;
 use crate::model::envoy::{Configuration, EnvoyEvent, ExitInfo, RestartCause, RestartError};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
-use crate::model::saved::{SavedProcess, SavedState};
+use crate::model::saved::{SavedProcess, SavedResources, SavedState};
 use crate::model::xds::TypeUrl;
+use crate::supervisor::Supervisor;
 use crate::supervisor::action::{Action, Cleanup, Running, Spawn};
 use crate::supervisor::event::Event;
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
+use crate::sys::reexec;
 use crate::xds::cache::Cache;
+use crate::xds::content::Snapshot;
 use crate::xds::probe::{Introduction, probe};
 use crate::xds::relay::{Relay, RelayEvent};
 use crate::xds::stream::Upstream;
@@ -41,9 +42,9 @@ pub struct Adapters {
     /// The cache to replay, and the revision of it that the supervisor has been told of.
     kept: Rc<RefCell<Cache>>,
     reported: Option<u64>,
-    kept_files: Vec<(TypeUrl, Rc<File>)>,
+    kept_files: Vec<(TypeUrl, Snapshot)>,
     /// What the supervisor has been told of each Envoy's configuration, and at which revision.
-    configurations: BTreeMap<EnvoyId, (u64, Configuration)>,
+    configurations: BTreeMap<EnvoyId, (u64, Option<Configuration>)>,
 }
 
 /// What the tasks work with.
@@ -96,24 +97,30 @@ impl Adapters {
     }
 
     /// Takes over the Envoys and the cache of an earlier keeper. Returns what became of each Envoy.
-    pub fn restore(&mut self, state: &mut SavedState, descriptors: &mut Descriptors) -> Vec<Event> {
+    pub fn restore(&mut self, state: SavedState, supervisor: &Supervisor) -> Vec<Event> {
         let shared = self.shared.clone();
-        let files = state
-            .cache
-            .drain(..)
-            .filter_map(|(type_url, fd)| Some((type_url, descriptors.take(fd)?)));
-        self.keep(Rc::new(Cache::restore(shared.replay_limit, files.collect()).into()));
-        let source = state.supervisor.replay.as_ref().map(|replay| replay.envoy);
+        let snapshots =
+            state.cache.into_iter().filter_map(|SavedResources(type_url, fd, length)| {
+                let file: std::fs::File = reexec::inherited(fd)?;
+                let length = length.or(file.metadata().ok().map(|file| file.len() as usize))?;
+                Some((type_url, Snapshot { file: file.into(), length }))
+            });
+        self.keep(Rc::new(Cache::restore(shared.replay_limit, snapshots.collect()).into()));
+        let source = supervisor.replay_source();
         // A domain that is dropped removes its shared memory, so all are kept until the end.
         let (mut domains, mut newest) = (BTreeMap::new(), BTreeMap::new());
-        for saved in state.processes.drain(..) {
+        for saved in state.processes {
             let (id, base_id) = (saved.id, saved.base_id);
             let existing = || Rc::new(RestartDomain::existing(base_id));
             let domain = domains.entry(base_id).or_insert_with(existing).clone();
-            let (lifeline, parent) = (descriptors.take(saved.lifeline), newest.get(&base_id));
-            if let Some(process) =
-                EnvoyProcess::restore(saved, lifeline, &shared.launcher.reaper, domain, parent)
-            {
+            let parent = newest.get(&base_id);
+            if let Some(process) = EnvoyProcess::restore(
+                saved,
+                reexec::inherited,
+                &shared.launcher.reaper,
+                domain,
+                parent,
+            ) {
                 let cache = if source == Some(id) { self.kept.clone() } else { shared.new_cache() };
                 spawn_local(shared.clone().monitor(id, process, cache));
                 newest.extend(shared.process(id).map(|process| (base_id, process)));
@@ -127,7 +134,7 @@ impl Adapters {
                 message: "ended while the keeper started again".into(),
             }),
         };
-        state.supervisor.envoys.ids().into_iter().map(|id| Event::Envoy(id, fate(id))).collect()
+        supervisor.envoy_ids().into_iter().map(|id| Event::Envoy(id, fate(id))).collect()
     }
 
     pub fn reaper(&self) -> &Reaper {
@@ -143,7 +150,7 @@ impl Adapters {
             .collect()
     }
 
-    pub fn kept_files(&self) -> &[(TypeUrl, Rc<File>)] {
+    pub fn kept_files(&self) -> &[(TypeUrl, Snapshot)] {
         &self.kept_files
     }
 
@@ -163,8 +170,8 @@ impl Adapters {
                 (cache.borrow(), self.configurations.entry(id).or_default());
             if std::mem::replace(revision, cache.revision()) != cache.revision() {
                 let now = cache.configuration();
-                if std::mem::replace(told, now) != *told {
-                    news.push(Event::Envoy(id, EnvoyEvent::Configured(told.clone())));
+                if told.replace(now.clone()).as_ref() != Some(&now) {
+                    news.push(Event::Envoy(id, EnvoyEvent::Configured(now)));
                 }
             }
         }
@@ -176,7 +183,7 @@ impl Adapters {
         if self.reported.replace(cache.revision()) == Some(cache.revision()) {
             return None;
         }
-        self.kept_files = cache.files();
+        self.kept_files = cache.snapshots();
         Some(Event::CacheChanged(cache.state()))
     }
 

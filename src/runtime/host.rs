@@ -7,7 +7,6 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::bootstrap::read_file;
-use super::resume::Resumed;
 use crate::config::bootstrap::BootstrapConfig;
 use crate::config::consul::GrpcConfig;
 use crate::config::listen::{Listen, Socket};
@@ -15,12 +14,14 @@ use crate::config::{Common, Config};
 use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
 use crate::model::bootstrap::BootstrapError;
+use crate::model::saved::SavedState;
 use crate::model::tls::{Tls, Trust};
 use crate::net::dial::{SocketPath, look_up};
 use crate::net::redirect::is_redirected;
 use crate::net::tls::{read_config, server_name};
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
+use crate::sys::reexec;
 
 /// What the preflight found and opened.
 #[derive(Default)]
@@ -81,10 +82,10 @@ impl Host {
     }
 
     /// After a crash or an upgrade. The sockets are inherited, and no error may stop a running Envoy.
-    pub fn inherited(config: &Common, resumed: &mut Resumed) -> Self {
+    pub fn inherited(config: &Common, state: &SavedState) -> Self {
         Self {
-            listener: resumed.state.listener.and_then(|fd| resumed.descriptors.take(fd)),
-            socket: resumed.state.socket.and_then(|fd| resumed.descriptors.take(fd)),
+            listener: state.listener.and_then(reexec::inherited),
+            socket: state.socket.and_then(reexec::inherited),
             ..Self::probe(config)
         }
     }
@@ -135,7 +136,7 @@ pub fn bind(listen: &Listen) -> Result<TcpListener, String> {
     })
 }
 
-fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
+pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
     let short = SocketPath::new(&socket.path)?;
     // A keeper that was killed leaves its socket behind. The default name is this keeper's alone.
     let is_socket =

@@ -13,7 +13,9 @@ pub mod resume;
 mod routes;
 mod sources;
 mod systemd;
+mod watchdog;
 
+use std::cell::Cell;
 use std::future::pending;
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -21,32 +23,43 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
+use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
-use tokio::task::spawn_local;
+use tokio::task::{JoinSet, spawn_local};
 
 use self::events::Events;
 use self::execute::Adapters;
 use self::host::Host;
 use self::log::EventLog;
-use self::resume::{Resumed, Saver};
+use self::resume::{Saver, now};
+use self::routes::Query;
 use self::systemd::Systemd;
 use crate::config::Config;
 use crate::http::merge::Merger;
 use crate::http::metrics::Metrics;
 use crate::model::notice::Notice;
-use crate::model::saved::{self, SavedState};
+use crate::model::saved::{self, SavedResources, SavedState};
 use crate::supervisor::Supervisor;
 use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
 use crate::sys::log_queue::LogQueue;
 use crate::sys::reexec;
+use crate::sys::signals::{self, Signals};
 use crate::xds::relay;
+
+/// How long the last lines of the log may hold an exec up.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
+const COMMANDS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1];
+/// A keeper has no known way to panic or to get stuck, so a build for tests does each on request.
+const FAULTS: &[Signal] =
+    if cfg!(debug_assertions) { &[Signal::SIGVTALRM, Signal::SIGPROF] } else { &[] };
 
 /// How a keeper comes to run.
 pub struct Start {
     pub log: LogQueue,
     /// What an earlier keeper in this process saved.
-    pub resumed: Option<Resumed>,
+    pub saved: Option<SavedState>,
     /// Why that one ended.
     pub notice: Option<Notice>,
     pub own_crashes: u32,
@@ -61,55 +74,60 @@ struct Runtime {
     log: EventLog,
     systemd: Systemd,
     saver: Saver,
-    fixed: Fixed,
+    sockets: Sockets,
 }
 
-/// The part of the saved state that never changes.
-struct Fixed {
-    started: u64,
+/// The keeper's own listeners, which it hands on through an exec.
+struct Sockets {
     relay: RawFd,
     relay_name: String,
     listener: Option<RawFd>,
-    socket: Option<RawFd>,
+    socket: Rc<Cell<Option<RawFd>>>,
 }
 
 /// Supervises Envoy, and returns the exit status.
-pub async fn run(config: Config, mut host: Host, start: Start) -> io::Result<u8> {
-    let (events, mut inbox) = Events::channel();
-    let (upgrader, upgrades) = mpsc::channel(1);
-    // Signals are arranged before any child exists.
-    sources::forward_signals(events.clone(), upgrader)?;
+pub async fn run(config: Config, host: Host, start: Start) -> Result<u8> {
+    // Signals are arranged before any other thread or any child exists.
+    let commands = Signals::new(COMMANDS.iter().chain(FAULTS).copied())?;
+    let upgrades = Signals::new([Signal::SIGUSR2])?;
+    watchdog::start()?;
     // Tokio panics if it has no blocking thread and cannot start one, as under a limit on threads.
     // So one is started now. It stays, since `main` lets no idle thread end.
     tokio::task::spawn_blocking(|| {});
-    let mut runtime = Runtime::new(config, &host, events, start.resumed)?;
+    let ((events, mut inbox), (asker, mut queries)) = (Events::channel(), mpsc::channel(1));
+    let mut runtime = Runtime::new(config, host, events, &asker, start.saved, &start.log)?;
     runtime.metrics.set_own_crashes(start.own_crashes);
     start.notice.inspect(|notice| runtime.report(notice));
-    let (asker, mut queries) = mpsc::channel(1);
-    routes::serve(&mut host, &asker)?;
-    let mut checked_upgrades = runtime.check_upgrades(upgrades);
-    spawn_local(async {
-        tokio::time::sleep(resume::STABLE_AFTER).await;
-        reexec::note_stable();
-    });
+    spawn_local(resume::forget_crashes());
+    let mut upgrade_check = JoinSet::new();
     loop {
-        let deadline =
-            runtime.supervisor.deadline().into_iter().chain(runtime.systemd.deadline()).min();
         let (event, query) = tokio::select! {
             biased;
             Some(event) = inbox.recv() => (event, None),
-            () = sleep_until(deadline) => (Event::Tick, None),
+            Ok(signal) = commands.next() => {
+                let status = runtime.handle(event_of(signal)).await;
+                signals::dealt_with(signal);
+                match status {
+                    Some(status) => return Ok(status),
+                    None => continue,
+                }
+            }
+            () = sleep_for(runtime.time_to_deadline()) => (Event::Tick, None),
             Some(query) = queries.recv() => (Event::Tick, Some(query)),
-            Some(checked) = checked_upgrades.recv() => {
+            // Another SIGUSR2 waits in the kernel, if need be for the next keeper.
+            Ok(_) = upgrades.next(), if upgrade_check.is_empty() => {
+                let state = runtime.save().map_err(Into::into).and_then(|()| runtime.saver.copy());
+                upgrade_check.spawn_local(resume::check_upgrade(runtime.adapters.reaper().clone(), state));
+                continue;
+            }
+            Some(Ok(checked)) = upgrade_check.join_next() => {
+                signals::dealt_with(Signal::SIGUSR2);
                 runtime.upgrade(checked, &start.log);
                 continue;
             }
         };
-        // The supervisor decides with the cache as it is now.
-        for event in runtime.adapters.cache_news().into_iter().chain([event]) {
-            if let Some(status) = runtime.step(event).await {
-                return Ok(status);
-            }
+        if let Some(status) = runtime.handle(event).await {
+            return Ok(status);
         }
         if let Some(query) = query {
             runtime.answer(query);
@@ -117,86 +135,102 @@ pub async fn run(config: Config, mut host: Host, start: Start) -> io::Result<u8>
     }
 }
 
-async fn sleep_until(deadline: Option<Instant>) {
-    match deadline {
-        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+fn event_of(signal: Signal) -> Event {
+    match signal {
+        Signal::SIGTERM | Signal::SIGINT => Event::Stop,
+        Signal::SIGHUP => Event::Reload,
+        Signal::SIGUSR1 => Event::ReopenLogs,
+        fault => {
+            signals::dealt_with(fault);
+            if fault == Signal::SIGPROF {
+                std::thread::sleep(Duration::MAX);
+            }
+            panic!("a test asked for it")
+        }
+    }
+}
+
+async fn sleep_for(span: Option<Duration>) {
+    match span {
+        Some(Duration::ZERO) => {}
+        Some(span) => tokio::time::sleep(span).await,
         None => pending().await,
     }
+}
+
+/// For a keeper that has failed after an exec. To exit would end Envoy, so it tries again.
+pub fn start_again(log: &LogQueue) -> ! {
+    tracing::error!("Envoy serves on, and the keeper tries again");
+    log.flush(FLUSH_TIMEOUT);
+    reexec::retry()
 }
 
 impl Runtime {
     fn new(
         config: Config,
-        host: &Host,
+        mut host: Host,
         events: Events,
-        mut resumed: Option<Resumed>,
-    ) -> io::Result<Self> {
-        let first = sources::watch(&config, events.clone())?;
-        let inherited = resumed.as_mut().and_then(|Resumed { state, descriptors, .. }| {
-            Some((descriptors.take(state.relay)?, state.relay_name.clone()))
-        });
+        queries: &mpsc::Sender<Query>,
+        saved: Option<SavedState>,
+        log: &LogQueue,
+    ) -> Result<Self> {
+        let (first, settings) = (sources::watch(&config, events.clone())?, host.settings(&config));
+        let supervisor = match &saved {
+            Some(state) => {
+                let bootstraps = resume::read_bootstraps(state)?;
+                Supervisor::restore(state, bootstraps, settings.clone(), now(), first)?
+            }
+            None => Supervisor::new(settings.clone(), now(), fastrand::u64(..), first),
+        };
+        let inherited = (saved.as_ref())
+            .and_then(|state| Some((reexec::inherited(state.relay)?, state.relay_name.clone())));
         let relay = inherited.map_or_else(relay::bind, Ok)?;
-        let settings = host.settings(&config);
+        let common = &config.common;
         let mut runtime = Self {
-            fixed: Fixed {
-                started: resumed
-                    .as_ref()
-                    .map_or(resume::monotonic().as_millis() as u64, |it| it.state.started),
+            sockets: Sockets {
                 relay: relay.0.as_raw_fd(),
                 relay_name: relay.1.clone(),
                 listener: host.listener.as_ref().map(AsRawFd::as_raw_fd),
-                socket: host.socket.as_ref().map(AsRawFd::as_raw_fd),
+                socket: routes::serve(&mut host, common.socket.clone(), queries)?,
             },
             metrics: Metrics::new(&settings.sources),
-            merger: config
-                .common
-                .merge_metrics
-                .then(|| Merger::new(config.common.app_metrics.clone())),
-            systemd: Systemd::new(&config.common.env),
+            merger: common.merge_metrics.then(|| Merger::new(common.app_metrics.clone())),
+            systemd: Systemd::new(&common.env),
             adapters: Adapters::new(config, &settings, relay, events.clone())?,
-            supervisor: Supervisor::new(settings, Instant::now(), fastrand::u64(..), first),
+            supervisor,
             log: EventLog::default(),
             saver: Saver::default(),
         };
-        if let Some(resumed) = resumed {
-            runtime.resume(resumed).into_iter().for_each(|event| events.send(event));
+        let Some(state) = saved else {
+            runtime.adapters.reaper().start()?;
+            return Ok(runtime);
+        };
+        let fates = runtime.adapters.restore(state, &runtime.supervisor);
+        fates.into_iter().for_each(|event| events.send(event));
+        // From here on, to return an error would drop the Envoys, which kills them.
+        if let Err(error) = runtime.adapters.reaper().start() {
+            tracing::error!("cannot start: {error}");
+            start_again(log);
         }
-        runtime.adapters.reaper().start()?;
+        runtime.supervisor.resume().into_iter().for_each(|action| runtime.adapters.execute(action));
+        signals::send_again(runtime.supervisor.is_stopping());
+        events.send(Event::Tick);
         Ok(runtime)
     }
 
-    /// Returns what has happened since the state was saved.
-    fn resume(&mut self, mut resumed: Resumed) -> Vec<Event> {
-        let clock = resumed.clock();
-        let mut events = self.adapters.restore(&mut resumed.state, &mut resumed.descriptors);
-        self.supervisor.restore(resumed.state.supervisor, clock);
-        if resumed.was_told_to_stop && !self.supervisor.is_stopping() {
-            events.push(Event::Stop);
-        }
-        events
-    }
-
-    /// Asks the new file after each SIGUSR2, one at a time, and passes its answers on.
-    fn check_upgrades(
-        &self,
-        mut signals: mpsc::Receiver<()>,
-    ) -> mpsc::Receiver<Result<PathBuf, String>> {
-        let ((answers, checked), reaper) = (mpsc::channel(1), self.adapters.reaper().clone());
-        spawn_local(async move {
-            while signals.recv().await.is_some() {
-                let _ = answers.send(resume::check_upgrade(reaper.clone()).await).await;
-            }
-        });
-        checked
+    fn time_to_deadline(&self) -> Option<Duration> {
+        let watchdog =
+            self.systemd.deadline().map(|at| at.saturating_duration_since(Instant::now()));
+        self.supervisor.deadline().map(|at| at - now()).into_iter().chain(watchdog).min()
     }
 
     /// It returns only if the upgrade does not happen.
-    fn upgrade(&mut self, checked: Result<PathBuf, String>, log: &LogQueue) {
+    fn upgrade(&mut self, checked: Result<PathBuf>, log: &LogQueue) {
         let error = match (checked, self.save()) {
-            (Err(error), _) => error,
+            (Err(error), _) => format!("{error:#}"),
             (Ok(_), Err(error)) => format!("cannot save the state: {error}"),
             (Ok(program), Ok(())) => {
-                log.flush(Duration::from_millis(50));
+                log.flush(FLUSH_TIMEOUT);
                 format!("cannot run {}: {}", program.display(), reexec::upgrade(&program))
             }
         };
@@ -204,27 +238,32 @@ impl Runtime {
     }
 
     fn save(&mut self) -> io::Result<()> {
-        let files = self.adapters.kept_files();
+        let (kept, (supervisor, bootstraps)) =
+            (self.adapters.kept_files(), saved::write(&self.supervisor)?);
+        let cache = kept.iter().map(|(type_url, snapshot)| {
+            SavedResources(type_url.clone(), snapshot.file.as_raw_fd(), Some(snapshot.length))
+        });
         let state = SavedState {
             version: saved::VERSION,
-            started: self.fixed.started,
-            relay: self.fixed.relay,
-            relay_name: self.fixed.relay_name.clone(),
-            listener: self.fixed.listener,
-            socket: self.fixed.socket,
+            started: 0,
+            relay: self.sockets.relay,
+            relay_name: self.sockets.relay_name.clone(),
+            listener: self.sockets.listener,
+            socket: self.sockets.socket.get(),
             processes: self.adapters.saved_processes(),
-            cache: files
-                .iter()
-                .map(|(type_url, file)| (type_url.clone(), file.as_raw_fd()))
-                .collect(),
-            supervisor: self.supervisor.save(),
+            cache: cache.collect(),
+            bootstraps: Default::default(),
+            supervisor,
         };
-        self.saver.save(state, files.iter().map(|(_, file)| file.clone()).collect())
+        self.saver.save(state, &bootstraps, kept.iter().map(|(_, it)| it.clone()).collect())
     }
 
     /// Returns the exit status, once the supervisor has given one.
-    async fn step(&mut self, event: Event) -> Option<u8> {
-        let actions = self.supervisor.handle(Instant::now(), event);
+    async fn handle(&mut self, event: Event) -> Option<u8> {
+        // The supervisor decides with the caches as they are now.
+        let events = self.adapters.cache_news().into_iter().chain([event]);
+        let actions: Vec<Action> =
+            events.flat_map(|it| self.supervisor.handle(now(), it)).collect();
         // Before acting, so that no crash leaves something done that the next keeper does not know.
         if let Err(error) = self.save() {
             tracing::debug!("cannot save the state, until the next step: {error}");

@@ -1,22 +1,29 @@
 //! The keeper's routes. The loop itself answers each, so a stuck loop fails them all.
 
+use std::cell::Cell;
 use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixListener;
+use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use hyper::{StatusCode, Uri};
 use tokio::sync::{mpsc, oneshot};
-use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::task::{JoinSet, spawn_local};
+use tokio::time::{sleep, timeout};
 
 use super::Runtime;
-use super::host::Host;
+use super::host::{Host, bind_socket};
+use crate::config::listen::Socket;
 use crate::http::metrics::OPENMETRICS;
 use crate::http::server::{self, Listener, Response};
 use crate::model::health::Condition;
 use crate::model::ids::EnvoyId;
+use crate::sys::blocking::Workers;
 
 /// How long `/status` waits for a count of connections, before it leaves that out.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);
+const SOCKET_POLL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
 enum Route {
@@ -33,14 +40,53 @@ enum Route {
 /// A request that waits for the loop.
 pub struct Query(Route, oneshot::Sender<Response>);
 
-pub fn serve(host: &mut Host, queries: &mpsc::Sender<Query>) -> io::Result<()> {
-    let port = host.listener.take().map(Listener::tcp).transpose()?;
-    let socket = host.socket.take().map(Listener::unix).transpose()?;
-    for listener in port.into_iter().chain(socket) {
-        let queries = queries.clone();
-        spawn_local(server::serve(listener, async move |uri: &Uri| ask(uri, &queries).await));
+/// Serves the routes. Returns the socket's descriptor, which changes if that is bound again.
+pub fn serve(
+    host: &mut Host,
+    socket: Option<Socket>,
+    queries: &mpsc::Sender<Query>,
+) -> io::Result<Rc<Cell<Option<RawFd>>>> {
+    if let Some(listener) = host.listener.take() {
+        spawn_local(serve_on(Listener::tcp(listener)?, queries.clone()));
     }
-    Ok(())
+    let descriptor = Rc::new(Cell::new(host.socket.as_ref().map(AsRawFd::as_raw_fd)));
+    if let Some(socket) = socket {
+        spawn_local(serve_socket(socket, host.socket.take(), descriptor.clone(), queries.clone()));
+    }
+    Ok(descriptor)
+}
+
+async fn serve_on(listener: Listener, queries: mpsc::Sender<Query>) {
+    server::serve(listener, async move |uri: &Uri| ask(uri, &queries).await).await;
+}
+
+/// Serves on the unix socket, and binds it again whenever its file has gone.
+async fn serve_socket(
+    socket: Socket,
+    mut bound: Option<UnixListener>,
+    descriptor: Rc<Cell<Option<RawFd>>>,
+    queries: mpsc::Sender<Query>,
+) {
+    static BINDERS: Workers = Workers::new(1);
+    // The listener before this one stays open, since the saved state may still name it.
+    let mut servers = [JoinSet::new(), JoinSet::new()];
+    loop {
+        let number = bound.as_ref().map(AsRawFd::as_raw_fd);
+        if let Some(Ok(listener)) = bound.take().map(Listener::unix) {
+            descriptor.set(number);
+            servers.reverse();
+            servers[0].abort_all();
+            while servers[0].join_next().await.is_some() {}
+            servers[0].spawn_local(serve_on(listener, queries.clone()));
+            // Any step saves the state.
+            ask(&Uri::from_static("/live"), &queries).await;
+        }
+        sleep(SOCKET_POLL).await;
+        let socket = socket.clone();
+        let bind =
+            move || socket.path.symlink_metadata().is_err().then(|| bind_socket(&socket).ok());
+        bound = BINDERS.run(Duration::MAX, bind).await.ok().flatten().flatten();
+    }
 }
 
 async fn ask(uri: &Uri, queries: &mpsc::Sender<Query>) -> Response {

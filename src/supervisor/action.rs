@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::model::bootstrap::{Bootstrap, QueryCursor};
 use crate::model::consul::RegistrationOp;
 use crate::model::envoy::{EnvoyCommand, RestartCause};
@@ -12,7 +14,7 @@ use crate::model::proxy::ProxyId;
 use crate::model::token::Token;
 
 /// Something for the runtime to do. One with a [`RunId`] ends in an event with the same.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize, Clone)]
 pub enum Action {
     /// Connect a waiting stream to Consul.
     ConnectStream {
@@ -47,6 +49,7 @@ pub enum Action {
         age: Duration,
         cause: RestartCause,
     },
+    #[serde(skip)]
     Spawn(Spawn),
     /// Find out what `child` still lacks: something that `parent` has, or room.
     Compare {
@@ -60,13 +63,46 @@ pub enum Action {
     Consul(RunId, ConsulRequest),
     /// Abandon a run, whose result is no longer wanted.
     Cancel(RunId),
+    #[serde(skip)]
     Report(Notice),
     /// No Envoy is left. Clean up, and exit with this status.
+    #[serde(skip)]
     Exit(u8, Cleanup),
 }
 
+impl Action {
+    /// The run that this begins, if it begins one.
+    pub fn run(&self) -> Option<RunId> {
+        match self {
+            Self::ProbeToken { run, .. }
+            | Self::FetchBootstrap { run, .. }
+            | Self::Validate { run, .. }
+            | Self::Consul(run, _) => Some(*run),
+            _ => None,
+        }
+    }
+
+    /// The Envoy that this is an order or a question for.
+    pub fn envoy(&self) -> Option<EnvoyId> {
+        match self {
+            Self::Envoy(id, _) | Self::AllowHandover(id) => Some(*id),
+            _ => None,
+        }
+    }
+
+    /// Whether the next keeper is to repeat it, until its result has come or its Envoy has ended.
+    pub fn is_awaited(&self) -> bool {
+        match self {
+            // The first is repeated anyway, and the second has no end to wait for.
+            Self::Envoy(_, EnvoyCommand::KillUnlessServing | EnvoyCommand::ReopenLogs) => false,
+            Self::Compare { .. } => true,
+            _ => self.run().is_some() || self.envoy().is_some(),
+        }
+    }
+}
+
 /// The bootstraps whose addresses lead to Consul.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize, Clone)]
 pub struct Routes {
     /// That of the Envoy in question.
     pub own: Arc<Bootstrap>,
@@ -75,14 +111,14 @@ pub struct Routes {
 }
 
 /// An Envoy that has been started, and its bootstrap.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize, Clone)]
 pub struct Running {
     pub id: EnvoyId,
     pub bootstrap: Arc<Bootstrap>,
 }
 
 /// An Envoy to start: cold, or as the child of a hot restart.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Spawn {
     pub id: EnvoyId,
     pub parent: Option<EnvoyId>,
@@ -91,7 +127,7 @@ pub struct Spawn {
 }
 
 /// Work for Consul's HTTP API.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize, Clone)]
 pub enum ConsulRequest {
     LogIn,
     LogOut(Token),
@@ -109,14 +145,14 @@ pub enum ConsulRequest {
 }
 
 /// What to clear up in Consul on the way out.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub struct Cleanup {
     pub log_out: Vec<Token>,
     pub registration: Option<OwnedRegistration>,
 }
 
 /// A registration that the keeper has written to.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct OwnedRegistration {
     pub proxy: ProxyId,
     pub parent_id: Option<String>,

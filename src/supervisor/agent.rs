@@ -1,7 +1,9 @@
 //! Asks the agent what xDS never says: whether it has a leader, when tokens expire, and whether
 //! the service's checks reach the catalog.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Job, Ongoing};
@@ -11,18 +13,19 @@ use crate::model::consul::{AgentStatus, ConsulError, TokenLookup};
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::proxy::{Gateway, ProxyId};
+use crate::model::time::Moment;
 use crate::model::token::Token;
 
 /// An agent that fails to sync a check tries again after 15 s. This allows for two tries.
 const CATALOG_LAG: Duration = Duration::from_secs(30);
 
 /// What the agent last said.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Agent {
     job: Job<(), ConsulError>,
     no_leader: Option<Ongoing>,
     /// When it was last seen without a leader.
-    last_without_leader: Option<Instant>,
+    last_without_leader: Option<Moment>,
     checks_differ: Option<Ongoing<()>>,
     gateway: Option<Gateway>,
 }
@@ -94,7 +97,7 @@ impl Agent {
     }
 
     /// The later of `since` and the agent's last time without a leader. `None` while it has none.
-    pub fn with_leader_since(&self, since: Option<Instant>) -> Option<Instant> {
+    pub fn with_leader_since(&self, since: Option<Moment>) -> Option<Moment> {
         let since = since.filter(|_| self.no_leader.is_none())?;
         Some(self.last_without_leader.map_or(since, |last| last.max(since)))
     }

@@ -1,16 +1,19 @@
 //! When things are tried, tried again and asked again.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::Action;
 use super::context::Context;
 use crate::model::ids::RunId;
+use crate::model::time::Moment;
 
 /// One activity's place on the retry schedule, and the error that put it there.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Backoff<E> {
     failures: u32,
-    not_before: Option<Instant>,
+    not_before: Option<Moment>,
     error: Option<E>,
 }
 
@@ -63,7 +66,7 @@ impl<E: PartialEq> Backoff<E> {
         self.not_before = None;
     }
 
-    pub fn delay_until(&mut self, at: Instant) {
+    pub fn delay_until(&mut self, at: Moment) {
         self.not_before = self.not_before.max(Some(at));
     }
 
@@ -73,6 +76,7 @@ impl<E: PartialEq> Backoff<E> {
 }
 
 /// A request of which one at most is in flight. `T` is what to remember of it until its result.
+#[derive(Serialize, Deserialize)]
 pub struct Job<T, E> {
     running: Option<(RunId, T)>,
     pub backoff: Backoff<E>,
@@ -112,19 +116,19 @@ impl<T, E: PartialEq> Job<T, E> {
 }
 
 /// A question to an Envoy that is asked again and again, but never twice at once.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Poll {
-    next: Option<Instant>,
+    next: Option<Moment>,
     running: bool,
 }
 
 impl Poll {
-    pub fn at(next: Instant) -> Self {
+    pub fn at(next: Moment) -> Self {
         Self { next: Some(next), running: false }
     }
 
     /// Has it asked at `at`, unless it is due sooner.
-    pub fn schedule(&mut self, at: Instant) {
+    pub fn schedule(&mut self, at: Moment) {
         self.next = Some(self.next.map_or(at, |next| next.min(at)));
     }
 
@@ -137,7 +141,7 @@ impl Poll {
         due
     }
 
-    pub fn finish(&mut self, next: Option<Instant>) {
+    pub fn finish(&mut self, next: Option<Moment>) {
         self.running = false;
         if let Some(next) = next {
             self.schedule(next);
@@ -145,7 +149,7 @@ impl Poll {
     }
 
     /// Finishes, and asks again after a pause that grows with the time `since` anything happened.
-    pub fn finish_and_slow_down(&mut self, now: Instant, since: Instant) {
+    pub fn finish_and_slow_down(&mut self, now: Moment, since: Moment) {
         const QUICKEST: Duration = Duration::from_millis(2);
         const SLOWEST: Duration = Duration::from_secs(1);
         self.finish(Some(now + ((now - since) / 2).clamp(QUICKEST, SLOWEST)));
@@ -153,15 +157,16 @@ impl Poll {
 }
 
 /// A fault, and since when its kind has lasted.
+#[derive(Serialize, Deserialize)]
 pub struct Ongoing<T = String> {
-    pub since: Instant,
-    pub last_seen: Instant,
+    pub since: Moment,
+    pub last_seen: Moment,
     pub cause: T,
 }
 
 impl<T> Ongoing<T> {
     /// Notes that the fault in `slot` goes on, begins, or with no `cause` is over.
-    pub fn update(slot: &mut Option<Self>, now: Instant, cause: Option<T>) {
+    pub fn update(slot: &mut Option<Self>, now: Moment, cause: Option<T>) {
         let since = slot.as_ref().map_or(now, |fault| fault.since);
         *slot = cause.map(|cause| Self { since, last_seen: now, cause });
     }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::action::Action;
 use super::backoff::{Backoff, Failure, Job};
 use super::context::Context;
@@ -16,6 +18,7 @@ use crate::model::proxy::Gateway;
 use crate::model::token::Token;
 
 /// Where bootstraps come from, and what each way has to remember.
+#[derive(Serialize, Deserialize)]
 enum BootstrapSource {
     /// The runtime watches the file, so there is nothing to ask for.
     File,
@@ -27,6 +30,7 @@ enum BootstrapSource {
 }
 
 /// The newest bootstrap and its source.
+#[derive(Serialize, Deserialize)]
 pub struct BootstrapState {
     source: BootstrapSource,
     current: Option<LoadedBootstrap>,
@@ -142,6 +146,16 @@ impl BootstrapState {
     /// Takes the bootstrap of an Envoy that is already running, until the source gives one.
     pub fn restore(&mut self, running: LoadedBootstrap) {
         self.current = Some(running);
+    }
+
+    /// Whether this is what the file held when it was last read.
+    pub fn has_read(&self, read: &Result<LoadedBootstrap, BootstrapError>) -> bool {
+        match (read, &self.current, self.error()) {
+            (Ok(now), Some(last), None) => {
+                now.bootstrap == last.bootstrap && now.token == last.token
+            }
+            (now, _, last) => now.as_ref().err().is_some_and(|now| Some(now) == last),
+        }
     }
 
     pub fn on_token_changed(&mut self) {

@@ -1,10 +1,12 @@
 //! One Envoy process, as the supervisor knows it.
 
-mod saved;
 mod termination;
+mod v1;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 pub use self::termination::Termination;
 use super::action::{Action, Routes, Running, Spawn};
@@ -17,6 +19,7 @@ use super::session::{AdsSession, FailedStream};
 use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
@@ -27,11 +30,12 @@ pub const WORKERS_START: Duration = Duration::from_millis(12);
 const PROVEN_AFTER: Duration = Duration::from_secs(2);
 
 /// Where an Envoy is in its life. From any state it can exit.
+#[derive(Serialize, Deserialize)]
 enum State {
     /// Its admin port says LIVE, or it has taken over -> `Live`.
     Initializing,
     Live {
-        since: Instant,
+        since: Moment,
     },
     Terminating {
         reason: Termination,
@@ -40,24 +44,26 @@ enum State {
 }
 
 /// One Envoy process.
+#[derive(Serialize, Deserialize)]
 pub struct Envoy {
     id: EnvoyId,
     bootstrap: Arc<Bootstrap>,
     /// The token that was active when it started.
     token: Option<Token>,
-    started: Instant,
+    started: Moment,
     process: Option<ProcessInfo>,
     version: Option<String>,
     state: State,
     session: AdsSession,
     /// When something last happened that may have made it live, or left it without connections.
-    last_change: Instant,
+    last_change: Moment,
     live_poll: Poll,
     pings: Pings,
     listeners: Listeners,
     leaf: LeafWatch,
     /// The parts of Consul's configuration that the keeper cannot compare between two Envoys.
     unknown_from_consul: Vec<String>,
+    has_unseen: bool,
     /// A token for which it is not replaced, and what a new Envoy would have lost.
     kept_for: Option<(Option<Token>, String)>,
     empty_counts: u32,
@@ -71,7 +77,7 @@ impl Envoy {
         envoy
     }
 
-    fn new(now: Instant, id: EnvoyId, bootstrap: Arc<Bootstrap>, token: Option<Token>) -> Self {
+    fn new(now: Moment, id: EnvoyId, bootstrap: Arc<Bootstrap>, token: Option<Token>) -> Self {
         let mut envoy = Self {
             id,
             bootstrap,
@@ -87,6 +93,7 @@ impl Envoy {
             listeners: Listeners::default(),
             leaf: LeafWatch::default(),
             unknown_from_consul: Vec::new(),
+            has_unseen: false,
             kept_for: None,
             empty_counts: 0,
             connection_poll: None,
@@ -115,7 +122,10 @@ impl Envoy {
             }
             EnvoyEvent::Configured(configuration) => {
                 self.listeners.on_given(now, &configuration.listeners);
-                self.unknown_from_consul.clone_from(&configuration.unknown);
+                self.has_unseen = configuration.has_unseen;
+                if !self.has_unseen {
+                    self.unknown_from_consul.clone_from(&configuration.unknown);
+                }
             }
             EnvoyEvent::Live(version) => {
                 self.live_poll.finish_and_slow_down(now, self.last_change);
@@ -130,7 +140,7 @@ impl Envoy {
         }
     }
 
-    fn on_connection_count(&mut self, now: Instant, count: Option<usize>) {
+    fn on_connection_count(&mut self, now: Moment, count: Option<usize>) {
         self.empty_counts = if count == Some(0) { self.empty_counts + 1 } else { 0 };
         if let Some(poll) = &mut self.connection_poll {
             let since = if self.empty_counts == 1 { now } else { self.last_change };
@@ -158,14 +168,14 @@ impl Envoy {
     }
 
     /// Has its admin port asked soon, and often for a while.
-    pub fn expect_live(&mut self, now: Instant) {
+    pub fn expect_live(&mut self, now: Moment) {
         self.last_change = now;
         self.live_poll.schedule(now + WORKERS_START);
     }
 
     /// `parent` lends it its listeners and its leaf until its own are read, so that health does
     /// not flicker.
-    pub fn become_live(&mut self, now: Instant, parent: Option<&mut Self>) {
+    pub fn become_live(&mut self, now: Moment, parent: Option<&mut Self>) {
         self.state = State::Live { since: now };
         if let Some(parent) = parent {
             self.listeners.open.clone_from(&parent.listeners.open);
@@ -227,6 +237,11 @@ impl Envoy {
             format!("the configuration has {what}, which may hold what a new Envoy would lack")
         });
         unknown.or(kept.map(|(_, loss)| loss.clone()))
+    }
+
+    /// Whether it has configuration that the keeper has yet to see.
+    pub fn has_unseen(&self) -> bool {
+        self.has_unseen
     }
 
     pub fn keep_for(&mut self, token: Option<Token>, loss: String) {
@@ -306,7 +321,7 @@ impl Envoy {
         self.token.as_ref()
     }
 
-    pub fn started(&self) -> Instant {
+    pub fn started(&self) -> Moment {
         self.started
     }
 

@@ -2,10 +2,12 @@
 //!
 //! This decides when to start one: cold if none serves, hot if the serving one should be replaced.
 
-mod saved;
+mod v1;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::{Action, Spawn};
 use super::backoff::{Backoff, Failure};
@@ -22,6 +24,7 @@ use crate::model::exit;
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
 use crate::model::status::RotationMode;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
 
@@ -43,7 +46,7 @@ pub struct Desired<'a> {
 }
 
 /// The serving Envoy, the restart beside it, and what earlier ones have taught.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Envoys {
     serving: Option<Envoy>,
     restart: Restart,
@@ -54,12 +57,14 @@ pub struct Envoys {
     last_failed: Option<Arc<Bootstrap>>,
     /// A cause to replace every Envoy up to this one, which bootstrap and token do not show.
     forced_restart: Option<(EnvoyId, RestartCause)>,
+    /// An Envoy that cannot be hot-restarted, and why.
+    unsupported: Option<(EnvoyId, String)>,
     restart_backoff: Backoff<RestartError>,
     /// No child starts before this, whatever has changed.
-    not_before: Option<Instant>,
+    not_before: Option<Moment>,
     /// Holds how the last serving Envoy ended, until another serves.
     cold_start_backoff: Backoff<ExitInfo>,
-    crashes: Vec<Instant>,
+    crashes: Vec<Moment>,
 }
 
 impl Envoys {
@@ -162,6 +167,13 @@ impl Envoys {
         (self.serving()?.id() <= last).then_some(cause)
     }
 
+    /// Why the serving Envoy cannot be hot-restarted at all.
+    pub fn no_hot_restart<'a>(&'a self, cx: &'a Context) -> Option<&'a String> {
+        let serving = self.serving().map(Envoy::id);
+        let own = self.unsupported.as_ref().filter(|(envoy, _)| Some(*envoy) == serving);
+        cx.settings.no_hot_restart.as_ref().or(own.map(|(_, cause)| cause))
+    }
+
     /// Why a restart that is wanted cannot begin.
     pub fn blocked_by(
         &self,
@@ -173,7 +185,7 @@ impl Envoys {
         // What Consul says of one proxy tells nothing about another.
         let same_proxy = serving.bootstrap().proxy == desired.bootstrap.proxy;
         let is_resuming = desired.is_probed && serving.session().error().is_none();
-        if let Some(cause) = &cx.settings.no_hot_restart {
+        if let Some(cause) = self.no_hot_restart(cx) {
             Some(cause.clone())
         } else if let Some(parent) = self.restart.parent() {
             Some(format!("{} is still draining; it starts once that has ended", parent.id()))
@@ -189,6 +201,8 @@ impl Envoys {
             Some("Envoy is busy; it starts once Envoy answers".into())
         } else if same_proxy && !serving.session().is_established() && !is_resuming {
             Some("Consul does not answer; it starts once Consul does".into())
+        } else if cause.is_optional() && serving.has_unseen() {
+            Some("Consul has yet to send Envoy's configuration again".into())
         } else if serving.bootstrap() == desired.bootstrap && !serving.session().nacks().is_empty()
         {
             Some("a new Envoy would lack what this one refused; mend that first".into())
@@ -370,7 +384,7 @@ impl Envoys {
                 match &error {
                     RestartError::Invalid(_) => self.last_failed = Some(bootstrap),
                     RestartError::Unsupported(cause) => {
-                        cx.settings.no_hot_restart = Some(cause.clone());
+                        self.unsupported = self.serving().map(|it| (it.id(), cause.clone()));
                     }
                     _ => {}
                 }

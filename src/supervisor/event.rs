@@ -1,5 +1,8 @@
 //! Everything that the supervisor can be told.
 
+use std::mem::discriminant;
+
+use super::action::Action;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
 use crate::model::consul::{AgentStatus, ConsulError, LoginToken, RegistrationResult};
 use crate::model::envoy::{EnvoyEvent, RestartError};
@@ -36,4 +39,27 @@ pub enum Event {
     LoggedOut(RunId, Result<(), ConsulError>),
     RegistrationDone(RunId, Result<RegistrationResult, ConsulError>),
     AgentAnswered(RunId, Result<AgentStatus, ConsulError>),
+}
+
+impl Event {
+    /// Whether this is the result of `action`.
+    pub fn answers(&self, action: &Action) -> bool {
+        match (self, action) {
+            (
+                Self::BootstrapFetched(run, _)
+                | Self::TokenProbed(run, _)
+                | Self::Validated(run, _)
+                | Self::LoggedIn(run, _)
+                | Self::LoggedOut(run, _)
+                | Self::RegistrationDone(run, _)
+                | Self::AgentAnswered(run, _),
+                _,
+            ) => action.run() == Some(*run),
+            (Self::Compared(id, _), Action::Compare { child, .. }) => *id == child.id,
+            (Self::Envoy(from, answer), Action::Envoy(to, question)) if from == to => question
+                .unanswered()
+                .is_some_and(|kind| discriminant(&kind) == discriminant(answer)),
+            _ => false,
+        }
+    }
 }

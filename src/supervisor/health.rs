@@ -312,7 +312,9 @@ impl Supervisor {
             }
             (_, Some(_)) => Some("the new Envoy is slow to start".into()),
             // The stream is only resuming.
-            _ if self.xds.failures() == 0 && !is_fed => self.cx.settings.no_hot_restart.clone(),
+            _ if self.xds.failures() == 0 && !is_fed => {
+                self.envoys.no_hot_restart(&self.cx).cloned()
+            }
             _ => self.envoys.blocked_by(&self.cx, &desired, cause),
         };
         let obstacle = obstacle.or_else(|| self.envoys.restart_error().map(ToString::to_string))?;

@@ -1,32 +1,35 @@
 //! The leaf certificate that an Envoy has: when to read it, and when it is late.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::backoff::Poll;
 use super::context::Context;
 use crate::model::envoy::Leaf;
+use crate::model::time::Moment;
 
 /// A leaf that is not late changes with an update, or else by a file or an SDS server.
 const LONGEST_UNREAD: Duration = Duration::from_secs(600);
 
 /// A leaf certificate, and when it was read.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct LeafReading {
-    pub at: Instant,
+    pub at: Moment,
     pub leaf: Leaf,
 }
 
 /// What is known of one Envoy's leaf.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct LeafWatch {
     pub reading: Option<LeafReading>,
     /// When Envoy got a fresh stream for the sake of the leaf that is late.
-    fresh_stream: Option<Instant>,
+    fresh_stream: Option<Moment>,
     poll: Poll,
 }
 
 impl LeafReading {
-    pub fn expires(self) -> Instant {
+    pub fn expires(self) -> Moment {
         self.at + self.leaf.left
     }
 
@@ -46,7 +49,7 @@ impl LeafWatch {
         self.poll.start(cx)
     }
 
-    pub fn read_at(&mut self, at: Instant) {
+    pub fn read_at(&mut self, at: Moment) {
         self.poll.schedule(at);
     }
 
@@ -76,13 +79,13 @@ impl LeafWatch {
 
     /// A renewed leaf can go missing on one stream and come on the next. This is true once for
     /// each late leaf, and the caller then ends the stream.
-    pub fn take_fresh_stream(&mut self, now: Instant) -> bool {
+    pub fn take_fresh_stream(&mut self, now: Moment) -> bool {
         let is_due = self.is_late() && self.fresh_stream.is_none();
         self.fresh_stream = self.fresh_stream.or(is_due.then_some(now));
         is_due
     }
 
-    pub fn fresh_stream(&self) -> Option<Instant> {
+    pub fn fresh_stream(&self) -> Option<Moment> {
         self.fresh_stream
     }
 

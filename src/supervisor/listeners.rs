@@ -1,13 +1,16 @@
 //! Whether each listener that an Envoy should have accepts connections.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::backoff::{Ongoing, Poll};
 use super::context::Context;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::bootstrap::render::OWN_LISTENERS;
 use crate::model::envoy::WorkersReport;
+use crate::model::time::Moment;
 
 /// How often Envoy is asked while something is amiss. Otherwise it is asked only after an update,
 /// since each request can add a line to the admin port's access log.
@@ -18,7 +21,7 @@ const WARMING: Duration = Duration::from_secs(3);
 const PUBLIC: &str = "public_listener";
 
 /// The listeners of one Envoy.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Listeners {
     /// Those that Envoy has opened, without the keeper's own.
     pub open: Arc<Vec<String>>,
@@ -33,7 +36,7 @@ pub struct Listeners {
 }
 
 /// Why the listeners that are open take no traffic, or should get none.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Stopped {
     Drained,
     NotAccepting,
@@ -45,11 +48,11 @@ impl Listeners {
         self.poll.start(cx)
     }
 
-    pub fn ask_at(&mut self, at: Instant) {
+    pub fn ask_at(&mut self, at: Moment) {
         self.poll.schedule(at);
     }
 
-    pub fn on_given(&mut self, now: Instant, names: &[String]) {
+    pub fn on_given(&mut self, now: Moment, names: &[String]) {
         self.given = names.to_vec();
         self.missing.take_if(|missing| !names.contains(&missing.cause));
         self.ask_at(now);

@@ -2,11 +2,14 @@
 //!
 //! Missed pings are counted, not timed, so that a pause of the whole machine harms nobody.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::backoff::Poll;
 use super::context::Context;
 use crate::model::envoy::{MISSED_UNTIL_STUCK, PING_INTERVAL, WorkersReport};
+use crate::model::time::Moment;
 
 const MISSED_UNTIL_SUSPECT: u32 = 2;
 const MISSED_UNTIL_SILENT: u32 = 3;
@@ -26,8 +29,9 @@ pub enum Liveness {
 }
 
 /// The pings that one Envoy has missed.
+#[derive(Serialize, Deserialize)]
 pub struct Pings {
-    next: Instant,
+    next: Moment,
     missed_by_main_thread: u32,
     /// The rounds that its quickest worker and its slowest have missed, while they can be pinged.
     missed_by_workers: Option<(u32, u32)>,
@@ -38,7 +42,7 @@ pub struct Pings {
 }
 
 impl Pings {
-    pub fn new(now: Instant) -> Self {
+    pub fn new(now: Moment) -> Self {
         Self {
             next: now + PING_INTERVAL,
             missed_by_main_thread: 0,
@@ -58,7 +62,7 @@ impl Pings {
         self.missed_by_main_thread >= MISSED_UNTIL_SUSPECT
     }
 
-    pub fn ping_workers_at(&mut self, at: Instant) {
+    pub fn ping_workers_at(&mut self, at: Moment) {
         self.workers_poll.schedule(at);
     }
 

@@ -1,8 +1,10 @@
 //! When to log in, and which of the keeper's own tokens to log out.
 
-mod saved;
+mod v1;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Job};
@@ -13,6 +15,7 @@ use crate::model::grpc::Code;
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::source::SourceKind;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 
 /// How long Consul's followers may go on refusing a token that was just made.
@@ -23,15 +26,16 @@ const LEAST_GAP: Duration = Duration::from_millis(500);
 const MAX_OWNED: usize = 16;
 
 /// The token of the latest login.
+#[derive(Serialize, Deserialize)]
 struct CurrentLogin {
     token: Token,
-    began: Instant,
-    expires: Option<Instant>,
-    renew_at: Option<Instant>,
+    began: Moment,
+    expires: Option<Moment>,
+    renew_at: Option<Moment>,
 }
 
 /// The keeper's own logins.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Login {
     current: Option<CurrentLogin>,
     is_wanted: bool,
@@ -153,7 +157,7 @@ impl Login {
     }
 
     /// When `token` expires, if it is that of the latest login.
-    pub fn expiry_of(&self, token: &Token) -> Option<Instant> {
+    pub fn expiry_of(&self, token: &Token) -> Option<Moment> {
         self.current.as_ref().filter(|current| current.token == *token)?.expires
     }
 }

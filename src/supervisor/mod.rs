@@ -28,9 +28,10 @@ mod shutdown;
 mod sim;
 mod status;
 mod tokens;
+mod v1;
 mod xds;
 
-use std::time::Instant;
+use serde::{Deserialize, Serialize};
 
 use self::action::{Action, Cleanup, OwnedRegistration};
 use self::agent::Agent;
@@ -54,13 +55,15 @@ use crate::model::ids::{EnvoyId, StreamId};
 use crate::model::notice::Notice;
 use crate::model::proxy::Gateway;
 use crate::model::source::SourceKind;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
 
 /// The state of one proxy: its tokens, its Envoys and its standing with Consul.
+#[derive(Serialize, Deserialize)]
 pub struct Supervisor {
     cx: Context,
-    started: Instant,
+    started: Moment,
     tokens: Tokens,
     login: Login,
     bootstrap: BootstrapState,
@@ -74,7 +77,7 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// `first` is what the sources hold at the start, so that the first choice knows them all.
-    pub fn new(settings: Settings, now: Instant, seed: u64, first: Vec<Event>) -> Self {
+    pub fn new(settings: Settings, now: Moment, seed: u64, first: Vec<Event>) -> Self {
         let mut supervisor = Self {
             started: now,
             tokens: Tokens::new(&settings),
@@ -94,15 +97,15 @@ impl Supervisor {
         supervisor
     }
 
-    pub fn handle(&mut self, now: Instant, event: Event) -> Vec<Action> {
-        self.cx.begin_step(now);
+    pub fn handle(&mut self, now: Moment, event: Event) -> Vec<Action> {
+        self.cx.begin_step(now, &event);
         self.apply(event);
         self.reconcile();
         self.cx.end_step()
     }
 
     /// When to send [`Event::Tick`] if nothing else happens.
-    pub fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Moment> {
         self.cx.deadline()
     }
 
@@ -363,7 +366,12 @@ impl Supervisor {
     /// Whether a new token would get a hot restart that Envoy can do without.
     fn restarts_for_token_alone(&self) -> bool {
         let repeats_token = self.bootstrap.current().is_some_and(|it| it.repeats_token);
-        self.cx.settings.rotates_by_restart() && !repeats_token
+        self.rotates_by_restart() && !repeats_token
+    }
+
+    /// Whether new tokens get a hot restart: it is asked for, and Envoy can do one.
+    fn rotates_by_restart(&self) -> bool {
+        self.cx.settings.rotates_by_restart() && self.envoys.no_hot_restart(&self.cx).is_none()
     }
 
     /// The proxy's kind: as the options say, or else as its registration does.

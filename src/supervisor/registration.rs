@@ -3,12 +3,12 @@
 //! This is the one part that writes to the user's catalog. Unless `--reregister always` says so,
 //! it takes over only on evidence, which [`Registration::evidence`] defines.
 
-#[cfg(test)]
-mod names;
-mod saved;
+mod v1;
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Job, Ongoing};
@@ -23,6 +23,7 @@ use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
 use crate::model::source::SourceKind;
 use crate::model::status::RegistrationState;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 
 /// Nomad syncs every 30 s, so this allows for two misses.
@@ -33,6 +34,7 @@ const SLOW_RESYNC_POLL: Duration = Duration::from_secs(15);
 const MAX_TOKENS_IN_USE: usize = 3;
 
 /// Who keeps the registration on a live token.
+#[derive(Serialize, Deserialize)]
 enum Owner {
     /// Whoever registered it. Evidence that its token is dead -> `Keeper`.
     Original,
@@ -41,7 +43,7 @@ enum Owner {
 }
 
 /// The token that a takeover leaves the service's checks on. The API cannot move them.
-#[derive(PartialEq)]
+#[derive(PartialEq, Serialize, Deserialize)]
 enum Checks {
     Unknown,
     /// Consul no longer knows the token -> `Stale`.
@@ -50,7 +52,7 @@ enum Checks {
 }
 
 /// The request to Nomad to register the service again, with the token that Nomad holds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 enum Resync {
     /// A rotation, a rewritten bootstrap or evidence -> `Due`.
     Idle,
@@ -58,11 +60,11 @@ enum Resync {
     Due,
     /// The mark is gone -> `Idle`. Silence is only a warning, since it says nothing of the
     /// registration: that may be on a workload token, while Nomad's own is dead.
-    Requested { since: Instant },
+    Requested { since: Moment },
 }
 
 /// Evidence that the registration's token is dead.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum StaleCause {
     RepeatedAborts,
     LeafExpiring,
@@ -82,17 +84,18 @@ pub struct Inputs<'a> {
     pub checks_differ: bool,
     pub leaf: &'a LeafWatch,
     /// Since when the stream has held and the agent has had a leader.
-    pub reachable_since: Option<Instant>,
+    pub reachable_since: Option<Moment>,
 }
 
 /// The proxy's registration with its agent.
+#[derive(Serialize, Deserialize)]
 pub struct Registration {
     owner: Owner,
     resync: Resync,
     stale: Option<Ongoing<StaleCause>>,
     /// Every token that a write may have left it on. None of them may be logged out.
     tokens_in_use: Vec<Token>,
-    renewed_at: Option<Instant>,
+    renewed_at: Option<Moment>,
     job: Job<(RegistrationOp, Token), ConsulError>,
 }
 
@@ -328,7 +331,7 @@ impl Registration {
         self.takeover().is_some() || matches!(self.resync, Resync::Requested { .. })
     }
 
-    pub fn renewed_at(&self) -> Option<Instant> {
+    pub fn renewed_at(&self) -> Option<Moment> {
         self.renewed_at
     }
 

@@ -3,9 +3,11 @@
 //! Replay is a way to start, not a mode. Once Envoy serves, its stream is ended. It resumes with
 //! Consul's own versions, and is from then on just an Envoy in an outage.
 
-mod saved;
+mod v1;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::Action;
 use super::context::Context;
@@ -18,6 +20,7 @@ use crate::model::ids::EnvoyId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
 use crate::model::status::ReplayStatus;
+use crate::model::time::Moment;
 use crate::model::xds::{CacheState, Withheld};
 
 /// How long Consul has to answer a new Envoy, before the replay does.
@@ -26,6 +29,7 @@ const PATIENCE: Duration = Duration::from_millis(250);
 const KILLED: u8 = 137;
 
 /// The cache that can be replayed, and the Envoy that is getting it.
+#[derive(Serialize, Deserialize)]
 pub struct Replay {
     source: Option<ReplaySource>,
     cache: CacheState,
@@ -33,25 +37,27 @@ pub struct Replay {
 }
 
 /// The last Envoy that served, whose cache the runtime keeps.
+#[derive(Serialize, Deserialize)]
 struct ReplaySource {
     envoy: EnvoyId,
     proxy: ProxyId,
-    leaf_expires: Option<Instant>,
+    leaf_expires: Option<Moment>,
     /// When Consul last fed it.
-    confirmed: Instant,
+    confirmed: Moment,
     /// An Envoy has crashed while it loaded this.
     has_crashed: bool,
 }
 
 /// How far the Envoy that is starting has got. Each Envoy gets one replay at most.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 enum Progress {
     /// Its stream fails, or Consul is known to be away -> `Replayed`. It goes to Consul -> `Asking`.
     Idle,
     /// Consul answers -> `Idle`. `PATIENCE` passes -> the stream is ended -> `Due`.
-    Asking(EnvoyId, Instant),
+    Asking(EnvoyId, Moment),
     /// It opens another stream -> `Replayed`.
     Due(EnvoyId),
+    /// It serves -> `Idle`.
     Replayed(EnvoyId),
 }
 
@@ -74,6 +80,8 @@ impl Replay {
             if serving.session().phase() == Phase::Replaying {
                 serving.session_mut().end(cx);
             }
+            // It has loaded all, so the replay is not to blame for however it ends.
+            self.progress = Progress::Idle;
             return self.follow(cx, serving);
         }
         if self.progress == Progress::Replayed(id)
@@ -131,12 +139,16 @@ impl Replay {
         }
     }
 
+    pub fn source(&self) -> Option<EnvoyId> {
+        self.source.as_ref().map(|source| source.envoy)
+    }
+
     pub fn on_cache_changed(&mut self, cache: CacheState) {
         self.cache = cache;
     }
 
     pub fn on_exit(&mut self, envoy: EnvoyId, info: &ExitInfo) {
-        if let Some(source) = self.source.as_mut().filter(|source| source.envoy != envoy) {
+        if let Some(source) = &mut self.source {
             source.has_crashed |=
                 self.progress == Progress::Replayed(envoy) && info.status != KILLED;
         }

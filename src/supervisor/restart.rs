@@ -3,10 +3,12 @@
 //! A child cannot take over until the keeper allows it. Before that it can be killed at any
 //! moment, and the parent loses nothing but its admin port.
 
-mod saved;
+mod v1;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::Action;
 use super::backoff::Poll;
@@ -17,6 +19,7 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, ParentObservation, RestartCause};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 
 /// How long a child takes to detach at most, where nothing shows that it has.
@@ -26,7 +29,7 @@ const LAST_ORDER: Duration = Duration::from_secs(15);
 const KILL_RETRY: Duration = Duration::from_secs(1);
 
 /// What goes on beside the serving Envoy. A child that exits leads to `Failed` or `Idle`.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub enum Restart {
     /// A restart is wanted and due -> `Validating`.
     #[default]
@@ -40,25 +43,26 @@ pub enum Restart {
     Starting { child: Envoy, cause: RestartCause, lacks: Option<String>, compare: Watch },
     /// The child may take over. It is live, or has told the parent to end -> `Detaching`.
     /// If it has to go, it is killed only while it has not begun to serve.
-    TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Instant)> },
+    TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Moment)> },
     /// The child serves, but would abort without its parent. It has told the parent to end, which
     /// is its last message -> `Draining`.
     Detaching { parent: Envoy, watch: Watch },
     /// The parent has no connection left, or `--drain-timeout` passes -> it is ended -> `Idle`.
-    Draining { parent: Envoy, since: Instant },
+    Draining { parent: Envoy, since: Moment },
     /// The child died while `TakingOver`, and may have told the parent to drain first.
     /// The parent stops listening -> `Draining`, and a cold start. Otherwise -> `Idle`.
     Failed { watch: Watch },
 }
 
 /// Repeated looks, which come less often the longer nothing happens.
+#[derive(Serialize, Deserialize)]
 pub struct Watch {
-    since: Instant,
+    since: Moment,
     poll: Poll,
 }
 
 impl Watch {
-    fn new(now: Instant) -> Self {
+    fn new(now: Moment) -> Self {
         Self { since: now, poll: Poll::at(now + WORKERS_START) }
     }
 
@@ -138,7 +142,7 @@ impl Restart {
     }
 
     /// The child has accepted an update, which may have been the last that it needed.
-    pub fn on_ack(&mut self, now: Instant, from: EnvoyId) {
+    pub fn on_ack(&mut self, now: Moment, from: EnvoyId) {
         if let Self::Starting { child, compare, .. } = self
             && child.id() == from
         {
@@ -240,7 +244,7 @@ impl Restart {
     }
 
     /// The Envoy beside the serving one has exited. Returns it, and why the keeper ended it.
-    pub fn on_exit(&mut self, now: Instant) -> Option<(Envoy, Option<Termination>)> {
+    pub fn on_exit(&mut self, now: Moment) -> Option<(Envoy, Option<Termination>)> {
         let (envoy, aborted) = match std::mem::take(self) {
             Self::TakingOver { child, abort, .. } => {
                 *self = Self::Failed { watch: Watch::new(now) };

@@ -1,45 +1,71 @@
-//! Saves the supervisor's state, and takes it up again after a crash or an upgrade.
+//! Takes the supervisor up again after a crash or an upgrade of the keeper.
+//!
+//! The saved state is the supervisor itself, with every clock and every action that still awaits
+//! its result. So nothing has to be guessed, and only the streams are new.
+
+use anyhow::{Result, ensure};
 
 use super::Supervisor;
-use super::shutdown::Shutdown;
-use crate::model::bootstrap::LoadedBootstrap;
-use crate::model::saved::{Clock, SavedSupervisor};
+use super::action::Action;
+use super::event::Event;
+use super::settings::Settings;
+use crate::model::ids::EnvoyId;
+use crate::model::saved::{self, Bootstraps, SavedState, v1};
+use crate::model::time::Moment;
 
 impl Supervisor {
-    pub fn save(&self) -> SavedSupervisor {
-        let clock = Clock(self.started);
-        let [active, last_accepted] = self.tokens.save(&self.cx);
-        SavedSupervisor {
-            envoys: self.envoys.save(clock),
-            active,
-            last_accepted,
-            not_found: self.xds.not_found().map(str::to_owned),
-            login: self.login.save(clock),
-            registration: self.registration.save(),
-            replay: self.replay.save(clock),
-            gateway: self.gateway(),
-            shutdown: self.shutdown.as_ref().map(|it| (clock.save(it.since()), it.status())),
+    /// `first` is what the sources hold now. [`Self::resume`] comes next.
+    pub fn restore(
+        state: &SavedState,
+        bootstraps: Bootstraps,
+        settings: Settings,
+        now: Moment,
+        first: Vec<Event>,
+    ) -> Result<Self> {
+        let json = state.supervisor.get().as_bytes();
+        if state.version == 1 {
+            let mut supervisor = Self::new(settings, now, state.started, first);
+            supervisor.migrate(saved::read(json, bootstraps)?, v1::Clock::since(state.started));
+            return Ok(supervisor);
+        }
+        let mut supervisor: Self = saved::read(json, bootstraps)?;
+        let has_same_sources = supervisor.tokens.sources().len() == settings.sources.len();
+        ensure!(has_same_sources, "the saved state has other token sources than the options");
+        (supervisor.cx.settings, supervisor.cx.now) = (settings, now);
+        for event in first {
+            if supervisor.is_news(&event) {
+                supervisor.apply(event);
+            }
+        }
+        Ok(supervisor)
+    }
+
+    /// Returns the actions whose results were lost, to be carried out again.
+    pub fn resume(&mut self) -> Vec<Action> {
+        self.envoys.all_mut().for_each(|envoy| envoy.session_mut().on_lost());
+        self.cx.take_up_awaited()
+    }
+
+    /// A file that is written again is a reason to try it again. One that is only read again is not.
+    fn is_news(&self, event: &Event) -> bool {
+        match event {
+            Event::SourceRead(rank, Ok(tokens)) => {
+                let source = &self.tokens.sources()[rank.0];
+                source.is_empty_now() || source.tokens() != tokens
+            }
+            Event::BootstrapRead(read) => !self.bootstrap.has_read(read),
+            Event::JwtWritten => false,
+            _ => true,
         }
     }
 
-    /// Comes straight after [`Self::new`]. `clock` is that of the keeper that saved it.
-    pub fn restore(&mut self, saved: SavedSupervisor, clock: Clock) {
-        let cx = &mut self.cx;
-        self.started = clock.0;
-        self.login.restore(cx, saved.login, clock, &mut self.tokens);
-        self.tokens.restore(cx, saved.active, saved.last_accepted);
-        self.envoys.restore(cx, saved.envoys, clock);
-        self.registration.restore(saved.registration);
-        self.agent.restore(saved.gateway);
-        if let Some(replay) = saved.replay {
-            self.replay.restore(replay, clock, cx.now);
-        }
-        if let (None, Some(serving)) = (self.bootstrap.current(), self.envoys.serving()) {
-            self.bootstrap.restore(LoadedBootstrap::new(serving.bootstrap().clone(), None));
-        }
-        self.xds.restore(saved.not_found, cx.now);
-        self.shutdown =
-            saved.shutdown.map(|(since, status)| Shutdown::new(clock.restore(since), status));
+    pub fn envoy_ids(&self) -> Vec<EnvoyId> {
+        self.envoys.all().map(|envoy| envoy.id()).collect()
+    }
+
+    /// The Envoy whose cache is kept for a replay.
+    pub fn replay_source(&self) -> Option<EnvoyId> {
+        self.replay.source()
     }
 
     pub fn is_stopping(&self) -> bool {

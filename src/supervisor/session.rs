@@ -1,13 +1,16 @@
 //! One Envoy's ADS session: its stream through the relay, and the updates that it has refused.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::action::{Action, Routes};
 use super::backoff::Backoff;
 use super::context::Context;
 use crate::model::grpc::StreamError;
 use crate::model::ids::StreamId;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
@@ -17,7 +20,7 @@ pub const STABLE_AFTER: Duration = Duration::from_secs(2);
 const NACK_SLACK: Duration = Duration::from_secs(5);
 
 /// How far a stream has got. From any phase it can fail or be ended -> `Closed`.
-#[derive(Debug, Default, Clone, Copy, PartialEq)]
+#[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
     /// Envoy opens a stream -> `Waiting`.
     #[default]
@@ -29,7 +32,7 @@ pub enum Phase {
     Connecting,
     AwaitingResponse,
     Established {
-        since: Instant,
+        since: Moment,
     },
 }
 
@@ -40,7 +43,7 @@ pub struct FailedStream {
 }
 
 /// The way from one Envoy to Consul, across all its streams.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct AdsSession {
     stream: Option<StreamId>,
     phase: Phase,
@@ -74,13 +77,18 @@ impl AdsSession {
                 self.nacks.last_seen = Some(LastSeen::Nack(cx.now));
             }
             StreamEvent::Closed(error) => {
-                (self.stream, self.phase) = (None, Phase::Closed);
+                self.on_lost();
                 let error = error?;
                 self.backoff.fail(cx, error.clone());
                 return Some(FailedStream { token: self.token.take(), error });
             }
         }
         None
+    }
+
+    /// The stream is gone. Envoy opens another at once.
+    pub fn on_lost(&mut self) {
+        (self.stream, self.phase) = (None, Phase::Closed);
     }
 
     /// Ends a stream that is on another token than `active`, or whose NACKs are in doubt.
@@ -157,16 +165,16 @@ impl AdsSession {
 ///
 /// Consul sends a refused update again at each recheck. When the change is undone it sends
 /// nothing, since Envoy already has that version, and only a resumed stream shows it for certain.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct Nacks {
     errors: BTreeMap<TypeUrl, String>,
     last_seen: Option<LastSeen>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 enum LastSeen {
-    Nack(Instant),
-    Resumed(Instant),
+    Nack(Moment),
+    Resumed(Moment),
 }
 
 impl Nacks {

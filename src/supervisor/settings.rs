@@ -10,7 +10,7 @@ use crate::model::status::RotationMode;
 const LONGEST_POLL: Duration = Duration::from_secs(10);
 
 /// The options that steer the supervisor. `docs/reference.md` describes them.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Settings {
     /// Best first.
     pub sources: Vec<TokenSource>,
@@ -59,16 +59,18 @@ impl Settings {
 }
 
 /// Where the bootstrap comes from.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Default)]
 pub enum BootstrapKind {
+    #[default]
     File,
     Command,
     Agent,
 }
 
 /// When the keeper renews the proxy's registration.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy, PartialEq, Default)]
 pub enum Reregister {
+    #[default]
     Auto,
     Always,
     Never,

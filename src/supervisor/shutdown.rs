@@ -1,12 +1,13 @@
 //! Stopping: drain, wait for the connections, then end every Envoy.
 
-use std::time::Instant;
+use serde::{Deserialize, Serialize};
 
 use super::context::Context;
 use super::envoy::Termination;
 use super::envoys::Envoys;
 use crate::model::envoy::EnvoyCommand;
 use crate::model::ids::EnvoyId;
+use crate::model::time::Moment;
 
 /// Why the keeper stops, and with which exit status.
 pub struct Exit {
@@ -22,8 +23,9 @@ impl Exit {
 }
 
 /// A stop that is under way.
+#[derive(Serialize, Deserialize)]
 pub struct Shutdown {
-    since: Instant,
+    since: Moment,
     status: u8,
     at_once: bool,
     /// The Envoy whose clients have been asked to leave.
@@ -31,17 +33,13 @@ pub struct Shutdown {
 }
 
 impl Shutdown {
-    pub fn new(now: Instant, status: u8) -> Self {
+    pub fn new(now: Moment, status: u8) -> Self {
         Self { since: now, status, at_once: false, draining: None }
     }
 
     /// A second signal has come.
     pub fn hurry(&mut self) {
         self.at_once = true;
-    }
-
-    pub fn since(&self) -> Instant {
-        self.since
     }
 
     pub fn status(&self) -> u8 {

@@ -1,6 +1,6 @@
 //! Shows the supervisor's state as `/status` gives it.
 
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use super::Supervisor;
 use super::envoy::Envoy;
@@ -13,6 +13,7 @@ use crate::model::status::{
     ActiveToken, Fate, Generation, GenerationState, LastEnding, RegistrationStatus, RotationMode,
     SourceStatus, Status, StreamState, StreamStatus, TokenStatus,
 };
+use crate::model::time::Moment;
 use crate::model::token::Token;
 
 impl Supervisor {
@@ -22,7 +23,7 @@ impl Supervisor {
         let serving = self.envoys.serving();
         let in_place_because = (serving.filter(|_| self.restarts_for_token_alone()))
             .and_then(|envoy| envoy.in_place_because(&self.cx, self.tokens.active()));
-        let by_restart = settings.rotates_by_restart() && in_place_because.is_none();
+        let by_restart = self.rotates_by_restart() && in_place_because.is_none();
         let leaf = serving.and_then(|envoy| envoy.leaf().reading);
         Status {
             health: self.health(),
@@ -57,7 +58,7 @@ impl Supervisor {
         Some(self.envoys.restart().child().or(self.envoys.serving())?.process()?.admin.clone())
     }
 
-    fn seconds_since(&self, then: Instant) -> u64 {
+    fn seconds_since(&self, then: Moment) -> u64 {
         (self.cx.now - then).as_secs()
     }
 

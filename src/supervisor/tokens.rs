@@ -1,11 +1,11 @@
 //! Which token is active: the best one that Consul accepts.
 
 mod entry;
-#[cfg(test)]
-mod names;
-mod saved;
+mod v1;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 pub use self::entry::{SourceState, TokenEntry, TokenState};
 use super::action::{Action, Routes};
@@ -17,6 +17,7 @@ use crate::model::grpc::{Code, StreamError};
 use crate::model::ids::{EnvoyId, Rank, RunId};
 use crate::model::notice::Notice;
 use crate::model::source::SourceKind;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
 
@@ -24,7 +25,7 @@ use crate::model::token_file::TokenFileError;
 const FORGET_AFTER: Duration = Duration::from_secs(120);
 
 /// A token, and the rank of the best source that has given it.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub token: Token,
     pub rank: Rank,
@@ -32,6 +33,7 @@ pub struct Candidate {
 
 /// Where the rotation stands. The first field of each state is the active token, which every
 /// stream is opened with.
+#[derive(Serialize, Deserialize)]
 enum Rotation {
     /// No token is known to work, so there is nothing to lose: each is tried on Envoy's own stream.
     /// Consul answers -> `Steady`.
@@ -51,6 +53,7 @@ pub enum Accepted {
 }
 
 /// Every token that the sources offer, and the choice among them.
+#[derive(Serialize, Deserialize)]
 pub struct Tokens {
     /// In rank order.
     sources: Vec<SourceState>,
@@ -245,7 +248,7 @@ impl Tokens {
     }
 
     /// Keeps the clock of each candidate that Consul has neither accepted nor refused.
-    pub fn time_unproven(&mut self, now: Instant) {
+    pub fn time_unproven(&mut self, now: Moment) {
         let unproven = self.candidates().filter(|(_, entry)| entry.rejection().is_none());
         let unproven: Vec<Token> = unproven.map(|(candidate, _)| candidate.token).collect();
         for entry in &mut self.entries {

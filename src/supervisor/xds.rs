@@ -1,12 +1,15 @@
 //! How Consul has treated the serving Envoy's streams, and what that means for health.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
 
 use super::backoff::Ongoing;
 use super::context::Context;
 use super::session::{AdsSession, Phase, STABLE_AFTER};
 use crate::model::grpc::{Code, StreamError};
 use crate::model::health::{Condition, Reason};
+use crate::model::time::Moment;
 
 /// One code 10 follows any edit of the ACLs. This many in a row mean a dead registration.
 const ABORTS_AS_EVIDENCE: u32 = 3;
@@ -19,7 +22,7 @@ const SHEDDING: Duration = Duration::from_secs(10);
 ///
 /// Each kind of fault has a clock of its own, which only a stream that lasts resets. So neither
 /// another fault nor a stream that is answered and dropped can keep a grace from ending.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct XdsStatus {
     /// Consul's message for code 16.
     not_found: Option<String>,
@@ -31,11 +34,11 @@ pub struct XdsStatus {
     shedding: Option<Ongoing>,
     /// Any other failure.
     outage: Option<Ongoing>,
-    last_error: Option<(Instant, StreamError)>,
+    last_error: Option<(Moment, StreamError)>,
     /// Since when nothing has come, although nothing has failed.
-    silent_since: Option<Instant>,
+    silent_since: Option<Moment>,
     /// Since when streams have been answered, with no failure.
-    established_since: Option<Instant>,
+    established_since: Option<Moment>,
     /// Failures in a row to get configuration.
     failures: u32,
     aborts: u32,
@@ -52,10 +55,16 @@ impl XdsStatus {
                 self.on_established(cx);
                 false
             }
-            Some((Phase::AwaitingResponse, _) | (Phase::Closed | Phase::Waiting, None)) => true,
+            Some((Phase::AwaitingResponse, _)) => true,
+            // A new Envoy that has yet to ask does not put an earlier one's errors out of date.
+            Some((Phase::Closed | Phase::Waiting, None)) if !self.has_fault() => true,
             Some(_) => self.silent_since.is_some(),
         };
         self.silent_since = is_silent.then(|| self.silent_since.unwrap_or(cx.now));
+    }
+
+    fn has_fault(&self) -> bool {
+        self.denied.is_some() || self.unsupported.is_some() || self.outage.is_some()
     }
 
     fn on_established(&mut self, cx: &mut Context) {
@@ -73,7 +82,7 @@ impl XdsStatus {
     }
 
     /// `is_fallback` marks a token that was tried only because the last accepted one was refused.
-    pub fn on_error(&mut self, now: Instant, error: &StreamError, is_fallback: bool) {
+    pub fn on_error(&mut self, now: Moment, error: &StreamError, is_fallback: bool) {
         (self.established_since, self.silent_since) = (None, None);
         let message = Some(error.to_string());
         match error.code() {
@@ -96,15 +105,15 @@ impl XdsStatus {
     }
 
     /// Envoy serves without having heard from Consul. Until it has, health must not be green.
-    pub fn expect_answer(&mut self, now: Instant) {
+    pub fn expect_answer(&mut self, now: Moment) {
         if self.failures == 0 && self.not_found.is_none() {
-            let long_enough = now.checked_sub(SILENCE).unwrap_or(now);
+            let long_enough = now - SILENCE;
             self.silent_since =
                 Some(self.silent_since.map_or(long_enough, |since| since.min(long_enough)));
         }
     }
 
-    pub fn restore(&mut self, not_found: Option<String>, now: Instant) {
+    pub fn restore(&mut self, not_found: Option<String>, now: Moment) {
         self.not_found = not_found;
         self.expect_answer(now);
     }
@@ -126,25 +135,20 @@ impl XdsStatus {
         self.aborts >= ABORTS_AS_EVIDENCE
     }
 
-    #[cfg(test)]
-    pub fn is_denied(&self) -> bool {
-        self.denied.is_some()
-    }
-
     pub fn not_found(&self) -> Option<&str> {
         self.not_found.as_deref()
     }
 
-    pub fn last_error(&self) -> Option<&(Instant, StreamError)> {
+    pub fn last_error(&self) -> Option<&(Moment, StreamError)> {
         self.last_error.as_ref()
     }
 
-    pub fn established_since(&self) -> Option<Instant> {
+    pub fn established_since(&self) -> Option<Moment> {
         self.established_since
     }
 
     /// When the stream will have been unanswered for too long, if it is unanswered.
-    pub fn silent_at(&self) -> Option<Instant> {
+    pub fn silent_at(&self) -> Option<Moment> {
         self.silent_since.map(|since| since + SILENCE)
     }
 

@@ -7,6 +7,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::signal::SigSet;
+
+use super::signals::CRASHES;
 use super::sync::locked;
 
 const MAX_QUEUED: usize = 256 * 1024;
@@ -28,7 +31,13 @@ impl LogQueue {
     pub fn start(on_dropped: impl Fn(u64) + Send + 'static) -> io::Result<Self> {
         let queue = Self::default();
         let writer = queue.clone();
-        thread::Builder::new().name("log".into()).spawn(move || writer.write_all(on_dropped))?;
+        // It starts before the keeper blocks its signals, and must never be given one.
+        let write = move || {
+            let mut blocked = SigSet::all();
+            CRASHES.into_iter().for_each(|crash| blocked.remove(crash));
+            blocked.thread_block().map(|()| writer.write_all(on_dropped))
+        };
+        thread::Builder::new().name("log".into()).spawn(write)?;
         Ok(queue)
     }
 

@@ -7,6 +7,7 @@ pub mod log_queue;
 pub mod memory;
 pub mod process;
 pub mod reexec;
+pub mod signals;
 pub mod sync;
 pub mod unix_peers;
 pub mod watch;

@@ -1,6 +1,7 @@
 //! Starts, signals and reaps every child. One owner, because `waitpid(-1)` takes all statuses.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -10,7 +11,7 @@ use std::{fmt, fs, io, thread};
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid, waitpid};
 use nix::unistd::Pid;
 use signal_hook::iterator::Signals;
@@ -57,7 +58,12 @@ impl fmt::Display for ExitStatus {
 #[derive(Clone, Default)]
 pub struct Reaper(Arc<Mutex<Children>>);
 
-type Children = HashMap<Pid, watch::Sender<Option<ExitStatus>>>;
+type Children = HashMap<Pid, Tracked>;
+
+struct Tracked {
+    exit: watch::Sender<Option<ExitStatus>>,
+    may_be_stopped: bool,
+}
 
 impl Reaper {
     /// Starts reaping, orphans included, which matters to a container's first process.
@@ -65,6 +71,8 @@ impl Reaper {
         let mut signals = Signals::new([libc::SIGCHLD])?;
         let reaper = self.clone();
         let reap_for_ever = move || {
+            // It can be blocked from the start, as after a crash in its handler.
+            let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
             reaper.reap();
             signals.forever().for_each(|_| reaper.reap());
         };
@@ -74,19 +82,26 @@ impl Reaper {
     fn reap(&self) {
         let mut children = locked(&self.0);
         loop {
-            let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-                Ok(WaitStatus::Exited(pid, code)) => (pid, ExitStatus::Code(code as u8)),
-                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ExitStatus::Signal(signal)),
-                // A death by real-time signal: reaped, but nix cannot name it or its pid.
-                Err(Errno::EINVAL) => {
-                    let gone = children.keys().find(|pid| kill(**pid, None).is_err());
-                    let Some(pid) = gone else { continue };
-                    (*pid, ExitStatus::Signal(Signal::SIGKILL))
-                }
-                _ => return,
-            };
-            if let Some(waiters) = children.remove(&pid) {
-                waiters.send_replace(Some(exit));
+            let (pid, exit) =
+                match waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED)) {
+                    Ok(WaitStatus::Stopped(pid, _)) => {
+                        if children.get(&pid).is_some_and(|child| !child.may_be_stopped) {
+                            let _ = kill(pid, Signal::SIGKILL);
+                        }
+                        continue;
+                    }
+                    Ok(WaitStatus::Exited(pid, code)) => (pid, ExitStatus::Code(code as u8)),
+                    Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ExitStatus::Signal(signal)),
+                    // A death by real-time signal: reaped, but nix cannot name it or its pid.
+                    Err(Errno::EINVAL) => {
+                        let gone = children.keys().find(|pid| kill(**pid, None).is_err());
+                        let Some(pid) = gone else { continue };
+                        (*pid, ExitStatus::Signal(Signal::SIGKILL))
+                    }
+                    _ => return,
+                };
+            if let Some(child) = children.remove(&pid) {
+                child.exit.send_replace(Some(exit));
             }
         }
     }
@@ -125,15 +140,18 @@ impl Reaper {
     }
 
     /// Takes charge of a child from before an exec. It must come before [`Self::start`].
-    pub fn adopt(&self, pid: u32, lifeline: OwnedFd) -> Option<Child> {
+    pub fn adopt(&self, pid: u32, lifeline: Option<OwnedFd>) -> Option<Child> {
         let is_left = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), is_left).ok()?;
-        Some(self.track(&mut locked(&self.0), pid, Some(lifeline)))
+        Some(self.track(&mut locked(&self.0), pid, lifeline))
     }
 
     fn track(&self, children: &mut Children, pid: u32, lifeline: Option<OwnedFd>) -> Child {
         let (sender, exit) = watch::channel(None);
-        children.insert(Pid::from_raw(pid.cast_signed()), sender);
+        children.insert(
+            Pid::from_raw(pid.cast_signed()),
+            Tracked { exit: sender, may_be_stopped: true },
+        );
         Child { pid, exit, reaper: self.clone(), lifeline }
     }
 
@@ -156,6 +174,19 @@ impl Reaper {
         };
         tokio::time::timeout(deadline, finished).await.unwrap_or_else(|_| Err(timed_out(deadline)))
     }
+}
+
+/// A command whose process has just these signals blocked, and not those that the keeper has.
+#[allow(unsafe_code)]
+pub fn command_blocking(program: impl AsRef<OsStr>, blocked: SigSet) -> Command {
+    let mut command = Command::new(program);
+    // SAFETY: between fork and exec this calls only pthread_sigmask, which is async-signal-safe.
+    unsafe { command.pre_exec(move || Ok(blocked.thread_set_mask()?)) };
+    command
+}
+
+pub fn command(program: impl AsRef<OsStr>) -> Command {
+    command_blocking(program, SigSet::empty())
 }
 
 /// The signals that wait for a process which blocks them. Some sandboxes do not show them.
@@ -205,6 +236,14 @@ impl Child {
             && let Err(error) = score.and_then(|score| fs::write(&path, score))
         {
             tracing::debug!("cannot write {path}: {error}");
+        }
+    }
+
+    /// Has it killed as soon as it is stopped, for a process that others wait for.
+    pub fn kill_if_stopped(&self) {
+        if let Some(child) = locked(&self.reaper.0).get_mut(&Pid::from_raw(self.pid.cast_signed()))
+        {
+            child.may_be_stopped = false;
         }
     }
 

@@ -6,37 +6,39 @@
 
 #![allow(unsafe_code)]
 
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::ffi::{CStr, CString, OsString, c_char, c_int};
 use std::fs::File;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, LazyLock, OnceLock};
-use std::{env, io};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+use std::{env, io, thread};
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use super::memory::{contents, memfd};
+use super::signals::{CRASHES, STOP_REQUESTED, TAKEN};
+use super::sync::locked;
 
 /// Holds `PID:FD`. The pid keeps a child that inherits it from taking it for its own.
-const VARIABLE: &str = "ENVOY_KEEPER_STATE";
-const CRASH_SIGNALS: [Signal; 5] =
-    [Signal::SIGABRT, Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE];
-/// These stay blocked across the exec, until the new keeper has its handlers.
-const COMMAND_SIGNALS: [Signal; 5] =
-    [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1, Signal::SIGUSR2];
+pub const VARIABLE: &str = "ENVOY_KEEPER_STATE";
+/// A longer streak makes no difference, and is as soon forgotten.
+const MAX_STREAK: i32 = 13;
+const EXEC_RETRY: Duration = Duration::from_secs(1);
 
-/// Set by the stop signals' own handler, so that a crash cannot lose one.
-pub static STOP_REQUESTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static PLAN: OnceLock<Plan> = OnceLock::new();
+/// The descriptors that the last keeper left. They stay open until this one has saved its own state,
+/// so that no failure before then can close an Envoy's lifeline.
+static INHERITED: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
 
 /// The start of the state's memfd: 32-bit words in the machine's byte order. The JSON follows it.
-/// This layout is part of version 1 of the state.
+/// This layout is part of the saved state's format.
 #[derive(Clone, Copy)]
 struct Header([i32; Self::WORDS]);
 
@@ -47,8 +49,13 @@ impl Header {
     const SIGNAL: usize = 0;
     const STOP_REQUESTED: usize = 1;
     const CRASHES: usize = 2;
-    /// How many crashes in a row came straight after the one before.
+    /// How many starts have failed or crashed lately.
     const STREAK: usize = 3;
+    const TAKEN_SIGNALS: usize = 4;
+    /// How many have done so since a stop signal came.
+    const STREAK_WHILE_STOPPING: usize = 5;
+    /// Whether the last keeper failed to start, and so the crash has been counted already.
+    const IS_RETRY: usize = 6;
     /// From here on, the descriptors to keep. The rest is -1.
     const DESCRIPTORS: usize = 8;
 
@@ -72,11 +79,10 @@ pub struct Inheritance {
     /// The signal that it crashed by. `None` after an upgrade.
     pub crash: Option<Signal>,
     pub crashes: u32,
-    /// How many crashes in a row have come with no [`note_stable`] between them.
+    /// How many starts have failed or crashed, less one for each [`note_stable`].
     pub streak: u32,
-    pub was_told_to_stop: bool,
+    pub streak_while_stopping: u32,
     pub json: Vec<u8>,
-    pub descriptors: HashMap<RawFd, OwnedFd>,
 }
 
 /// The exec, ready to be made.
@@ -114,28 +120,32 @@ pub fn inherit() -> Option<Inheritance> {
     let state = File::from(adopt(fd.parse().ok()?)?);
     let mut header = Header::read(&state).ok()?;
     let descriptors = header.descriptors().filter(|fd| *fd != state.as_raw_fd());
-    let descriptors: std::collections::BTreeSet<RawFd> = descriptors.collect();
-    let descriptors = descriptors.into_iter().filter_map(|fd| Some((fd, adopt(fd)?))).collect();
+    *locked(&INHERITED) = BTreeSet::from_iter(descriptors).into_iter().filter_map(adopt).collect();
     let crash = Signal::try_from(header.0[Header::SIGNAL]).ok();
-    if crash.is_some() {
-        header.0[Header::CRASHES] += 1;
+    let is_retry = std::mem::take(&mut header.0[Header::IS_RETRY]) != 0;
+    let is_stopping = header.0[Header::STOP_REQUESTED] != 0;
+    if crash.is_some() || is_retry {
+        header.0[Header::CRASHES] += i32::from(!is_retry);
         header.0[Header::STREAK] += 1;
+        header.0[Header::STREAK_WHILE_STOPPING] += i32::from(is_stopping);
     }
-    STOP_REQUESTED.store(header.0[Header::STOP_REQUESTED] != 0, SeqCst);
+    STOP_REQUESTED.store(is_stopping, SeqCst);
+    TAKEN.store(header.0[Header::TAKEN_SIGNALS], SeqCst);
     state.write_all_at(&header.bytes(), 0).ok()?;
     let json = contents(&state).ok()?.split_off(Header::SIZE);
     // An exec of /proc/self/exe renames the process.
     let _ = nix::sys::prctl::set_name(c"envoy-keeper");
     arm(state).ok()?;
-    let (crashes, streak) = (header.0[Header::CRASHES] as u32, header.0[Header::STREAK] as u32);
-    Some(Inheritance {
-        crash,
-        crashes,
-        streak,
-        was_told_to_stop: STOP_REQUESTED.load(SeqCst),
-        json,
-        descriptors,
-    })
+    let [crashes, streak, streak_while_stopping] =
+        [Header::CRASHES, Header::STREAK, Header::STREAK_WHILE_STOPPING]
+            .map(|word| header.0[word].cast_unsigned());
+    Some(Inheritance { crash, crashes, streak, streak_while_stopping, json })
+}
+
+/// A copy of a descriptor that the last keeper left. If none can be made, this keeper starts again.
+pub fn inherited<T: From<OwnedFd>>(fd: RawFd) -> Option<T> {
+    let copy = locked(&INHERITED).iter().find(|it| it.as_raw_fd() == fd)?.try_clone();
+    Some(copy.unwrap_or_else(|_| retry()).into())
 }
 
 /// Owns an inherited descriptor, if it is open, and has it closed on exec again.
@@ -161,6 +171,7 @@ pub fn save(json: &[u8], descriptors: &[RawFd]) -> io::Result<()> {
     Errno::result(unsafe {
         libc::dup3(file.as_raw_fd(), plan.state.as_raw_fd(), libc::O_CLOEXEC)
     })?;
+    locked(&INHERITED).clear();
     Ok(())
 }
 
@@ -169,25 +180,23 @@ pub fn saved_json() -> io::Result<Vec<u8>> {
     Ok(contents(&PLAN.get().ok_or(Errno::ENOENT)?.state)?.split_off(Header::SIZE))
 }
 
-/// Says that this keeper has run for long enough to end a streak of crashes.
-pub fn note_stable() {
+/// Takes one off the streak of crashes. Tells whether any is left.
+pub fn note_stable() -> bool {
+    let lower = |plan: &Plan| {
+        let streak = Header::read(&plan.state)?.0[Header::STREAK].clamp(1, MAX_STREAK) - 1;
+        plan.set(Header::STREAK, streak).map(|()| streak > 0)
+    };
+    PLAN.get().is_some_and(|plan| lower(plan).unwrap_or(true))
+}
+
+/// Starts again from the saved state, for a keeper that could not take it up.
+pub fn retry() -> ! {
     if let Some(plan) = PLAN.get() {
-        let _ = plan.state.write_all_at(&0_i32.to_ne_bytes(), Header::STREAK as u64 * 4);
+        let signal = Header::read(&plan.state).map_or(0, |header| header.0[Header::SIGNAL]);
+        let _ = plan.set(Header::IS_RETRY, 1);
+        plan.exec_self(signal);
     }
-}
-
-/// Lets in every signal. Their handlers must be in place. Besides those that were held back across
-/// the exec, one stays blocked whose handler the crash interrupted.
-pub fn unblock_signals() -> io::Result<()> {
-    Ok(SigSet::all().thread_unblock()?)
-}
-
-/// Whether a stop signal has come, or waits to be let in.
-pub fn is_stop_requested() -> bool {
-    let pending = super::process::pending_signals(std::process::id()).unwrap_or_default();
-    STOP_REQUESTED.load(SeqCst)
-        || pending.contains(&Signal::SIGTERM)
-        || pending.contains(&Signal::SIGINT)
+    std::process::abort()
 }
 
 /// Runs `program` in this keeper's place. It returns only if that fails, with all as it was.
@@ -206,24 +215,23 @@ fn arm(state: File) -> io::Result<()> {
     let (arguments, variables) =
         (Strings::new(env::args_os()), Strings::new(variables.chain([own.into()])));
     PLAN.get_or_init(|| Plan { pid, state, arguments, variables });
-    LazyLock::force(&STOP_REQUESTED);
     // On the alternate stack, which is all that is left after an overflow of the usual one.
     let action = SigAction::new(
         SigHandler::Handler(on_crash),
         SaFlags::SA_ONSTACK,
-        SigSet::from_iter(CRASH_SIGNALS),
+        SigSet::from_iter(CRASHES),
     );
-    for signal in CRASH_SIGNALS {
+    for signal in CRASHES {
         // SAFETY: the handler allocates nothing, takes no lock and makes only system calls.
         unsafe { sigaction(signal, &action) }?;
     }
-    Ok(SigSet::from_iter(CRASH_SIGNALS).thread_unblock()?)
+    Ok(SigSet::from_iter(CRASHES).thread_unblock()?)
 }
 
 extern "C" fn on_crash(signal: c_int) {
     let (pid, thread) = (nix::unistd::getpid().as_raw(), nix::unistd::gettid().as_raw());
     match PLAN.get().filter(|plan| plan.pid == pid.cast_unsigned()) {
-        Some(plan) if thread == pid => drop(plan.exec(c"/proc/self/exe", signal)),
+        Some(plan) if thread == pid => plan.exec_self(signal),
         Some(_) => {
             // The exec is left to the main thread, which started the Envoys. If that thread ended,
             // each would get a SIGTERM that looks like a finished handover.
@@ -241,13 +249,27 @@ extern "C" fn on_crash(signal: c_int) {
 }
 
 impl Plan {
+    fn set(&self, word: usize, value: i32) -> io::Result<()> {
+        self.state.write_all_at(&value.to_ne_bytes(), word as u64 * 4)
+    }
+
+    /// An exec can fail for lack of memory, and to give up would end Envoy.
+    fn exec_self(&self, signal: c_int) -> ! {
+        loop {
+            self.exec(c"/proc/self/exe", signal);
+            thread::sleep(EXEC_RETRY);
+        }
+    }
+
     /// It is called from a signal handler, so it must not allocate or lock.
     fn exec(&self, program: &CStr, signal: c_int) -> io::Error {
         let Ok(mut header) = Header::read(&self.state) else { return Errno::EIO.into() };
-        let commands = SigSet::from_iter(COMMAND_SIGNALS);
-        let _ = commands.thread_block();
+        // A crash that comes from here on waits for the next keeper's handler.
+        let crashes = SigSet::from_iter(CRASHES);
+        let _ = crashes.thread_block();
         header.0[Header::SIGNAL] = signal;
         header.0[Header::STOP_REQUESTED] = STOP_REQUESTED.load(SeqCst).into();
+        header.0[Header::TAKEN_SIGNALS] = TAKEN.load(SeqCst);
         let _ = self.state.write_all_at(&header.bytes(), 0);
         let set_flags = |flags: c_int| {
             for fd in header.descriptors().chain([self.state.as_raw_fd()]) {
@@ -260,7 +282,7 @@ impl Plan {
         unsafe { libc::execve(program.as_ptr(), self.arguments.as_ptr(), self.variables.as_ptr()) };
         let error = io::Error::last_os_error();
         set_flags(libc::FD_CLOEXEC);
-        let _ = commands.thread_unblock();
+        let _ = crashes.thread_unblock();
         error
     }
 }

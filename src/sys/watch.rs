@@ -1,23 +1,26 @@
 //! Tells when files are written or replaced: in place, by rename, behind a link or with a folder.
 //!
-//! It runs on its own thread, so that a hung file system cannot stall the relay.
+//! Each file has a thread of its own, so that a hung file system stalls nothing but that file.
 
-use std::collections::HashSet;
 use std::ffi::OsString;
-use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+
+use super::sync::locked;
 
 /// Behind inotify, for network file systems and for writers that keep the file open.
 const SLOW_POLL: Duration = Duration::from_secs(2);
 const FAST_POLL: Duration = Duration::from_millis(200);
 /// Nomad leaves a file empty for a third of a second as it rewrites it, which is no news.
 const SETTLE: Duration = Duration::from_millis(600);
+/// How long the keeper's start waits for the first reading of the files.
+const FIRST_READING: Duration = Duration::from_secs(5);
 const MAX_LINKS: u32 = 16;
 
 /// A file to watch, and how to read it.
@@ -61,6 +64,22 @@ impl<T> Watched<T> {
             }
         }
     }
+
+    /// Reports every writing, for ever. `arm` tells whether `touches` will show them all.
+    fn follow(&mut self, arm: impl Fn(&Path) -> bool, touches: &Receiver<()>, report: impl Fn(T)) {
+        let (mut written, mut is_armed, mut changed) = (false, false, true);
+        loop {
+            // Armed before reading, so that no write falls between the two, and only after a
+            // change: watching a folder costs the more, the more keepers watch it.
+            if changed || !is_armed {
+                is_armed = arm(&self.path);
+            }
+            self.look(written).into_iter().for_each(&report);
+            let is_calm = is_armed && self.faulty_since.is_none();
+            written = touches.recv_timeout(if is_calm { SLOW_POLL } else { FAST_POLL }).is_ok();
+            changed = written || version_of(&self.path) != self.version;
+        }
+    }
 }
 
 fn version_of(path: &Path) -> Option<FileVersion> {
@@ -68,48 +87,45 @@ fn version_of(path: &Path) -> Option<FileVersion> {
     Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
-/// Returns what each file holds now, and reports every later writing of one.
-pub fn watch<T: 'static>(
-    mut files: Vec<Watched<T>>,
-    report: impl Fn(T) + Send + 'static,
+/// Returns what each file holds now, and reports every later writing of one. A file that is slow
+/// to read is left out, and reported when it has been read.
+pub fn watch<T: Send + 'static>(
+    files: Vec<Watched<T>>,
+    report: impl Fn(T) + Clone + Send + 'static,
 ) -> io::Result<Vec<T>> {
-    let first = files.iter_mut().map(|file| {
-        file.has_changed();
-        let (Ok(reading) | Err(reading)) = (file.read)(&file.path);
-        reading
-    });
-    let first = first.collect();
     if files.is_empty() {
-        return Ok(first);
+        return Ok(Vec::new());
     }
-    let mut watcher = Watcher::new();
-    thread::Builder::new().name("watch".into()).spawn(move || {
-        let (mut written, mut complete, mut changed) = (HashSet::new(), false, true);
-        loop {
-            // Armed before reading, so that no write falls between the two, and only after a
-            // change: watching a folder costs the more, the more keepers watch it.
-            if changed || !complete {
-                complete = watcher.arm(files.iter().map(|file| file.path.as_path()));
+    let (wakers, touches): (Vec<_>, Vec<_>) = files.iter().map(|_| mpsc::sync_channel(1)).unzip();
+    let watcher = Watcher::start(wakers)?;
+    let (hand_in, readings) = mpsc::sync_channel(0);
+    for (index, (mut file, touches)) in files.into_iter().zip(touches).enumerate() {
+        let (watcher, hand_in, report) = (watcher.clone(), hand_in.clone(), report.clone());
+        thread::Builder::new().name("file".into()).spawn(move || {
+            file.has_changed();
+            let (Ok(first) | Err(first)) = (file.read)(&file.path);
+            if let Err(mpsc::SendError((_, late))) = hand_in.send((index, first)) {
+                report(late);
             }
-            for (index, file) in files.iter_mut().enumerate() {
-                if let Some(reading) = file.look(written.contains(&index)) {
-                    report(reading);
-                }
-            }
-            let calm = complete && files.iter().all(|file| file.faulty_since.is_none());
-            written = watcher.wait(if calm { SLOW_POLL } else { FAST_POLL });
-            changed = !written.is_empty()
-                || files.iter().any(|file| version_of(&file.path) != file.version);
-        }
-    })?;
-    Ok(first)
+            drop(hand_in);
+            file.follow(|path| watcher.arm(index, path), &touches, report);
+        })?;
+    }
+    drop(hand_in);
+    let end = Instant::now() + FIRST_READING;
+    let next = || readings.recv_timeout(end.saturating_duration_since(Instant::now())).ok();
+    let mut first: Vec<(usize, T)> = std::iter::from_fn(next).collect();
+    first.sort_by_key(|(index, _)| *index);
+    Ok(first.into_iter().map(|(_, reading)| reading).collect())
 }
 
-/// Wakes the thread when a watched name is touched.
+/// Wakes a file's thread when one of its names is touched. A user has few inotify instances, so
+/// all files share one.
 struct Watcher {
-    /// Absent where the user's inotify instances are used up.
+    /// Absent where those instances are used up.
     inotify: Option<Inotify>,
-    triggers: Vec<Trigger>,
+    triggers: Mutex<Vec<Trigger>>,
+    wakers: Vec<SyncSender<()>>,
 }
 
 struct Trigger {
@@ -120,63 +136,53 @@ struct Trigger {
 }
 
 impl Watcher {
-    fn new() -> Self {
-        let inotify =
-            Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK).inspect_err(|error| {
-                tracing::info!("inotify is not available ({error}); polling files");
-            });
-        Self { inotify: inotify.ok(), triggers: Vec::new() }
+    fn start(wakers: Vec<SyncSender<()>>) -> io::Result<Arc<Self>> {
+        let inotify = Inotify::init(InitFlags::IN_CLOEXEC).inspect_err(|error| {
+            tracing::info!("inotify is not available ({error}); polling files");
+        });
+        let watcher = Arc::new(Self { inotify: inotify.ok(), triggers: Mutex::default(), wakers });
+        let shared = watcher.clone();
+        thread::Builder::new().name("inotify".into()).spawn(move || shared.wake_files())?;
+        Ok(watcher)
     }
 
-    /// Watches each file and every name on the way to it. False if polling must stand in.
-    fn arm<'a>(&mut self, paths: impl Iterator<Item = &'a Path>) -> bool {
-        let Some(inotify) = &self.inotify else { return false };
-        let renamed = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
-        let mut complete = true;
-        let mut triggers = Vec::new();
-        for (file, path) in paths.enumerate() {
-            let mut add = |path: &Path, flags, name| match inotify.add_watch(path, flags) {
-                Ok(watch) => triggers.push(Trigger { watch, name, file }),
-                Err(error) => complete &= error != nix::Error::ENOSPC,
-            };
-            for step in steps(path, MAX_LINKS) {
-                if let (Some(folder), Some(name)) = (step.parent(), step.file_name()) {
-                    add(folder, renamed, Some(name.to_owned()));
-                }
-            }
-            if path.is_file() {
-                add(path, AddWatchFlags::IN_CLOSE_WRITE, None);
-            }
-        }
-        for old in &self.triggers {
-            if !triggers.iter().any(|new| new.watch == old.watch) {
-                // It fails if the kernel has dropped the watch along with its file.
-                let _ = inotify.rm_watch(old.watch);
-            }
-        }
-        self.triggers = triggers;
-        complete
-    }
-
-    /// The files that were touched, or none once `limit` has passed.
-    fn wait(&self, limit: Duration) -> HashSet<usize> {
-        let mut touched = HashSet::new();
-        let Some(inotify) = &self.inotify else {
-            thread::sleep(limit);
-            return touched;
-        };
-        let start = Instant::now();
-        while let Some(left) = limit.checked_sub(start.elapsed()).filter(|_| touched.is_empty()) {
-            let timeout = PollTimeout::try_from(left).unwrap_or(PollTimeout::MAX);
-            if poll(&mut [PollFd::new(inotify.as_fd(), PollFlags::POLLIN)], timeout) == Ok(0) {
-                break;
-            }
+    fn wake_files(&self) {
+        while let Some(inotify) = &self.inotify {
             for event in inotify.read_events().unwrap_or_default() {
                 let hit = |it: &&Trigger| it.watch == event.wd && it.name == event.name;
-                touched.extend(self.triggers.iter().filter(hit).map(|trigger| trigger.file));
+                for trigger in locked(&self.triggers).iter().filter(hit) {
+                    // One wake-up that is waiting does for both.
+                    let _ = self.wakers[trigger.file].try_send(());
+                }
             }
         }
-        touched
+    }
+
+    /// Watches a file and every name on the way to it. False if polling must stand in.
+    fn arm(&self, file: usize, path: &Path) -> bool {
+        let Some(inotify) = &self.inotify else { return false };
+        let renamed = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
+        let (mut fresh, mut is_complete) = (Vec::new(), true);
+        let mut add = |path: &Path, flags, name| match inotify.add_watch(path, flags) {
+            Ok(watch) => fresh.push(Trigger { watch, name, file }),
+            Err(error) => is_complete &= error != nix::Error::ENOSPC,
+        };
+        for step in steps(path, MAX_LINKS) {
+            if let (Some(folder), Some(name)) = (step.parent(), step.file_name()) {
+                add(folder, renamed, Some(name.to_owned()));
+            }
+        }
+        if path.is_file() {
+            add(path, AddWatchFlags::IN_CLOSE_WRITE, None);
+        }
+        let mut triggers = locked(&self.triggers);
+        let old: Vec<Trigger> = triggers.extract_if(.., |trigger| trigger.file == file).collect();
+        triggers.extend(fresh);
+        for old in old.iter().filter(|old| triggers.iter().all(|kept| kept.watch != old.watch)) {
+            // It fails if the kernel has dropped the watch along with its file.
+            let _ = inotify.rm_watch(old.watch);
+        }
+        is_complete
     }
 }
 

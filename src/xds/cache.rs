@@ -1,24 +1,21 @@
 //! The configuration that one Envoy has accepted: its names, and for a replay its content.
 //!
 //! A resumed stream carries only differences, so this belongs to the Envoy, not to a stream. The
-//! content holds private keys. It is kept in memfds, one for each type, which outlive an exec.
+//! content holds private keys. It is kept in memfds, one for each type.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::rc::Rc;
+use std::io;
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use prost::Message;
 
+use super::content::{Content, Snapshot, heads};
 use super::outline;
-use super::proto::{DeltaRequest, DeltaResponse, ResourceHead};
+use super::proto::{DeltaRequest, DeltaResponse};
 use crate::model::dependencies::Dependencies;
 use crate::model::envoy::Configuration;
 use crate::model::text::one_line;
 use crate::model::xds::{CacheState, TypeUrl, Withheld};
-use crate::sys::memory::{contents, memfd};
 
 /// What one Envoy has, by type.
 #[derive(Default)]
@@ -41,9 +38,9 @@ struct Resources {
     subscribed: Option<BTreeSet<String>>,
     /// Consul's version of each resource. `None` where Envoy's may differ from the one in `content`.
     versions: BTreeMap<String, Option<String>>,
-    /// A `DeltaDiscoveryResponse` that has only resources.
-    content: Option<Rc<File>>,
-    size: usize,
+    /// Whether one of those may be `None`. It saves a search at each update.
+    may_have_unknown: bool,
+    content: Content,
     /// Whether it has had a response. "Empty" differs from "never sent".
     is_answered: bool,
     was_refused: bool,
@@ -51,6 +48,8 @@ struct Resources {
     in_doubt: BTreeSet<String>,
     /// Those of its resources that depend on anything besides Consul.
     dependencies: BTreeMap<String, Dependencies>,
+    /// Those that Envoy got before this keeper ran, and that Consul has been asked for again.
+    unseen: BTreeSet<String>,
 }
 
 impl Cache {
@@ -58,16 +57,15 @@ impl Cache {
         Self { limit, ..Self::default() }
     }
 
-    /// From what [`Self::files`] gave.
-    pub fn restore(limit: usize, files: Vec<(TypeUrl, File)>) -> Self {
+    /// From what [`Self::snapshots`] gave.
+    pub fn restore(limit: usize, snapshots: Vec<(TypeUrl, Snapshot)>) -> Self {
         let mut cache = Self::new(limit);
-        for (type_url, file) in files {
-            let stored = Resources { content: Some(Rc::new(file)), ..Resources::default() };
-            let response = stored
-                .read()
-                .ok()
-                .map(|resources| DeltaResponse { resources, ..Default::default() });
-            cache.on_ack(&type_url.0, response);
+        for (type_url, snapshot) in snapshots {
+            let resources = snapshot.read().ok().map(|all| all.into_values().collect());
+            cache.on_ack(
+                &type_url.0,
+                resources.map(|resources| DeltaResponse { resources, ..Default::default() }),
+            );
         }
         cache
     }
@@ -88,17 +86,20 @@ impl Cache {
             let is_known =
                 !can_read || before.get(name).is_some_and(|own| own.as_ref() == Some(version));
             resources.versions.insert(name.clone(), is_known.then(|| version.clone()));
-            if !is_known && !before.contains_key(name) {
-                let unseen =
-                    Dependencies::unknown("resources that Consul has yet to send again".into());
-                resources.dependencies.insert(name.clone(), unseen);
+            resources.may_have_unknown |= !is_known;
+            // Endpoints depend on nothing, and Consul does not send again those that it has lost.
+            if !is_known && !before.contains_key(name) && request.type_url != TypeUrl::ENDPOINTS {
+                resources.unseen.insert(name.clone());
             }
         }
+        resources.unseen.retain(|name| request.initial_versions.contains_key(name));
         resources.dependencies.retain(|name, _| request.initial_versions.contains_key(name));
         let unknown = resources.versions.iter().filter(|(_, version)| version.is_none());
         let unknown = unknown.map(|(name, _)| name).chain(&resources.in_doubt).cloned().collect();
-        if before.keys().any(|name| !resources.versions.contains_key(name)) {
-            self.store(&request.type_url, Vec::new());
+        let gone = resources.content.names().filter(|name| !resources.versions.contains_key(*name));
+        let gone: Vec<String> = gone.cloned().collect();
+        if !gone.is_empty() {
+            self.store(&request.type_url, Vec::new(), gone);
         }
         unknown
     }
@@ -111,14 +112,13 @@ impl Cache {
         let resources = self.change(&request.type_url);
         let Some(subscribed) = &mut resources.subscribed else { return };
         subscribed.extend(request.subscribe.iter().cloned());
+        request.unsubscribe.iter().for_each(|name| _ = subscribed.remove(name));
         for name in &request.unsubscribe {
-            subscribed.remove(name);
             resources.versions.remove(name);
-            resources.in_doubt.remove(name);
-            resources.dependencies.remove(name);
+            resources.forget(name);
         }
         if !request.unsubscribe.is_empty() {
-            self.store(&request.type_url, Vec::new());
+            self.store(&request.type_url, Vec::new(), request.unsubscribe.clone());
         }
     }
 
@@ -129,6 +129,7 @@ impl Cache {
         let Some(response) = response else {
             let names = resources.subscribed.iter().flatten();
             resources.versions.extend(names.map(|name| (name.clone(), None)));
+            resources.may_have_unknown = true;
             return self.on_unread();
         };
         // Envoy ignores a resource that it has just unsubscribed from.
@@ -141,8 +142,7 @@ impl Cache {
             fresh.iter().map(|(head, _)| (head.name.clone(), Some(head.version.clone())));
         resources.versions.extend(versions);
         for name in fresh.iter().map(|(head, _)| &head.name).chain(&response.removed) {
-            resources.in_doubt.remove(name);
-            resources.dependencies.remove(name);
+            resources.forget(name);
         }
         for (head, resource) in &fresh {
             let mut found = outline::dependencies(resource);
@@ -152,7 +152,8 @@ impl Cache {
             }
         }
         if is_first || !fresh.is_empty() || !response.removed.is_empty() {
-            self.store(type_url, fresh);
+            let fresh = fresh.into_iter().map(|(head, resource)| (head.name, resource));
+            self.store(type_url, fresh.collect(), response.removed);
         }
     }
 
@@ -160,7 +161,7 @@ impl Cache {
     pub fn on_nack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
         let Some(response) = response else { return self.on_unread() };
         let resources = self.change(type_url);
-        resources.was_refused = true;
+        (resources.was_refused, resources.may_have_unknown) = (true, true);
         resources.versions.extend(names_in(&response).map(|name| (name, None)));
         resources.in_doubt.extend(names_in(&response));
     }
@@ -180,17 +181,19 @@ impl Cache {
     fn overflow(&mut self) {
         (self.has_overflowed, self.revision) = (true, self.revision + 1);
         for resources in self.types.values_mut() {
-            (resources.content, resources.size) = (None, 0);
+            resources.content = Content::default();
         }
     }
 
-    /// Writes a type's content anew: `fresh`, and what is still current of the old.
-    fn store(&mut self, type_url: &str, fresh: Vec<(ResourceHead, Bytes)>) {
+    fn store(&mut self, type_url: &str, fresh: Vec<(String, Bytes)>, removed: Vec<String>) {
         if !self.keeps_content() {
             return;
         }
-        let written = self.change(type_url).rewrite(fresh);
-        if written.is_err() || self.size() > self.limit {
+        let resources = self.change(type_url);
+        resources.may_have_unknown = resources.has_unknown_version();
+        resources.was_refused &= resources.has_unknown();
+        let written = resources.content.update(fresh, removed);
+        if written.is_err() || self.total(Content::size) > self.limit {
             self.overflow();
         }
     }
@@ -204,8 +207,8 @@ impl Cache {
         self.limit > 0 && !self.has_overflowed
     }
 
-    fn size(&self) -> usize {
-        self.types.values().map(|resources| resources.size).sum()
+    fn total(&self, of: fn(&Content) -> usize) -> usize {
+        self.types.values().map(|resources| of(&resources.content)).sum()
     }
 
     pub fn limit(&self) -> usize {
@@ -224,11 +227,16 @@ impl Cache {
     }
 
     pub fn configuration(&self) -> Configuration {
-        let listeners = self.types.get(&TypeUrl(TypeUrl::LISTENER.into()));
+        let listeners = self.of_type(TypeUrl::LISTENER);
         Configuration {
             listeners: listeners.iter().flat_map(|it| it.versions.keys().cloned()).collect(),
             unknown: self.unknown().into_iter().collect(),
+            has_unseen: self.has_unseen(),
         }
+    }
+
+    fn has_unseen(&self) -> bool {
+        !self.has_unread && self.types.values().any(|resources| !resources.unseen.is_empty())
     }
 
     fn unknown(&self) -> BTreeSet<String> {
@@ -241,7 +249,7 @@ impl Cache {
     }
 
     pub fn state(&self) -> CacheState {
-        CacheState { size: self.size(), withheld: self.withheld() }
+        CacheState { size: self.total(Content::length), withheld: self.withheld() }
     }
 
     /// Why the content is not, or may not be, all that Envoy serves with.
@@ -260,32 +268,42 @@ impl Cache {
                 (has_unknown || is_waiting).then(|| Withheld::Incomplete(type_url.clone()))
             }
         });
-        let has = |type_url: &str| {
-            self.types.get(&TypeUrl(type_url.into())).is_some_and(|it| it.is_answered)
-        };
+        let has = |type_url| self.has(type_url, None);
         incomplete
             .or((!has(TypeUrl::CLUSTER) || !has(TypeUrl::LISTENER)).then_some(Withheld::Empty))
     }
 
     /// The content of each type, unless it is withheld.
-    pub fn files(&self) -> Vec<(TypeUrl, Rc<File>)> {
-        let files = self
-            .types
-            .iter()
-            .filter_map(|(type_url, it)| Some((type_url.clone(), it.content.clone()?)));
-        if self.withheld().is_none() { files.collect() } else { Vec::new() }
+    pub fn snapshots(&self) -> Vec<(TypeUrl, Snapshot)> {
+        let all = self.types.iter().filter(|_| self.withheld().is_none());
+        all.filter_map(|(type_url, it)| Some((type_url.clone(), it.content.snapshot()?.clone())))
+            .collect()
     }
 
     /// Every resource of a type, by name.
     pub fn resources(&self, type_url: &str) -> io::Result<BTreeMap<String, Bytes>> {
-        let Some(resources) = self.types.get(&TypeUrl(type_url.into())) else {
-            return Ok(BTreeMap::new());
-        };
-        Ok(heads(resources.read()?).map(|(head, bytes)| (head.name, bytes)).collect())
+        let snapshot = self.of_type(type_url).and_then(|resources| resources.content.snapshot());
+        Ok(snapshot.map(Snapshot::read).transpose()?.unwrap_or_default())
+    }
+
+    /// Whether Envoy has accepted a response of this type, or with `name` that resource.
+    pub fn has(&self, type_url: &str, name: Option<&String>) -> bool {
+        self.of_type(type_url).is_some_and(|resources| match name {
+            Some(name) => resources.versions.contains_key(name),
+            None => resources.is_answered,
+        })
+    }
+
+    fn of_type(&self, type_url: &str) -> Option<&Resources> {
+        self.types.get(&TypeUrl(type_url.into()))
     }
 
     /// What this Envoy still waits for, of all that `parent` has.
     pub fn lacks(&self, parent: &Self) -> Option<String> {
+        // After a crash of the keeper, both Envoys first have to say what they have.
+        if parent.types.is_empty() || self.has_unseen() {
+            return Some("an answer from Consul".into());
+        }
         let mut answered = parent.types.iter().filter(|(_, theirs)| theirs.is_answered);
         answered.find_map(|(type_url, theirs)| {
             let own = self.types.get(type_url);
@@ -311,42 +329,19 @@ impl Resources {
 
     /// Whether Envoy may have something else than `content`.
     fn has_unknown(&self) -> bool {
-        !self.in_doubt.is_empty() || self.versions.values().any(Option::is_none)
+        !self.in_doubt.is_empty() || self.has_unknown_version()
     }
 
-    fn read(&self) -> io::Result<Vec<Bytes>> {
-        let Some(file) = &self.content else { return Ok(Vec::new()) };
-        Ok(DeltaResponse::decode(Bytes::from(contents(file)?))?.resources)
+    fn has_unknown_version(&self) -> bool {
+        self.may_have_unknown && self.versions.values().any(Option::is_none)
     }
 
-    fn rewrite(&mut self, fresh: Vec<(ResourceHead, Bytes)>) -> io::Result<()> {
-        let is_current =
-            |head: &ResourceHead| self.versions.get(&head.name).is_some_and(Option::is_some);
-        let replaced: BTreeSet<&String> = fresh.iter().map(|(head, _)| &head.name).collect();
-        let old = if self.versions.len() > replaced.len() { self.read()? } else { Vec::new() };
-        let kept =
-            heads(old).filter(|(head, _)| is_current(head) && !replaced.contains(&head.name));
-        let mut file = BufWriter::with_capacity(64 * 1024, memfd("xds", &[])?);
-        // Encoded messages that follow each other are one message.
-        for resource in
-            kept.map(|(_, bytes)| bytes).chain(fresh.iter().map(|(_, bytes)| bytes.clone()))
-        {
-            file.write_all(
-                &DeltaResponse { resources: vec![resource], ..Default::default() }.encode_to_vec(),
-            )?;
-        }
-        let file = file.into_inner()?;
-        self.size = file.metadata()?.len() as usize;
-        self.content = Some(Rc::new(file));
-        self.was_refused &= self.has_unknown();
-        Ok(())
+    /// Drops all that was noted of a resource, besides its version and its content.
+    fn forget(&mut self, name: &str) {
+        self.in_doubt.remove(name);
+        self.dependencies.remove(name);
+        self.unseen.remove(name);
     }
-}
-
-fn heads(resources: Vec<Bytes>) -> impl Iterator<Item = (ResourceHead, Bytes)> {
-    resources
-        .into_iter()
-        .filter_map(|bytes| Some((ResourceHead::decode(bytes.clone()).ok()?, bytes)))
 }
 
 /// The names that a response updates or removes.

@@ -221,7 +221,8 @@ impl Proxy {
         if self.cache.borrow().state().withheld.is_some() {
             return None;
         }
-        let (mut new, mut replayer) = (Self::new(), Replayer::new(self.cache.clone()));
+        let mut new = Self::new();
+        let mut replayer = Replayer::new(self.cache.clone(), new.cache.clone());
         let mut requests = VecDeque::from(new.envoy.subscribe());
         while let Some(request) = requests.pop_front() {
             if let Some(response) = replayer.respond(new.relay(&request)).unwrap() {

@@ -4,6 +4,7 @@ pub mod cache;
 #[cfg(test)]
 mod cache_tests;
 mod codec;
+pub mod content;
 mod outline;
 pub mod probe;
 mod proto;

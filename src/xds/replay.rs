@@ -11,6 +11,8 @@ use super::proto::{DeltaRequest, DeltaResponse};
 /// The server's side of one replayed stream. As with Consul, one response of a type is in flight.
 pub struct Replayer {
     source: Rc<RefCell<Cache>>,
+    /// The new Envoy's cache. What it has got from Consul already is newer than the replay.
+    own: Rc<RefCell<Cache>>,
     types: HashMap<String, Subscription>,
     responses: u32,
 }
@@ -23,8 +25,8 @@ struct Subscription {
 }
 
 impl Replayer {
-    pub fn new(source: Rc<RefCell<Cache>>) -> Self {
-        Self { source, types: HashMap::new(), responses: 0 }
+    pub fn new(source: Rc<RefCell<Cache>>, own: Rc<RefCell<Cache>>) -> Self {
+        Self { source, own, types: HashMap::new(), responses: 0 }
     }
 
     /// Whether Envoy has acknowledged all that it was sent.
@@ -43,11 +45,11 @@ impl Replayer {
             return Ok(None);
         }
         let mut all = self.source.borrow().resources(&request.type_url)?;
-        let names = if is_wildcard {
-            all.keys().cloned().chain(request.initial_versions.into_keys()).collect()
-        } else {
-            std::mem::take(&mut subscription.owed)
-        };
+        let (own, mut names) = (self.own.borrow(), std::mem::take(&mut subscription.owed));
+        names.retain(|name| !own.has(&request.type_url, Some(name)));
+        if is_wildcard && !own.has(&request.type_url, None) {
+            names = all.keys().cloned().chain(request.initial_versions.into_keys()).collect();
+        }
         self.responses += 1;
         // Consul's nonces are hex digits, so this cannot be one of them.
         let nonce = format!("replay-{}", self.responses);

@@ -69,7 +69,8 @@ impl AdsStream {
             let (token, targets) = match orders.recv().await? {
                 Upstream::Consul { token, targets } => (token, targets),
                 Upstream::Replay(source) => {
-                    self.replay(Replayer::new(source), requests, &mut orders, &mut responder).await;
+                    let replayer = Replayer::new(source, self.peer.cache.clone());
+                    self.replay(replayer, requests, &mut orders, &mut responder).await;
                     return None;
                 }
             };

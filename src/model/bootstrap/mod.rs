@@ -10,10 +10,13 @@ pub mod tests;
 use std::fmt;
 use std::sync::Arc;
 
-use serde::Deserialize;
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
+
+use serde::{Deserialize, Serialize};
 
 use super::address::Address;
 use super::dependencies::Dependencies;
@@ -45,7 +48,7 @@ pub enum ParseError {
 }
 
 /// Why a source gave no bootstrap.
-#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum BootstrapError {
     /// It is not written yet, the proxy is not registered yet, or Consul is away.
     #[error("{0}")]
@@ -59,7 +62,7 @@ pub enum BootstrapError {
 }
 
 /// A bootstrap as its source gave it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LoadedBootstrap {
     pub bootstrap: Arc<Bootstrap>,
     /// The token that was in it.
@@ -78,7 +81,7 @@ impl LoadedBootstrap {
 }
 
 /// The registration that a blocking query waits to see changed.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct QueryCursor {
     pub id: String,
     pub hash: String,
@@ -93,11 +96,13 @@ pub enum Security {
     Custom,
 }
 
-/// A bootstrap without its token. `Eq` lets two handles to one of them compare at no cost.
-#[derive(PartialEq, Eq)]
+/// A bootstrap without its token.
+#[derive(Clone)]
 pub struct Bootstrap {
     /// The whole of it, as compact JSON.
-    document: String,
+    document: Arc<str>,
+    /// The SHA-256 of that, by which two compare at no cost.
+    digest: String,
     /// The static cluster that leads to Consul.
     agent_cluster: String,
     pub proxy: ProxyId,
@@ -114,7 +119,13 @@ pub struct Bootstrap {
     pub repeats_token: bool,
     /// Whether Envoy may ask clients to leave for another reason than a drain.
     pub ends_keep_alive: bool,
-    pub dependencies: Dependencies,
+    pub dependencies: Arc<Dependencies>,
+}
+
+impl PartialEq for Bootstrap {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
 }
 
 impl fmt::Debug for Bootstrap {
@@ -173,6 +184,10 @@ impl Bootstrap {
         &self.document
     }
 
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+
     fn describe(
         document: String,
         sections: &Shallow,
@@ -213,11 +228,12 @@ impl Bootstrap {
             uses_lds,
             repeats_token: document.contains(TOKEN_MARK),
             ends_keep_alive: document.contains("disable_http_keepalive"),
-            dependencies: Dependencies::default(),
-            document,
+            dependencies: Arc::default(),
+            digest: BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, document.as_bytes())),
+            document: document.into(),
         };
-        bootstrap.dependencies =
-            dependencies::of(sections, bootstrap.relay_cluster_name(&clusters));
+        let relay = bootstrap.relay_cluster_name(&clusters);
+        bootstrap.dependencies = dependencies::of(sections, relay).into();
         Ok(bootstrap)
     }
 }

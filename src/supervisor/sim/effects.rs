@@ -13,29 +13,41 @@ use crate::model::token::Token;
 
 impl World {
     fn command(&mut self, id: EnvoyId, command: EnvoyCommand, succeed: bool) -> Option<EnvoyEvent> {
-        let Some(process) = self.processes.get(&id) else { return command.unanswered() };
-        let answers = process.threads == Threads::Running;
+        let Some(process) = self.processes.get_mut(&id) else { return command.unanswered() };
+        let (answers, is_stopped) =
+            (process.main_thread_runs(), process.threads == Threads::Stopped);
         Some(match command {
             EnvoyCommand::KillUnlessServing if process.is_live => return None,
             EnvoyCommand::Kill | EnvoyCommand::Terminate | EnvoyCommand::KillUnlessServing => {
-                self.end(id, 137);
+                process.was_asked_to_end = true;
+                self.end(id, if command == EnvoyCommand::Terminate && answers { 0 } else { 137 });
                 return None;
             }
             EnvoyCommand::CheckLive => {
+                process.was_seen_live |= answers && process.is_live;
                 EnvoyEvent::Live((answers && process.is_live).then(|| "1".into()))
             }
             EnvoyCommand::CheckProgress => {
-                EnvoyEvent::Progress(Some(process.threads != Threads::Stopped))
+                process.stopped_looks = if is_stopped { process.stopped_looks + 1 } else { 0 };
+                process.has_seemed_frozen |= process.stopped_looks >= 6;
+                EnvoyEvent::Progress(Some(!is_stopped))
+            }
+            EnvoyCommand::PingWorkers if process.replaced_at.is_some() || process.is_draining => {
+                EnvoyEvent::Workers(Some(WorkersReport::Closed))
             }
             EnvoyCommand::PingWorkers => {
-                let process = self.processes.get_mut(&id)?;
-                let is_stopped = process.threads == Threads::Stopped;
-                process.missed_rounds = if is_stopped { process.missed_rounds + 1 } else { 0 };
-                let missed = process.missed_rounds;
-                EnvoyEvent::Workers(Some(WorkersReport::Missed { least: missed, most: missed }))
+                let is_missed = is_stopped || process.threads == Threads::OneWorkerStuck;
+                process.missed_rounds = if is_missed { process.missed_rounds + 1 } else { 0 };
+                let most = process.missed_rounds;
+                let least = if is_stopped { most } else { 0 };
+                process.has_seemed_frozen |= least >= 8;
+                EnvoyEvent::Workers(Some(WorkersReport::Missed { least, most }))
             }
             EnvoyCommand::ObserveHandover => {
-                let has_heard = answers && process.is_replaced;
+                let has_heard = answers && process.replaced_at.is_some();
+                // The keeper learns from this that the child serves.
+                let children = self.processes.values_mut().filter(|it| it.parent == Some(id));
+                children.for_each(|child| child.was_seen_live |= has_heard && child.is_live);
                 EnvoyEvent::Handover(ParentObservation {
                     terminate_pending: Some(has_heard),
                     stopped_listening: has_heard,
@@ -61,7 +73,10 @@ impl World {
                 None => return,
             },
             Action::ProbeToken { run, token, .. } if succeed => {
-                Event::TokenProbed(run, self.judge(Some(&token)))
+                let verdict = self.judge(Some(&token));
+                self.note(format!("Probe {token}"));
+                self.record.on_verdict(Some(&token), verdict.as_ref().copied());
+                Event::TokenProbed(run, verdict)
             }
             Action::ProbeToken { run, .. } => {
                 Event::TokenProbed(run, Err(StreamError::Transport("lost".into())))
@@ -90,10 +105,12 @@ impl World {
                 match request {
                     ConsulRequest::LogIn => Event::LoggedIn(run, self.log_in(result)),
                     ConsulRequest::LogOut(token) => {
+                        self.note(format!("LogOut {token}"));
                         self.valid.retain(|valid| !succeed || *valid != token);
                         Event::LoggedOut(run, result)
                     }
                     ConsulRequest::Registration { op, token, .. } => {
+                        self.note(format!("{op:?} {token}"));
                         self.ops.push((op, token));
                         Event::RegistrationDone(run, result.map(|()| self.register(op)))
                     }
@@ -108,6 +125,7 @@ impl World {
     }
 
     fn log_in(&mut self, result: Result<(), ConsulError>) -> Result<LoginToken, ConsulError> {
+        self.note("LogIn".into());
         self.logins.push(self.now);
         result?;
         let token = token(format!("login-{}", self.logins.len()));
@@ -115,9 +133,12 @@ impl World {
         Ok(LoginToken { token, ttl: self.login_ttl })
     }
 
-    fn register(&self, op: RegistrationOp) -> RegistrationResult {
+    fn register(&mut self, op: RegistrationOp) -> RegistrationResult {
         match op {
-            RegistrationOp::PollResync if self.nomad_answers => RegistrationResult::Resynced,
+            RegistrationOp::PollResync if self.nomad_answers => {
+                self.record.on_resynced();
+                RegistrationResult::Resynced
+            }
             RegistrationOp::RequestResync | RegistrationOp::PollResync => {
                 RegistrationResult::ResyncPending
             }

@@ -1,11 +1,11 @@
-//! Seeded runs of random events, with every source of a bootstrap.
+//! Seeded runs of random events. `SIM_SEEDS=17..18` chooses the seeds.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::ops::Range;
+use std::panic::catch_unwind;
 use std::time::Duration;
 
-use proptest::prelude::*;
-use proptest::test_runner::TestRunner;
+use fastrand::Rng;
 
 use super::super::event::Event;
 use super::super::settings::{BootstrapKind, Reregister};
@@ -18,141 +18,155 @@ use crate::model::source::SourceKind::{Login, TokenFile};
 use crate::model::status::RotationMode;
 use crate::model::token_file::TokenFileError;
 
-#[derive(Debug, Clone)]
-enum Step {
-    Work(usize, bool),
-    Stall(u64),
-    Run(u64),
-    Write(usize, u8),
-    Spoil(usize),
-    Grant(u8),
-    Revoke(usize),
-    Weather(Weather),
-    Bootstrap(u8),
-    Reload,
-    Kill(usize),
-    /// Lets the youngest Envoy take one step, and kills it before the supervisor hears of that.
-    KillUnheard,
-    Hold(usize),
-    Freeze(usize),
-    Thaw(usize),
-    Stop,
+fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(given) = std::env::var("SIM_SEEDS") else { return usual };
+    let (first, end) = given.split_once("..").unwrap();
+    first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn step() -> impl Strategy<Value = Step> {
-    let code = || prop::sample::select(vec![3, 7, 8, 10, 14]).prop_map(Code);
-    let weather = prop_oneof![
-        6 => Just(Weather::Fair),
-        3 => code().prop_map(Weather::Fails),
-        1 => Just(Weather::Flaps(Code::UNAVAILABLE)),
-        3 => prop::sample::select(vec![Weather::Silent, Weather::BadUpdate, Weather::Partial]),
-    ];
-    prop_oneof![
-        300 => (0..8usize, prop::bool::weighted(0.85)).prop_map(|(pick, succeed)| Step::Work(pick, succeed)),
-        10 => (0..20_000u64).prop_map(Step::Stall),
-        10 => (0..100_000u64).prop_map(Step::Run),
-        20 => (0..2usize, 0..5u8).prop_map(|(file, name)| Step::Write(file, name)),
-        5 => (0..2usize).prop_map(Step::Spoil),
-        10 => (0..5u8).prop_map(Step::Grant),
-        6 => (0..8usize).prop_map(Step::Revoke),
-        10 => weather.prop_map(Step::Weather),
-        5 => (0..3u8).prop_map(Step::Bootstrap),
-        8 => Just(Step::Reload),
-        4 => (0..2usize).prop_map(Step::Kill),
-        4 => Just(Step::KillUnheard),
-        1 => (0..2usize).prop_map(Step::Hold),
-        1 => (0..2usize).prop_map(Step::Freeze),
-        6 => (0..2usize).prop_map(Step::Thaw),
-        1 => Just(Step::Stop),
-    ]
+/// One run: a world, and the chance that decides what happens to it.
+struct Run {
+    world: World,
+    random: Rng,
+    /// The rank of the first token file.
+    first_file: usize,
 }
 
-fn take(world: &mut World, step: Step, first_file: usize) {
-    match step {
-        Step::Work(pick, succeed) => world.work(pick, succeed),
-        Step::Stall(millis) => world.stall(Duration::from_millis(millis)),
-        Step::Run(millis) => world.run(Duration::from_millis(millis)),
-        Step::Write(file, name) => world.send(write(first_file + file, name)),
-        Step::Spoil(file) => {
-            world.send(Event::SourceRead(Rank(first_file + file), Err(TokenFileError::Empty)));
+impl Run {
+    fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let first_file = usize::from(random.u8(..3) == 0);
+        let mut settings = settings(&[Login, TokenFile, TokenFile][1 - first_file..]);
+        let kinds = [BootstrapKind::File, BootstrapKind::Command, BootstrapKind::Agent];
+        settings.bootstrap_kind = random.choice(kinds).unwrap();
+        let modes = [Reregister::Auto, Reregister::Auto, Reregister::Always, Reregister::Never];
+        settings.reregister = random.choice(modes).unwrap();
+        if random.u8(..3) == 0 {
+            settings.rotation = RotationMode::InPlace;
         }
-        Step::Grant(name) => world.valid.push(token(name)),
-        Step::Revoke(pick) if pick < world.valid.len() => drop(world.valid.remove(pick)),
-        Step::Revoke(_) => {}
-        Step::Weather(weather) => world.weather = weather,
-        Step::Bootstrap(edition) => {
-            world.edition = edition;
-            if world.supervisor.cx.settings.bootstrap_kind == BootstrapKind::File {
-                world.send(World::bootstrap(edition));
-            }
+        (settings.auth_grace, settings.outage_grace) = (secs(20), secs(30));
+        settings.drain_timeout = secs(40);
+        let first = vec![write(first_file, 0)];
+        let mut world = World::new(settings, seed, &[token(0), token(1)], first);
+        world.login_ttl = Some(secs(60));
+        Self { world, random, first_file }
+    }
+
+    /// `restart` stands for a crash or an upgrade of the keeper.
+    fn step(&mut self, restart: fn(&mut World)) {
+        let Self { world, random, first_file } = self;
+        let (pick, file) = (random.usize(..8), *first_file + random.usize(..2));
+        match random.u32(..430) {
+            0..300 => world.work(pick, random.u8(..100) < 85),
+            300..308 => world.stall(Duration::from_millis(random.u64(..20_000))),
+            308..312 => world.run(Duration::from_millis(random.u64(..60_000))),
+            312..324 => world.run(Duration::from_millis(random.u64(..2_000))),
+            324..344 => world.send(write(file, random.u8(..5))),
+            344..348 => world.send(Event::SourceRead(Rank(file), Err(TokenFileError::Empty))),
+            348..358 => world.valid.push(token(random.u8(..5))),
+            358..364 if pick < world.valid.len() => drop(world.valid.remove(pick)),
+            364..374 => world.weather = weather(random),
+            374..379 => world.edit_bootstrap(random.u8(..3)),
+            379..387 => world.send(Event::Reload),
+            387..392 => world.kill_with(pick, random.choice([137, 139]).unwrap()),
+            392..396 => world.kill_youngest_unheard(),
+            396 => world.set_threads(pick, Threads::MainHeld),
+            397 => world.set_threads(pick, Threads::Stopped),
+            398 => world.set_threads(pick, Threads::OneWorkerStuck),
+            399..405 => world.set_threads(pick, Threads::Running),
+            405..413 => world.set_connections(pick, random.usize(..2)),
+            413..429 => restart(world),
+            429 if pick < 2 => world.send(Event::Stop),
+            _ => {}
         }
-        Step::Reload => world.send(Event::Reload),
-        Step::Kill(pick) => world.kill(pick),
-        Step::KillUnheard => {
-            if let Some(&youngest) = world.processes.keys().last() {
-                world.step_envoy(youngest);
-                world.end(youngest, 137);
-            }
+    }
+
+    /// Calm brings health back, and a stop is then obeyed. The rules have judged any earlier exit.
+    fn finish(&mut self) {
+        let world = &mut self.world;
+        world.weather = Weather::Fair;
+        for process in world.processes.values_mut() {
+            (process.threads, process.connections) = (Threads::Running, 0);
         }
-        Step::Hold(pick) => world.set_threads(pick, Threads::MainHeld),
-        Step::Freeze(pick) => world.set_threads(pick, Threads::Stopped),
-        Step::Thaw(pick) => world.set_threads(pick, Threads::Running),
-        Step::Stop => world.send(Event::Stop),
+        world.valid.push(token("good"));
+        world.send(write(self.first_file, "good"));
+        world.run(secs(130));
+        if world.exit.is_some() {
+            return;
+        }
+        assert!(!world.record.was_told_to_stop, "a stop is never lost");
+        let (reason, always) = (world.verdict().1, world.settings.reregister == Reregister::Always);
+        assert!(
+            reason == Reason::Ok || always && reason == Reason::ChecksStale,
+            "calm heals {reason:?}"
+        );
+        let serving = world.processes.values().filter(|it| it.is_live && it.replaced_at.is_none());
+        assert_eq!((serving.count(), world.processes.len()), (1, 1), "one Envoy is left");
+        let own = world.valid.iter().filter(|token| token.expose().starts_with("login"));
+        assert!(own.count() <= 2, "its own tokens do not pile up");
+        world.send(Event::Stop);
+        world.run(secs(5));
+        assert_eq!(world.exit, Some(0));
+    }
+
+    fn play(seed: u64, restart: fn(&mut World)) -> World {
+        let mut run = Self::new(seed);
+        for _ in 0..run.random.u32(..500) {
+            run.step(restart);
+        }
+        run.finish();
+        run.world
     }
 }
 
-/// The rules are in `rules.rs`: they are checked after every event.
+fn weather(random: &mut Rng) -> Weather {
+    match random.u8(..14) {
+        0..6 => Weather::Fair,
+        6..10 => Weather::Fails(Code(random.choice([3, 7, 8, 10, 14]).unwrap())),
+        10 => Weather::Flaps(Code::UNAVAILABLE),
+        11 => Weather::Silent,
+        12 => Weather::BadUpdate,
+        _ => Weather::Partial,
+    }
+}
+
+/// Runs `check` for every seed, and names each that fails.
+fn for_each<T>(seeds: Range<u64>, check: fn(u64) -> T) -> Vec<T> {
+    let results: Vec<_> =
+        seeds.map(|seed| catch_unwind(|| check(seed)).map_err(|panic| (seed, panic))).collect();
+    let failures: Vec<String> = (results.iter().filter_map(|result| result.as_ref().err()))
+        .map(|(seed, panic)| {
+            let message = panic.downcast_ref::<String>().map(String::as_str);
+            format!(
+                "seed {seed}: {}",
+                message.or(panic.downcast_ref::<&str>().copied()).unwrap_or_default()
+            )
+        })
+        .collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    results.into_iter().flatten().collect()
+}
+
+/// The rules are in `rules.rs`, and are checked after every event.
 #[test]
 fn the_rules_hold_through_random_events_and_calm_brings_health_back() {
-    let kinds = prop::sample::select(vec![
-        BootstrapKind::File,
-        BootstrapKind::Command,
-        BootstrapKind::Agent,
-    ]);
-    let cases = (prop::collection::vec(step(), 0..400), kinds, any::<(u64, bool, bool, bool)>());
-    let visited = RefCell::new(BTreeSet::new());
-    let run =
-        |(steps, kind, (seed, login, in_place, always)): (Vec<Step>, _, (_, bool, bool, bool))| {
-            let mut settings = settings(&[Login, TokenFile, TokenFile][usize::from(!login)..]);
-            settings.bootstrap_kind = kind;
-            settings.rotation =
-                if in_place { RotationMode::InPlace } else { RotationMode::HotRestart };
-            settings.reregister = if always { Reregister::Always } else { Reregister::Auto };
-            let first_file = usize::from(login);
-            let mut world =
-                World::new(settings, seed, &[token(0), token(1)], vec![write(first_file, 0)]);
-            world.login_ttl = Some(secs(60));
-            steps.into_iter().for_each(|step| take(&mut world, step, first_file));
+    let seen = for_each(seeds(0..200), |seed| Run::play(seed, World::restart_keeper).seen);
+    let seen: BTreeSet<_> = seen.into_iter().flatten().collect();
+    let wanted = "Replay Handover TakeOver RequestResync LogOut ConfigRejected WorkerStuck \
+                  EnvoyDown AclNotFound TokenFallback RestartPending ChildDiedAfterHandover";
+    for what in wanted.split(' ').filter(|_| std::env::var("SIM_SEEDS").is_err()) {
+        assert!(seen.contains(what), "no run got to {what}");
+    }
+}
 
-            world.weather = Weather::Fair;
-            world.processes.values_mut().for_each(|process| process.threads = Threads::Running);
-            world.valid.push(token("good"));
-            world.send(write(first_file, "good"));
-            world.run(secs(200));
-            if world.exit.is_none() {
-                let reason = world.verdict().1;
-                let is_healed = reason == Reason::Ok || always && reason == Reason::ChecksStale;
-                prop_assert!(is_healed, "{}", world.supervisor.health());
-                prop_assert!(
-                    world.processes.values().any(|it| it.is_live && !it.is_replaced),
-                    "nothing listens"
-                );
-                let own =
-                    world.valid.iter().filter(|token| token.expose().starts_with("login")).count();
-                prop_assert!(own <= 2, "{own} tokens of its own are left");
-                world.send(Event::Stop);
-                world.run(secs(5));
-                prop_assert_eq!(world.exit, Some(0));
-            }
-            visited.borrow_mut().append(&mut world.visited);
-            Ok(())
-        };
-    if let Err(failure) = TestRunner::new(crate::model::seeded(300)).run(&cases, run) {
-        panic!("{failure}");
-    }
-    let states = "Idle Validating Starting TakingOver Detaching Draining Failed Searching Steady Probing \
-                  Switching Original Keeper Due Requested NACK";
-    for state in states.split(' ').chain(["displaced parent", "stream fails late"]) {
-        assert!(visited.borrow().contains(state), "no run got to {state}");
-    }
+#[test]
+fn a_restore_at_any_step_changes_neither_health_nor_what_is_done_next() {
+    for_each(seeds(1000..1060), |seed| {
+        let [restored, undisturbed] =
+            [World::restart_keeper, World::end_streams].map(|it| Run::play(seed, it));
+        let differs =
+            restored.trace.iter().zip(&undisturbed.trace).find(|(one, other)| one != other);
+        assert_eq!((differs, restored.trace.len()), (None, undisturbed.trace.len()));
+        assert!(restored.log == undisturbed.log, "the logs differ");
+    });
 }

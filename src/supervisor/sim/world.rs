@@ -1,23 +1,30 @@
 //! A small model of Envoy, Consul and Nomad around the supervisor.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::mem::replace;
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde_json::json;
 
 use super::super::Supervisor;
 use super::super::action::Action;
 use super::super::event::Event;
 use super::super::settings::{BootstrapKind, Reregister, Settings};
+use super::rules::Record;
 use crate::model::bootstrap::LoadedBootstrap;
 use crate::model::bootstrap::tests::sample;
 use crate::model::consul::*;
 use crate::model::envoy::*;
 use crate::model::grpc::{Code, StreamError};
 use crate::model::health::{HealthStatus, Reason};
-use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::ids::{EnvoyId, Rank, StreamId};
+use crate::model::notice::Notice;
+use crate::model::saved::{self, SavedState};
 use crate::model::source::{SourceKind, TokenSource};
 use crate::model::status::RotationMode;
+use crate::model::time::Moment;
 use crate::model::token::Token;
-use crate::model::xds::{StreamEvent, TypeUrl};
+use crate::model::xds::{CacheState, StreamEvent, TypeUrl};
 
 pub const YEAR: Duration = Duration::from_secs(365 * 86_400);
 pub const PROXY: &str = "_nomad-task-1-sidecar-proxy";
@@ -63,6 +70,19 @@ pub enum Wire {
     Waiting(StreamId),
     /// With the number of steps that it has taken: connected, answered, acknowledged.
     Open(StreamId, Option<Token>, u8),
+    /// With whether Envoy has acknowledged the replay.
+    Replay(StreamId, bool),
+}
+
+impl Wire {
+    pub fn stream(&self) -> Option<StreamId> {
+        match self {
+            Self::Closed => None,
+            Self::Waiting(stream) | Self::Open(stream, ..) | Self::Replay(stream, _) => {
+                Some(*stream)
+            }
+        }
+    }
 }
 
 #[derive(Default, Clone, Copy, PartialEq)]
@@ -70,6 +90,7 @@ pub enum Threads {
     #[default]
     Running,
     MainHeld,
+    OneWorkerStuck,
     Stopped,
 }
 
@@ -81,8 +102,19 @@ pub struct Process {
     pub is_configured: bool,
     pub may_take_over: bool,
     pub is_live: bool,
-    /// A child has taken over from it.
-    pub is_replaced: bool,
+    /// Whether its admin port has told the keeper that it is live.
+    pub was_seen_live: bool,
+    /// When a child took over from it.
+    pub replaced_at: Option<Moment>,
+    pub has_refused: bool,
+    pub has_failed_stream: bool,
+    pub was_replayed: bool,
+    pub was_asked_to_end: bool,
+    pub is_draining: bool,
+    pub last_pong: Option<Moment>,
+    /// The looks in a row that have found it stopped, and whether that has ever been enough.
+    pub stopped_looks: u32,
+    pub has_seemed_frozen: bool,
     pub connections: usize,
     pub missed_rounds: u32,
 }
@@ -104,7 +136,8 @@ pub enum Weather {
 
 pub struct World {
     pub supervisor: Supervisor,
-    pub now: Instant,
+    pub settings: Settings,
+    pub now: Moment,
     pub valid: Vec<Token>,
     pub weather: Weather,
     pub nomad_answers: bool,
@@ -114,31 +147,55 @@ pub struct World {
     /// The bootstrap that the command or the agent gives.
     pub edition: u8,
     /// When each stream went to Consul, and with what.
-    pub connected: Vec<(Instant, Option<Token>)>,
+    pub connected: Vec<(Moment, Option<Token>)>,
     pub ops: Vec<(RegistrationOp, Token)>,
-    pub logins: Vec<Instant>,
+    pub logins: Vec<Moment>,
     pub fetches: usize,
-    pub spawns: Vec<Instant>,
+    pub spawns: Vec<Moment>,
     pub exit: Option<u8>,
     pub processes: BTreeMap<EnvoyId, Process>,
     /// Actions that have not been carried out yet.
     pub backlog: Vec<Action>,
-    pub is_stopping: bool,
-    /// The serving Envoy's stream got code 16, and none has been answered since.
-    pub not_found: bool,
-    /// Something has happened that may be taken for a dead registration.
-    pub gave_evidence: bool,
-    /// The states that the supervisor has been in.
-    pub visited: BTreeSet<&'static str>,
+    /// The Envoy whose cache is kept for a replay.
+    pub kept: Option<EnvoyId>,
+    /// Whether the keeper has been given something that it must refuse to run with.
+    pub is_misconfigured: bool,
+    pub record: Record,
+    /// What the token files and the bootstrap's file hold.
+    files: BTreeMap<Option<Rank>, Event>,
+    /// The kinds of thing that have happened.
+    pub seen: BTreeSet<String>,
+    /// All that a user could have noticed, in order.
+    pub trace: Vec<(Moment, String)>,
+    /// What the log says.
+    pub log: Vec<String>,
+    last_verdict: Option<(HealthStatus, Reason)>,
     streams: u64,
+}
+
+impl Process {
+    pub fn main_thread_runs(&self) -> bool {
+        matches!(self.threads, Threads::Running | Threads::OneWorkerStuck)
+    }
+}
+
+/// The file that `event` is a reading of. `None` is the bootstrap's.
+fn file_of(event: &Event) -> Option<(Option<Rank>, Event)> {
+    match event {
+        Event::SourceRead(rank, _) => Some((Some(*rank), event.clone())),
+        Event::BootstrapRead(_) => Some((None, event.clone())),
+        _ => None,
+    }
 }
 
 impl World {
     pub fn new(settings: Settings, seed: u64, valid: &[Token], mut first: Vec<Event>) -> Self {
-        let now = Instant::now();
+        let now = Moment::ZERO + YEAR;
         first.extend((settings.bootstrap_kind == BootstrapKind::File).then(|| Self::bootstrap(0)));
         let mut world = Self {
-            supervisor: Supervisor::new(settings, now, seed, first),
+            files: first.iter().filter_map(file_of).collect(),
+            supervisor: Supervisor::new(settings.clone(), now, seed, first),
+            settings,
             now,
             valid: valid.to_vec(),
             weather: Weather::Fair,
@@ -155,10 +212,13 @@ impl World {
             exit: None,
             processes: BTreeMap::new(),
             backlog: Vec::new(),
-            is_stopping: false,
-            not_found: false,
-            gave_evidence: false,
-            visited: BTreeSet::new(),
+            kept: None,
+            is_misconfigured: false,
+            record: Record::default(),
+            seen: BTreeSet::new(),
+            trace: Vec::new(),
+            log: Vec::new(),
+            last_verdict: None,
             streams: 0,
         };
         world.send(Event::Tick);
@@ -178,41 +238,137 @@ impl World {
         if self.exit.is_some() {
             return;
         }
-        self.is_stopping |= matches!(event, Event::Stop);
-        for action in self.supervisor.handle(self.now, event) {
+        self.record.was_told_to_stop |= matches!(event, Event::Stop);
+        self.files.extend(file_of(&event));
+        let actions = self.supervisor.handle(self.now, event);
+        self.take_all(actions);
+    }
+
+    fn take_all(&mut self, actions: Vec<Action>) {
+        let kept = self.kept;
+        for action in actions {
             self.check_action(&action);
             self.take(action);
         }
-        self.check_state();
+        let verdict = self.verdict();
+        self.check_state(verdict);
+        if self.last_verdict.replace(verdict) != Some(verdict) {
+            self.note(format!("{:?} {:?}", verdict.1, verdict.0));
+        }
+        if self.kept != kept {
+            self.record.on_cache_kept();
+            self.send(Event::CacheChanged(CacheState { size: 1, withheld: None }));
+        }
+    }
+
+    /// Enters something in the trace. Its first word is its kind.
+    pub fn note(&mut self, what: String) {
+        self.seen.extend(what.split(' ').next().map(String::from));
+        self.trace.push((self.now, what));
     }
 
     fn take(&mut self, action: Action) {
         match action {
             Action::Spawn(spawn) => {
+                self.note(format!("Spawn {spawn:?}"));
+                let (parent, last_pong) = (spawn.parent, Some(self.now));
                 self.processes
-                    .insert(spawn.id, Process { parent: spawn.parent, ..Process::default() });
+                    .insert(spawn.id, Process { parent, last_pong, ..Process::default() });
                 self.spawns.push(self.now);
             }
             Action::ConnectStream { stream, token, .. } => {
+                self.note(format!("Connect {token:?}"));
                 self.connected.push((self.now, token.clone()));
-                *self.wire(stream).expect("only a waiting stream is connected") =
-                    Wire::Open(stream, token, 0);
+                self.on_stream(stream, |process| process.wire = Wire::Open(stream, token, 0));
             }
-            Action::EndStream(stream) => {
-                self.wire(stream).into_iter().for_each(|wire| *wire = Wire::Closed);
+            Action::ReplayStream(stream) => {
+                self.note("Replay".into());
+                self.on_stream(stream, |it| {
+                    (it.wire, it.was_replayed) = (Wire::Replay(stream, false), true)
+                });
             }
+            Action::EndStream(stream) => self.on_stream(stream, |it| it.wire = Wire::Closed),
+            Action::KeepCache(envoy) => self.kept = Some(envoy),
             Action::AllowHandover(child) => {
-                self.processes.entry(child).and_modify(|child| child.may_take_over = true);
+                if self
+                    .processes
+                    .get_mut(&child)
+                    .is_some_and(|it| !replace(&mut it.may_take_over, true))
+                {
+                    self.note(format!("Handover {child}"));
+                }
             }
-            Action::Exit(status, _) => self.exit = Some(status),
-            Action::Report(_) | Action::Cancel(_) => {}
+            Action::Envoy(id, command @ (EnvoyCommand::DrainInbound | EnvoyCommand::DrainAll)) => {
+                if self.processes.get_mut(&id).is_some_and(|it| !replace(&mut it.is_draining, true))
+                {
+                    self.note(format!("{command:?} {id}"));
+                }
+            }
+            Action::Exit(status, cleanup) => {
+                self.note(format!("Exit {status} {cleanup:?}"));
+                self.exit = Some(status);
+            }
+            Action::Cancel(run) => self.backlog.retain(|action| action.run() != Some(run)),
+            Action::Report(notice) => {
+                if let Notice::ChildDiedAfterHandover(_) = notice {
+                    self.note("ChildDiedAfterHandover".into());
+                }
+                let line = notice.line();
+                self.log.push(format!("{:?} {}", line.level, line.message));
+            }
             action => self.backlog.push(action),
         }
     }
 
-    fn wire(&mut self, stream: StreamId) -> Option<&mut Wire> {
-        let mut wires = self.processes.values_mut().map(|process| &mut process.wire);
-        wires.find(|wire| matches!(wire, Wire::Waiting(id) | Wire::Open(id, ..) if *id == stream))
+    pub fn process_on(&self, stream: StreamId) -> Option<&Process> {
+        self.processes.values().find(|process| process.wire.stream() == Some(stream))
+    }
+
+    fn on_stream(&mut self, stream: StreamId, change: impl FnOnce(&mut Process)) {
+        self.processes.values_mut().find(|it| it.wire.stream() == Some(stream)).map(change);
+    }
+
+    /// A crash or an upgrade of the keeper: its streams end, and its work is lost.
+    pub fn restart_keeper(&mut self) {
+        if self.exit.is_some() {
+            return;
+        }
+        self.send(Event::Tick);
+        let shown = |supervisor: &Supervisor| format!("{:?}", supervisor.status(UNIX_EPOCH));
+        let before = shown(&self.supervisor);
+        let (supervisor, bootstraps) = saved::write(&self.supervisor).unwrap();
+        let state = json!({"version": saved::VERSION, "relay": 3, "relay_name": "", "processes": [],
+            "cache": [], "supervisor": supervisor});
+        let state = SavedState::parse(state.to_string().as_bytes()).unwrap();
+        let (settings, first) = (self.settings.clone(), self.files.values().cloned().collect());
+        self.supervisor =
+            Supervisor::restore(&state, bootstraps, settings, self.now, first).unwrap();
+        assert_eq!(shown(&self.supervisor), before, "a restore changes nothing in /status");
+        self.backlog.clear();
+        self.processes.values_mut().for_each(|process| process.wire = Wire::Closed);
+        for action in self.supervisor.resume() {
+            self.take(action);
+        }
+        self.send(Event::Tick);
+    }
+
+    /// All that a restart of the keeper cannot avoid, without the restart.
+    pub fn end_streams(&mut self) {
+        if self.exit.is_some() {
+            return;
+        }
+        self.send(Event::Tick);
+        self.backlog.retain(|it| !matches!(it, Action::Envoy(_, EnvoyCommand::KillUnlessServing)));
+        self.processes.values_mut().for_each(|process| process.wire = Wire::Closed);
+        self.supervisor.envoys.all_mut().for_each(|envoy| envoy.session_mut().on_lost());
+        self.send(Event::Tick);
+    }
+
+    pub fn edit_bootstrap(&mut self, edition: u8) {
+        self.edition = edition;
+        if self.settings.bootstrap_kind == BootstrapKind::File {
+            self.send(Self::bootstrap(edition));
+        }
     }
 
     pub fn judge(&self, token: Option<&Token>) -> Result<(), StreamError> {
@@ -236,23 +392,43 @@ impl World {
         }
     }
 
+    pub fn set_connections(&mut self, pick: usize, count: usize) {
+        // One that has been replaced gets no new ones.
+        let process = self.pick(pick).and_then(|id| self.processes.get_mut(&id));
+        process
+            .filter(|it| it.replaced_at.is_none() || count == 0)
+            .map(|it| it.connections = count);
+    }
+
     pub fn kill(&mut self, pick: usize) {
-        self.pick(pick).into_iter().for_each(|id| self.end(id, 137));
+        self.kill_with(pick, 137);
+    }
+
+    pub fn kill_with(&mut self, pick: usize, status: u8) {
+        self.pick(pick).into_iter().for_each(|id| self.end(id, status));
+    }
+
+    /// Lets the youngest Envoy take one step, and kills it before the supervisor hears of that.
+    pub fn kill_youngest_unheard(&mut self) {
+        if let Some(&youngest) = self.processes.keys().last() {
+            self.step_envoy(youngest);
+            self.end(youngest, 137);
+        }
     }
 
     pub fn end(&mut self, id: EnvoyId, status: u8) {
-        if self.processes.remove(&id).is_some() {
-            self.send(Event::Envoy(
-                id,
-                EnvoyEvent::Exited(ExitInfo { status, message: "died".into() }),
-            ));
+        if let Some(process) = self.processes.remove(&id) {
+            self.note(format!("End {id} {status}"));
+            self.backlog.retain(|action| !matches!(action, Action::Envoy(to, _) if *to == id));
+            self.record.on_exit(self.now, &process, status, self.kept == Some(id));
+            let info = ExitInfo { status, message: "died".into() };
+            self.send(Event::Envoy(id, EnvoyEvent::Exited(info)));
         }
     }
 
     /// Lets one Envoy take its next step. Tells whether it had one.
     pub fn step_envoy(&mut self, id: EnvoyId) -> bool {
-        let Some(process) = self.processes.get_mut(&id).filter(|it| it.threads == Threads::Running)
-        else {
+        let Some(process) = self.processes.get_mut(&id).filter(|it| it.main_thread_runs()) else {
             return false;
         };
         if !process.is_live
@@ -260,33 +436,54 @@ impl World {
             && (process.parent.is_none() || process.may_take_over)
         {
             process.is_live = true;
-            if let Some(parent) = process.parent {
-                self.processes.entry(parent).and_modify(|parent| parent.is_replaced = true);
+            if let Some(parent) = process.parent.and_then(|parent| self.processes.get_mut(&parent))
+            {
+                parent.replaced_at = Some(self.now);
             }
             return true;
         }
-        let wire = process.wire.clone();
-        let Some((wire, stream, event)) = self.next_on(wire) else { return false };
-        let is_serving = self.supervisor.envoys.serving().is_some_and(|envoy| envoy.id() == id);
-        match &event {
-            StreamEvent::Closed(Some(error)) if is_serving => {
-                let is_excused = self.supervisor.xds.is_denied();
-                self.not_found |= !is_excused && error.code() == Some(Code::UNAUTHENTICATED);
-                self.gave_evidence |= error.code() == Some(Code::ABORTED);
-            }
-            StreamEvent::Established => self.not_found = false,
-            _ => {}
+        let before = process.wire.clone();
+        let Some((wire, stream, event)) = self.next_on(before.clone()) else { return false };
+        if let Wire::Open(_, token, _) = before {
+            self.record_stream(id, token, &event);
         }
         let process = self.processes.get_mut(&id).unwrap();
-        process.is_configured |= matches!(event, StreamEvent::Ack(_));
+        match event {
+            StreamEvent::Ack(_) => (process.is_configured, process.has_refused) = (true, false),
+            StreamEvent::Nack(..) => process.has_refused = true,
+            StreamEvent::Closed(Some(_)) => process.has_failed_stream = true,
+            _ => {}
+        }
         process.wire = wire;
         self.send(Event::Stream(id, stream, event));
         true
     }
 
+    fn record_stream(&mut self, id: EnvoyId, token: Option<Token>, event: &StreamEvent) {
+        // The keeper hears of a handover a moment late, so in that moment neither stream counts.
+        let process = &self.processes[&id];
+        let serves =
+            process.replaced_at.is_none() && (process.parent.is_none() || process.was_seen_live);
+        match event {
+            StreamEvent::Established => {
+                self.record.on_verdict(token.as_ref(), Ok(()));
+                self.record.on_fed(self.now, token);
+            }
+            StreamEvent::Closed(Some(error)) if serves => {
+                self.record.on_verdict(token.as_ref(), Err(error));
+                self.record.on_stream_failed(self.now, token.as_ref(), error.code().unwrap());
+            }
+            _ => {}
+        }
+    }
+
     fn next_on(&mut self, wire: Wire) -> Option<(Wire, StreamId, StreamEvent)> {
+        let listeners = TypeUrl(TypeUrl::LISTENER.into());
         let (stream, token, steps) = match wire {
-            Wire::Waiting(_) => return None,
+            Wire::Waiting(_) | Wire::Replay(_, true) => return None,
+            Wire::Replay(stream, false) => {
+                return Some((Wire::Replay(stream, true), stream, StreamEvent::Ack(listeners)));
+            }
             Wire::Closed => {
                 self.streams += 1;
                 let stream = StreamId(self.streams);
@@ -294,7 +491,6 @@ impl World {
             }
             Wire::Open(stream, token, steps) => (stream, token, steps),
         };
-        let listeners = TypeUrl(TypeUrl::LISTENER.into());
         let event = match (self.judge(token.as_ref()), steps, self.weather) {
             (_, 0, _) => StreamEvent::Connected,
             (Err(error), ..) => {
@@ -352,7 +548,7 @@ impl World {
             // A blocking query is answered only now and then.
             let blocks = |action: &Action| {
                 matches!(action, Action::FetchBootstrap { .. })
-                    && self.supervisor.cx.settings.bootstrap_kind == BootstrapKind::Agent
+                    && self.settings.bootstrap_kind == BootstrapKind::Agent
                     && self.now < next_pong
             };
             if self.exit.is_some() {
@@ -366,7 +562,9 @@ impl World {
             } else if self.now >= next_pong {
                 next_pong = self.now + Duration::from_secs(2);
                 for id in envoys {
-                    if self.processes.get(&id).is_some_and(|it| it.threads == Threads::Running) {
+                    if let Some(it) = self.processes.get_mut(&id).filter(|it| it.main_thread_runs())
+                    {
+                        (it.last_pong, it.stopped_looks) = (Some(self.now), 0);
                         self.send(Event::Envoy(id, EnvoyEvent::Pong));
                     }
                 }

@@ -1,16 +1,17 @@
 //! The records that the choice of a token is made from.
 
-use std::time::Instant;
+use serde::{Deserialize, Serialize};
 
 use crate::model::consul::TokenLookup;
 use crate::model::grpc::StreamError;
+use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
 use crate::supervisor::backoff::Backoff;
 use crate::supervisor::context::Context;
 
 /// What Consul last made of a token.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum TokenState {
     Untried,
     Accepted,
@@ -18,37 +19,38 @@ pub enum TokenState {
     Inconclusive(StreamError),
     Rejected {
         error: StreamError,
-        at: Instant,
+        at: Moment,
         while_active: bool,
     },
 }
 
 /// What is known of one token, whichever sources hold it.
+#[derive(Serialize, Deserialize)]
 pub struct TokenEntry {
     pub(super) token: Token,
     pub(super) state: TokenState,
-    first_seen: Instant,
-    pub(super) lookup: Option<(Instant, TokenLookup)>,
+    first_seen: Moment,
+    pub(super) lookup: Option<(Moment, TokenLookup)>,
     ever_accepted: bool,
     /// A source has given it since it was last tried, so it is tried at once.
     pub(super) rewritten: bool,
     /// Since when it would displace the active token, with no verdict from Consul.
-    pub(super) unproven_since: Option<Instant>,
-    pub(super) last_tried: Instant,
+    pub(super) unproven_since: Option<Moment>,
+    pub(super) last_tried: Moment,
     pub(super) backoff: Backoff<StreamError>,
 }
 
 /// What one source gives.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct SourceState {
     pub(super) tokens: Vec<Token>,
     /// Since when it has given no token. It offers its last ones a while longer.
-    pub(super) empty_since: Option<Instant>,
+    pub(super) empty_since: Option<Moment>,
     pub(super) error: Option<TokenFileError>,
 }
 
 impl TokenEntry {
-    pub(super) fn new(token: Token, now: Instant) -> Self {
+    pub(super) fn new(token: Token, now: Moment) -> Self {
         Self {
             token,
             state: TokenState::Untried,
@@ -62,7 +64,7 @@ impl TokenEntry {
         }
     }
 
-    pub(super) fn on_try(&mut self, now: Instant) {
+    pub(super) fn on_try(&mut self, now: Moment) {
         self.rewritten = false;
         self.last_tried = now;
     }
@@ -83,11 +85,11 @@ impl TokenEntry {
         &self.state
     }
 
-    pub fn first_seen(&self) -> Instant {
+    pub fn first_seen(&self) -> Moment {
         self.first_seen
     }
 
-    pub fn unproven_since(&self) -> Option<Instant> {
+    pub fn unproven_since(&self) -> Option<Moment> {
         self.unproven_since
     }
 

@@ -1,30 +1,19 @@
-//! Carries the active token across a crash or an upgrade of the keeper.
+//! Takes the active token from version 1 of the saved state.
 
 use super::{Candidate, Rotation, TokenEntry, Tokens};
 use crate::model::ids::Rank;
-use crate::model::saved::{SavedCandidate, SavedToken};
+use crate::model::saved::v1::SavedCandidate;
 use crate::supervisor::context::Context;
 
 impl Tokens {
-    /// The active token, and the last accepted one.
-    pub fn save(&self, cx: &Context) -> [Option<SavedCandidate>; 2] {
-        self.rotation.held().map(|held| {
-            let Candidate { token, rank } = held?;
-            Some(SavedCandidate {
-                token: token.into(),
-                source: cx.settings.sources[rank.0].name.clone(),
-            })
-        })
-    }
-
-    pub fn restore(
+    pub fn migrate(
         &mut self,
         cx: &Context,
         active: Option<SavedCandidate>,
         accepted: Option<SavedCandidate>,
     ) {
         let [trying, last_accepted] = [active, accepted].map(|saved| {
-            let SavedCandidate { token: SavedToken(token), source } = saved?;
+            let SavedCandidate { token, source } = saved?;
             let rank = Rank(cx.settings.sources.iter().position(|it| it.name == source)?);
             if self.entry(&token).is_none() {
                 self.entries.push(TokenEntry::new(token.clone(), cx.now));
@@ -37,7 +26,7 @@ impl Tokens {
         }
         self.rotation = match (trying, last_accepted) {
             (Some(active), Some(last)) if active.token == last.token => Rotation::Steady { active },
-            (Some(to), Some(from)) => Rotation::Switching { to, from },
+            // This version does not say whether Consul has accepted the active one.
             (trying, last_accepted) => Rotation::Searching { trying, last_accepted },
         };
     }

@@ -1,29 +1,16 @@
-//! Carries a handover across a crash or an upgrade of the keeper.
+//! Takes a handover from version 1 of the saved state.
 
 use super::{Restart, Watch};
 use crate::model::envoy::RestartCause;
-use crate::model::saved::{Clock, SavedRestart};
+use crate::model::saved::v1::{Clock, SavedRestart};
 use crate::supervisor::action::Action;
 use crate::supervisor::context::Context;
 use crate::supervisor::envoy::{Envoy, Termination};
 
 impl Restart {
-    pub fn save(&self, clock: Clock) -> SavedRestart {
-        match self {
-            Self::Idle | Self::Validating { .. } | Self::Validated { .. } => SavedRestart::Idle,
-            Self::Starting { child, .. } => SavedRestart::Starting(child.save(clock)),
-            Self::TakingOver { child, .. } => SavedRestart::TakingOver(child.save(clock)),
-            Self::Detaching { parent, .. } => SavedRestart::Detaching(parent.save(clock)),
-            Self::Draining { parent, since } => {
-                SavedRestart::Draining(parent.save(clock), clock.save(*since))
-            }
-            Self::Failed { .. } => SavedRestart::Failed,
-        }
-    }
-
-    pub fn restore(cx: &mut Context, saved: SavedRestart, clock: Clock) -> Self {
+    pub fn migrate(cx: &mut Context, saved: SavedRestart, clock: Clock) -> Self {
         let (now, watch) = (cx.now, Watch::new(cx.now));
-        let envoy = |saved| Envoy::restore(now, saved, clock);
+        let envoy = |saved| Envoy::migrate(now, saved, clock);
         match saved {
             SavedRestart::Idle => Self::Idle,
             SavedRestart::Starting(child) => {

@@ -1,0 +1,190 @@
+//! The state that the keeper hands to itself across a crash or an upgrade.
+//!
+//! It lives in a memfd, and holds tokens. A later keeper must read every earlier version: add
+//! optional fields, or raise [`VERSION`] and migrate. The supervisor's part is its own fields, so
+//! that rule holds for every type that derives `Deserialize` there.
+
+pub mod v1;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+use serde_json::value::RawValue;
+
+use super::bootstrap::Bootstrap;
+use super::envoy::ProcessInfo;
+use super::ids::EnvoyId;
+use super::token::Token;
+use super::xds::TypeUrl;
+
+pub const VERSION: u32 = 2;
+
+/// The bootstraps that a state refers to, by their digests.
+pub type Bootstraps = BTreeMap<String, Bootstrap>;
+
+thread_local! {
+    /// Present only while a state is written or read. Serde has no other way to pass it down.
+    static BOOTSTRAPS: RefCell<Option<Bootstraps>> = const { RefCell::new(None) };
+}
+
+/// All that is saved. Descriptors are given by their numbers, which an exec keeps.
+#[derive(Serialize, Deserialize)]
+pub struct SavedState {
+    pub version: u32,
+    /// In version 1, when the keeper first started, in milliseconds of `CLOCK_MONOTONIC`.
+    #[serde(default, skip_serializing)]
+    pub started: u64,
+    pub relay: i32,
+    pub relay_name: String,
+    pub listener: Option<i32>,
+    pub socket: Option<i32>,
+    pub processes: Vec<SavedProcess>,
+    pub cache: Vec<SavedResources>,
+    /// A bootstrap can be large and seldom changes, so each is saved apart from the rest.
+    #[serde(default)]
+    pub bootstraps: BTreeMap<String, SavedDocument>,
+    pub supervisor: Box<RawValue>,
+}
+
+/// One type of the replay cache: a `DeltaDiscoveryResponse` in a memfd, and how much of that file
+/// counts. Without a length, all of it does.
+#[derive(Serialize, Deserialize)]
+pub struct SavedResources(pub TypeUrl, pub i32, #[serde(default)] pub Option<usize>);
+
+/// A bootstrap's JSON text.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum SavedDocument {
+    Descriptor(i32),
+    /// For `check-upgrade`, which inherits no descriptor.
+    Text(String),
+}
+
+/// What it takes to go on controlling one Envoy process.
+#[derive(Serialize, Deserialize)]
+pub struct SavedProcess {
+    pub id: EnvoyId,
+    pub info: ProcessInfo,
+    pub base_id: u32,
+    /// The pipe whose closing kills it.
+    pub lifeline: i32,
+    pub listeners: Arc<NotedListeners>,
+    #[serde(default)]
+    pub shows_handover: bool,
+    pub log: Option<SavedLog>,
+}
+
+/// What it takes to replace the process that filters an Envoy's log.
+#[derive(Serialize, Deserialize)]
+pub struct SavedLog {
+    pub pipe: i32,
+    pub filter: u32,
+    pub secret: Option<Token>,
+}
+
+/// The sockets that an Envoy has been seen to listen on.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct NotedListeners {
+    /// All that it ever had, and may still have connections from.
+    pub addresses: BTreeSet<SocketAddr>,
+    /// Those that it had at the last look.
+    pub inodes: BTreeSet<u64>,
+}
+
+impl SavedState {
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let Versioned { version } = read(json, Bootstraps::new())?;
+        ensure!(
+            (1..=VERSION).contains(&version),
+            "the saved state has version {version}, and this keeper reads up to {VERSION}"
+        );
+        read(json, Bootstraps::new())
+    }
+
+    /// Every descriptor that it names.
+    pub fn descriptors(&self) -> Vec<i32> {
+        let mut all =
+            Vec::from_iter([Some(self.relay), self.listener, self.socket].into_iter().flatten());
+        for process in &self.processes {
+            all.extend(process.log.iter().map(|log| log.pipe).chain([process.lifeline]));
+        }
+        all.extend(self.cache.iter().map(|SavedResources(_, file, _)| *file));
+        all.extend(self.bootstraps.values().filter_map(|document| match document {
+            SavedDocument::Descriptor(file) => Some(*file),
+            SavedDocument::Text(_) => None,
+        }));
+        all
+    }
+}
+
+/// `part` as JSON with its secrets, and the bootstraps that it refers to.
+pub fn write(part: &impl Serialize) -> serde_json::Result<(Box<RawValue>, Bootstraps)> {
+    BOOTSTRAPS.set(Some(Bootstraps::new()));
+    let json = serde_json::value::to_raw_value(part);
+    let bootstraps = BOOTSTRAPS.take().unwrap_or_default();
+    Ok((json?, bootstraps))
+}
+
+/// The error quotes none of the state.
+pub fn read<T: DeserializeOwned>(json: &[u8], bootstraps: Bootstraps) -> Result<T> {
+    BOOTSTRAPS.set(Some(bootstraps));
+    let part = serde_json::from_slice(json);
+    BOOTSTRAPS.take();
+    part.map_err(|_| anyhow!("the saved state is damaged"))
+}
+
+/// It fails outside [`write`], so that no token leaks into other JSON by mistake.
+impl Serialize for Token {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if BOOTSTRAPS.with_borrow(Option::is_none) {
+            return Err(ser::Error::custom("a token belongs only in the saved state"));
+        }
+        serializer.serialize_str(self.expose())
+    }
+}
+
+impl<'de> Deserialize<'de> for Token {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Token::new(&String::deserialize(deserializer)?).ok_or_else(|| de::Error::custom("no token"))
+    }
+}
+
+impl Serialize for Bootstrap {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        BOOTSTRAPS.with_borrow_mut(|all| {
+            if let Some(all) = all.as_mut().filter(|all| !all.contains_key(self.digest())) {
+                all.insert(self.digest().to_owned(), self.clone());
+            }
+        });
+        serializer.serialize_str(self.digest())
+    }
+}
+
+impl<'de> Deserialize<'de> for Bootstrap {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let digest = String::deserialize(deserializer)?;
+        let found = BOOTSTRAPS.with_borrow(|all| all.as_ref()?.get(&digest).cloned());
+        found.ok_or_else(|| de::Error::custom("no such bootstrap"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_is_written_only_into_the_saved_state() {
+        let token = Token::new("secret").unwrap();
+        assert_eq!(write(&token).unwrap().0.get(), "\"secret\"");
+        assert!(serde_json::to_string(&token).is_err());
+    }
+}

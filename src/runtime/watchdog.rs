@@ -1,0 +1,30 @@
+//! Starts the keeper again if its loop gets stuck, which costs Envoy nothing.
+//!
+//! systemd's watchdog would stop the whole unit for that, and Envoy with it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+use std::{io, thread};
+
+const PERIOD: Duration = Duration::from_secs(5);
+/// Periods are counted, not timed, so that a pause of the whole process does no harm.
+const MISSED_UNTIL_STUCK: u32 = 6;
+
+pub fn start() -> io::Result<()> {
+    let missed = Arc::<AtomicU32>::default();
+    let counted = missed.clone();
+    thread::Builder::new().name("watchdog".into()).spawn(move || {
+        while counted.fetch_add(1, Relaxed) < MISSED_UNTIL_STUCK {
+            thread::sleep(PERIOD);
+        }
+        panic!("its loop is stuck");
+    })?;
+    tokio::task::spawn_local(async move {
+        loop {
+            tokio::time::sleep(PERIOD).await;
+            missed.store(0, Relaxed);
+        }
+    });
+    Ok(())
+}
