@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
@@ -48,7 +49,9 @@ impl Report {
     }
 }
 
-/// A file that is no longer what an Envoy that started at `started` has read, as a clause.
+/// A file that has changed since an Envoy `started`, as a clause.
+///
+/// An update may have had Envoy read it again, but Envoy skips one that is the same as the last.
 pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> Option<String> {
     static READERS: Workers = Workers::new(1);
     if dependencies.files.is_empty() {
@@ -56,14 +59,23 @@ pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> O
     }
     let files = dependencies.files.clone();
     let find = move || {
-        let (path, _) = files.into_iter().find(|(path, read)| {
-            let changed = fs::metadata(path).map(|file| {
-                UNIX_EPOCH + Duration::new(file.ctime().unsigned_abs(), file.ctime_nsec() as u32)
-            });
-            !changed.is_ok_and(|changed| changed <= read.unwrap_or(started))
-        })?;
-        Some(format!("{} has changed since Envoy read it", one_line(&path.to_string_lossy())))
+        // A path that resolves has no loop of links.
+        let path = files.into_iter().find(|path| !path.exists() || !is_same(path, started))?;
+        Some(format!("{} has changed since Envoy started", one_line(&path.to_string_lossy())))
     };
     let found = READERS.run(Duration::from_secs(5), find).await;
     found.unwrap_or_else(|error| Some(format!("Envoy's files cannot be read: {error}")))
+}
+
+/// Whether neither the file, nor a link or a folder on the way to it, has changed since `then`.
+fn is_same(path: &Path, then: SystemTime) -> bool {
+    path.ancestors().filter(|step| step.file_name().is_some()).all(|step| {
+        let Ok(entry) = fs::symlink_metadata(step) else { return false };
+        let changed =
+            UNIX_EPOCH + Duration::new(entry.ctime().unsigned_abs(), entry.ctime_nsec() as u32);
+        // A new entry in a folder sets both of its times. A rename sets only one.
+        let has_only_new_entries = entry.is_dir() && entry.modified().is_ok_and(|at| at == changed);
+        let target = fs::read_link(step).map(|target| step.with_file_name(target));
+        (changed <= then || has_only_new_entries) && target.map_or(true, |it| is_same(&it, then))
+    })
 }

@@ -102,6 +102,11 @@ impl Connections {
             (row.inode, !has_left && !outgoing.contains(&(row.remote, row.local)))
         });
         let mut found: Vec<(u64, bool)> = tcp.collect();
+        // Once an upstream has finished sending, Envoy closes a client's connection while it still
+        // holds some of what that client sent.
+        let has_left = !found.iter().any(|(_, is_client)| *is_client);
+        let is_flushing = |row: &TcpRow| has_left && row.is_half_closed && !has_stuck_worker;
+        found.extend(others.iter().map(|row| (row.inode, is_flushing(row))));
         let unix = self.read_unix(|inode, _| owned.contains(&inode))?;
         if !unix.is_empty() {
             // Where the kernel does not tell, each counts as a client.

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 const TCP_ESTABLISHED: &str = "01";
+const TCP_CLOSE_WAIT: &str = "08";
 const TCP_LISTEN: &str = "0A";
 const UNIX_STREAM: &str = "0001";
 const UNIX_CONNECTED: &str = "03";
@@ -19,6 +20,8 @@ pub struct TcpRow {
     pub listens: bool,
     /// Whether neither end has begun to close it.
     pub is_established: bool,
+    /// Whether the other end has finished sending, and this one has not.
+    pub is_half_closed: bool,
     pub inode: u64,
 }
 
@@ -92,6 +95,7 @@ impl TcpRow {
             remote,
             listens: state == TCP_LISTEN,
             is_established: state == TCP_ESTABLISHED,
+            is_half_closed: state == TCP_CLOSE_WAIT,
             inode: fields.nth(5)?.parse().ok()?,
         })
     }

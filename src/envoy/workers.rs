@@ -27,6 +27,8 @@ pub struct Pings {
     open: Vec<Ping>,
     /// Envoy's threads at the last round that counted as missed.
     last_missed: Option<Threads>,
+    /// Whether Envoy closed every ping of the last round unanswered, as at its connection limit.
+    was_full: bool,
 }
 
 /// One connection. It is kept until Envoy has closed it, since it counts for its worker until then.
@@ -42,6 +44,8 @@ enum Stage {
     Asked,
     Answered,
     Closed,
+    /// Closed with no answer.
+    Rejected,
 }
 
 /// The abstract socket of that listener, as Envoy writes it.
@@ -56,7 +60,7 @@ pub fn is_ping_socket(path: &str) -> bool {
 impl Pings {
     pub fn new(pid: u32, base_id: u32, epoch: u32) -> Self {
         let socket = socket_name(base_id, epoch).replace('@', "\0");
-        Self { pid, socket, workers: 0, open: Vec::new(), last_missed: None }
+        Self { pid, socket, workers: 0, open: Vec::new(), last_missed: None, was_full: false }
     }
 
     /// Pings every worker that has no ping waiting. `None` if the keeper itself could not.
@@ -64,7 +68,7 @@ impl Pings {
         if self.workers == 0 {
             self.workers = Threads::of(self.pid).await?.workers();
         }
-        self.open.retain(|ping| ping.stage != Stage::Closed);
+        self.open.retain(|ping| matches!(ping.stage, Stage::Asked | Stage::Answered));
         // One more, since a stuck worker may still count a connection of an earlier keeper's.
         while self.open.len() <= self.workers {
             match Ping::send(&self.socket).await {
@@ -78,6 +82,10 @@ impl Pings {
         if is_draining {
             return Some(WorkersReport::Draining);
         }
+        let is_full = self.open.iter().all(|ping| ping.stage == Stage::Rejected);
+        if std::mem::replace(&mut self.was_full, is_full) && is_full {
+            return Some(WorkersReport::NotAccepting);
+        }
         self.judge(is_any_answered).await
     }
 
@@ -89,7 +97,7 @@ impl Pings {
         for ping in self.open.iter_mut().filter(|ping| ping.stage == Stage::Asked) {
             if let Some(head) = ping.read(deadline).await {
                 is_draining |= head.contains("connection: close");
-                ping.stage = Stage::Answered;
+                ping.stage = if head.is_empty() { Stage::Rejected } else { Stage::Answered };
             }
         }
         for ping in self.open.iter_mut().filter(|ping| ping.stage == Stage::Answered) {
@@ -142,7 +150,8 @@ fn is_closed(error: &io::Error) -> bool {
 impl Ping {
     async fn send(socket: &str) -> io::Result<Self> {
         let mut stream = UnixStream::connect(socket).await?;
-        stream.write_all(REQUEST).await?;
+        // If Envoy has closed it already, reading shows that.
+        let _ = stream.write_all(REQUEST).await;
         Ok(Self { stream, stage: Stage::Asked, missed: 0 })
     }
 

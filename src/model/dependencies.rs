@@ -3,9 +3,8 @@
 //! A child of a hot restart starts without all of that. So this lists what is known to be safe or
 //! comparable, and everything else is `unknown`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use serde_json::Value;
 
@@ -75,17 +74,13 @@ pub struct Dependencies {
     pub dns_hosts: BTreeSet<DnsHost>,
     /// Whether a secret comes from an SDS server other than Consul.
     pub has_sds: bool,
-    /// The files that Envoy reads, and when it did. `None` stands for its start.
-    pub files: BTreeMap<PathBuf, Option<SystemTime>>,
+    /// The files that Envoy reads.
+    pub files: BTreeSet<PathBuf>,
     /// What the keeper cannot compare between two Envoys, each as a noun phrase.
     pub unknown: BTreeSet<String>,
 }
 
 impl Dependencies {
-    pub fn unknown(what: String) -> Self {
-        Self { unknown: [what].into(), ..Self::default() }
-    }
-
     /// Adds what a part of Envoy's configuration, in its JSON form, depends on.
     pub fn add(&mut self, config: &Value) {
         match config {
@@ -108,7 +103,7 @@ impl Dependencies {
                     self.unknown.insert(format!("the extension {}", one_line(name)));
                 }
             }
-            ("filename", Some(path)) => drop(self.files.insert(path.into(), None)),
+            ("filename", Some(path)) => drop(self.files.insert(path.into())),
             (NEW_FIELD, _) => {
                 self.unknown.extend(items(Some(value)).filter_map(Value::as_str).map(Into::into));
             }
@@ -151,10 +146,7 @@ impl Dependencies {
     pub fn merge(&mut self, other: &Self) {
         self.dns_hosts.extend(other.dns_hosts.iter().cloned());
         self.has_sds |= other.has_sds;
-        for (path, read) in &other.files {
-            let earliest = self.files.entry(path.clone()).or_insert(*read);
-            *earliest = (*earliest).min(*read);
-        }
+        self.files.extend(other.files.iter().cloned());
         self.unknown.extend(other.unknown.iter().cloned());
     }
 }
@@ -180,7 +172,10 @@ mod tests {
             (json!({"cluster_type": {"name": "x"}}), "a custom cluster_type"),
             (json!({"newds_config": {"path": "/a"}}), "a source other than Consul in newds_config"),
         ] {
-            assert_eq!(of(config), Dependencies::unknown(what.into()));
+            assert_eq!(
+                of(config),
+                Dependencies { unknown: [what.into()].into(), ..Default::default() }
+            );
         }
         let harmless = json!({"eds_config": {"ads": {}}, "sds_config": {"ads": {}},
             "health_checks": [], "node": {"metadata": {"filename": "a", "vhds": 1}}});
@@ -196,6 +191,6 @@ mod tests {
         let hostnames: Vec<&str> = found.dns_hosts.iter().map(|host| &*host.hostname).collect();
         assert_eq!(hostnames, ["a.test", "b"]);
         assert!(found.has_sds && found.unknown.is_empty());
-        assert_eq!(found.files, [("/ca.pem".into(), None)].into());
+        assert_eq!(found.files, ["/ca.pem".into()].into());
     }
 }

@@ -92,8 +92,8 @@ impl Supervisor {
                 Stopped::Drained => "Envoy's listeners were drained through its admin port. \
                                      To have them serve again, send SIGHUP or restart the task."
                     .into(),
-                Stopped::NotAccepting => "Envoy accepts no new connection. Look at its limit on \
-                                          open files, and at its overload manager."
+                Stopped::NotAccepting => "Envoy accepts no new connection. Look at its limits on \
+                                          open files and connections, and at its overload manager."
                     .into(),
             }
         } else if has_some && !listeners.lacks_public() {

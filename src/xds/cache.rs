@@ -5,7 +5,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::time::SystemTime;
 
 use bytes::Bytes;
 
@@ -93,7 +92,11 @@ impl Cache {
             }
         }
         resources.unseen.retain(|name| request.initial_versions.contains_key(name));
-        resources.dependencies.retain(|name, _| request.initial_versions.contains_key(name));
+        // Envoy keeps what it asks for by name, even where it reports no version, as for a secret.
+        let is_kept = |name: &String| {
+            request.initial_versions.contains_key(name) || !is_wildcard && is_wanted(name)
+        };
+        resources.dependencies.retain(|name, _| is_kept(name));
         let unknown = resources.versions.iter().filter(|(_, version)| version.is_none());
         let unknown = unknown.map(|(name, _)| name).chain(&resources.in_doubt).cloned().collect();
         let gone = resources.content.names().filter(|name| !resources.versions.contains_key(*name));
@@ -145,8 +148,7 @@ impl Cache {
             resources.forget(name);
         }
         for (head, resource) in &fresh {
-            let mut found = outline::dependencies(resource);
-            found.files.values_mut().for_each(|read| *read = Some(SystemTime::now()));
+            let found = outline::dependencies(resource);
             if found != Dependencies::default() {
                 resources.dependencies.insert(head.name.clone(), found);
             }

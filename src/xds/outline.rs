@@ -74,12 +74,18 @@ tables! {
     HTTP_MANAGER = "HttpConnectionManager", 62: [
         (3, "rds", Message(&RDS)), (4, "route_config", Message(&ROUTES)),
         (5, "http_filters", Message(&HTTP_FILTER)), (23, "upgrade_configs", Message(&UPGRADE)),
-        (31, "scoped_routes", Present)
+        (31, "scoped_routes", Present), (38, "local_reply_config", Message(&LOCAL_REPLY))
     ];
     UPGRADE = "UpgradeConfig", 3: [(2, "filters", Message(&HTTP_FILTER))];
     HTTP_FILTER = "HttpFilter", 7: [(4, "typed_config", Any), (5, "config_discovery", Present)];
     RDS = "Rds", 2: [(1, "config_source", Message(&CONFIG_SOURCE))];
-    ROUTES = "RouteConfiguration", 19: [(9, "vhds", Present)];
+    ROUTES = "RouteConfiguration", 19: [(2, "virtual_hosts", Message(&HOST)), (9, "vhds", Present)];
+    HOST = "VirtualHost", 25: [(3, "routes", Message(&ROUTE))];
+    ROUTE = "Route", 19: [(7, "direct_response", Message(&RESPONSE))];
+    RESPONSE = "DirectResponseAction", 3: [(2, "body", Message(&DATA)), (3, "format", Message(&FORMAT))];
+    LOCAL_REPLY = "LocalReplyConfig", 2: [(1, "mappers", Message(&MAPPER)), (2, "format", Message(&FORMAT))];
+    MAPPER = "ResponseMapper", 5: [(3, "body", Message(&DATA)), (4, "format", Message(&FORMAT))];
+    FORMAT = "SubstitutionFormatString", 7: [(5, "text_format_source", Message(&DATA))];
 
     SOCKET_MATCH = "TransportSocketMatch", 3: [(3, "transport_socket", Message(&SOCKET))];
     SOCKET = "TransportSocket", 3: [(3, "typed_config", Any)];
@@ -240,6 +246,13 @@ mod tests {
 
     fn unknown_in(resource: &str, value: Vec<u8>) -> Vec<String> {
         dependencies(&nested(&[2], packed(resource, value))).unknown.into_iter().collect()
+    }
+
+    #[test]
+    fn the_file_of_a_direct_response_is_noted() {
+        let routes = nested(&[2, 3, 7, 2, 1], "/body.txt");
+        let resource = nested(&[2], packed("envoy.config.route.v3.RouteConfiguration", routes));
+        assert_eq!(dependencies(&resource).files, ["/body.txt".into()].into());
     }
 
     #[test]

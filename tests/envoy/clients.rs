@@ -1,7 +1,11 @@
-//! Envoy's connections to its own listeners are no clients.
+//! What a drain and a stop wait for.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
 
 use lab::process::is_running;
 use lab::traffic::Connection;
+use lab::xds::Feature;
 use lab::*;
 
 #[test]
@@ -29,5 +33,29 @@ fn nor_for_one_that_the_child_opened_before_the_handover() {
     lab.xds.edit(|mesh| mesh.withhold = None);
     keeper.await_successor(old);
     drop(client);
+    soon("the old Envoy is gone", || !is_running(old));
+}
+
+#[test]
+fn a_drain_waits_for_what_a_client_sent_before_it_left() {
+    let lab = Lab::new();
+    let server = TcpListener::bind(lab.at(9000)).unwrap();
+    lab.switch_on([Feature::Server(lab.at(9000)), Feature::TcpListener(lab.at(9191))]);
+    let keeper = lab.keeper().start();
+    let (old, mut client) = (keeper.envoy(), TcpStream::connect(lab.at(9191)).unwrap());
+    let (mut upstream, _) = server.accept().unwrap();
+    upstream.shutdown(Shutdown::Write).unwrap();
+    client.set_write_timeout(Some(secs(1))).unwrap();
+    let sent: usize = std::iter::from_fn(|| client.write(&[0; 65536]).ok()).sum();
+    drop(client);
+
+    keeper.signal(Signal::SIGHUP);
+    keeper.await_successor(old);
+    let mut chunk = [0; 65536];
+    let read_slowly = || {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        upstream.read(&mut chunk).ok().filter(|length| *length > 0)
+    };
+    assert_eq!(std::iter::from_fn(read_slowly).sum::<usize>(), sent);
     soon("the old Envoy is gone", || !is_running(old));
 }

@@ -43,6 +43,7 @@ fn a_public_listener_that_cannot_bind_is_not_ready_though_the_others_listen() {
     let keeper = lab.keeper().args("--recheck-interval 200ms").spawn();
     assert!(keeper.await_health(503, "missing_listener").contains("Free that address"));
     Connection::established(lab.layout.tcp);
+    throughout(secs(3), "it is not ready", || !keeper.is_ready());
     drop(taken);
     keeper.await_health(200, "ok");
 }
@@ -71,5 +72,27 @@ fn an_envoy_that_its_overload_manager_keeps_from_accepting_is_not_ready_and_is_l
     assert!(keeper.await_health(503, "missing_listener").contains("accepts no new connection"));
     throughout(secs(24), "its connections live", || long.request().is_ok());
     press("0");
+    keeper.await_health(200, "ok");
+}
+
+#[test]
+fn envoys_global_connection_limit_holds_and_is_not_ready_while_it_is_reached() {
+    let lab = Lab::new();
+    let kind = "type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig";
+    lab.write_bootstrap(FIRST, |bootstrap| {
+        bootstrap["overload_manager"] = json!({"resource_monitors": [{
+            "name": "envoy.resource_monitors.global_downstream_max_connections",
+            "typed_config": {"@type": kind, "max_active_downstream_connections": 10},
+        }]});
+    });
+    let keeper = lab.keeper().args("--recheck-interval 200ms").start();
+    let mut clients = Vec::new();
+    throughout(secs(8), "the limit holds", || {
+        let mut client = Connection::open(lab.layout.tcp).ok();
+        clients.extend(client.take_if(|client| client.request().is_ok()));
+        clients.len() <= 10
+    });
+    assert!(keeper.await_health(503, "missing_listener").contains("accepts no new connection"));
+    drop(clients);
     keeper.await_health(200, "ok");
 }

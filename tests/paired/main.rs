@@ -114,6 +114,7 @@ fn compare_prepared<T>(
             .map(|(is_kept, setup)| scope.spawn(move || run(is_kept, setup, prepare, hardship)))
             .map(|side| side.join().unwrap())
     });
+    assert!(kept.applies_updates || bare.applies_updates, "neither works, which proves nothing");
     let is_no_worse = kept.lost_requests <= bare.lost_requests
         && kept.lost_connections <= bare.lost_connections
         && kept.applies_updates >= bare.applies_updates;

@@ -206,18 +206,36 @@ fn servers_that_extensions_call_for_each_request() {
     }
 }
 
-#[test]
-fn a_ca_file_that_has_been_replaced() {
+/// Envoy's CA file is `current/ca.pem`, where `current` is a link to the folder `good`.
+fn compare_with_changed_ca(change: fn(&Lab)) {
     let prepare = |lab: &Lab| {
         let ca = Ca::named("external");
-        lab.write("ca.pem", ca.pem());
-        lab.switch_on([Feature::CaFile(lab.at(8443), lab.path("ca.pem"))]);
+        process::sh(&format!("cd {} && mkdir good bad && ln -s good current", lab.arg("")));
+        lab.write("good/ca.pem", ca.pem());
+        lab.write("bad/ca.pem", Ca::named("another").pem());
+        lab.switch_on([Feature::CaFile(lab.at(8443), lab.path("current/ca.pem"))]);
         Gateway::tcp_to(&lab.xds, lab.at(8443), lab.layout.app, ca.server("app", None))
     };
-    compare_prepared(PLAIN, prepare, |side, _app| {
-        side.lab.write("ca.pem", Ca::named("another").pem());
+    compare_prepared(PLAIN, prepare, |side, app| {
+        // It has to serve until the outcome is in, and ends with the lab.
+        std::mem::forget(app);
+        change(side.lab);
         side.rotate_in_place("ca.pem has changed");
     });
+}
+
+#[test]
+fn a_ca_file_that_has_been_replaced() {
+    compare_with_changed_ca(|lab| lab.write("good/ca.pem", Ca::named("another").pem()));
+}
+
+#[test]
+fn a_link_or_a_folder_on_the_way_to_it_that_has_been_swapped() {
+    fn run(lab: &Lab, command: &str) {
+        process::sh(&format!("cd {} && {command}", lab.arg("")));
+    }
+    compare_with_changed_ca(|lab| run(lab, "ln -sfn bad current"));
+    compare_with_changed_ca(|lab| run(lab, "mv good old && mv bad good"));
 }
 
 #[test]

@@ -200,6 +200,7 @@ fn workers_listener(socket: &str) -> Value {
     listener["stat_prefix"] = OWN_STATS.into();
     listener["traffic_direction"] = "INBOUND".into();
     listener["connection_balance_config"] = json!({"exact_balance": {}});
-    listener["ignore_global_conn_limit"] = true.into();
+    // It must not ignore the global connection limit: Envoy would free a place for each ping that
+    // it never took, and so raise that limit without end.
     listener
 }
