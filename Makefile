@@ -7,6 +7,8 @@ ENVOY_REPOSITORY ?= envoyproxy/envoy
 REPOSITORY ?= envoy-keeper
 IMAGE ?= $(REPOSITORY):dev
 ROTATIONS ?= 5000
+# The commit of the last release.
+RELEASED ?= e804a24
 
 cpu = $(if $(filter arm64,$1),aarch64,x86_64)
 target = $(call cpu,$1)-unknown-linux-gnu
@@ -18,7 +20,7 @@ SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
 # With a target named, the flag spares the macros, which cannot be linked statically.
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
 
-.PHONY: demo test lint soak bench envoys envoy-arm64 emulated static image dist release
+.PHONY: demo test lint soak bench envoys envoy-arm64 upgrade emulated static image dist release
 
 demo:
 	cargo build --locked --bins --example demo
@@ -49,6 +51,13 @@ envoys:
 # Hot restarts of Envoy for arm64, under QEMU.
 envoy-arm64:
 	cargo test --locked --test arm64
+
+# An upgrade from the last release, which is built from the history.
+upgrade:
+	rm -rf target/released/source && mkdir -p target/released/source
+	git archive $(RELEASED) | tar -xmC target/released/source
+	cd target/released/source && cargo build --locked --target-dir ..
+	RELEASED_KEEPER=$(CURDIR)/target/released/debug/envoy-keeper cargo test --locked --test released
 
 # The unit tests and `doctor` of the other architecture, under QEMU.
 emulated: QEMU = qemu-$(call cpu,$(ARCH))-static

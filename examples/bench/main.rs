@@ -1,6 +1,7 @@
 //! `make bench`: the keeper beside bare Envoy in one run, as medians and ratios.
 
 mod scale;
+mod side_work;
 mod timing;
 
 use std::thread;
@@ -128,6 +129,7 @@ fn main() -> std::process::ExitCode {
         ("large", timing::large),
         ("footprint", footprint),
         ("traffic", traffic),
+        ("side-work", side_work::compare),
         ("scale", scale::compare),
     ];
     assert!(wanted.iter().all(|name| parts.iter().any(|part| part.0 == name)), "no such part");

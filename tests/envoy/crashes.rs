@@ -53,7 +53,8 @@ fn start_a_slow_child(lab: &Lab, keeper: &Keeper) -> u32 {
     let child = keeper.await_child(old);
     soon("it has all else", || {
         lab.admin("/server_info").is_some_and(|info| info.contains("\"INITIALIZING"))
-            && lab.admin("/config_dump").is_some_and(|dump| dump.contains("x-edition"))
+            && (lab.admin("/config_dump?resource=dynamic_route_configs"))
+                .is_some_and(|dump| dump.contains("envoy_keeper_handover"))
     });
     child
 }

@@ -20,10 +20,12 @@ mod replay;
 mod restarts;
 mod rotation;
 mod secrets;
+mod side_work;
 mod sources;
 mod stopping;
 mod stuck;
 mod tls;
+mod upgrades;
 mod workers;
 
 use lab::process::{proc_file, signal};

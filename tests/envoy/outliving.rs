@@ -1,10 +1,9 @@
-//! Envoy outlives a crash or an upgrade of the keeper.
+//! Envoy outlives a crash of the keeper.
 
 use std::fs;
-use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use lab::process::{children, outcome, sh, signal};
+use lab::process::{children, signal};
 use lab::traffic::Connection;
 use lab::*;
 
@@ -75,16 +74,13 @@ fn a_parent_that_ends_just_before_a_crash_leaves_its_child_the_shared_memory() {
     let keeper = lab.keeper().start();
     within(secs(60), "a crash comes before the parent's end is saved", || {
         let (parent, _long) = (keeper.envoy(), Connection::established(lab.layout.tcp));
-        let mut log_filters = children(keeper.pid());
-        log_filters.retain(|pid| *pid != parent);
         keeper.signal(Signal::SIGHUP);
         keeper.await_successor(parent);
         // The keeper waits a moment for an Envoy's last words, before it notes the end.
-        log_filters.iter().for_each(|pid| signal(*pid, Signal::SIGSTOP));
+        let _log = fs::File::options().write(true).open(format!("/proc/{parent}/fd/2")).unwrap();
         signal(parent, Signal::SIGKILL);
         soon("it is reaped", || !children(keeper.pid()).contains(&parent));
         keeper.crash(Signal::SIGABRT);
-        log_filters.iter().for_each(|pid| signal(*pid, Signal::SIGCONT));
         keeper.await_health(200, "ok");
         keeper.log().contains("ended while the keeper started again")
     });
@@ -144,46 +140,31 @@ fn a_paused_keeper_holds_up_no_traffic_at_the_loudest_log_level() {
 }
 
 #[test]
-fn sigusr2_runs_the_file_now_at_its_path_unless_that_cannot_take_over() {
+fn a_keeper_that_crashes_soon_after_each_start_backs_off() {
     let lab = Lab::new();
-    let path = lab.arg("envoy-keeper");
-    let install = |from: &str| sh(&format!("install {from} {path}.new && mv {path}.new {path}"));
-    install(keeper::program().to_str().unwrap());
-    let keeper = lab.keeper().program(&path).start();
-    let (envoy, load) = (keeper.envoy(), lab.load());
-    let is_the_old_one = || !keeper.log().contains("upgraded to");
-
-    for (stranger, said) in
-        [("exit 0", "does not answer as a keeper"), ("echo no >&2; exit 2", ": no")]
-    {
-        install(&lab.script("stranger", stranger));
-        keeper.signal(Signal::SIGUSR2);
-        keeper.await_log(said);
-        assert!(is_the_old_one() && keeper.has_health(200, "ok"));
-    }
-    install(keeper::program().to_str().unwrap());
-    keeper.signal(Signal::SIGUSR2);
-    soon("the new file runs", || !is_the_old_one());
-    keeper.await_health(200, "ok");
-    assert_eq!((keeper.envoy(), keeper.metric("own_crashes_total")), (envoy, Some(0.0)));
-    lab.supply("second");
-    keeper.await_successor(envoy);
+    let keeper = lab.keeper().start();
+    let (load, envoy) = (lab.load(), keeper.envoy());
+    let pause = |_| {
+        std::thread::sleep(Duration::from_millis(600));
+        let start = Instant::now();
+        keeper.crash(Signal::SIGABRT);
+        start.elapsed()
+    };
+    assert!((0..12).map(pause).max() > Some(secs(3)));
+    assert_eq!(keeper.envoy(), envoy);
     load.assert_nothing_lost();
 }
 
+/// A debug build's loop hangs on SIGPROF.
 #[test]
-fn version_1_of_the_saved_state_is_read_and_a_later_one_is_refused() {
+fn a_keeper_whose_loop_is_stuck_starts_itself_again() {
     let lab = Lab::new();
-    let check = |state: &str| {
-        fs::write(lab.path("state.json"), state).unwrap();
-        let mut command = Command::new(keeper::program());
-        command.env_clear().args(["check-upgrade", &lab.arg("state.json"), "--", "run"]);
-        outcome(command.args(["--bootstrap", &lab.arg("bootstrap.json")]))
-    };
-    let sample = include_str!("state-v1.json");
-    assert_eq!(check(sample), (0, ("envoy-keeper can take over\n".into(), String::new())));
-    let mut later: Value = serde_json::from_str(sample).unwrap();
-    later["version"] = 99.into();
-    let (status, (_, error)) = check(&later.to_string());
-    assert!(status == 78 && error.contains("version 99"), "{error}");
+    let keeper = lab.keeper().start();
+    let (load, envoy) = (lab.load(), keeper.envoy());
+    keeper.signal(Signal::SIGPROF);
+    within(secs(90), "it is back", || keeper.log().contains("its loop is stuck"));
+    keeper.await_health(200, "ok");
+    lab.assert_updates_arrive();
+    assert_eq!(keeper.envoy(), envoy);
+    load.assert_nothing_lost();
 }

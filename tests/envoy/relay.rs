@@ -5,7 +5,7 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use lab::process::{kib, signal};
 use lab::*;
 
-const LIMIT_KIB: u64 = 24 * 1024;
+const GROWTH_KIB: u64 = 8 * 1024;
 const BALLAST: usize = 50 * 1024 * 1024;
 
 #[test]
@@ -28,6 +28,7 @@ fn fifty_mebibytes_pass_without_being_held_even_for_a_slow_envoy() {
     let lab = Lab::new();
     let keeper = lab.keeper().args("--recheck-interval 20ms").start();
     let envoy = keeper.envoy();
+    let limit = kib(keeper.pid(), "VmHWM") + GROWTH_KIB;
     let publish = || {
         lab.xds.edit(|mesh| (mesh.ballast, mesh.edition) = (BALLAST, mesh.edition + 1));
     };
@@ -35,10 +36,10 @@ fn fifty_mebibytes_pass_without_being_held_even_for_a_slow_envoy() {
     within(secs(60), "the update arrives", || traffic::edition(lab.layout.inbound) == Some(1));
     signal(envoy, Signal::SIGSTOP);
     publish();
-    throughout(secs(3), "the keeper stays small", || kib(keeper.pid(), "VmHWM") < LIMIT_KIB);
+    throughout(secs(3), "the keeper stays small", || kib(keeper.pid(), "VmHWM") < limit);
     signal(envoy, Signal::SIGCONT);
     within(secs(60), "the update arrives", || traffic::edition(lab.layout.inbound) == Some(2));
-    assert!(kib(keeper.pid(), "VmHWM") < LIMIT_KIB);
+    assert!(kib(keeper.pid(), "VmHWM") < limit);
     assert!(kib(envoy, "VmHWM") > 50 * 1024, "Envoy did get it all");
     assert_eq!(lab.xds.streams().len(), 1);
 }

@@ -1,9 +1,10 @@
-//! When a replay is withheld. `tests/consul/replay.rs` shows one at work.
+//! When a replay is given, and when it is withheld. `tests/consul/replay.rs` shows one at work.
 
 use std::sync::Arc;
 
 use lab::pki::Leaf;
 use lab::process::signal;
+use lab::xds::{Feature, Status};
 use lab::*;
 
 /// `/status` must say why, and an Envoy that starts on a dead token must stay empty.
@@ -59,4 +60,44 @@ fn nothing_is_replayed_for_another_proxy_id() {
         status["proxy_id"] == "another" && status["replay"]["usable"] == false
     });
     throughout(secs(1), "it gets nothing", || traffic::edition(lab.layout.inbound).is_none());
+}
+
+#[test]
+fn replay_goes_on_working_after_a_replayed_envoy_has_been_hot_restarted() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().args(crate::BRISK).start();
+    for (dead, next) in [(FIRST, "second"), ("second", "third")] {
+        soon("a replay is possible", || keeper.status()["replay"]["usable"] == true);
+        lab.xds.revoke(dead);
+        let killed = keeper.envoy();
+        signal(killed, Signal::SIGKILL);
+        let replayed = keeper.await_successor(killed);
+        soon("it serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+        lab.supply(next);
+        keeper.await_successor(replayed);
+        keeper.await_one_generation();
+    }
+}
+
+#[test]
+fn a_replay_is_never_older_than_what_the_starting_envoy_has_accepted() {
+    let lab = Lab::new();
+    lab.switch_on([Feature::Server(lab.layout.app), Feature::TcpListener(lab.at(9191))]);
+    let wait =
+        format!("while [ -e hold ]; do sleep 0.02; done; exec {} \"$@\"", lab.envoy.display());
+    let keeper = lab.keeper().option("ENVOY", lab.script("envoy", &wait)).start();
+    soon("a replay is possible", || keeper.status()["replay"]["usable"] == true);
+    // The listener is removed between two Envoys.
+    lab.write("hold", "");
+    signal(keeper.envoy(), Signal::SIGKILL);
+    soon("its stream has ended", || !lab.xds.feeds_only(FIRST));
+    lab.xds.withhold("RouteConfiguration");
+    lab.xds.edit(|mesh| mesh.features.clear());
+    std::fs::remove_file(lab.path("hold")).unwrap();
+    soon("the next has listeners that wait for their routes", || {
+        lab.admin("/config_dump").is_some_and(|dump| dump.contains("warming_state"))
+    });
+    lab.xds.edit(|mesh| mesh.fault = Some(Status::unavailable("away")));
+    soon("it serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+    assert!(traffic::Connection::open(lab.at(9191)).is_err());
 }

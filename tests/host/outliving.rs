@@ -1,9 +1,10 @@
-//! What only root can show of the keeper's own crash and upgrade.
+//! What only root can show of a crash of the keeper or of Envoy.
 
 use std::fs;
 use std::time::Duration;
 
-use lab::process::{children, sh, signal};
+use lab::host::{Cgroup, isolate};
+use lab::process::{children, is_running, sh, signal};
 use lab::*;
 
 #[test]
@@ -53,4 +54,58 @@ fn the_replays_keys_are_in_no_file_and_no_core_dump_can_be_made() {
         // The kernel hands this folder to root just when it would refuse a core dump.
         assert_eq!(sh(&format!("stat --format %u {folder}")), "0");
     }
+}
+
+#[test]
+fn after_a_crash_with_no_task_to_be_had_it_waits_and_envoy_serves_on() {
+    let (lab, group) = (Lab::new(), Cgroup::with_tasks(200));
+    let keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).start();
+    let (load, envoy) = (lab.load(), keeper.envoy());
+    group.limit_tasks(1);
+    keeper.signal(Signal::SIGABRT);
+    throughout(secs(3), "Envoy runs", || is_running(envoy));
+    group.limit_tasks(200);
+    keeper.await_health(200, "ok");
+    assert_eq!(keeper.envoy(), envoy);
+    lab.supply("second");
+    keeper.await_successor(envoy);
+    load.assert_nothing_lost();
+}
+
+#[test]
+fn envoy_comes_back_without_hot_restarts_if_shared_memory_has_become_unusable() {
+    for spoil in ["mount -t tmpfs -o ro none /dev/shm", "cat /dev/zero > /dev/shm/full || true"] {
+        isolate();
+        sh("mount -t tmpfs -o size=64k none /dev/shm");
+        let lab = Lab::new();
+        let keeper = lab.keeper().start();
+        let old = keeper.envoy();
+        // Its place would be free again once Envoy has ended.
+        sh(&format!("ln {} /dev/shm/kept; {spoil}", keeper.shared_memory().display()));
+        signal(old, Signal::SIGKILL);
+        keeper.await_successor(old);
+        crate::assert_rotates_in_place(&lab, &keeper, "/dev/shm");
+    }
+}
+
+#[test]
+fn silent_name_servers_take_few_threads_and_do_not_hold_up_a_start() {
+    isolate();
+    let lab = Lab::new();
+    let name_server = std::net::UdpSocket::bind(lab.at(53)).unwrap();
+    lab.write("resolv.conf", format!("nameserver {}\noptions timeout:30 attempts:5\n", lab.ip));
+    sh(&format!("mount --bind {} /etc/resolv.conf", lab.arg("resolv.conf")));
+    let flags = "--http-addr consul.test:8500 --merge-metrics --app-metrics-url http://app.test/m";
+    let keeper = lab.keeper().args(flags).spawn();
+    let old = keeper.envoy();
+    let scrape = format!("http://{}/stats/prometheus", keeper.0);
+    std::thread::scope(|scope| {
+        (0..30).for_each(|_| drop(scope.spawn(|| traffic::get(&scrape))));
+    });
+    name_server.recv(&mut [0; 512]).unwrap();
+    assert!(fs::read_dir(format!("/proc/{}/task", keeper.pid())).unwrap().count() < 16);
+    signal(old, Signal::SIGKILL);
+    keeper.await_successor(old);
+    lab.supply("second");
+    soon("the token has moved", || lab.xds.feeds_only("second"));
 }

@@ -69,6 +69,11 @@ impl Record {
         self.has_aborted_thrice |= self.aborts() >= 3;
     }
 
+    /// A stream that is cut while it waits for its answer might have ended the fault.
+    pub fn on_cut(&mut self, wire: &Wire) {
+        self.failing_since.take_if(|_| matches!(wire, Wire::Open(..)));
+    }
+
     pub fn on_resynced(&mut self) {
         self.has_aborted_thrice = self.aborts() >= 3;
     }

@@ -284,7 +284,7 @@ impl World {
             Action::ReplayStream(stream) => {
                 self.note("Replay".into());
                 self.on_stream(stream, |it| {
-                    (it.wire, it.was_replayed) = (Wire::Replay(stream, false), true)
+                    (it.wire, it.was_replayed) = (Wire::Replay(stream, false), true);
                 });
             }
             Action::EndStream(stream) => self.on_stream(stream, |it| it.wire = Wire::Closed),
@@ -345,11 +345,17 @@ impl World {
             Supervisor::restore(&state, bootstraps, settings, self.now, first).unwrap();
         assert_eq!(shown(&self.supervisor), before, "a restore changes nothing in /status");
         self.backlog.clear();
-        self.processes.values_mut().for_each(|process| process.wire = Wire::Closed);
+        self.close_wires();
         for action in self.supervisor.resume() {
             self.take(action);
         }
         self.send(Event::Tick);
+    }
+
+    fn close_wires(&mut self) {
+        for process in self.processes.values_mut() {
+            self.record.on_cut(&std::mem::replace(&mut process.wire, Wire::Closed));
+        }
     }
 
     /// All that a restart of the keeper cannot avoid, without the restart.
@@ -359,7 +365,7 @@ impl World {
         }
         self.send(Event::Tick);
         self.backlog.retain(|it| !matches!(it, Action::Envoy(_, EnvoyCommand::KillUnlessServing)));
-        self.processes.values_mut().for_each(|process| process.wire = Wire::Closed);
+        self.close_wires();
         self.supervisor.envoys.all_mut().for_each(|envoy| envoy.session_mut().on_lost());
         self.send(Event::Tick);
     }
@@ -395,9 +401,9 @@ impl World {
     pub fn set_connections(&mut self, pick: usize, count: usize) {
         // One that has been replaced gets no new ones.
         let process = self.pick(pick).and_then(|id| self.processes.get_mut(&id));
-        process
-            .filter(|it| it.replaced_at.is_none() || count == 0)
-            .map(|it| it.connections = count);
+        if let Some(process) = process.filter(|it| it.replaced_at.is_none() || count == 0) {
+            process.connections = count;
+        }
     }
 
     pub fn kill(&mut self, pick: usize) {
@@ -420,6 +426,7 @@ impl World {
         if let Some(process) = self.processes.remove(&id) {
             self.note(format!("End {id} {status}"));
             self.backlog.retain(|action| !matches!(action, Action::Envoy(to, _) if *to == id));
+            self.record.on_cut(&process.wire);
             self.record.on_exit(self.now, &process, status, self.kept == Some(id));
             let info = ExitInfo { status, message: "died".into() };
             self.send(Event::Envoy(id, EnvoyEvent::Exited(info)));

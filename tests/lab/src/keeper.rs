@@ -163,6 +163,15 @@ impl Keeper {
         soon("the keeper is back", || self.metric("own_crashes_total") == Some(before + 1.0));
     }
 
+    /// Sends SIGUSR2, and waits until the file at its path has taken over.
+    #[track_caller]
+    pub fn upgrade(&self) {
+        let upgrades = || self.log().matches("upgraded to").count();
+        let before = upgrades();
+        self.signal(Signal::SIGUSR2);
+        soon("it is upgraded", || upgrades() > before && !self.status().is_null());
+    }
+
     /// The pids of all its Envoys.
     pub fn envoys(&self) -> Vec<u32> {
         let is_envoy = |pid: &u32| process::argument(*pid, "--restart-epoch").is_some();

@@ -60,6 +60,10 @@ pub struct Mesh {
     pub bad_listener: bool,
     /// Bytes to add to the routes.
     pub ballast: usize,
+    /// Bytes to add to the endpoints of each of `upstreams`.
+    pub endpoint_ballast: usize,
+    /// Moves the first of those upstreams to this port.
+    pub first_upstream_port: Option<u16>,
     pub edition: u64,
     /// Ends every stream once it has been answered.
     pub flap: Option<Status>,

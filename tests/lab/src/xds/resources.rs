@@ -43,12 +43,16 @@ pub fn snapshot(layout: &Layout, mesh: &Mesh) -> Snapshot {
         cluster::Cluster { name: "external".into(), transport_socket, ..Default::default() }
     }));
     mesh.features.iter().for_each(|feature| feature.edit_clusters(&mut clusters, layout));
-    let with_endpoints = upstreams.into_iter().chain(["app".into()]);
+    let of_upstream = |(number, name): (usize, String)| {
+        let port = mesh.first_upstream_port.filter(|_| number == 0).unwrap_or(layout.app.port());
+        let bytes = endpoints(&name, SocketAddr::new(layout.app.ip(), port));
+        (name, with_ballast(bytes, mesh.endpoint_ballast))
+    };
+    let of_app = ("app".into(), endpoints("app", layout.app));
 
     let mut snapshot = Snapshot::default();
     snapshot.set(CLUSTER, clusters.iter().map(|it| (it.name.clone(), it.encode_to_vec())));
-    snapshot
-        .set(ENDPOINTS, with_endpoints.map(|name| (name.clone(), endpoints(&name, layout.app))));
+    snapshot.set(ENDPOINTS, upstreams.into_iter().enumerate().map(of_upstream).chain([of_app]));
     snapshot.set(LISTENER, listeners(layout, mesh).map(|it| (it.name.clone(), it.encode_to_vec())));
     snapshot.set(ROUTES, [("routes".into(), routes(mesh))]);
     snapshot
@@ -182,11 +186,15 @@ fn routes(mesh: &Mesh) -> Vec<u8> {
         }],
         ..Default::default()
     };
-    // Ballast goes in a field that Envoy does not know, and so ignores.
-    let mut bytes = routes.encode_to_vec();
-    prost::encoding::bytes::encode(9999, &vec![b'x'; mesh.ballast], &mut bytes);
-    bytes.truncate(if mesh.ballast == 0 { routes.encoded_len() } else { bytes.len() });
-    bytes
+    with_ballast(routes.encode_to_vec(), mesh.ballast)
+}
+
+/// Ballast goes in a field that Envoy does not know, and so ignores.
+fn with_ballast(mut message: Vec<u8>, size: usize) -> Vec<u8> {
+    if size > 0 {
+        prost::encoding::bytes::encode(9999, &vec![b'x'; size], &mut message);
+    }
+    message
 }
 
 fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Listener> {
