@@ -49,13 +49,15 @@ fn a_drain_waits_for_what_a_client_sent_before_it_left() {
     let sent: usize = std::iter::from_fn(|| client.write(&[0; 65536]).ok()).sum();
     drop(client);
 
+    let mut received = 0;
+    within(secs(60), "Envoy has closed the client's connection", || {
+        received += upstream.read(&mut [0; 32 * 1024]).unwrap();
+        lab.admin("/stats?filter=9191.downstream_cx_active").unwrap().contains(": 0")
+    });
+
     keeper.signal(Signal::SIGHUP);
     keeper.await_successor(old);
-    let mut chunk = [0; 65536];
-    let read_slowly = || {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-        upstream.read(&mut chunk).ok().filter(|length| *length > 0)
-    };
-    assert_eq!(std::iter::from_fn(read_slowly).sum::<usize>(), sent);
+    throughout(secs(3), "the old Envoy stays", || is_running(old));
+    assert_eq!(received + upstream.read_to_end(&mut Vec::new()).unwrap(), sent);
     soon("the old Envoy is gone", || !is_running(old));
 }

@@ -95,15 +95,11 @@ fn silent_name_servers_take_few_threads_and_do_not_hold_up_a_start() {
     let name_server = std::net::UdpSocket::bind(lab.at(53)).unwrap();
     lab.write("resolv.conf", format!("nameserver {}\noptions timeout:30 attempts:5\n", lab.ip));
     sh(&format!("mount --bind {} /etc/resolv.conf", lab.arg("resolv.conf")));
-    let flags = "--http-addr consul.test:8500 --merge-metrics --app-metrics-url http://app.test/m";
-    let keeper = lab.keeper().args(flags).spawn();
+    let keeper = lab.keeper().args("--http-addr consul.test:8500 --recheck-interval 50ms").spawn();
     let old = keeper.envoy();
-    let scrape = format!("http://{}/stats/prometheus", keeper.0);
-    std::thread::scope(|scope| {
-        (0..30).for_each(|_| drop(scope.spawn(|| traffic::get(&scrape))));
-    });
     name_server.recv(&mut [0; 512]).unwrap();
-    assert!(fs::read_dir(format!("/proc/{}/task", keeper.pid())).unwrap().count() < 16);
+    let threads = || fs::read_dir(format!("/proc/{}/task", keeper.pid())).unwrap().count();
+    throughout(secs(35), "lookups do not pile up", || threads() < 10);
     signal(old, Signal::SIGKILL);
     keeper.await_successor(old);
     lab.supply("second");
