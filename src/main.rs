@@ -23,6 +23,7 @@ use std::{env, io};
 use crate::cli::Command;
 use crate::envoy::log_filter;
 use crate::model::env::Env;
+use crate::runtime::resume::{PAUSE_WHILE_STOPPING, must_give_up};
 use crate::sys::reexec::{self, Inheritance};
 
 fn main() -> io::Result<ExitCode> {
@@ -51,10 +52,13 @@ fn main() -> io::Result<ExitCode> {
     Ok(status.into())
 }
 
+/// How long a stop waits for a keeper that does not get as far as its options.
+const LONGEST_RETRY: Duration = Duration::from_secs(5);
+
 /// After an exec there may be an Envoy, which an exit would end.
 fn retry_if_inherited(inherited: &Option<Inheritance>) {
-    if inherited.as_ref().is_some_and(|inherited| !runtime::resume::must_give_up(inherited)) {
-        std::thread::sleep(Duration::from_secs(1));
+    if inherited.as_ref().is_some_and(|inherited| !must_give_up(inherited, LONGEST_RETRY)) {
+        std::thread::sleep(PAUSE_WHILE_STOPPING);
         reexec::retry();
     }
 }

@@ -26,8 +26,10 @@ const LIMITS: &str = "check the limits on threads and open files";
 /// `inherited` is there if this process was a keeper before, until a crash or an upgrade.
 pub async fn run(options: &Options, env: &Env, inherited: Option<Inheritance>) -> u8 {
     if let Some(inherited) = &inherited {
-        if must_give_up(inherited) {
-            eprintln!("the keeper keeps crashing, so it stops without a drain");
+        let longest_stop =
+            options.envoy.shutdown_delay.saturating_add(options.envoy.shutdown_timeout);
+        if must_give_up(inherited, longest_stop) {
+            eprintln!("the keeper cannot start again, so it stops without a drain; {LIMITS}");
             return 0;
         }
         back_off(inherited);

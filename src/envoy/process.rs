@@ -28,7 +28,7 @@ use crate::model::envoy::{
     EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo, WorkersReport,
 };
 use crate::model::ids::EnvoyId;
-use crate::model::saved::{NotedListeners, SavedProcess};
+use crate::model::saved::{NotedListeners, SavedPings, SavedProcess};
 use crate::model::token::Token;
 use crate::sys::cgroup::Cgroups;
 use crate::sys::process::{Child, ExitStatus, Reaper};
@@ -51,6 +51,8 @@ pub struct EnvoyProcess {
     pub(super) admin: Admin,
     pub(super) clients: Clients,
     pings: Mutex<Pings>,
+    /// As of the last round, since the state is saved during one too.
+    saved_pings: Cell<SavedPings>,
     /// An Envoy that an older keeper started has no listener for pings.
     has_ping_listener: Cell<bool>,
     pub(super) last_report: RefCell<Option<Report>>,
@@ -136,6 +138,8 @@ impl EnvoyProcess {
             parent,
             log,
             shows_handover,
+            pings: Pings::new(pid, domain.base_id, epoch, saved.pings).into(),
+            saved_pings: saved.pings.into(),
             ..Self::new(child, epoch, domain, admin, saved.listeners)
         })
     }
@@ -150,6 +154,7 @@ impl EnvoyProcess {
             listeners,
             shows_handover: self.shows_handover.get(),
             log: self.log.as_ref().map(Log::save),
+            pings: self.saved_pings.get(),
         })
     }
 
@@ -163,7 +168,8 @@ impl EnvoyProcess {
         let cgroups = Cgroups::own();
         Self {
             clients: Clients::new(child.pid, admin_address.clone(), noted),
-            pings: Pings::new(child.pid, domain.base_id, epoch).into(),
+            pings: Pings::new(child.pid, domain.base_id, epoch, SavedPings::default()).into(),
+            saved_pings: Cell::default(),
             admin: Admin::new(&admin_address, domain.base_id, epoch),
             child,
             log: None,
@@ -288,7 +294,9 @@ impl EnvoyProcess {
     }
 
     async fn ping(&self) -> Option<WorkersReport> {
-        let report = self.pings.lock().await.round().await;
+        let mut pings = self.pings.lock().await;
+        let report = pings.round().await;
+        self.saved_pings.set(pings.save());
         report.filter(|report| *report != WorkersReport::Closed || self.has_ping_listener.get())
     }
 

@@ -13,11 +13,14 @@ use tokio::time::{Instant, timeout_at};
 use super::room;
 use super::threads::Threads;
 use crate::model::envoy::{MISSED_UNTIL_STUCK, WorkersReport};
+use crate::model::saved::SavedPings;
 
 const SOCKET_PREFIX: &str = "@envoy_keeper_workers_";
 const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nhost: envoy-keeper\r\n\r\n";
 /// How long a round waits for the answers. One that comes later counts in the next round.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// It bounds the pings of a round, however often the keeper has started again.
+const MAX_UNANSWERED: usize = 16;
 
 /// The pings to one Envoy.
 pub struct Pings {
@@ -25,6 +28,8 @@ pub struct Pings {
     socket: String,
     workers: usize,
     open: Vec<Ping>,
+    /// Those of earlier keepers.
+    earlier: SavedPings,
     /// Envoy's threads at the last round that counted as missed.
     last_missed: Option<Threads>,
     /// Whether Envoy closed every ping of the last round unanswered, as at its connection limit.
@@ -58,9 +63,27 @@ pub fn is_ping_socket(path: &str) -> bool {
 }
 
 impl Pings {
-    pub fn new(pid: u32, base_id: u32, epoch: u32) -> Self {
+    pub fn new(pid: u32, base_id: u32, epoch: u32, earlier: SavedPings) -> Self {
         let socket = socket_name(base_id, epoch).replace('@', "\0");
-        Self { pid, socket, workers: 0, open: Vec::new(), last_missed: None, was_full: false }
+        Self {
+            pid,
+            socket,
+            workers: 0,
+            open: Vec::new(),
+            earlier,
+            last_missed: None,
+            was_full: false,
+        }
+    }
+
+    pub fn save(&self) -> SavedPings {
+        let missed = || self.open.iter().map(|ping| ping.missed);
+        let unanswered = self.earlier.unanswered + missed().filter(|count| *count > 0).count();
+        SavedPings {
+            // One count stands for all that are unanswered, so it is the lowest.
+            missed: missed().filter(|count| *count > 0).min().unwrap_or(self.earlier.missed),
+            unanswered: unanswered.min(MAX_UNANSWERED),
+        }
     }
 
     /// Pings every worker that has no ping waiting. `None` if the keeper itself could not.
@@ -69,15 +92,20 @@ impl Pings {
             self.workers = Threads::of(self.pid).await?.workers();
         }
         self.open.retain(|ping| matches!(ping.stage, Stage::Asked | Stage::Answered));
-        // One more, since a stuck worker may still count a connection of an earlier keeper's.
-        while self.open.len() <= self.workers {
-            match Ping::send(&self.socket).await {
+        // A stuck worker gets none until the others have as many as it counts already.
+        let (wanted, missed) = (self.workers * (1 + self.earlier.unanswered), self.earlier.missed);
+        while self.open.len() <= wanted {
+            match Ping::send(&self.socket, missed).await {
                 Ok(ping) => self.open.push(ping),
                 Err(error) if is_closed(&error) => return Some(WorkersReport::Closed),
                 Err(_) => return None,
             }
         }
         let is_draining = self.read_answers().await;
+        self.earlier.missed = 0;
+        if self.open.iter().all(|ping| ping.missed == 0) {
+            self.earlier.unanswered = 0;
+        }
         let is_any_answered = self.open.iter().any(|ping| ping.missed == 0);
         if is_draining {
             return Some(WorkersReport::Draining);
@@ -148,11 +176,11 @@ fn is_closed(error: &io::Error) -> bool {
 }
 
 impl Ping {
-    async fn send(socket: &str) -> io::Result<Self> {
+    async fn send(socket: &str, missed: u32) -> io::Result<Self> {
         let mut stream = UnixStream::connect(socket).await?;
         // If Envoy has closed it already, reading shows that.
         let _ = stream.write_all(REQUEST).await;
-        Ok(Self { stream, stage: Stage::Asked, missed: 0 })
+        Ok(Self { stream, stage: Stage::Asked, missed })
     }
 
     /// What Envoy sends before `deadline`, which is nothing once it has closed the connection.

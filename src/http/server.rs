@@ -30,6 +30,11 @@ const MAX_REQUEST_HEAD: usize = 16 * 1024;
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
+thread_local! {
+    /// Each connection holds a clone.
+    static OPEN: Rc<()> = Rc::new(());
+}
+
 /// A socket to serve on.
 pub enum Listener {
     Tcp(TcpListener),
@@ -69,12 +74,22 @@ pub async fn serve(listener: Listener, respond: impl AsyncFn(&Uri) -> Response +
         }
         match accepted {
             Ok(socket) => {
-                connections.push_back(spawn_local(serve_connection(socket, respond.clone())));
+                let (open, work) =
+                    (OPEN.with(Rc::clone), serve_connection(socket, respond.clone()));
+                connections.push_back(spawn_local(async move {
+                    work.await;
+                    drop(open);
+                }));
             }
             Err(_) => sleep(Duration::from_millis(20)).await,
         }
         tokio::task::yield_now().await;
     }
+}
+
+/// Whether some client has been accepted, and still waits for its answer.
+pub fn has_clients() -> bool {
+    OPEN.with(Rc::strong_count) > 1
 }
 
 /// Clients must never use up the descriptors that Envoy's stream needs.

@@ -69,6 +69,8 @@ pub enum EnvoyEvent {
     /// The certificate of its service, if it has one.
     Leaf(Option<Option<Leaf>>),
     Connections(Option<usize>),
+    /// It is not among the processes that the last keeper saved. `Exited` follows.
+    Lost,
     Exited(ExitInfo),
 }
 

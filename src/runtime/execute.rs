@@ -127,14 +127,16 @@ impl Adapters {
             }
         }
         newest.values().for_each(|process| process.hold_child_socket());
-        let fate = |id| match shared.process(id) {
-            Some(process) => EnvoyEvent::Spawned(process.info()),
-            None => EnvoyEvent::Exited(ExitInfo {
-                status: 137,
-                message: "ended while the keeper started again".into(),
-            }),
+        let ended =
+            ExitInfo { status: 137, message: "ended while the keeper started again".into() };
+        let fate = |id| {
+            let events = match shared.process(id) {
+                Some(process) => vec![EnvoyEvent::Spawned(process.info())],
+                None => vec![EnvoyEvent::Lost, EnvoyEvent::Exited(ended.clone())],
+            };
+            events.into_iter().map(move |event| Event::Envoy(id, event))
         };
-        supervisor.envoy_ids().into_iter().map(|id| Event::Envoy(id, fate(id))).collect()
+        supervisor.envoy_ids().into_iter().flat_map(fate).collect()
     }
 
     pub fn reaper(&self) -> &Reaper {

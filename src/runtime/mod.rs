@@ -38,6 +38,7 @@ use self::systemd::Systemd;
 use crate::config::Config;
 use crate::http::merge::Merger;
 use crate::http::metrics::Metrics;
+use crate::http::server;
 use crate::model::notice::Notice;
 use crate::model::saved::{self, SavedResources, SavedState};
 use crate::supervisor::Supervisor;
@@ -50,6 +51,8 @@ use crate::xds::relay;
 
 /// How long the last lines of the log may hold an exec up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
+/// How long an upgrade looks for a moment in which the exec cuts no health check short.
+const CLIENTS_TIMEOUT: Duration = Duration::from_secs(1);
 const COMMANDS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1];
 /// A keeper has no known way to panic or to get stuck, so a build for tests does each on request.
 const FAULTS: &[Signal] =
@@ -117,10 +120,18 @@ pub async fn run(config: Config, host: Host, start: Start) -> Result<u8> {
             // Another SIGUSR2 waits in the kernel, if need be for the next keeper.
             Ok(_) = upgrades.next(), if upgrade_check.is_empty() => {
                 let state = runtime.save().map_err(Into::into).and_then(|()| runtime.saver.copy());
-                upgrade_check.spawn_local(resume::check_upgrade(runtime.adapters.reaper().clone(), state));
+                let check = resume::check_upgrade(runtime.adapters.reaper().clone(), state);
+                upgrade_check.spawn_local(async { (check.await, Instant::now() + CLIENTS_TIMEOUT) });
                 continue;
             }
-            Some(Ok(checked)) = upgrade_check.join_next() => {
+            Some(Ok((checked, deadline))) = upgrade_check.join_next() => {
+                if server::has_clients() && Instant::now() < deadline {
+                    upgrade_check.spawn_local(async move {
+                        tokio::time::sleep(Duration::from_millis(1)).await;
+                        (checked, deadline)
+                    });
+                    continue;
+                }
                 signals::dealt_with(Signal::SIGUSR2);
                 runtime.upgrade(checked, &start.log);
                 continue;

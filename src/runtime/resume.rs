@@ -34,14 +34,18 @@ const STABLE_AFTER: Duration = Duration::from_secs(10);
 const FREE_CRASHES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+pub const PAUSE_WHILE_STOPPING: Duration = Duration::from_millis(500);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn now() -> Moment {
     Moment::ZERO + clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
-/// Holds back a keeper that keeps crashing. Envoy serves meanwhile, and a stop does not wait.
+/// Holds back a keeper that keeps crashing. Envoy serves meanwhile, and a stop cuts the pause short.
 pub fn back_off(inherited: &Inheritance) {
+    if inherited.streak_while_stopping > FREE_CRASHES {
+        return thread::sleep(PAUSE_WHILE_STOPPING);
+    }
     let Some(excess) = inherited.streak.checked_sub(FREE_CRASHES + 1) else { return };
     let end = Instant::now() + FIRST_PAUSE.saturating_mul(1 << excess.min(16)).min(LONGEST_PAUSE);
     while !signals::is_stop_requested() && Instant::now() < end {
@@ -49,9 +53,10 @@ pub fn back_off(inherited: &Inheritance) {
     }
 }
 
-/// Whether the keeper has been told to stop, and has shown that it cannot get through a drain.
-pub fn must_give_up(inherited: &Inheritance) -> bool {
-    signals::is_stop_requested() && inherited.streak_while_stopping > FREE_CRASHES
+/// Whether the keeper has been told to stop, and has failed to start for as long as a stop may take.
+pub fn must_give_up(inherited: &Inheritance, longest_stop: Duration) -> bool {
+    let pauses = inherited.streak_while_stopping.checked_sub(FREE_CRASHES + 1);
+    pauses.is_some_and(|count| PAUSE_WHILE_STOPPING * count >= longest_stop)
 }
 
 /// Forgets the keeper's crashes, one by one, for as long as it runs.

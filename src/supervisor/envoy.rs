@@ -107,6 +107,10 @@ impl Envoy {
     pub fn on_event(&mut self, cx: &mut Context, event: &EnvoyEvent) {
         let now = cx.now;
         match event {
+            // It was being started, so its end is the keeper's doing and no crash of Envoy's.
+            EnvoyEvent::Lost if self.process.is_none() => {
+                self.terminate(cx, Termination::Interrupted);
+            }
             EnvoyEvent::Spawned(process) => {
                 self.process = Some(process.clone());
                 if self.termination().is_some() {
@@ -136,7 +140,10 @@ impl Envoy {
             }
             EnvoyEvent::Leaf(answer) => self.leaf.on_read(cx, *answer),
             EnvoyEvent::Connections(count) => self.on_connection_count(now, *count),
-            EnvoyEvent::Wrapped | EnvoyEvent::Handover(_) | EnvoyEvent::Exited(_) => {}
+            EnvoyEvent::Lost
+            | EnvoyEvent::Wrapped
+            | EnvoyEvent::Handover(_)
+            | EnvoyEvent::Exited(_) => {}
         }
     }
 

@@ -26,6 +26,8 @@ use crate::model::token::Token;
 const DETACH_UNSEEN: Duration = Duration::from_secs(2);
 /// How long the order of a child that died may take to reach a parent that answers pings.
 const LAST_ORDER: Duration = Duration::from_secs(15);
+/// How long a child may take to say that it is live, once its parent has died.
+const WITHOUT_PARENT: Duration = Duration::from_secs(5);
 const KILL_RETRY: Duration = Duration::from_secs(1);
 
 /// What goes on beside the serving Envoy. A child that exits leads to `Failed` or `Idle`.
@@ -42,7 +44,7 @@ pub enum Restart {
     /// It refuses an update, or `--restart-timeout` passes -> it is killed.
     Starting { child: Envoy, cause: RestartCause, lacks: Option<String>, compare: Watch },
     /// The child may take over. It is live, or has told the parent to end -> `Detaching`.
-    /// If it has to go, it is killed only while it has not begun to serve.
+    /// If it has to go, it is killed only while it has not begun to serve, or once its parent is dead.
     TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Moment)> },
     /// The child serves, but would abort without its parent. It has told the parent to end, which
     /// is its last message -> `Draining`.
@@ -99,6 +101,9 @@ impl Restart {
                 child.poll(cx);
                 if let Some(parent) = serving {
                     watch.look(cx, parent);
+                } else if cx.due(watch.since + WITHOUT_PARENT) {
+                    // Its workers run, but its main thread waits for ever for the parent's reply.
+                    child.terminate(cx, Termination::LostParent);
                 }
                 if abort.is_none() && cx.due(child.started() + cx.settings.restart_timeout) {
                     *abort = Some((Termination::RestartTimeout { lacks: None }, cx.now));
@@ -238,7 +243,12 @@ impl Restart {
     pub fn abort(&mut self, cx: &mut Context, reason: Termination) {
         match self {
             Self::Starting { child, .. } => child.terminate(cx, reason),
-            Self::TakingOver { abort, .. } => _ = abort.get_or_insert((reason, cx.now)),
+            Self::TakingOver { abort, watch, .. } => {
+                if matches!(reason, Termination::LostParent) {
+                    *watch = Watch::new(cx.now);
+                }
+                abort.get_or_insert((reason, cx.now));
+            }
             _ => {}
         }
     }

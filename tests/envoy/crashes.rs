@@ -81,6 +81,28 @@ fn a_child_that_dies_as_it_takes_over_is_replaced() {
 }
 
 #[test]
+fn a_child_that_waits_for_a_parent_that_has_died_is_replaced() {
+    on_each_envoy(|lab| {
+        let keeper = lab.keeper().start();
+        let parent = keeper.envoy();
+        lab.xds.withhold("RouteConfiguration");
+        keeper.signal(Signal::SIGHUP);
+        let child = keeper.await_child(parent);
+        soon("it has its sockets", || {
+            lab.admin("/config_dump").is_some_and(|dump| dump.contains("warming_state"))
+        });
+        // Once its workers run, it asks its parent for statistics.
+        signal(parent, Signal::SIGSTOP);
+        lab.xds.edit(|mesh| mesh.withhold = None);
+        soon("it waits", || process::proc_file(child, "wchan").contains("wait_for_more_packets"));
+        signal(parent, Signal::SIGKILL);
+        soon("it is gone", || !process::is_running(child));
+        keeper.await_health(200, "ok");
+        lab.assert_updates_arrive();
+    });
+}
+
+#[test]
 fn a_child_that_has_taken_over_counts_even_if_it_never_says_live() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().start();

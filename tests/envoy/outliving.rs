@@ -168,3 +168,19 @@ fn a_keeper_whose_loop_is_stuck_starts_itself_again() {
     assert_eq!(keeper.envoy(), envoy);
     load.assert_nothing_lost();
 }
+
+#[test]
+fn an_envoy_whose_start_a_crash_of_the_keeper_cuts_short_has_not_crashed() {
+    for millis in [0, 1, 2, 4, 8, 16] {
+        let lab = Lab::new();
+        let keeper = lab.keeper().start();
+        let old = keeper.envoy();
+        signal(old, Signal::SIGKILL);
+        assert!((0..10_000_000).any(|_| keeper.log().contains("was killed")));
+        std::thread::sleep(Duration::from_millis(millis));
+        keeper.signal(Signal::SIGABRT);
+        keeper.await_log("SIGABRT");
+        keeper.await_successor(old);
+        assert_eq!(keeper.metric("crashes_total"), Some(0.0), "the counters began again");
+    }
+}

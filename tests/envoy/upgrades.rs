@@ -1,6 +1,7 @@
 //! SIGUSR2 changes nothing but the keeper's program.
 
 use std::fs;
+use std::io::{Read, Write};
 use std::process::Command;
 use std::time::Duration;
 
@@ -107,4 +108,17 @@ fn a_stop_in_the_moment_of_the_exec_is_obeyed() {
         keeper.signal(Signal::SIGTERM);
         assert_eq!(keeper.process.exit_code(SOON), Some(0));
     }
+}
+
+#[test]
+fn a_health_check_that_is_under_way_gets_its_answer() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().start();
+    let (mut check, mut answer) = (std::net::TcpStream::connect(keeper.0).unwrap(), String::new());
+    keeper.signal(Signal::SIGUSR2);
+    std::thread::sleep(Duration::from_millis(300));
+    check.write_all(b"GET /health HTTP/1.1\r\nhost: a\r\n\r\n").unwrap();
+    check.read_to_string(&mut answer).unwrap();
+    assert!(answer.starts_with("HTTP/1.1 200"));
+    keeper.await_log("upgraded to");
 }

@@ -7,6 +7,8 @@ use lab::traffic::Connection;
 use lab::xds::Feature;
 use lab::*;
 
+const OPENS_A_FIFO: &str = "function envoy_on_request(r) if r:headers():get(':path') == '/spin' then io.open('fifo') end end";
+
 fn assert_is_replaced(lab: &Lab, stuck_in: &str) {
     let code = format!(
         "function envoy_on_request(r) while r:headers():get(':path') == '/spin' do {stuck_in} end end"
@@ -33,11 +35,31 @@ fn an_envoy_whose_only_worker_spins_blocks_or_polls_is_replaced() {
 }
 
 #[test]
+fn neither_an_upgrade_nor_a_crash_of_the_keeper_hides_a_stuck_worker() {
+    let run = |workers, status, reason| {
+        let lab = Lab::new();
+        sh(&format!("mkfifo {}", lab.arg("fifo")));
+        lab.xds.edit(|mesh| mesh.lua = Some(OPENS_A_FIFO));
+        let keeper = lab.keeper().workers(workers).start();
+        let _client = lab.spin();
+        lab.xds.withhold("RouteConfiguration");
+        keeper.await_health_within(secs(60), status, reason);
+        for restart in [Keeper::upgrade, |keeper: &Keeper| keeper.crash(Signal::SIGABRT)] {
+            restart(&keeper);
+            throughout(secs(5), "health is not ok", || !keeper.has_health(200, "ok"));
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| run(1, 503, "envoy_down"));
+        run(3, 200, "worker_stuck");
+    });
+}
+
+#[test]
 fn one_stuck_worker_of_several_is_a_warning_and_brings_a_hot_restart() {
     let lab = Lab::new();
     sh(&format!("mkfifo {}", lab.arg("fifo")));
-    let code = "function envoy_on_request(r) if r:headers():get(':path') == '/spin' then io.open('fifo') end end";
-    lab.xds.edit(|mesh| mesh.lua = Some(code));
+    lab.xds.edit(|mesh| mesh.lua = Some(OPENS_A_FIFO));
     let keeper = lab.keeper().workers(3).args("--rotation in-place").start();
     let (old, client) = (keeper.envoy(), lab.spin());
     // The child is kept waiting, so that the warning can be seen.

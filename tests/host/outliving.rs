@@ -73,6 +73,19 @@ fn after_a_crash_with_no_task_to_be_had_it_waits_and_envoy_serves_on() {
 }
 
 #[test]
+fn a_stop_meanwhile_leaves_its_clients_their_time() {
+    let (lab, group) = (Lab::new(), Cgroup::with_tasks(200));
+    let launch = lab.keeper().args("--shutdown-timeout 5s");
+    let mut keeper = launch.through(&["sh", "-c", &group.entry()]).start();
+    let mut client = traffic::Connection::established(lab.layout.tcp);
+    group.limit_tasks(1);
+    keeper.signal(Signal::SIGABRT);
+    keeper.signal(Signal::SIGTERM);
+    throughout(secs(3), "the client is served", || client.request().is_ok());
+    assert_eq!(keeper.process.exit_code(SOON), Some(0));
+}
+
+#[test]
 fn envoy_comes_back_without_hot_restarts_if_shared_memory_has_become_unusable() {
     for spoil in ["mount -t tmpfs -o ro none /dev/shm", "cat /dev/zero > /dev/shm/full || true"] {
         isolate();

@@ -77,6 +77,17 @@ pub struct SavedProcess {
     #[serde(default)]
     pub shows_handover: bool,
     pub log: Option<SavedLog>,
+    #[serde(default)]
+    pub pings: SavedPings,
+}
+
+/// The pings that an Envoy's workers have yet to answer. An exec closes their connections.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct SavedPings {
+    /// The rounds that they have missed.
+    pub missed: u32,
+    /// The most connections that a stuck worker still counts for them.
+    pub unanswered: usize,
 }
 
 /// What it takes to replace the process that filters an Envoy's log.

@@ -173,8 +173,9 @@ impl World {
 
     fn check_end(&self, id: EnvoyId) {
         let Some(process) = self.processes.get(&id) else { return };
-        // A cold start that has only just gone live, on a bootstrap that is outdated, may still go.
-        let serves = process.is_live && (process.was_seen_live || process.parent.is_some());
+        // One that has only just gone live may still go, unless it has stopped a parent's listeners.
+        let has_parent = process.parent.is_some_and(|parent| self.processes.contains_key(&parent));
+        let serves = process.is_live && (process.was_seen_live || has_parent);
         let is_frozen = process.has_seemed_frozen
             || self.now - process.last_pong.unwrap_or(self.now) >= self.settings.hang_timeout;
         if !serves || is_frozen || self.record.may_stop(&self.settings) {
