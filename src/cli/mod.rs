@@ -24,8 +24,8 @@ Examples:
   Before the first start, and when a proxy is unwell:
     envoy-keeper doctor --sidecar-for web --token-file /run/secrets/consul-token
     envoy-keeper status
-  On a Nomad client, after its restart with a new token:
-    envoy-keeper node release --old-token-file old.token
+  On a Nomad client, to follow each rotation of its token:
+    envoy-keeper node watch --token-file /etc/nomad.d/consul.env
 
 Every option is also a variable: --token-file is ENVOY_KEEPER_TOKEN_FILE. Lists are
 comma-separated there. Durations are like 250ms or 1h30m, or never.";

@@ -11,7 +11,7 @@ use super::options::{ConsulOptions, duration};
 /// A command that looks at every proxy on this machine.
 #[derive(Subcommand)]
 pub enum NodeCommand {
-    /// Show a row for each proxy on this node, and exit 2 if any is unwell
+    /// Show each proxy, and each service on a stale token; exit 2 if any is unwell
     #[command(after_help = "Example:\n  sudo -E envoy-keeper node status")]
     Status {
         /// Print JSON
@@ -22,10 +22,31 @@ pub enum NodeCommand {
     },
     /// Move this node off a token, and exit 0 once that is safe to delete
     #[command(after_help = "Example, after Nomad has been restarted with a new token:\n  \
-                            envoy-keeper node release --old-token-file old.token && consul acl token delete ...")]
+                            envoy-keeper node release --old-token-file old.token --token-file new.token && consul acl token delete ...")]
     Release {
         #[command(flatten)]
         release: ReleaseOptions,
+        #[command(flatten)]
+        node: NodeOptions,
+    },
+    /// Move this node off each earlier token of Nomad's, for ever
+    #[command(after_help = "Example, which envoy-keeper-node.service runs:\n  \
+                            envoy-keeper node watch --token-file /etc/nomad.d/consul.env")]
+    Watch {
+        /// Serve what `node metrics` does on this address, at /metrics
+        #[arg(long, value_name = "ADDR")]
+        listen: Option<String>,
+        #[command(flatten)]
+        node: NodeOptions,
+    },
+    /// Test what a rotation of Nomad's token needs, a line each, changing nothing
+    #[command(
+        after_help = "Example:\n  sudo envoy-keeper node doctor --token-file /etc/nomad.d/consul.env"
+    )]
+    Doctor {
+        /// Print the findings as JSON
+        #[arg(long, value_parser = BoolishValueParser::new())]
+        json: bool,
         #[command(flatten)]
         node: NodeOptions,
     },
@@ -46,6 +67,9 @@ pub struct NodeOptions {
     /// The Nomad client's data folder
     #[arg(long, value_name = "DIR", default_value = "/opt/nomad/data")]
     pub nomad_data_dir: PathBuf,
+    /// Nomad's client { alloc_dir } [default: the running client's, else alloc in its data folder]
+    #[arg(long, value_name = "DIR")]
+    pub nomad_alloc_dir: Option<PathBuf>,
     /// The Consul agent's data folder [default: ask the agent]
     #[arg(long, value_name = "DIR")]
     pub consul_data_dir: Option<PathBuf>,
@@ -59,13 +83,14 @@ pub struct NodeOptions {
 /// The options of `node release`.
 #[derive(Args)]
 pub struct ReleaseOptions {
-    /// File with the token that is to be deleted
+    /// File with the token that is to be deleted [default: each earlier token of Nomad's]
     #[arg(long, value_name = "FILE")]
-    pub old_token_file: PathBuf,
+    pub old_token_file: Option<PathBuf>,
     /// How long to wait
     #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = duration)]
     pub timeout: Duration,
-    /// ID of a service or check that you know not to hold the token; repeat it for more
+    /// A service, a check, `consul` or `nomad` that is unknown, and that you know not to hold the
+    /// token; repeat it for more
     #[arg(long, value_name = "ID")]
     pub ignore: Vec<String>,
     /// Print JSON

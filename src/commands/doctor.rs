@@ -1,7 +1,5 @@
 //! `doctor`: tests what `run` needs, a line each. It writes nothing, so it does not log in.
 
-use serde::Serialize;
-
 use super::{NO_HTTP, client, say};
 use crate::cli::options::Options;
 use crate::config::Common;
@@ -13,8 +11,10 @@ use crate::envoy::{hot_restart, room};
 use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
 use crate::model::env::Env;
 use crate::model::exit;
+use crate::model::finding::{Finding, Mark};
 use crate::model::grpc::{Code, StreamError};
 use crate::model::health::REDIRECTED;
+use crate::model::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE};
 use crate::model::source::SourceKind;
 use crate::model::status::Status;
 use crate::model::token::Token;
@@ -30,23 +30,6 @@ use crate::xds::upstream::Dialer;
 
 /// The heap of a small Envoy. A hot restart needs room for two.
 const SMALL_HEAP: u64 = 16 * 1024 * 1024;
-
-/// One line of the report.
-#[derive(Serialize)]
-struct Finding {
-    result: Mark,
-    subject: &'static str,
-    detail: String,
-}
-
-#[derive(Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-enum Mark {
-    Ok,
-    /// `run` can do without it.
-    Warn,
-    Fail,
-}
 
 struct Doctor<'a> {
     config: &'a Common,
@@ -87,7 +70,7 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
         None => None,
     };
     doctor.tokens_and_xds(loaded.as_ref()).await;
-    doctor.http().await;
+    doctor.http(loaded.as_ref()).await;
     doctor.listen(loaded.as_ref()).await;
 
     let has_failed = doctor.findings.iter().any(|finding| finding.result == Mark::Fail);
@@ -106,15 +89,11 @@ impl Doctor<'_> {
     fn note(&mut self, subject: &'static str, outcome: Result<String, String>, if_failed: Mark) {
         let (result, detail) =
             outcome.map_or_else(|error| (if_failed, error), |detail| (Mark::Ok, detail));
+        let finding = Finding { result, subject, detail };
         if !self.as_json {
-            let mark = match result {
-                Mark::Ok => "ok",
-                Mark::Warn => "warn",
-                Mark::Fail => "FAIL",
-            };
-            say(format!("{mark:<5}{subject:<12} {detail}"));
+            say(&finding);
         }
-        self.findings.push(Finding { result, subject, detail });
+        self.findings.push(finding);
     }
 
     async fn hot_restart(&mut self, has_envoy: bool) {
@@ -218,6 +197,9 @@ impl Doctor<'_> {
             Some(answer) => answer,
             None => self.probe(bootstrap, None).await.map_err(|error| {
                 is_refused = error.is_auth_failure();
+                if is_refused && by_nomad {
+                    return format!("{error}; {NEEDS_TOKEN_FILE}");
+                }
                 advise(&error, "supply a token")
             }),
         };
@@ -235,9 +217,11 @@ impl Doctor<'_> {
         probe(&Dialer::default(), &targets, introduction, token).await
     }
 
-    async fn http(&mut self) {
+    async fn http(&mut self, loaded: Option<&LoadedBootstrap>) {
         let Some(consul) = self.config.http.clone().map(Consul::new) else {
-            return self.note("http", Err(NO_HTTP.into()), Mark::Warn);
+            let by_nomad = loaded.is_some_and(|it| it.bootstrap.proxy.is_registered_by_nomad());
+            let outcome = if by_nomad { Ok(NEEDS_NO_HTTP.into()) } else { Err(NO_HTTP.into()) };
+            return self.note("http", outcome, Mark::Warn);
         };
         let outcome = match consul.no_leader().await {
             Ok(None) => Ok(format!("{} answers, and has a leader", consul.address())),

@@ -6,6 +6,7 @@ use tracing::{error, info, warn};
 
 use crate::cli::options::{LogFormat, Options};
 use crate::config::Config;
+use crate::config::bootstrap::BootstrapConfig;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::notice::Notice;
@@ -119,7 +120,9 @@ fn state_limits(config: &Config, host: &Host) {
         }
         (None, _) => {}
     }
-    if !settings.has_http && settings.reregister != Reregister::Never {
+    // Under Nomad, the `node` commands renew the registration.
+    let by_nomad = matches!(config.bootstrap, BootstrapConfig::File { is_nomads: true, .. });
+    if !settings.has_http && settings.reregister != Reregister::Never && !by_nomad {
         warn!("{}", super::NO_HTTP);
     }
     let dropped = config.common.envoy_args.dropped.join(", ");

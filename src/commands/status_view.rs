@@ -1,6 +1,7 @@
 //! `status` for a person, on one screen.
 
 use crate::model::json::label;
+use crate::model::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 use crate::model::status::{Generation, RegistrationState, SourceStatus, Status, TokenStatus};
 
 const EVENTS: usize = 5;
@@ -31,6 +32,7 @@ pub fn render(status: &Status) -> String {
         tokens
             .insert(0, format!("{} active, though no longer in {}", active.sha256, active.source));
     }
+    tokens.extend(gets_no_token(status).then(|| NEEDS_TOKEN_FILE.into()));
     section("Tokens", tokens);
 
     let mut stream = vec![label(status.stream.state)];
@@ -41,6 +43,7 @@ pub fn render(status: &Status) -> String {
     section("Stream", stream);
 
     let registration = match (status.registration.state, status.registration.renewed_seconds_ago) {
+        (RegistrationState::NoHttpAddress, _) if is_nomads(proxy) => NEEDS_NO_HTTP.into(),
         (RegistrationState::NoHttpAddress, _) => super::NO_HTTP.into(),
         (RegistrationState::Untouched, Some(ago)) => format!("renewed by Nomad {} ago", span(ago)),
         (state, _) => label(state).replace('_', " "),

@@ -4,18 +4,46 @@ use std::time::SystemTime;
 
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::json;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
 use super::client::Consul;
 use crate::model::consul::{ConsulError, LoginToken, TokenLookup};
+use crate::model::text::one_line;
 use crate::model::token::Token;
 use crate::net::http::Call;
+
+/// The most questions that Consul takes in one request.
+const MAX_AUTHORIZATIONS: usize = 64;
+
+/// What Consul says of a token that it knows. With ACLs off, it says nothing.
+#[derive(Clone, Default)]
+pub struct TokenInfo {
+    pub accessor_id: Option<String>,
+    pub created: Option<SystemTime>,
+    /// Whether a login made it for one workload: Nomad's for a service, or a keeper's.
+    pub is_workloads: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Authorization {
+    segment: String,
+    allow: bool,
+}
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct AclToken {
     #[serde(rename = "SecretID", default)]
     secret: String,
+    #[serde(rename = "AccessorID")]
+    accessor_id: Option<String>,
+    /// After a login, it quotes that login's `Meta`.
+    description: Option<String>,
+    auth_method: Option<String>,
+    policies: Option<Vec<IgnoredAny>>,
+    roles: Option<Vec<IgnoredAny>>,
     /// Consul writes times in its servers' zone.
     create_time: Option<jiff::Timestamp>,
     expiration_time: Option<jiff::Timestamp>,
@@ -63,6 +91,55 @@ impl Consul {
             Err(error) => Err(error),
         }
     }
+
+    /// `None` if Consul does not know the token. Without a token, it describes the agent's default.
+    pub async fn describe(&self, token: Option<&Token>) -> Result<Option<TokenInfo>, ConsulError> {
+        match self.get::<AclToken>(&["acl", "token", "self"], &[("stale", "")], token).await {
+            Ok(found) => Ok(Some(found.into())),
+            Err(error) if is_gone(&error) => Ok(None),
+            Err(error) if error.has_status(401) => Ok(Some(TokenInfo::default())),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The AccessorID of every token. It needs `acl:read`.
+    pub async fn accessor_ids(&self, token: Option<&Token>) -> Result<Vec<String>, ConsulError> {
+        let all: Vec<AclToken> = self.get(&["acl", "tokens"], &[("stale", "")], token).await?;
+        Ok(all.into_iter().filter_map(|listed| listed.accessor_id).collect())
+    }
+
+    /// Those of the named services that `token` may not register. Asking changes nothing.
+    pub async fn unwritable(
+        &self,
+        names: &[&str],
+        token: &Token,
+    ) -> Result<Vec<String>, ConsulError> {
+        let mut denied = Vec::new();
+        for names in names.chunks(MAX_AUTHORIZATIONS) {
+            let ask = |name| json!({"Resource": "service", "Segment": name, "Access": "write"});
+            let body: Value = names.iter().map(ask).collect();
+            let call = self.call(&["internal", "acl", "authorize"], Some(token));
+            let call = Call { method: Method::POST, body: Some(&body), ..call };
+            let answers: Vec<Authorization> = self.parse(&self.send(call, Some(token)).await?)?;
+            let refused = answers.iter().filter(|answer| !answer.allow);
+            denied.extend(refused.map(|answer| one_line(&answer.segment)));
+        }
+        Ok(denied)
+    }
+}
+
+impl From<AclToken> for TokenInfo {
+    fn from(token: AclToken) -> Self {
+        // An agent's own token can come from a login too, but needs more than a service identity.
+        let description = token.description.unwrap_or_default();
+        let is_for_a_service = [token.policies, token.roles].iter().flatten().all(Vec::is_empty)
+            || ["\"nomad_service_", "\"envoy-keeper\""].iter().any(|by| description.contains(by));
+        Self {
+            accessor_id: token.accessor_id.as_deref().map(one_line),
+            created: token.create_time.map(SystemTime::from),
+            is_workloads: is_for_a_service && token.auth_method.is_some_and(|it| !it.is_empty()),
+        }
+    }
 }
 
 fn is_gone(error: &ConsulError) -> bool {
@@ -72,6 +149,19 @@ fn is_gone(error: &ConsulError) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_login_for_one_service_makes_a_workload_token() {
+        let is_workloads = |method: &str, roles: Value, description: &str| {
+            let token = json!({"AuthMethod": method, "Roles": roles, "Description": description});
+            TokenInfo::from(serde_json::from_value::<AclToken>(token).unwrap()).is_workloads
+        };
+        let by_nomad = r#"token created via login: {"requested_by":"nomad_service_web"}"#;
+        assert!(is_workloads("nomad-workloads", json!([{}]), by_nomad));
+        assert!(is_workloads("nomad-workloads", Value::Null, ""));
+        assert!(!is_workloads("aws", json!([{}]), "token created via login"));
+        assert!(!is_workloads("", Value::Null, by_nomad));
+    }
 
     #[test]
     fn times_are_read_in_any_zone() {

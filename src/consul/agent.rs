@@ -49,6 +49,8 @@ pub struct Check {
 pub struct AgentConfig {
     #[serde(rename = "DataDir")]
     pub data_dir: String,
+    #[serde(rename = "NodeName")]
+    pub node_name: String,
     /// A port that is off is -1.
     #[serde(rename = "GRPCPort")]
     pub grpc_port: i32,

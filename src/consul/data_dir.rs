@@ -4,49 +4,74 @@
 //! error rather than a guess.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 use std::{fs, io};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::registration::RESYNC_META_KEY;
+use super::mark::{META_KEY, Mark};
 use crate::model::file::FileError;
 use crate::model::text::one_line;
 use crate::model::token::Token;
 use crate::sys::file;
 
 const MAX_FILE: u64 = 4 * 1024 * 1024;
+const UNKNOWN_FORM: &str = "is not in a form that the keeper knows; check that it is whole";
+pub const OWN_TOKENS_FILE: &str = "acl-tokens.json";
+/// The keys of that file.
+const OWN_TOKENS: [&str; 7] = [
+    "default",
+    "agent",
+    "agent_master",
+    "agent_recovery",
+    "replication",
+    "config_file_service_registration",
+    "dns",
+];
+
+/// What tells one service, or one check, from the agent's others.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub id: String,
+    /// `None` is the default one.
+    pub namespace: Option<String>,
+}
 
 /// The registrations that came through the agent's API.
 #[derive(Default)]
 pub struct Registrations {
-    pub services: Vec<SavedService>,
-    pub checks: Vec<SavedCheck>,
-    /// The agent's own tokens, where it keeps them there.
-    pub agent_tokens: Vec<Token>,
+    pub services: BTreeMap<Key, SavedService>,
+    /// The checks of the node, and of services from the agent's configuration.
+    pub other_checks: Vec<SavedCheck>,
     /// Each file that could not be read or understood, and why.
     pub unreadable: Vec<String>,
 }
 
 /// One registered service.
+#[derive(Clone)]
 pub struct SavedService {
-    pub id: String,
+    pub key: Key,
     /// A sidecar goes by the name of its service.
     pub name: String,
     pub is_proxy: bool,
-    pub namespace: Option<String>,
-    /// Whether Nomad has been asked to register it again.
-    pub is_marked: bool,
+    pub mark: Option<Mark>,
+    pub has_tag_override: bool,
     /// `None` stands for the agent's default token.
     pub token: Option<Token>,
+    pub checks: Vec<SavedCheck>,
+    pub written: SystemTime,
+    pub file: PathBuf,
 }
 
 /// One registered check.
+#[derive(Clone)]
 pub struct SavedCheck {
-    pub id: String,
+    pub key: Key,
     pub service_id: String,
     pub token: Option<Token>,
+    pub written: SystemTime,
 }
 
 #[derive(Deserialize)]
@@ -56,15 +81,17 @@ struct ServiceFile {
     service: ServiceBody,
 }
 
+/// A service, as the agent both saves and lists it.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct ServiceBody {
+pub(super) struct ServiceBody {
     #[serde(rename = "ID")]
     id: String,
     service: String,
     kind: Option<String>,
     namespace: Option<String>,
     meta: Option<BTreeMap<String, String>>,
+    enable_tag_override: Option<bool>,
     proxy: Option<ProxyBody>,
 }
 
@@ -87,60 +114,129 @@ struct CheckBody {
     id: String,
     #[serde(rename = "ServiceID", default)]
     service_id: String,
+    #[serde(rename = "Namespace")]
+    namespace: Option<String>,
+}
+
+impl Key {
+    pub fn new(id: String, namespace: Option<String>) -> Self {
+        Self { id, namespace: namespace.filter(|name| !name.is_empty() && name != "default") }
+    }
+
+    /// Another ID in the same namespace.
+    pub fn with_id(&self, id: impl Into<String>) -> Self {
+        Self { id: id.into(), namespace: self.namespace.clone() }
+    }
 }
 
 impl Registrations {
     pub fn read(data_dir: &Path) -> Result<Self, String> {
         let name = data_dir.display();
-        fs::read_dir(data_dir).map_err(|error| format!("{name} {}", FileError::from(error)))?;
+        fs::read_dir(data_dir).map_err(|error| {
+            format!("cannot read {name}: {error}; run as root, or correct --consul-data-dir")
+        })?;
         if !["node-id", "serf", "services"].iter().any(|entry| data_dir.join(entry).exists()) {
             return Err(format!(
                 "{name} is not a Consul agent's data folder; correct --consul-data-dir"
             ));
         }
-        let mut unreadable = Vec::new();
-        let services = read_all(&data_dir.join("services"), &mut unreadable)
-            .into_iter()
-            .map(SavedService::new);
-        let checks = read_all(&data_dir.join("checks"), &mut unreadable).into_iter();
-        let checks = checks.map(|CheckFile { token, check }| SavedCheck {
-            id: check.id,
-            service_id: check.service_id,
-            token: Token::new(&token),
+        let (mut services, mut other_checks) = (BTreeMap::new(), Vec::new());
+        let mut unreadable = read_all(&data_dir.join("services"), |saved, file, written| {
+            let service = SavedService::new(saved, file, written);
+            services.insert(service.key.clone(), service);
         });
-        let own = file::read(&data_dir.join("acl-tokens.json"), MAX_FILE).unwrap_or_default();
-        let own: BTreeMap<String, String> = serde_json::from_slice(&own).unwrap_or_default();
-        let agent_tokens = own.values().filter_map(|secret| Token::new(secret)).collect();
-        Ok(Self {
-            services: services.collect(),
-            checks: checks.collect(),
-            agent_tokens,
-            unreadable,
-        })
+        unreadable.extend(read_all(&data_dir.join("checks"), |saved: CheckFile, _, written| {
+            let CheckBody { id, service_id, namespace } = saved.check;
+            let (key, token) = (Key::new(id, namespace), Token::new(&saved.token));
+            let service = services.get_mut(&key.with_id(&service_id));
+            let checks = service.map_or(&mut other_checks, |service| &mut service.checks);
+            checks.push(SavedCheck { key, service_id, token, written });
+        }));
+        Ok(Self { services, other_checks, unreadable })
     }
 
-    pub fn service(&self, id: &str) -> Option<&SavedService> {
-        self.services.iter().find(|service| service.id == id)
+    pub fn checks(&self) -> impl Iterator<Item = &SavedCheck> {
+        self.services.values().flat_map(|service| &service.checks).chain(&self.other_checks)
+    }
+
+    /// The token of each service and check, with repeats.
+    pub fn tokens(&self) -> impl Iterator<Item = &Token> {
+        let others = self.other_checks.iter().filter_map(|check| check.token.as_ref());
+        self.services.values().flat_map(SavedService::tokens).chain(others)
     }
 }
 
 impl SavedService {
-    fn new(ServiceFile { token, service }: ServiceFile) -> Self {
-        let destination = service.proxy.and_then(|proxy| proxy.destination);
+    fn new(
+        ServiceFile { token, service }: ServiceFile,
+        file: PathBuf,
+        written: SystemTime,
+    ) -> Self {
+        let mark = service.meta.as_ref().and_then(|meta| meta.get(META_KEY));
         Self {
-            id: service.id,
-            name: one_line(&destination.filter(|name| !name.is_empty()).unwrap_or(service.service)),
-            is_proxy: service.kind.is_some_and(|kind| !kind.is_empty()),
-            namespace: service.namespace.filter(|name| !name.is_empty() && name != "default"),
-            is_marked: service.meta.is_some_and(|meta| meta.contains_key(RESYNC_META_KEY)),
+            key: service.key(),
+            name: service.name(),
+            is_proxy: service.is_proxy(),
+            mark: mark.map(|value| Mark::from_value(value)),
+            has_tag_override: service.enable_tag_override == Some(true),
             token: Token::new(&token),
+            checks: Vec::new(),
+            written,
+            file,
         }
+    }
+
+    /// Its own token and those of its checks.
+    pub fn tokens(&self) -> impl Iterator<Item = &Token> {
+        self.token.iter().chain(self.checks.iter().filter_map(|check| check.token.as_ref()))
+    }
+
+    /// Whether nobody has registered it since it was read.
+    pub fn is_unchanged(&self) -> bool {
+        modified(&self.file).is_ok_and(|written| written == self.written)
     }
 }
 
-fn read_all<T: DeserializeOwned>(folder: &Path, unreadable: &mut Vec<String>) -> Vec<T> {
+impl ServiceBody {
+    pub(super) fn key(&self) -> Key {
+        Key::new(self.id.clone(), self.namespace.clone())
+    }
+
+    pub(super) fn name(&self) -> String {
+        let destination = self.proxy.as_ref().and_then(|proxy| proxy.destination.as_ref());
+        one_line(destination.filter(|name| !name.is_empty()).unwrap_or(&self.service))
+    }
+
+    pub(super) fn is_proxy(&self) -> bool {
+        self.kind.as_ref().is_some_and(|kind| !kind.is_empty())
+    }
+}
+
+/// The tokens that the agent was given through its API, where it saves them.
+pub fn read_own_tokens(data_dir: &Path) -> Result<Vec<Token>, String> {
+    let path = data_dir.join(OWN_TOKENS_FILE);
+    let saved = match file::read(&path, MAX_FILE) {
+        Ok(bytes) => serde_json::from_slice::<BTreeMap<String, String>>(&bytes).ok(),
+        Err(FileError::Missing) => return Ok(Vec::new()),
+        Err(error) => return Err(format!("{} {error}", path.display())),
+    };
+    let saved = saved.filter(|saved| saved.keys().all(|key| OWN_TOKENS.contains(&key.as_str())));
+    let saved = saved.ok_or_else(|| format!("{} {UNKNOWN_FORM}", path.display()))?;
+    Ok(saved.values().filter_map(|secret| Token::new(secret)).collect())
+}
+
+fn modified(path: &Path) -> Result<SystemTime, FileError> {
+    Ok(fs::metadata(path)?.modified()?)
+}
+
+/// Hands each file's content, path and time to `take`, and returns what could not be read.
+fn read_all<T: DeserializeOwned>(
+    folder: &Path,
+    mut take: impl FnMut(T, PathBuf, SystemTime),
+) -> Vec<String> {
     let listed =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    let mut unreadable = Vec::new();
     let mut paths: Vec<_> = listed.unwrap_or_else(|error: io::Error| {
         // The agent makes the folder with its first file.
         if error.kind() != io::ErrorKind::NotFound {
@@ -155,17 +251,18 @@ fn read_all<T: DeserializeOwned>(folder: &Path, unreadable: &mut Vec<String>) ->
             && !path.ends_with("state")
             && !path.ends_with("configs")
     });
-    paths.sort();
-    let mut found = Vec::new();
+    paths.sort_unstable_by(|one, other| one.as_os_str().cmp(other.as_os_str()));
     for path in paths {
-        let name = one_line(&path.to_string_lossy());
-        match file::read(&path, MAX_FILE).map(|bytes| serde_json::from_slice(&bytes)) {
-            Ok(Ok(content)) => found.push(content),
-            Ok(Err(_)) => unreadable.push(format!("{name} is not in a form that the keeper knows")),
+        // The time comes first, so that it is never later than what was read.
+        let read = modified(&path).and_then(|at| Ok((file::read(&path, MAX_FILE)?, at)));
+        let name = || one_line(&path.to_string_lossy());
+        match read.map(|(bytes, written)| (serde_json::from_slice(&bytes), written)) {
+            Ok((Ok(content), written)) => take(content, path, written),
+            Ok((Err(_), _)) => unreadable.push(format!("{} {UNKNOWN_FORM}", name())),
             // It has been deregistered meanwhile.
             Err(FileError::Missing) => {}
-            Err(error) => unreadable.push(format!("{name} {error}")),
+            Err(error) => unreadable.push(format!("{} {error}", name())),
         }
     }
-    found
+    unreadable
 }

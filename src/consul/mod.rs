@@ -1,8 +1,10 @@
 //! Consul's HTTP API.
 
-mod acl;
+pub mod acl;
 pub mod agent;
 pub mod client;
 pub mod data_dir;
 mod defaults;
+pub mod listing;
+pub mod mark;
 pub mod registration;

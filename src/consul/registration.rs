@@ -9,10 +9,8 @@ use super::client::Consul;
 use super::defaults::{CentralDefaults, keeps_all};
 use crate::model::consul::{ConsulError, Takeover};
 use crate::model::json::items;
+use crate::model::text::one_line;
 use crate::model::token::Token;
-
-/// Nomad registers a service again when it differs from the job, which wipes this key.
-pub(super) const RESYNC_META_KEY: &str = "envoy-keeper-resync";
 
 /// Writes registrations with one token.
 pub struct Registrar<'a> {
@@ -23,8 +21,12 @@ pub struct Registrar<'a> {
 /// One instance of a service in the catalog.
 #[derive(Deserialize)]
 struct CatalogEntry {
+    #[serde(rename = "Node", default)]
+    node: String,
     #[serde(rename = "ServiceID")]
     id: String,
+    #[serde(rename = "ServiceTags")]
+    tags: Option<Vec<String>>,
     #[serde(rename = "ServiceProxy")]
     proxy: Option<CatalogProxy>,
 }
@@ -43,26 +45,6 @@ struct Unmerged {
 }
 
 impl Registrar<'_> {
-    /// Marks a service, so that Nomad registers it again with its proxy and its checks.
-    pub async fn request_resync(&self, service_id: &str) -> Result<(), ConsulError> {
-        let mut service = self.require(service_id).await?;
-        if service["Proxy"].is_object() {
-            // A gateway. Should Nomad stay away, it must not be left with pinned defaults.
-            let defaults = CentralDefaults::read(self.consul, &service, self.token).await?;
-            service = self.require(service_id).await?;
-            defaults.remove_from(&mut service["Proxy"], &Value::Null);
-        }
-        if !service["Meta"].is_object() {
-            service["Meta"] = Value::Null;
-        }
-        service["Meta"][RESYNC_META_KEY] = "pending".into();
-        self.put(service).await
-    }
-
-    pub async fn is_resync_pending(&self, service_id: &str) -> Result<bool, ConsulError> {
-        Ok(self.require(service_id).await?["Meta"].get(RESYNC_META_KEY).is_some())
-    }
-
     /// Registers a proxy and its service again. `own` is the `Proxy` that was last written, and
     /// keeps a value from passing for a default when the defaults come to equal it.
     pub async fn take_over(
@@ -126,10 +108,7 @@ impl Registrar<'_> {
     async fn unmerged(&self, proxy: &Value) -> Result<Unmerged, ConsulError> {
         let defaults = CentralDefaults::read(self.consul, proxy, self.token).await?;
         // The agent leaves `EnvoyExtensions` out, but the catalog shows them.
-        let name = proxy["Service"].as_str().unwrap_or_default();
-        let listed: Vec<CatalogEntry> =
-            self.consul.get(&["catalog", "service", name], &[], self.token).await?;
-        let instances = listed.into_iter().filter(|entry| proxy["ID"] == entry.id);
+        let instances = self.in_catalog(proxy).await?.into_iter();
         let mut found: Vec<Vec<Value>> = instances
             .map(|entry| entry.proxy.and_then(|it| it.extensions).unwrap_or_default())
             .collect();
@@ -146,6 +125,42 @@ impl Registrar<'_> {
             }
         };
         Ok(Unmerged { defaults, extensions })
+    }
+
+    /// The catalog's entries with the ID of `service`. Other nodes can use that ID too.
+    async fn in_catalog(&self, service: &Value) -> Result<Vec<CatalogEntry>, ConsulError> {
+        let name = service["Service"].as_str().unwrap_or_default();
+        let mut listed: Vec<CatalogEntry> =
+            self.consul.get(&["catalog", "service", name], &[], self.token).await?;
+        listed.retain(|entry| service["ID"] == entry.id);
+        Ok(listed)
+    }
+
+    /// The service's tags in the catalog, if `EnableTagOverride` has let them differ from the
+    /// agent's. The agent learns of them within minutes, and until then any write undoes them.
+    pub(super) async fn overriding_tags(
+        &self,
+        service: &Value,
+    ) -> Result<Option<Vec<String>>, ConsulError> {
+        if service["EnableTagOverride"] != true {
+            return Ok(None);
+        }
+        let mut entries = self.in_catalog(service).await?;
+        let unknown = |cause: &str| {
+            let id = one_line(service["ID"].as_str().unwrap_or_default());
+            ConsulError::NotAttempted(format!("{id} is left alone, as it could lose tags: {cause}"))
+        };
+        if entries.iter().any(|entry| entry.tags != entries[0].tags) {
+            let agent = self.consul.agent_config(self.token).await.map_err(|_| {
+                unknown("other nodes have its ID too; give a token with agent:read")
+            })?;
+            entries.retain(|entry| entry.node == agent.node_name);
+        }
+        let entry = entries.pop().ok_or_else(|| {
+            unknown("the catalog does not show them; give a token with node:read")
+        })?;
+        let (tags, own) = (entry.tags.unwrap_or_default(), items(service.get("Tags")));
+        Ok((!own.eq(tags.iter())).then_some(tags))
     }
 
     /// Removes the proxy if `parent_id` is gone, which Consul does not do for a proxy that was
@@ -169,16 +184,19 @@ impl Registrar<'_> {
         }
     }
 
-    async fn get(&self, id: &str) -> Result<Option<Value>, ConsulError> {
+    pub(super) async fn get(&self, id: &str) -> Result<Option<Value>, ConsulError> {
         let found: Option<Value> = self.consul.find(&["agent", "service", id], self.token).await?;
         Ok(found.filter(Value::is_object).map(without_central_upstreams))
     }
 
-    async fn require(&self, id: &str) -> Result<Value, ConsulError> {
+    pub(super) async fn require(&self, id: &str) -> Result<Value, ConsulError> {
         self.get(id).await?.ok_or(ConsulError::NotRegistered)
     }
 
-    async fn put(&self, service: Value) -> Result<(), ConsulError> {
+    pub(super) async fn put(&self, mut service: Value) -> Result<(), ConsulError> {
+        if let Some(tags) = self.overriding_tags(&service).await? {
+            service["Tags"] = tags.into();
+        }
         self.consul
             .put(&["agent", "service", "register"], Some(&definition(service)), self.token)
             .await

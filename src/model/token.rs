@@ -1,6 +1,7 @@
 //! A Consul ACL token.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -51,6 +52,14 @@ pub fn sanitize(message: &str, token: Option<&Token>) -> String {
 impl PartialEq for Token {
     fn eq(&self, other: &Self) -> bool {
         self.digest == other.digest
+    }
+}
+
+impl Eq for Token {}
+
+impl Hash for Token {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.digest.hash(state);
     }
 }
 

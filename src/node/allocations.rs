@@ -31,8 +31,8 @@ pub struct TaskBootstrap {
 pub struct Allocations(Folder);
 
 impl Allocations {
-    pub fn open(nomad_data_dir: &Path) -> io::Result<Self> {
-        Folder::open(&nomad_data_dir.join("alloc")).map(Self)
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        Folder::open(folder).map(Self)
     }
 
     pub fn ids(&self) -> io::Result<Vec<String>> {

@@ -1,6 +1,7 @@
-//! What `/proc` shows of the node's Envoys, keepers and Nomad agents.
+//! What `/proc` shows of the node's processes.
 
-use std::path::Path;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
@@ -8,42 +9,125 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::socket::Place;
 use crate::model::env::Env;
-use crate::model::token::Token;
 
 /// The unit of a process's start time. It is the same on every architecture.
-const TICK: Duration = Duration::from_millis(10);
+pub const TICK: Duration = Duration::from_millis(10);
 
-/// The processes of this node that bear on a token.
-#[derive(Default)]
-pub struct Processes {
-    /// Each Envoy that reads Nomad's bootstrap itself, and when it started at the earliest.
-    pub bare_envoys: Vec<(Place, SystemTime)>,
-    /// The token that each Nomad agent has in its environment.
-    pub nomad_tokens: Vec<(u32, Token)>,
+/// One process, and its arguments.
+pub struct Process {
+    pub pid: u32,
+    pub arguments: Vec<String>,
 }
 
-impl Processes {
-    pub fn read() -> io::Result<Self> {
-        let mut found = Self::default();
-        for entry in fs::read_dir("/proc")? {
-            let Ok(pid) = entry?.file_name().to_string_lossy().parse() else { continue };
-            let arguments = strings(pid, "cmdline");
-            let program =
-                arguments.first().and_then(|first| Path::new(first).file_name()?.to_str());
-            match program {
-                Some("nomad") if arguments.get(1).is_some_and(|command| command == "agent") => {
-                    let token = environment(pid).get("CONSUL_HTTP_TOKEN").and_then(Token::new);
-                    found.nomad_tokens.extend(token.map(|token| (pid, token)));
-                }
-                Some("envoy")
-                    if arguments.iter().any(|it| it.ends_with("envoy_bootstrap.json")) =>
-                {
-                    found.bare_envoys.extend(place(pid).zip(started(pid)));
-                }
-                _ => {}
+/// A process of one of Nomad's tasks.
+pub struct TaskProcess {
+    pub place: Place,
+    /// At the earliest.
+    pub started: SystemTime,
+    /// Whether it is an Envoy or a keeper.
+    pub is_proxy: bool,
+    /// Whether it is an Envoy that reads Nomad's bootstrap itself.
+    pub is_bare_envoy: bool,
+}
+
+/// The processes of all tasks.
+#[derive(Default)]
+pub struct Tasks {
+    pub processes: Vec<TaskProcess>,
+    /// Whether no Envoy and no keeper hides which task it belongs to.
+    pub is_whole: bool,
+}
+
+/// Every process but the kernel's own.
+pub fn all() -> io::Result<Vec<Process>> {
+    let pids = fs::read_dir("/proc")?.flatten();
+    let pids = pids.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    Ok(pids.filter_map(Process::read).collect())
+}
+
+impl Process {
+    pub fn read(pid: u32) -> Option<Self> {
+        let arguments = strings(format!("/proc/{pid}/cmdline")).ok()?;
+        (!arguments.is_empty()).then_some(Self { pid, arguments })
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid).into()
+    }
+
+    pub fn program(&self) -> &str {
+        self.arguments[0].rsplit('/').next().unwrap_or_default()
+    }
+
+    /// Whether it is `nomad agent` or `consul agent`. The program's name may have a version too.
+    pub fn is_agent_of(&self, program: &str) -> bool {
+        self.program().starts_with(program) && self.arguments.get(1).is_some_and(|it| it == "agent")
+    }
+
+    /// The values of a flag of Go's: `-name value` or `-name=value`, with one dash or two.
+    pub fn flag(&self, name: &str) -> Vec<&str> {
+        let value = |(index, argument): (usize, &String)| {
+            let rest = argument.strip_prefix('-')?.trim_start_matches('-').strip_prefix(name)?;
+            match rest {
+                "" => Some(self.arguments.get(index + 1).map_or("", String::as_str)),
+                _ if rest.starts_with('=') => Some(self.arguments[index].split_once('=')?.1),
+                _ => None,
+            }
+        };
+        self.arguments.iter().enumerate().filter_map(value).collect()
+    }
+
+    /// Each variable, as `NAME=value`.
+    pub fn variables(&self) -> io::Result<Vec<String>> {
+        strings(self.path("environ"))
+    }
+
+    pub fn started(&self) -> Option<SystemTime> {
+        started(&self.path("stat"))
+    }
+
+    /// When a Go program began, which a wrapper script can put well after its process's start.
+    /// Its second thread is as old as that.
+    pub fn began(&self) -> Option<SystemTime> {
+        let threads = fs::read_dir(self.path("task")).ok()?.flatten();
+        let others = threads.filter(|thread| thread.file_name() != *self.pid.to_string());
+        others.filter_map(|thread| started(&thread.path().join("stat"))).min().or(self.started())
+    }
+
+    /// Whether it has the file at `path` open, by whatever name it knows the folder.
+    pub fn has_open(&self, path: &Path) -> bool {
+        let (Some(wanted), Some(name)) = (identity(path), path.file_name()) else { return false };
+        fs::read_dir(self.path("fd")).into_iter().flatten().flatten().any(|descriptor| {
+            fs::read_link(descriptor.path()).is_ok_and(|target| target.ends_with(name))
+                && identity(descriptor.path()) == Some(wanted)
+        })
+    }
+
+    /// Whether its loopback address is this command's, or may be.
+    pub fn shares_network(&self) -> bool {
+        identity(self.path("ns/net")).is_none_or(|own| identity("/proc/self/ns/net") == Some(own))
+    }
+}
+
+impl Tasks {
+    pub fn among(processes: &[Process]) -> Self {
+        let mut tasks = Self { processes: Vec::new(), is_whole: true };
+        for process in processes {
+            let is_proxy = process.program().starts_with("envoy");
+            let variables = process.variables();
+            let place = variables.as_deref().ok().and_then(place);
+            let is_bare_envoy = is_proxy
+                && !process.program().starts_with("envoy-keeper")
+                && process.arguments.iter().any(|it| it.ends_with("envoy_bootstrap.json"));
+            let is_hidden = variables.is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied);
+            tasks.is_whole &= !(is_proxy && is_hidden || is_bare_envoy && place.is_none());
+            if let Some(place) = place
+                && let Some(started) = process.started()
+            {
+                tasks.processes.push(TaskProcess { place, started, is_proxy, is_bare_envoy });
             }
         }
-        Ok(found)
+        tasks
     }
 }
 
@@ -51,34 +135,37 @@ impl Processes {
 pub fn is_keeper(pid: u32, at: &Place) -> bool {
     let children =
         fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    let mut children = children.split_whitespace().filter_map(|child| child.parse().ok());
+    let children = children.split_whitespace().filter_map(|child| child.parse().ok());
     // Envoy inherits the task's variables, and unlike the keeper lets them be read.
-    children.any(|child| {
-        let is_there =
-            at.allocation.is_none() || environment(child).get("NOMAD_TASK_NAME") == Some(&at.task);
-        is_there && strings(child, "cmdline").iter().any(|argument| argument == "--restart-epoch")
+    children.filter_map(Process::read).any(|child| {
+        let env = environment(&child.variables().unwrap_or_default());
+        let is_there = at.allocation.is_none() || env.get("NOMAD_TASK_NAME") == Some(&at.task);
+        is_there && child.arguments.iter().any(|argument| argument == "--restart-epoch")
     })
 }
 
-fn strings(pid: u32, file: &str) -> Vec<String> {
-    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-    String::from_utf8_lossy(&bytes).split('\0').map(str::to_owned).collect()
+pub fn environment(variables: &[String]) -> Env {
+    let pairs = variables.iter().filter_map(|entry| entry.split_once('='));
+    Env::new(pairs.map(|(name, value)| (name.into(), value.into())))
 }
 
-fn environment(pid: u32) -> Env {
-    let pair =
-        |entry: &String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
-    Env::new(strings(pid, "environ").iter().filter_map(pair))
+fn strings(path: impl AsRef<Path>) -> io::Result<Vec<String>> {
+    let bytes = fs::read(path)?;
+    Ok(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
 }
 
-fn place(pid: u32) -> Option<Place> {
-    let env = environment(pid);
+fn place(variables: &[String]) -> Option<Place> {
+    let env = environment(variables);
     let (allocation, task) = (env.get("NOMAD_ALLOC_ID")?, env.get("NOMAD_TASK_NAME")?);
     Some(Place { allocation: Some(allocation.into()), task: task.into() })
 }
 
-fn started(pid: u32) -> Option<SystemTime> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
+    fs::metadata(path).ok().map(|file| (file.dev(), file.ino()))
+}
+
+fn started(stat: &Path) -> Option<SystemTime> {
+    let stat = fs::read_to_string(stat).ok()?;
     let ticks: u64 = stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
     let now = SystemTime::now();
     let uptime = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?);

@@ -9,6 +9,7 @@ use crate::config::Common;
 use crate::config::sources::LoginConfig;
 use crate::consul::agent::Check;
 use crate::consul::client::Consul;
+use crate::consul::mark::Mark;
 use crate::consul::registration::Registrar;
 use crate::model::consul::{
     AgentStatus, ConsulError, LoginToken, RegistrationOp, RegistrationResult,
@@ -99,10 +100,10 @@ impl ConsulTasks {
         let service = nomad_service(&proxy.id);
         Ok(match op {
             RegistrationOp::RequestResync => {
-                registrar.request_resync(service).await?;
+                registrar.mark(service, Mark::Keepers).await?;
                 RegistrationResult::ResyncPending
             }
-            RegistrationOp::PollResync if registrar.is_resync_pending(service).await? => {
+            RegistrationOp::PollResync if registrar.keep_mark(service).await? => {
                 RegistrationResult::ResyncPending
             }
             RegistrationOp::PollResync => RegistrationResult::Resynced,

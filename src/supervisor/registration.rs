@@ -58,8 +58,8 @@ enum Resync {
     Idle,
     /// The stream is stable -> the service is marked -> `Requested`.
     Due,
-    /// The mark is gone -> `Idle`. Silence is only a warning, since it says nothing of the
-    /// registration: that may be on a workload token, while Nomad's own is dead.
+    /// The mark is gone -> `Idle`. It is taken back -> `Due`. Silence is only a warning, since it
+    /// says nothing of the registration: that may be on a workload token, while Nomad's own is dead.
     Requested { since: Moment },
 }
 
@@ -237,6 +237,12 @@ impl Registration {
     fn on_failed(&mut self, cx: &mut Context, op: RegistrationOp, error: ConsulError) {
         match (op, &mut self.resync) {
             (RegistrationOp::RequestResync, resync) => *resync = Resync::Due,
+            // The mark has been taken back, since the service would have lost something.
+            (RegistrationOp::PollResync, resync)
+                if matches!(error, ConsulError::NotAttempted(_)) =>
+            {
+                *resync = Resync::Due;
+            }
             // While the agent is away, Nomad cannot answer either.
             (_, Resync::Requested { since }) => *since = cx.now,
             _ => {}

@@ -13,7 +13,7 @@ const RUN: &str = "bootstrap bootstrap-command sidecar-for proxy-id admin-bind g
     partition replay-limit retry-attempts retry-backoff retry-max-backoff envoy hang-timeout \
     restart-timeout drain-timeout shutdown-delay shutdown-timeout listen socket merge-metrics \
     app-metrics-url auth-grace outage-grace require-listener log-level log-format";
-const FLAGS: [(&str, &str); 9] = [
+const FLAGS: [(&str, &str); 11] = [
     ("run", RUN),
     ("doctor", RUN),
     ("doctor", "json"),
@@ -23,6 +23,8 @@ const FLAGS: [(&str, &str); 9] = [
     ("node status", "nomad-data-dir consul-data-dir token-file http-addr json"),
     ("node release", "nomad-data-dir consul-data-dir old-token-file timeout ignore json"),
     ("node metrics", "nomad-data-dir listen"),
+    ("node watch", "nomad-data-dir nomad-alloc-dir consul-data-dir token-file listen"),
+    ("node doctor", "nomad-data-dir nomad-alloc-dir consul-data-dir token-file json"),
 ];
 const REASONS: &str = "ok acl_not_found redirected starting stopping envoy_down missing_listener \
     envoy_unsupported permission_denied registration_stale envoy_busy consul_unreachable no_config \

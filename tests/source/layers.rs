@@ -8,10 +8,10 @@ use lab::repository;
 /// A folder may import only from the layers below its own.
 const LAYERS: [&[&str]; 8] = [
     &["commands"],
-    &["runtime"],
+    &["runtime", "node"],
     &["config"],
     &["cli"],
-    &["supervisor", "consul", "envoy", "http", "node", "xds"],
+    &["supervisor", "consul", "envoy", "http", "xds"],
     &["net"],
     &["sys"],
     &["model"],

@@ -9,8 +9,18 @@ use std::process::Command;
 
 use lab::{keeper, process, repository};
 
-const COMMANDS: [&str; 8] =
-    ["run", "doctor", "wait", "health", "status", "node status", "node release", "node metrics"];
+const COMMANDS: [&str; 10] = [
+    "run",
+    "doctor",
+    "wait",
+    "health",
+    "status",
+    "node status",
+    "node release",
+    "node metrics",
+    "node watch",
+    "node doctor",
+];
 
 fn read(path: &str) -> String {
     std::fs::read_to_string(repository().join(path)).unwrap()

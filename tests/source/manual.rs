@@ -57,6 +57,7 @@ fn the_manual_has_every_metric_reason_and_status_field() {
     // These need Consul, a leaf and `--merge-metrics`, and are served in other tiers' tests.
     let elsewhere = ["token_expiry_seconds", "leaf_expiry_seconds", "scrape_up"];
     served.extend(elsewhere.map(|name| format!("envoy_keeper_{name}")));
+    served.insert("envoy_keeper_node_registrations".into());
     let reference = read("docs/reference.md");
     assert_eq!(served, words(&reference, "envoy_keeper_"));
     assert!(words(&read("packaging/alerts.yml"), "envoy_keeper_").is_subset(&served));

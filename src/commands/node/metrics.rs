@@ -1,58 +1,99 @@
-//! `node metrics`: every keeper's metrics as one page, labelled by allocation and task.
+//! `node metrics`: the node's own metrics and every keeper's, labelled by allocation and task.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::rc::Rc;
 
 use hyper::{StatusCode, Uri};
+use tokio::sync::Mutex;
 
-use super::Node;
+use super::TokenSource;
 use crate::commands::say;
 use crate::config::listen::Listen;
 use crate::http::exposition::{CLASSIC_TEXT, classic, escape};
 use crate::http::server::{self, Listener};
 use crate::model::env::Env;
 use crate::model::exit;
-use crate::node::socket::{SocketError, ask_all};
+use crate::model::json::label;
+use crate::node::inventory::{Inventory, Subject, TokenKind};
+use crate::node::observer::Observer;
+use crate::node::socket::{KeeperSocket, SocketError, ask_all};
 use crate::runtime::host::bind;
 
 const UP: &str = "envoy_keeper_scrape_up";
+const REGISTRATIONS: &str = "envoy_keeper_node_registrations";
 const OWN_LABELS: [&str; 2] = ["allocation", "task"];
 
-pub async fn metrics(node: Node, listen: Option<&str>, env: &Env) -> u8 {
-    if let Err(error) = node.allocations() {
-        eprintln!("{error}");
-    }
+pub async fn metrics(
+    mut observer: Observer,
+    source: TokenSource,
+    listen: Option<&str>,
+    env: &Env,
+) -> u8 {
+    let (inventory, sockets) = look(&mut observer, &source).await;
+    inventory.gaps.iter().for_each(|gap| eprintln!("{}", gap.detail));
     let Some(listen) = listen else {
-        say(gather(&node).await.trim_end());
+        say(gather(inventory, sockets).await.trim_end());
         return 0;
     };
-    let listen = Listen::parse("--listen", Some(listen), env).map_err(|error| error.to_string());
-    let listener =
-        listen.and_then(|listen| Listener::tcp(bind(&listen)?).map_err(|error| error.to_string()));
-    let listener = match listener {
-        Ok(listener) => listener,
-        Err(error) => {
-            eprintln!("{error}");
-            return exit::CONFIG;
-        }
-    };
-    let one_at_a_time = tokio::sync::Mutex::new(node);
-    let respond = async move |uri: &Uri| match uri.path() {
-        "/metrics" => server::response(
-            StatusCode::OK,
-            CLASSIC_TEXT,
-            gather(&*one_at_a_time.lock().await).await,
-        ),
-        _ => server::text(StatusCode::NOT_FOUND, "try /metrics\n"),
-    };
-    server::serve(listener, respond).await;
+    drop((inventory, sockets));
+    let Some(listener) = listen_on(listen, env) else { return exit::CONFIG };
+    serve(listener, Rc::new(Mutex::new(observer)), source).await;
     0
 }
 
-async fn gather(node: &Node) -> String {
+/// Says why, if it cannot.
+pub fn listen_on(address: &str, env: &Env) -> Option<Listener> {
+    let listen = Listen::parse("--listen", Some(address), env).map_err(|error| error.to_string());
+    let listener =
+        listen.and_then(|listen| Listener::tcp(bind(&listen)?).map_err(|error| error.to_string()));
+    listener.map_err(|error| eprintln!("{error}")).ok()
+}
+
+pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: TokenSource) {
+    let one_at_a_time = Mutex::new(());
+    let respond = async move |uri: &Uri| {
+        if uri.path() != "/metrics" {
+            return server::text(StatusCode::NOT_FOUND, "try /metrics\n");
+        }
+        let _turn = one_at_a_time.lock().await;
+        let (inventory, sockets) = look(&mut *observer.lock().await, &source).await;
+        server::response(StatusCode::OK, CLASSIC_TEXT, gather(inventory, sockets).await)
+    };
+    server::serve(listener, respond).await;
+}
+
+async fn look(observer: &mut Observer, source: &TokenSource) -> (Inventory, Vec<KeeperSocket>) {
+    let token = source.reader(observer);
+    let mut inventory = observer.glance(token.as_ref(), &[]).await;
+    let sockets = observer.sockets(&mut inventory);
+    (inventory, sockets)
+}
+
+/// The node's own series. Counts that could not be taken are absent, and never zero.
+fn registrations(inventory: &Inventory) -> Vec<Family> {
+    let is_whole = inventory.gaps.iter().all(|gap| gap.subject == Subject::Allocations);
+    let up = format!("{UP}{{source=\"consul\"}} {}\n", u8::from(is_whole));
+    let services = inventory.services_by_token();
+    let count = |wanted: TokenKind| {
+        let count = services.iter().filter(|(_, kind, _)| *kind == wanted).count();
+        format!("{REGISTRATIONS}{{token=\"{}\"}} {count}\n", label(wanted))
+    };
+    let counts = Family::gauge(REGISTRATIONS, TokenKind::ALL.map(count).concat());
+    let counts = inventory.consul_data_dir.is_some().then_some(counts);
+    counts.into_iter().chain([Family::gauge(UP, up)]).collect()
+}
+
+async fn gather(inventory: Inventory, sockets: Vec<KeeperSocket>) -> String {
     // The lines of each family, which must stand together, beginning with its type.
     let mut families: BTreeMap<String, String> = BTreeMap::new();
-    for (place, answer) in ask_all(node.sockets().0, "/metrics").await {
+    let mut add = |Family { name, kind, lines }| {
+        let head = format!("# TYPE {name} {kind}\n");
+        families.entry(name).or_insert(head).push_str(&lines);
+    };
+    registrations(&inventory).into_iter().for_each(&mut add);
+    drop(inventory);
+    for (place, answer) in ask_all(sockets, "/metrics").await {
         let allocation = escape(place.allocation.as_deref().unwrap_or_default());
         let labels = format!("allocation=\"{allocation}\",task=\"{}\"", escape(&place.task));
         let samples = match answer {
@@ -62,14 +103,7 @@ async fn gather(node: &Node) -> String {
                 .and_then(|answer| relabel(&classic(str::from_utf8(&answer.body).ok()?), &labels)),
         };
         let up = format!("{UP}{{{labels},source=\"keeper\"}} {}\n", u8::from(samples.is_some()));
-        for Family { name, kind, lines } in samples.into_iter().flatten().chain([Family {
-            name: UP.into(),
-            kind: "gauge",
-            lines: up,
-        }]) {
-            let head = format!("# TYPE {name} {kind}\n");
-            families.entry(name).or_insert(head).push_str(&lines);
-        }
+        samples.into_iter().flatten().chain([Family::gauge(UP, up)]).for_each(&mut add);
     }
     families.into_values().collect()
 }
@@ -78,6 +112,12 @@ struct Family {
     name: String,
     kind: &'static str,
     lines: String,
+}
+
+impl Family {
+    fn gauge(name: &str, lines: String) -> Self {
+        Self { name: name.into(), kind: "gauge", lines }
+    }
 }
 
 /// Adds `labels` to each sample. `None` if anything is not as a keeper writes it, since one bad
@@ -89,7 +129,9 @@ fn relabel(text: &str, labels: &str) -> Option<Vec<Family>> {
             let (name, kind) = declared.split_once(' ')?;
             let kind =
                 ["counter", "gauge", "histogram"].into_iter().find(|known| *known == kind)?;
-            let is_own = name.starts_with("envoy_keeper_") && is_name(name) && name != UP;
+            let is_own = name.starts_with("envoy_keeper_")
+                && is_name(name)
+                && ![UP, REGISTRATIONS].contains(&name);
             families.push(is_own.then(|| Family {
                 name: name.into(),
                 kind,

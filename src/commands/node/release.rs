@@ -1,158 +1,234 @@
 //! `node release`: moves the node off a token, and says when that token may be deleted.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use serde::Serialize;
+use tokio::time::{Instant, sleep};
 
-use super::Node;
-use super::holders::{Holder, Survey};
 use crate::cli::node::ReleaseOptions;
 use crate::commands::say;
-use crate::consul::data_dir::{Registrations, SavedService};
-use crate::consul::registration::Registrar;
-use crate::model::consul::{ConsulError, TokenLookup};
 use crate::model::json::label;
 use crate::model::token::Token;
-use crate::node::processes::Processes;
+use crate::node::inventory::Inventory;
+use crate::node::marker;
+use crate::node::marks::{self, Schedule};
+use crate::node::observer::Observer;
+use crate::node::verdict::{self, Holder, HolderKind};
 use crate::sys::file::read_tokens;
 
 const POLL: Duration = Duration::from_millis(500);
-/// One survey is no snapshot: something can start between its parts. So it takes two in a row.
-const CLEAN_SURVEYS: u32 = 2;
-/// How long the last surveys may run past `--timeout`.
-const LAST_SURVEY: Duration = Duration::from_secs(10);
+/// One look is no snapshot: something can start between its parts. So it takes two in a row.
+const CLEAN_LOOKS: u32 = 2;
+/// How long all holders must look lasting before the command gives up on them.
+const SETTLE: Duration = Duration::from_secs(2);
+/// The same while Nomad is down, which a restart explains.
+const NOMADS_RESTART: Duration = Duration::from_secs(15);
 
-pub async fn release(node: &Node, options: &ReleaseOptions) -> u8 {
+/// The verdict on one token.
+#[derive(Serialize)]
+struct Verdict {
+    token: String,
+    accessor_id: Option<String>,
+    safe: bool,
+    holders: Vec<Holder>,
+}
+
+/// What the command prints.
+#[derive(Default)]
+struct Report {
+    verdicts: Vec<Verdict>,
+    /// Each holder of any token once, and what kept the tokens from being found.
+    holders: Vec<Holder>,
+    checked: Vec<String>,
+    unchecked: Vec<String>,
+}
+
+/// The tokens that are judged.
+struct Old {
+    tokens: Vec<Token>,
+    /// Those from `--old-token-file` that neither Consul nor the node has shown to be tokens.
+    unseen: Vec<Token>,
+    file: Option<String>,
+}
+
+pub async fn release(mut observer: Observer, token: Option<Token>, options: &ReleaseOptions) -> u8 {
     let deadline = Instant::now() + options.timeout;
-    let old = match read_tokens(&options.old_token_file) {
-        Ok(old) => old,
+    let file = options.old_token_file.as_ref().map(|path| path.display().to_string());
+    let tokens = match options.old_token_file.as_deref().map(read_tokens).transpose() {
+        Ok(tokens) => tokens.unwrap_or_default(),
         Err(error) => {
-            let name = options.old_token_file.display().to_string();
-            return conclude(&[], &[Holder::unknown(&name, format!("it {error}"))], options.json);
+            let holder = Holder::unknown(None, &file.unwrap_or_default(), format!("it {error}"));
+            return Report { holders: vec![holder], ..Report::default() }.print(options.json);
         }
     };
-    let (mut clean, mut last_count) = (0, 0);
-    loop {
-        let surveyed = timeout_at(deadline + LAST_SURVEY, survey(node, &old)).await;
-        let silence = || {
-            vec![Holder::unknown("Consul", "it does not answer in time; check the agent".into())]
-        };
-        let mut holders = surveyed.unwrap_or_else(|_| silence());
-        holders.retain(|holder| holder.id.as_ref().is_none_or(|id| !options.ignore.contains(id)));
-        clean = if holders.is_empty() { clean + 1 } else { 0 };
-        if clean == CLEAN_SURVEYS || clean == 0 && Instant::now() >= deadline {
-            return conclude(&old, &holders, options.json);
+    let mut old = Old { unseen: tokens.clone(), tokens, file };
+    let (stop, mut schedule) = (super::stop_flag(), Schedule::default());
+    let (mut clean, mut last_count, mut hopeful_at) = (0, 0, Instant::now());
+    let mut has_marked = false;
+    let report = loop {
+        let inventory = observer.look(token.as_ref(), &old.tokens).await;
+        old.update(&inventory);
+        if let Some(slip) = old.slip(&observer, &inventory).await {
+            break slip;
         }
-        if let Some(first) = holders.first().filter(|_| holders.len() != last_count) {
-            eprintln!(
-                "waiting for {} holders, such as {} {}",
-                holders.len(),
-                label(first.kind),
-                first.name
-            );
+        let report = Report::of(&inventory, &old, &schedule, &options.ignore);
+        clean = if report.holders.is_empty() { clean + 1 } else { 0 };
+        if report.holders.iter().any(|holder| holder.may_clear) || clean > 0 {
+            hopeful_at = Instant::now();
         }
-        last_count = holders.len();
+        let is_down = inventory.has_nomad() && inventory.client.is_none();
+        let patience = if is_down { NOMADS_RESTART } else { SETTLE };
+        let is_over = Instant::now() >= deadline.min(hopeful_at + patience) || stop.load(Relaxed);
+        if clean == CLEAN_LOOKS || clean == 0 && is_over {
+            break report;
+        }
+        let count = report.holders.len();
+        if let Some(first) = report.holders.iter().find(|it| it.may_clear && count != last_count) {
+            eprintln!("waiting for {count} holders, such as {} {}", label(first.kind), first.name);
+        }
+        last_count = count;
+        let mut due = marks::due(&inventory, &old.tokens);
+        if clean == 0 && !old.tokens.is_empty() {
+            due.extend(marks::test_of_sync(&inventory, &old.tokens));
+        }
+        has_marked |= !due.is_empty();
+        marker::mark(&observer.node.consul, &inventory, &due, &mut schedule).await;
         sleep(POLL).await;
+    };
+    if has_marked {
+        // Nobody would see to it that a mark which stayed costs its service nothing.
+        let inventory = observer.glance(token.as_ref(), &[]).await;
+        marker::unmark(&observer.node.consul, &inventory, |key| schedule.is_own(key)).await;
+    }
+    report.print(options.json)
+}
+
+impl Old {
+    fn update(&mut self, inventory: &Inventory) {
+        let is_known = |token| inventory.lookups.accessor_id(token).is_some();
+        self.unseen = (self.unseen.iter())
+            .filter(|token| !is_known(token) && !verdict::is_held(inventory, token))
+            .cloned()
+            .collect();
+        if self.file.is_none() {
+            let found = inventory.earlier_tokens().into_iter();
+            let new: Vec<Token> = found.filter(|token| !self.tokens.contains(token)).collect();
+            self.tokens.extend(new);
+        }
+    }
+
+    /// The report for a file that may hold something other than the token that was meant.
+    async fn slip(&self, observer: &Observer, inventory: &Inventory) -> Option<Report> {
+        let file = self.file.as_ref()?;
+        let is_accessor_id = |ids: &[String]| {
+            self.tokens.iter().any(|token| ids.iter().any(|id| id == token.expose()))
+        };
+        let lookups = inventory.lookups.0.values();
+        let mut ids: Vec<String> = lookups.filter_map(|it| it.info.accessor_id.clone()).collect();
+        let is_unseen = !self.unseen.is_empty() && verdict::sees_all_tokens(inventory);
+        if is_unseen {
+            // A request for the one ID would put what may be a secret into a URL.
+            let all = observer.node.consul.accessor_ids(inventory.token.as_ref()).await;
+            ids.extend(all.unwrap_or_default());
+        }
+        let detail = if is_accessor_id(&ids) {
+            "it holds an AccessorID; give that token's SecretID"
+        } else if is_unseen {
+            "Consul does not know its token, and nothing on this node holds it. It may be mistyped, \
+             an AccessorID, or deleted already; check the file"
+        } else {
+            return None;
+        };
+        let holders = vec![Holder::unknown(None, file, detail)];
+        let verdict = |token| Verdict::of(inventory, token, holders.clone());
+        let verdicts = self.tokens.iter().map(verdict).collect();
+        Some(Report { verdicts, holders, ..Report::default() })
     }
 }
 
-fn conclude(old: &[Token], holders: &[Holder], as_json: bool) -> u8 {
-    let tokens: Vec<String> = old.iter().map(ToString::to_string).collect();
-    if as_json {
-        say(format!(
-            "{:#}",
-            serde_json::json!({"safe": holders.is_empty(), "tokens": tokens, "holders": holders})
-        ));
-    } else if holders.is_empty() {
-        say(format!(
-            "Nothing on this node holds token {}. It is safe to delete.",
-            tokens.join(" or ")
-        ));
-    } else {
-        say("Do not delete the token yet.");
-        for Holder { kind, name, detail, .. } in holders {
-            say(format!("{:<8} {name}: {detail}", label(kind)));
+impl Verdict {
+    fn of(inventory: &Inventory, token: &Token, holders: Vec<Holder>) -> Self {
+        let accessor_id = inventory.lookups.accessor_id(token).map(str::to_owned);
+        Self { token: token.to_string(), accessor_id, safe: holders.is_empty(), holders }
+    }
+
+    fn print(&self) {
+        let (token, accessor_id) = (&self.token, self.accessor_id.as_deref());
+        if self.safe {
+            say(format!("Nothing on this node holds token {token}. It is safe to delete."));
+            let unknown = "none, as Consul does not know the token";
+            say(format!("AccessorID: {}", accessor_id.unwrap_or(unknown)));
+        } else {
+            let id =
+                accessor_id.map(|id| format!(", with the AccessorID {id}")).unwrap_or_default();
+            say(format!("Do not delete the token yet. It is {token}{id}."));
+            self.holders.iter().for_each(print_holder);
         }
     }
-    u8::from(!holders.is_empty())
 }
 
-/// Looks at the node once, and asks Nomad for each service that is still on the token.
-async fn survey(node: &Node, old: &[Token]) -> Vec<Holder> {
-    // The old token has Nomad's rights, and a write with it moves nothing to yet another token.
-    let is_valid = matches!(node.consul.look_up(&old[0]).await, Ok(TokenLookup::Valid { .. }));
-    let token = if is_valid { old.first() } else { node.token.as_ref() };
-    let reader = node.token.as_ref().or(token);
+impl Report {
+    fn of(inventory: &Inventory, old: &Old, schedule: &Schedule, ignored: &[String]) -> Self {
+        let mut unchecked = verdict::unchecked(inventory);
+        let mut unwaived = |mut holders: Vec<Holder>| {
+            for waived in holders.extract_if(.., |holder| holder.is_waived_by(ignored)) {
+                let line = format!("{}, by --ignore", waived.name);
+                if !unchecked.contains(&line) {
+                    unchecked.push(line);
+                }
+            }
+            holders
+        };
+        let mut judge = |token| unwaived(verdict::holders(inventory, token, schedule));
+        let verdicts: Vec<_> =
+            old.tokens.iter().map(|token| Verdict::of(inventory, token, judge(token))).collect();
+        let mut holders = Vec::new();
+        for verdict in &verdicts {
+            let new = verdict.holders.iter().filter(|holder| !holders.contains(*holder));
+            holders.extend(new.cloned().collect::<Vec<_>>());
+        }
+        if verdicts.is_empty() {
+            holders = unwaived(verdict::doubts(inventory));
+            return Self { holders, ..Self::default() };
+        }
+        Self { verdicts, holders, checked: verdict::checked(inventory), unchecked }
+    }
 
-    let mut unknown = Vec::new();
-    let (keepers, nomad_error) = node.keepers().await;
-    unknown.extend(nomad_error.map(|error| Holder::unknown("Nomad's allocations", error)));
-    let processes = Processes::read().unwrap_or_else(|error| {
-        unknown.push(Holder::unknown(
-            "the processes",
-            format!("cannot read /proc: {error}; run as root"),
-        ));
-        Processes::default()
-    });
-    let registrations = match node.registrations(reader).await {
-        Ok(registrations) => {
-            unknown.extend(cross_check(node, &registrations, reader).await);
-            registrations
-        }
-        Err(error) => {
-            unknown.push(Holder::unknown("Consul's registrations", error));
-            Registrations::default()
-        }
-    };
-    let allocations = node.allocations().ok().map(|(allocations, _)| allocations);
-    let survey = Survey {
-        old,
-        registrations: &registrations,
-        keepers: &keepers,
-        allocations: allocations.as_ref(),
-        processes: &processes,
-    };
-    for service in survey.for_nomad().into_iter().filter(|service| !service.is_marked) {
-        match ask_nomad(node, service, token).await {
-            Ok(()) | Err(ConsulError::NotRegistered) => {}
-            Err(error) => {
-                let detail =
-                    format!("cannot ask Nomad for it: {error}; give a token with service:write");
-                unknown.push(Holder::unknown(&service.name, detail));
+    fn print(&self, as_json: bool) -> u8 {
+        let Self { verdicts, holders, checked, unchecked } = self;
+        if as_json {
+            let tokens: Vec<&String> = verdicts.iter().map(|verdict| &verdict.token).collect();
+            let only = verdicts.first().filter(|_| verdicts.len() == 1);
+            let all = serde_json::json!({
+                "safe": holders.is_empty(),
+                "tokens": tokens,
+                "accessor_id": only.map(|verdict| &verdict.accessor_id),
+                "holders": holders,
+                "checked": checked,
+                "unchecked": unchecked,
+                "verdicts": verdicts,
+            });
+            say(format!("{all:#}"));
+        } else if verdicts.is_empty() && holders.is_empty() {
+            say("Nomad has nothing registered with an earlier token, so none was judged. \
+                 Before you delete one, name it with --old-token-file.");
+        } else if verdicts.is_empty() {
+            say("Do not delete the token yet.");
+            holders.iter().for_each(print_holder);
+        } else {
+            verdicts.iter().for_each(Verdict::print);
+            if verdicts.iter().any(|verdict| verdict.safe) {
+                say(format!("Checked:\n  {}", checked.join("\n  ")));
+                say(format!("Not checked:\n  {}", unchecked.join("\n  ")));
             }
         }
+        u8::from(!holders.is_empty())
     }
-    unknown.extend(survey.holders());
-    unknown
 }
 
-async fn ask_nomad(
-    node: &Node,
-    service: &SavedService,
-    token: Option<&Token>,
-) -> Result<(), ConsulError> {
-    let consul = node.consul.in_namespace(service.namespace.as_deref());
-    Registrar { consul: &consul, token }.request_resync(&service.id).await
-}
-
-/// What the data folder leaves open: its unreadable files, and what the agent has besides.
-async fn cross_check(node: &Node, saved: &Registrations, token: Option<&Token>) -> Vec<Holder> {
-    let remedy = "run as root, and check that this Consul version is supported";
-    let unreadable = saved.unreadable.iter();
-    let mut unknown: Vec<Holder> = unreadable
-        .map(|error| Holder::unknown("Consul's registrations", format!("{error}; {remedy}")))
-        .collect();
-    match tokio::try_join!(node.consul.services(token), node.consul.checks(&[], token)) {
-        Ok((services, checks)) => {
-            let services = services.keys().filter(|id| saved.service(id).is_none());
-            // The agent makes the checks for maintenance itself, and does not always save them.
-            let checks =
-                checks.iter().map(|check| &check.id).filter(|id| !id.contains("_maintenance"));
-            let checks = checks.filter(|id| !saved.checks.iter().any(|check| check.id == **id));
-            unknown.extend(services.chain(checks).map(|id| Holder::unsaved(id)));
-        }
-        Err(error) => unknown
-            .push(Holder::unknown("Consul", format!("{error}; check --http-addr and the token"))),
-    }
-    unknown
+fn print_holder(Holder { kind, id, name, detail, .. }: &Holder) {
+    let waiver = id.as_ref().filter(|_| *kind == HolderKind::Unknown);
+    let waiver = waiver.map(|id| format!(" (if you know that it is off the token: --ignore {id})"));
+    say(format!("{:<8} {name}: {detail}{}", label(kind), waiver.unwrap_or_default()));
 }

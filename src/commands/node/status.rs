@@ -1,27 +1,18 @@
-//! `node status`: a row for each proxy on this node.
-
-use std::time::Duration;
+//! `node status`: a row for each proxy on this node, and a line for each stale registration.
 
 use serde::Serialize;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, timeout_at};
 
-use super::{Keeper, Node, short};
 use crate::commands::say;
-use crate::config::nomad::ProxyTask;
-use crate::consul::data_dir::{Registrations, SavedService};
-use crate::model::consul::TokenLookup;
 use crate::model::health::{HealthStatus, Reason};
 use crate::model::json::label;
+use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
 use crate::model::proxy::nomad_allocation;
 use crate::model::text::one_line;
-use crate::model::token::Token;
+use crate::node::inventory::{Inventory, Proxy, TokenKind};
+use crate::node::keepers::{Keeper, service_of};
+use crate::node::marks::Schedule;
 use crate::node::socket::SocketError;
-
-/// How long Consul may take. The keepers are asked meanwhile.
-const CONSUL_TIMEOUT: Duration = Duration::from_millis(1500);
-/// An agent allows 200 connections from one address, and Nomad needs some.
-const LOOKUPS_AT_ONCE: usize = 16;
+use crate::node::{remedies, short};
 
 /// One proxy. `docs/node.md` describes the fields.
 #[derive(Default, Serialize)]
@@ -44,69 +35,59 @@ struct Row {
     is_unwell: bool,
 }
 
-pub async fn status(node: &Node, as_json: bool) -> u8 {
-    let ((keepers, nomad_error), (registrations, lookups)) =
-        tokio::join!(node.keepers(), ask_consul(node));
-    let mut rows = match &registrations {
-        Ok(registrations) => rows_with(registrations, &keepers, &lookups),
-        Err(_) => rows_without_consul(node, &keepers),
-    };
+/// A service, or a check of the node, on a dead or a superseded token.
+#[derive(Serialize)]
+struct Stale {
+    id: String,
+    name: String,
+    token: TokenKind,
+    sha256: String,
+    detail: String,
+}
+
+pub fn status(inventory: &Inventory, as_json: bool) -> u8 {
+    let has_proxies = inventory.consul_data_dir.is_some() || inventory.listing.is_some();
+    let mut rows = if has_proxies { rows(inventory) } else { rows_without_consul(inventory) };
     rows.sort_by(|one, other| {
         (&one.service, &one.allocation).cmp(&(&other.service, &other.allocation))
     });
-    let is_unwell = nomad_error.is_some() || rows.iter().any(|row| row.is_unwell);
-    let unreadable = registrations.map_or_else(|error| vec![error], |found| found.unreadable);
-    let problems: Vec<String> = nomad_error.into_iter().chain(unreadable).collect();
+    let stale = stale(inventory);
+    let problems: Vec<&String> = inventory.gaps.iter().map(|gap| &gap.detail).collect();
     if as_json {
-        say(format!("{:#}", serde_json::json!({"proxies": rows, "problems": problems})));
+        let all =
+            serde_json::json!({"proxies": rows, "registrations": stale, "problems": problems});
+        say(format!("{all:#}"));
     } else {
         print_table(&rows);
-        problems.iter().for_each(|problem| say(format!("\nunknown: {problem}")));
+        let lines = stale.iter().map(|it| format!("{}: {}", it.name, it.detail));
+        print_notes(lines.collect());
+        print_notes(problems.iter().map(|problem| format!("unknown: {problem}")).collect());
     }
-    if is_unwell { 2 } else { 0 }
+    let is_well = problems.is_empty() && stale.is_empty() && !rows.iter().any(|row| row.is_unwell);
+    if is_well { 0 } else { 2 }
 }
 
-/// The registrations, and what Consul says of the proxies' tokens in the time that it has.
-async fn ask_consul(node: &Node) -> (Result<Registrations, String>, Vec<(Token, TokenLookup)>) {
-    let deadline = Instant::now() + CONSUL_TIMEOUT;
-    let registrations = timeout_at(deadline, node.registrations(node.token.as_ref())).await;
-    let registrations =
-        registrations.unwrap_or_else(|_| Err("Consul does not answer; check --http-addr".into()));
-    let mut tokens: Vec<Token> = Vec::new();
-    for service in registrations.iter().flat_map(|found| &found.services).filter(|it| it.is_proxy) {
-        tokens.extend(service.token.clone().filter(|token| !tokens.contains(token)));
-    }
-    let (mut asking, mut lookups) = (JoinSet::new(), Vec::new());
-    loop {
-        while asking.len() < LOOKUPS_AT_ONCE
-            && let Some(token) = tokens.pop()
-        {
-            let consul = node.consul.clone();
-            asking.spawn(
-                async move { consul.look_up(&token).await.ok().map(|lookup| (token, lookup)) },
-            );
-        }
-        match timeout_at(deadline, asking.join_next()).await {
-            Ok(Some(answer)) => lookups.extend(answer.ok().flatten()),
-            _ => return (registrations, lookups),
-        }
-    }
+fn stale(inventory: &Inventory) -> Vec<Stale> {
+    let lines = remedies::stale(inventory, &Schedule::default()).into_iter();
+    let line = |stale: remedies::Stale| Stale {
+        detail: stale.advice(),
+        id: one_line(&stale.key.id),
+        token: stale.kind,
+        sha256: stale.token.to_string(),
+        name: stale.name,
+    };
+    lines.map(line).collect()
 }
 
-fn rows_with(
-    registrations: &Registrations,
-    keepers: &[Keeper],
-    lookups: &[(Token, TokenLookup)],
-) -> Vec<Row> {
-    let mut unmatched: Vec<&Keeper> = keepers.iter().collect();
+fn rows(inventory: &Inventory) -> Vec<Row> {
+    let mut unmatched: Vec<&Keeper> = inventory.keepers.iter().collect();
     let mut rows = Vec::new();
-    for proxy in registrations.services.iter().filter(|service| service.is_proxy) {
-        let found = unmatched
-            .iter()
-            .position(|it| it.runs(&proxy.id) || it.may_run(&proxy.id, &proxy.name));
+    for proxy in inventory.proxies() {
+        let id = &proxy.key.id;
+        let found = unmatched.iter().position(|it| it.runs(id) || it.may_run(id, proxy.name));
         let row =
             found.map_or_else(Row::without_keeper, |index| Row::of(unmatched.swap_remove(index)));
-        rows.push(row.registered_as(proxy, lookups));
+        rows.push(row.registered_as(&proxy, inventory));
     }
     // An allocation that has ended stays on the disk for a while.
     unmatched.retain(|keeper| !matches!(keeper.status, Err(SocketError::Closed)));
@@ -115,24 +96,19 @@ fn rows_with(
 }
 
 /// Nomad's bootstraps then show which proxies there are.
-fn rows_without_consul(node: &Node, keepers: &[Keeper]) -> Vec<Row> {
-    let mut rows: Vec<Row> = keepers.iter().map(Row::of).collect();
-    let Ok((allocations, ids)) = node.allocations() else { return rows };
-    for id in ids {
-        for bootstrap in allocations.bootstraps(&id) {
-            let (allocation, task) = (Some(one_line(&id)), Some(one_line(&bootstrap.task)));
+fn rows_without_consul(inventory: &Inventory) -> Vec<Row> {
+    let mut rows: Vec<Row> = inventory.keepers.iter().map(Row::of).collect();
+    for (id, bootstraps) in &inventory.allocations {
+        for bootstrap in bootstraps {
+            let (allocation, task) = (Some(one_line(id)), Some(one_line(&bootstrap.task)));
             if !rows.iter().any(|row| row.allocation == allocation && row.task == task) {
-                let (service, proxy_id) =
-                    (service_of(&bootstrap.task), Some(one_line(&bootstrap.proxy_id)));
+                let service = one_line(service_of(&bootstrap.task));
+                let proxy_id = Some(one_line(&bootstrap.proxy_id));
                 rows.push(Row { service, allocation, task, proxy_id, ..Row::without_keeper() });
             }
         }
     }
     rows
-}
-
-fn service_of(task: &str) -> String {
-    one_line(ProxyTask::from_name(task).map_or(task, |task| task.service))
 }
 
 impl Row {
@@ -143,7 +119,7 @@ impl Row {
     /// Every text from the socket is made harmless to a terminal.
     fn of(keeper: &Keeper) -> Self {
         let row = Self {
-            service: service_of(&keeper.place.task),
+            service: one_line(service_of(&keeper.place.task)),
             allocation: keeper.place.allocation.clone(),
             task: Some(keeper.place.task.clone()),
             ..Self::default()
@@ -160,12 +136,13 @@ impl Row {
             }
         };
         let brief = |text: &str| one_line(text).chars().take(16).collect();
+        let is_passing = status.health.status == HealthStatus::Passing;
+        let health = (!is_passing).then(|| one_line(&status.health.detail));
         Self {
             proxy_id: status.proxy_id.as_deref().map(one_line),
             status: label(status.health.status),
             reason: Some(status.health.reason),
-            detail: (status.health.status != HealthStatus::Passing)
-                .then(|| one_line(&status.health.detail)),
+            detail: gets_no_token(status).then(|| NEEDS_TOKEN_FILE.into()).or(health),
             version: Some(brief(&status.version)),
             envoy_version: status.envoy_version.as_deref().map(brief),
             stream_token: status.active_token.as_ref().map(|active| brief(&active.sha256)),
@@ -174,16 +151,16 @@ impl Row {
         }
     }
 
-    fn registered_as(self, proxy: &SavedService, lookups: &[(Token, TokenLookup)]) -> Self {
-        let lookup = lookups.iter().find(|(token, _)| Some(token) == proxy.token.as_ref());
-        let is_dead = lookup.map(|(_, lookup)| *lookup == TokenLookup::NotFound);
+    fn registered_as(self, proxy: &Proxy, inventory: &Inventory) -> Self {
+        let token =
+            inventory.registrations.services.get(proxy.key).and_then(|it| it.token.as_ref());
+        let asked = token.filter(|token| inventory.lookups.info(token).is_some());
         Self {
-            service: proxy.name.clone(),
-            allocation: nomad_allocation(&proxy.id).map(one_line),
-            proxy_id: Some(one_line(&proxy.id)),
-            registration_token: proxy.token.as_ref().map(ToString::to_string),
-            registration_token_dead: is_dead,
-            is_unwell: self.is_unwell || is_dead == Some(true),
+            service: proxy.name.to_owned(),
+            allocation: nomad_allocation(&proxy.key.id).map(one_line),
+            proxy_id: Some(one_line(&proxy.key.id)),
+            registration_token: token.map(ToString::to_string),
+            registration_token_dead: asked.map(|token| inventory.lookups.is_dead(token)),
             ..self
         }
     }
@@ -221,18 +198,13 @@ fn print_table(rows: &[Row]) {
             cells.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
         say(padded.join("  ").trim_end());
     }
-    let mut notes: Vec<String> = (rows.iter().zip(&table[1..]))
-        .filter_map(|(row, [service, allocation, ..])| {
-            Some(format!("{service} {allocation}: {}", row.detail.as_ref()?))
-        })
-        .collect();
-    if rows.iter().any(|row| row.registration_token_dead == Some(true)) {
-        notes.push(
-            "A proxy on a DEAD registration token gets stale data. Restart Nomad with a valid token, \
-             then run `envoy-keeper node release` on the dead one."
-                .into(),
-        );
-    }
+    let notes = (rows.iter().zip(&table[1..])).filter_map(|(row, [service, allocation, ..])| {
+        Some(format!("{service} {allocation}: {}", row.detail.as_ref()?))
+    });
+    print_notes(notes.collect());
+}
+
+fn print_notes(notes: Vec<String>) {
     if !notes.is_empty() {
         say(format!("\n{}", notes.join("\n")));
     }

@@ -1,0 +1,49 @@
+//! `node doctor`: tests what a rotation of Nomad's token needs, a line each. It changes nothing.
+
+use std::collections::BTreeSet;
+
+use super::BadTokenFile;
+use crate::commands::say;
+use crate::model::exit;
+use crate::model::finding::{Finding, Mark};
+use crate::model::token::Token;
+use crate::node::findings::{Answers, findings};
+use crate::node::inventory::Inventory;
+use crate::node::observer::Observer;
+
+pub async fn doctor(
+    mut observer: Observer,
+    token: Result<Option<Token>, BadTokenFile>,
+    as_json: bool,
+) -> u8 {
+    let mut all = Vec::new();
+    let token = token.unwrap_or_else(|error| {
+        all.push(Finding { result: Mark::Fail, subject: "options", detail: error.to_string() });
+        None
+    });
+    let inventory = observer.look(token.as_ref(), &[]).await;
+    all.extend(findings(&inventory, &ask(&observer, &inventory).await));
+    let has_failed = all.iter().any(|finding| finding.result == Mark::Fail);
+    if as_json {
+        say(format!("{:#}", serde_json::json!({"ok": !has_failed, "findings": all})));
+    } else {
+        all.iter().for_each(say);
+    }
+    if has_failed { exit::CONFIG } else { 0 }
+}
+
+async fn ask(observer: &Observer, inventory: &Inventory) -> Answers {
+    let nomads_token = inventory.client.as_ref().and_then(|client| client.token());
+    let mut names = BTreeSet::new();
+    for service in inventory.on_agent_tokens() {
+        names.insert(service.name.clone());
+        let sidecar = inventory.with_sidecar(service).nth(1);
+        names.extend(sidecar.map(|_| format!("{}-sidecar-proxy", service.name)));
+    }
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    let unwritable = match nomads_token.filter(|it| inventory.lookups.accessor_id(it).is_some()) {
+        Some(token) => Some(observer.node.consul.unwritable(&names, token).await),
+        None => None,
+    };
+    Answers { nomad_version: observer.nomad_version().await, unwritable }
+}

@@ -1,0 +1,104 @@
+//! Lists all that an agent has registered, from every namespace, and tells whether that is all.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::client::Consul;
+use super::data_dir::{Key, ServiceBody};
+use crate::model::consul::ConsulError;
+use crate::model::token::Token;
+
+/// The agent's services and checks, whether they came from its API or from its configuration.
+#[derive(Default)]
+pub struct Listing {
+    pub services: Vec<ListedService>,
+    pub checks: Vec<ListedCheck>,
+    /// Whether the agent counts as many of each as it has shown to this token.
+    pub is_whole: bool,
+    /// Whether the agent saves the tokens that `consul acl set-agent-token` gives it.
+    pub saves_tokens: bool,
+}
+
+pub struct ListedService {
+    pub key: Key,
+    /// A sidecar goes by the name of its service.
+    pub name: String,
+    pub is_proxy: bool,
+}
+
+pub struct ListedCheck {
+    pub key: Key,
+    pub service_id: String,
+    /// Whether it is a TCP check that passes, so that something listens.
+    pub connects: bool,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+struct CheckBody {
+    #[serde(rename = "CheckID")]
+    id: String,
+    #[serde(rename = "ServiceID")]
+    service_id: String,
+    namespace: Option<String>,
+    status: String,
+    r#type: String,
+}
+
+#[derive(Deserialize)]
+struct Namespace {
+    #[serde(rename = "Name")]
+    name: String,
+}
+
+impl Consul {
+    /// It needs `agent:read`, and is whole with `service:read` and `node:read` on everything.
+    pub async fn listing(&self, token: Option<&Token>) -> Result<Listing, ConsulError> {
+        let agent: Value = self.get(&["agent", "self"], &[], token).await?;
+        // Only Consul Enterprise answers this. The count below shows any namespace that is missed.
+        let namespaces: Vec<Namespace> =
+            self.get(&["namespaces"], &[], token).await.unwrap_or_default();
+        let mut scopes: Vec<Consul> =
+            namespaces.iter().map(|it| self.in_namespace(Some(&it.name))).collect();
+        if scopes.is_empty() {
+            scopes.push(self.clone());
+        }
+        let config = &agent["DebugConfig"];
+        let persistence =
+            [&config["ACLEnableTokenPersistence"], &config["ACLTokens"]["EnablePersistence"]];
+        let saves_tokens = persistence.contains(&&Value::Bool(true));
+        let mut listing = Listing { saves_tokens, is_whole: true, ..Listing::default() };
+        for scope in scopes {
+            for service in scope.list::<ServiceBody>("services", token, &mut listing).await? {
+                let (name, is_proxy) = (service.name(), service.is_proxy());
+                listing.services.push(ListedService { key: service.key(), name, is_proxy });
+            }
+            for check in scope.list::<CheckBody>("checks", token, &mut listing).await? {
+                listing.checks.push(ListedCheck {
+                    connects: check.r#type == "tcp" && check.status == "passing",
+                    key: Key::new(check.id, check.namespace),
+                    service_id: check.service_id,
+                });
+            }
+        }
+        // Older agents do not say that they have filtered a list, but all of them count.
+        let count = |what: &str| agent["Stats"]["agent"][what].as_str()?.parse::<usize>().ok();
+        listing.is_whole &= count("services") == Some(listing.services.len())
+            && count("checks") == Some(listing.checks.len());
+        Ok(listing)
+    }
+
+    async fn list<T: DeserializeOwned>(
+        &self,
+        what: &str,
+        token: Option<&Token>,
+        listing: &mut Listing,
+    ) -> Result<Vec<T>, ConsulError> {
+        let reply = self.send(self.call(&["agent", what], token), token).await?;
+        listing.is_whole &= !reply.headers.contains_key("x-consul-results-filtered-by-acls");
+        Ok(self.parse::<BTreeMap<String, T>>(&reply)?.into_values().collect())
+    }
+}

@@ -1,0 +1,117 @@
+//! Marks a service, so that Nomad registers it again with its proxy and its checks.
+//!
+//! Nomad then drops whatever it does not know of. So a service that would lose something gets no
+//! mark, and one that comes to have something to lose has its mark taken back.
+
+use serde_json::Value;
+
+use super::defaults::CentralDefaults;
+use super::registration::Registrar;
+use crate::model::consul::ConsulError;
+use crate::model::nomad::is_nomads_check;
+use crate::model::text::one_line;
+
+/// Nomad registers a service again when it differs from the job, which wipes this key of `Meta`.
+pub(super) const META_KEY: &str = "envoy-keeper-resync";
+
+/// Who has marked a service. Each waits for its own mark to go.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Mark {
+    Keepers,
+    /// A `node` command's.
+    Nodes,
+}
+
+impl Mark {
+    fn value(self) -> &'static str {
+        match self {
+            Self::Keepers => "pending",
+            Self::Nodes => "node",
+        }
+    }
+
+    pub(super) fn from_value(value: &str) -> Self {
+        if value == Self::Nodes.value() { Self::Nodes } else { Self::Keepers }
+    }
+}
+
+/// What a service would lose with this check, and the remedy. `None` if Nomad brings it back.
+pub fn loss_of(check_id: &str, service_id: &str) -> Option<String> {
+    if is_nomads_check(check_id, service_id) {
+        None
+    } else if check_id.starts_with("_service_maintenance:") {
+        Some("it is left alone, as Nomad would end its maintenance mode; end that first".into())
+    } else {
+        let check = one_line(check_id);
+        Some(format!("it is left alone, as Nomad would drop its check {check}; remove that first"))
+    }
+}
+
+impl Registrar<'_> {
+    /// Fails with [`ConsulError::NotAttempted`] if the service would lose something.
+    pub async fn mark(&self, service_id: &str, mark: Mark) -> Result<(), ConsulError> {
+        let service = self.require(service_id).await?;
+        self.guard(service_id, &service).await?;
+        self.write_mark(service_id, Some(mark)).await
+    }
+
+    /// Tells whether the service is still marked. If it would now lose something, this takes the
+    /// mark back, and fails with [`ConsulError::NotAttempted`].
+    pub async fn keep_mark(&self, service_id: &str) -> Result<bool, ConsulError> {
+        let service = self.require(service_id).await?;
+        self.guard(service_id, &service).await?;
+        Ok(is_marked(&service))
+    }
+
+    pub async fn unmark(&self, service_id: &str) -> Result<(), ConsulError> {
+        self.write_mark(service_id, None).await
+    }
+
+    async fn guard(&self, service_id: &str, service: &Value) -> Result<(), ConsulError> {
+        let Some(loss) = self.loss(service_id, service).await? else { return Ok(()) };
+        if is_marked(service) {
+            self.unmark(service_id).await?;
+        }
+        Err(ConsulError::NotAttempted(loss))
+    }
+
+    /// What the service or its sidecar would lose if Nomad registered them again now.
+    async fn loss(&self, service_id: &str, service: &Value) -> Result<Option<String>, ConsulError> {
+        let sidecar_id = format!("{service_id}-sidecar-proxy");
+        let checks = self.consul.checks(&[service_id, &sidecar_id], self.token).await?;
+        if let Some(loss) = checks.iter().find_map(|check| loss_of(&check.id, &check.service_id)) {
+            return Ok(Some(loss));
+        }
+        for service in [service].into_iter().chain(&self.get(&sidecar_id).await?) {
+            if self.overriding_tags(service).await?.is_some() {
+                let loss = "it is left alone, as Nomad would undo its tags in the catalog; \
+                            wait until the agent has them too";
+                return Ok(Some(loss.into()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Reads the service afresh, to leave a job's stop the least room to come before the write.
+    async fn write_mark(&self, service_id: &str, mark: Option<Mark>) -> Result<(), ConsulError> {
+        let mut service = self.require(service_id).await?;
+        if service["Proxy"].is_object() {
+            // A gateway. Should Nomad stay away, it must not be left with pinned defaults.
+            let defaults = CentralDefaults::read(self.consul, &service, self.token).await?;
+            service = self.require(service_id).await?;
+            defaults.remove_from(&mut service["Proxy"], &Value::Null);
+        }
+        let mut meta = service["Meta"].as_object().cloned().unwrap_or_default();
+        match mark {
+            Some(mark) => drop(meta.insert(META_KEY.into(), mark.value().into())),
+            None if meta.remove(META_KEY).is_none() => return Ok(()),
+            None => {}
+        }
+        service["Meta"] = meta.into();
+        self.put(service).await
+    }
+}
+
+fn is_marked(service: &Value) -> bool {
+    service["Meta"].get(META_KEY).is_some()
+}

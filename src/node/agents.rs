@@ -1,0 +1,281 @@
+//! The running Nomad and Consul agents, and every text that each can have taken a token from.
+
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use nix::errno::Errno;
+use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2, readlinkat};
+use secrecy::{ExposeSecret, SecretString};
+
+use super::folder::pinned;
+use super::processes::{Process, TICK, environment};
+use super::settings::{values, without_comments};
+use crate::model::file::FileError;
+use crate::model::text::one_line;
+use crate::model::token::Token;
+use crate::sys::file;
+
+const MAX_FILE: u64 = 16 * 1024 * 1024;
+const MAX_LINKS: u32 = 40;
+const ENVIRONMENT: &str = "its environment";
+const ARGUMENTS: &str = "its arguments";
+
+/// A running agent.
+#[derive(Clone)]
+pub struct Agent {
+    pub pid: u32,
+    pub began: SystemTime,
+    pub sources: Vec<Source>,
+    /// Each source that could not be read, and why.
+    pub unreadable: Vec<String>,
+}
+
+/// An agent's arguments, its environment, or one of its files or folders.
+#[derive(Clone)]
+pub struct Source {
+    pub name: String,
+    pub text: SecretString,
+    /// When it changed, if that was after the agent had read it.
+    pub changed: Option<SystemTime>,
+}
+
+/// A Nomad agent.
+#[derive(Clone)]
+pub struct Nomad {
+    pub agent: Agent,
+    /// Its token for each Consul cluster.
+    pub tokens: Vec<NomadToken>,
+    pub is_client: bool,
+    /// Whether it is in this network namespace. One in another counts as another node's.
+    pub is_local: bool,
+    pub alloc_dir: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct NomadToken {
+    pub token: Token,
+    /// The name of its source.
+    pub source: String,
+}
+
+impl NomadToken {
+    pub fn is_in_environment(&self) -> bool {
+        self.source == ENVIRONMENT
+    }
+}
+
+impl Agent {
+    /// `made` is when the agent made its data folder, which it may have done among its files.
+    pub fn consul(process: &Process, made: Option<SystemTime>) -> Option<Self> {
+        let mut reader = Reader::new(process)?;
+        reader.own_change = made;
+        // With a format named, Consul reads the files of a folder whatever their ending.
+        reader.takes_any_file = !process.flag("config-format").is_empty();
+        for path in [process.flag("config-file"), process.flag("config-dir")].concat() {
+            reader.add(path);
+        }
+        Some(reader.agent)
+    }
+
+    /// Adds a file that the agent keeps up to date itself, if it has one.
+    pub fn add_own_file(&mut self, path: &Path) {
+        let name = one_line(&path.to_string_lossy());
+        match file::read(path, MAX_FILE) {
+            Ok(bytes) => {
+                let text = String::from_utf8_lossy(&bytes).into_owned().into();
+                self.sources.push(Source { name, text, changed: None });
+            }
+            Err(FileError::Missing) => {}
+            Err(error) => self.unreadable.push(format!("{name} {error}")),
+        }
+    }
+
+    /// The first source in which `text` stands.
+    pub fn source_with(&self, text: &str) -> Option<&Source> {
+        self.sources.iter().find(|source| source.text.expose_secret().contains(text))
+    }
+
+    /// Whether all of a value in some source is `token`, and not only a part.
+    pub fn has_value(&self, token: &Token) -> bool {
+        let separates = |next: char| next.is_whitespace() || "\"'\\".contains(next);
+        let texts = self.sources.iter().map(|source| source.text.expose_secret());
+        texts.flat_map(|text| text.split(separates)).any(|word| {
+            word.strip_suffix(token.expose()).is_some_and(|it| it.is_empty() || it.ends_with('='))
+        })
+    }
+}
+
+impl Nomad {
+    pub fn read(process: &Process) -> Option<Self> {
+        let mut reader = Reader::new(process)?;
+        let env = environment(&process.variables().unwrap_or_default());
+        let files = reader.agent.sources.len();
+        process.flag("config").into_iter().for_each(|path| reader.add(path));
+        let setting = |path: &str| -> Vec<(String, String)> {
+            let found = reader.agent.sources[files..].iter().flat_map(|source| {
+                let found = values(source.text.expose_secret(), path).into_iter();
+                found.filter(|value| !value.is_empty()).map(|value| (value, source.name.clone()))
+            });
+            found.collect()
+        };
+        let is_client = setting("client.enabled").pop().is_some_and(|(value, _)| value == "true")
+            || !process.flag("client").is_empty();
+        let alloc_dir = process.flag("alloc-dir").pop().map(PathBuf::from);
+        let alloc_dir = alloc_dir.or(setting("client.alloc_dir").pop().map(|(it, _)| it.into()));
+        let has_clusters = setting("consul.name").iter().any(|(name, _)| name != "default");
+        let configured = setting("consul.token");
+
+        // Each of these beats those before it.
+        let from_env = |secret: &str| (secret.to_owned(), ENVIRONMENT.to_owned());
+        let mut found = Vec::from_iter(env.get("CONSUL_HTTP_TOKEN").map(from_env));
+        if let Some(path) = env.get("CONSUL_HTTP_TOKEN_FILE") {
+            reader.add(path);
+            let text = reader.agent.sources.last().filter(|source| source.name == path);
+            found.extend(text.map(|source| from_env(source.text.expose_secret().trim())));
+        }
+        found.extend(env.get("CONSUL_HTTP_TOKEN_default").map(from_env));
+        found.extend(configured);
+        found.extend(process.flag("consul-token").pop().map(|it| (it.into(), ARGUMENTS.into())));
+        if has_clusters {
+            let of_clusters = env.starting_with("CONSUL_HTTP_TOKEN_").map(from_env);
+            found.extend(of_clusters.filter(|(value, _)| !value.starts_with('/')));
+        } else {
+            found = Vec::from_iter(found.pop());
+        }
+        let tokens = found.into_iter().filter_map(|(secret, source)| {
+            Some(NomadToken { token: Token::new(&secret)?, source })
+        });
+        let is_local = process.shares_network();
+        Some(Self { tokens: tokens.collect(), is_client, is_local, alloc_dir, agent: reader.agent })
+    }
+
+    pub fn runs_on(&self, token: &Token) -> bool {
+        self.tokens.iter().any(|own| own.token == *token)
+    }
+
+    /// Its one token. Of several, some are for another cluster, and must not go to this Consul.
+    pub fn token(&self) -> Option<&Token> {
+        match &self.tokens[..] {
+            [only] => Some(&only.token),
+            _ => None,
+        }
+    }
+}
+
+/// Reads an agent's files as that agent sees them.
+struct Reader<'a> {
+    process: &'a Process,
+    agent: Agent,
+    /// A change to a folder up to this time was the agent's own.
+    own_change: Option<SystemTime>,
+    takes_any_file: bool,
+}
+
+impl<'a> Reader<'a> {
+    fn new(process: &'a Process) -> Option<Self> {
+        let (pid, began) = (process.pid, process.began()?);
+        let mut agent = Agent { pid, began, sources: Vec::new(), unreadable: Vec::new() };
+        let fixed = |name: &str, strings: &[String]| Source {
+            name: name.into(),
+            text: strings.join("\n").into(),
+            changed: None,
+        };
+        agent.sources.push(fixed(ARGUMENTS, &process.arguments));
+        match process.variables() {
+            Ok(variables) => agent.sources.push(fixed(ENVIRONMENT, &variables)),
+            Err(error) => {
+                agent
+                    .unreadable
+                    .push(format!("{ENVIRONMENT} cannot be read: {error}; run as root"));
+            }
+        }
+        Some(Self { process, agent, own_change: None, takes_any_file: false })
+    }
+
+    /// Adds a file, or a folder and the files in it.
+    fn add(&mut self, path: &str) {
+        let folder = fs::read_link(self.process.path("cwd")).unwrap_or_default();
+        let path = folder.join(path);
+        let names = self.add_one(&path);
+        for name in names {
+            let inner = path.join(name);
+            let is_read = self.takes_any_file
+                || inner.extension().is_some_and(|ending| ending == "hcl" || ending == "json");
+            let metadata = self.open(&inner, OFlag::empty()).and_then(|file| file.metadata());
+            if is_read && !metadata.is_ok_and(|metadata| metadata.is_dir()) {
+                self.add_one(&inner);
+            }
+        }
+    }
+
+    /// Returns a folder's names. A folder is a source too: a file may have been taken out of it.
+    fn add_one(&mut self, path: &Path) -> Vec<PathBuf> {
+        let (name, mut names) = (one_line(&path.to_string_lossy()), Vec::new());
+        let mut read = || -> Result<Source, FileError> {
+            let (opened, mut text) = (self.open(path, OFlag::empty())?, String::new());
+            let mut read_until = self.agent.began;
+            if opened.metadata()?.is_dir() {
+                for entry in fs::read_dir(pinned(&opened))? {
+                    names.push(PathBuf::from(entry?.file_name()));
+                }
+                read_until = read_until.max(self.own_change.unwrap_or(read_until));
+            } else {
+                let bytes = file::read(&pinned(&opened), MAX_FILE)?;
+                text = without_comments(&String::from_utf8_lossy(&bytes));
+            }
+            let changed = changed_at(&opened.metadata()?).max(self.rerouted_at(path)?);
+            let changed = (changed > read_until + 2 * TICK).then_some(changed);
+            Ok(Source { name: name.clone(), text: text.into(), changed })
+        };
+        match read() {
+            Ok(source) => self.agent.sources.push(source),
+            Err(error) => self.agent.unreadable.push(format!("{name} {error}")),
+        }
+        names.sort();
+        names
+    }
+
+    /// When `path` last came to lead elsewhere, by a new link or by a folder that was renamed.
+    fn rerouted_at(&self, path: &Path) -> io::Result<SystemTime> {
+        let (mut latest, mut paths) = (SystemTime::UNIX_EPOCH, vec![path.to_owned()]);
+        for _ in 0..MAX_LINKS {
+            let Some(path) = paths.pop() else { return Ok(latest) };
+            for (part, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
+                let opened = self.open(part, OFlag::O_NOFOLLOW)?;
+                let metadata = opened.metadata()?;
+                if metadata.is_symlink() {
+                    paths.push(folder.join(readlinkat(&opened, "")?));
+                }
+                // A new entry changes both of a folder's times, and a new name only one.
+                if metadata.is_symlink() || changed_at(&metadata) != metadata.modified()? {
+                    latest = latest.max(changed_at(&metadata));
+                }
+            }
+        }
+        Err(Errno::ELOOP.into())
+    }
+
+    /// A handle that opens nothing. Links lead where they do for the agent, also in a container.
+    fn open(&self, path: &Path, flags: OFlag) -> io::Result<File> {
+        let (root, flags) = (self.process.path("root"), flags | OFlag::O_PATH | OFlag::O_CLOEXEC);
+        let how = OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_IN_ROOT);
+        let opened = match openat2(File::open(&root)?, path, how) {
+            // Before Linux 5.6.
+            Err(Errno::ENOSYS | Errno::EPERM) => {
+                let inside = root.join(path.strip_prefix("/").unwrap_or(path));
+                nix::fcntl::open(&inside, flags, nix::sys::stat::Mode::empty())
+            }
+            opened => opened,
+        };
+        Ok(opened?.into())
+    }
+}
+
+/// Unlike the time of modification, this one cannot be set back, as `cp -p` and `rsync` do.
+fn changed_at(metadata: &Metadata) -> SystemTime {
+    let (seconds, nanoseconds) = (metadata.ctime().max(0), metadata.ctime_nsec());
+    SystemTime::UNIX_EPOCH + Duration::new(seconds.cast_unsigned(), nanoseconds as u32)
+}

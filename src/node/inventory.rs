@@ -1,0 +1,269 @@
+//! All that was seen of the node at one look, and which kind of token each registration is on.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::agents::{Agent, Nomad};
+use super::allocations::TaskBootstrap;
+use super::keepers::Keeper;
+use super::lookups::Lookups;
+use super::processes::Tasks;
+use super::short;
+use crate::consul::data_dir::{Key, Registrations, SavedService};
+use crate::consul::listing::Listing;
+use crate::consul::mark::loss_of;
+use crate::model::nomad::is_nomads;
+use crate::model::proxy::{nomad_allocation, nomad_service};
+use crate::model::text::one_line;
+use crate::model::token::Token;
+
+/// Whatever was not looked at is `None` or empty here, and so proves nothing.
+#[derive(Default)]
+pub struct Inventory {
+    pub taken: Option<SystemTime>,
+    /// The token that the command reads with.
+    pub token: Option<Token>,
+    /// The token that Nomad is about to start on, if it is down and the token file is its own.
+    pub next_token: Option<Token>,
+    /// Tokens that the client was seen to run on, and that something still holds.
+    pub nomads_tokens: Vec<Token>,
+    pub lookups: Lookups,
+    pub gaps: Vec<Gap>,
+
+    /// The Nomad client whose allocations these are.
+    pub client: Option<Nomad>,
+    /// Nomad's other agents on this machine, such as a server.
+    pub other_nomads: Vec<Nomad>,
+    /// Whether Nomad has ever used its data folder.
+    pub has_nomad_state: bool,
+
+    pub consul_data_dir: Option<PathBuf>,
+    pub registrations: Registrations,
+    pub listing: Option<Listing>,
+    pub consul: Option<Agent>,
+    /// Those in `acl-tokens.json`.
+    pub consuls_tokens: Vec<Token>,
+    /// The AccessorID of the token that the agent uses for requests that have none.
+    pub default_accessor_id: Option<String>,
+
+    pub alloc_dir: PathBuf,
+    /// The bootstraps of each allocation, by its ID.
+    pub allocations: BTreeMap<String, Vec<TaskBootstrap>>,
+    pub keepers: Vec<Keeper>,
+    pub tasks: Tasks,
+}
+
+/// Something that could not be seen.
+#[derive(Clone, PartialEq)]
+pub struct Gap {
+    pub subject: Subject,
+    /// The cause and the remedy.
+    pub detail: String,
+    /// Whether it can pass with nobody's help, as an outage does.
+    pub may_clear: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    Api,
+    Registrations,
+    ConsulsTokens,
+    Allocations,
+    Processes,
+}
+
+/// The kind of token that a registration is on, from the best to the worst.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum TokenKind {
+    /// The one that Nomad runs on.
+    Current,
+    Workload,
+    /// Somebody else's, or one that Consul could not be asked about.
+    Other,
+    /// One that Nomad ran on before.
+    Superseded,
+    Dead,
+}
+
+/// A registered proxy.
+pub struct Proxy<'a> {
+    pub key: &'a Key,
+    pub name: &'a str,
+}
+
+impl Inventory {
+    /// Whether Nomad runs here, or ought to.
+    pub fn has_nomad(&self) -> bool {
+        self.client.is_some() || self.has_nomad_state || self.nomads_services().next().is_some()
+    }
+
+    /// What Nomad registers as a whole, each with its sidecar and its checks.
+    pub fn nomads_services(&self) -> impl Iterator<Item = &SavedService> {
+        let all = self.registrations.services.values();
+        all.filter(|it| is_nomads(&it.key.id) && !(it.is_proxy && is_sidecar(&it.key.id)))
+    }
+
+    /// Those of the client that have no workload token.
+    pub fn on_agent_tokens(&self) -> impl Iterator<Item = &SavedService> {
+        self.nomads_services().filter(|service| {
+            !service.key.id.starts_with("_nomad-server-")
+                && !service.token.as_ref().is_some_and(|token| self.lookups.is_workloads(token))
+        })
+    }
+
+    /// The one of [`Self::nomads_services`] that `service` is, or is the sidecar of.
+    pub fn parent_of<'a>(&'a self, service: &'a SavedService) -> Option<&'a SavedService> {
+        let id = if service.is_proxy { nomad_service(&service.key.id) } else { &service.key.id };
+        self.registrations.services.get(&service.key.with_id(id)).filter(|_| is_nomads(id))
+    }
+
+    pub fn with_sidecar<'a>(
+        &'a self,
+        service: &'a SavedService,
+    ) -> impl Iterator<Item = &'a SavedService> {
+        let sidecar = service.key.with_id(format!("{}-sidecar-proxy", service.key.id));
+        [service].into_iter().chain(self.registrations.services.get(&sidecar))
+    }
+
+    /// What one of Nomad's services would lose by a mark, as far as the data folder shows.
+    pub fn loss(&self, service: &SavedService) -> Option<String> {
+        let mut checks = self.with_sidecar(service).flat_map(|part| &part.checks);
+        checks.find_map(|check| loss_of(&check.key.id, &check.service_id))
+    }
+
+    /// The agent that registered one of Nomad's services, if it runs.
+    pub fn owner_of(&self, service: &SavedService) -> Option<&Nomad> {
+        let server = self.other_nomads.iter().find(|nomad| nomad.is_local && !nomad.is_client);
+        server.filter(|_| service.key.id.starts_with("_nomad-server-")).or(self.client.as_ref())
+    }
+
+    /// The tokens of earlier Nomad agents that Nomad's services are still on, dead or alive.
+    pub fn earlier_tokens(&self) -> Vec<Token> {
+        let mut earlier: Vec<Token> = Vec::new();
+        for service in self.nomads_services() {
+            for token in self.nomads_tokens_of(service) {
+                if self.is_earlier(service, token) && !earlier.contains(token) {
+                    earlier.push(token.clone());
+                }
+            }
+        }
+        earlier
+    }
+
+    /// The tokens with which Nomad registered a service, its sidecar and its checks.
+    pub fn nomads_tokens_of<'a>(
+        &'a self,
+        service: &'a SavedService,
+    ) -> impl Iterator<Item = &'a Token> {
+        self.with_sidecar(service).flat_map(|part| {
+            let own = part.checks.iter().filter(|it| loss_of(&it.key.id, &it.service_id).is_none());
+            part.token.iter().chain(own.filter_map(|check| check.token.as_ref()))
+        })
+    }
+
+    fn is_earlier(&self, service: &SavedService, token: &Token) -> bool {
+        let is_agents = self.lookups.info(token).is_some_and(|info| !info.is_workloads);
+        is_agents
+            && match self.owner_of(service) {
+                Some(nomad) if nomad.tokens.is_empty() => self.lookups.is_dead(token),
+                Some(nomad) => !nomad.runs_on(token),
+                None => (self.next_token.as_ref())
+                    .is_some_and(|next| next != token && self.lookups.is_live(next)),
+            }
+    }
+
+    /// `earlier` is what [`Self::earlier_tokens`] gives.
+    pub fn kind_of(
+        &self,
+        token: Option<&Token>,
+        service: Option<&SavedService>,
+        earlier: &[Token],
+    ) -> TokenKind {
+        let Some(token) = token else { return TokenKind::Other };
+        let owner = service.map_or(self.client.as_ref(), |service| self.owner_of(service));
+        let current = owner.map_or(self.next_token.as_ref() == Some(token), |it| it.runs_on(token));
+        if self.lookups.is_dead(token) {
+            TokenKind::Dead
+        } else if current {
+            TokenKind::Current
+        } else if self.lookups.is_workloads(token) {
+            TokenKind::Workload
+        } else if earlier.contains(token) || owner.is_some() && self.nomads_tokens.contains(token) {
+            TokenKind::Superseded
+        } else {
+            TokenKind::Other
+        }
+    }
+
+    /// Each service with the worst of its own token and those of its checks.
+    pub fn services_by_token(&self) -> Vec<(&SavedService, TokenKind, Option<&Token>)> {
+        let earlier = self.earlier_tokens();
+        let services = self.registrations.services.values().map(|service| {
+            let kind = |token| self.kind_of(token, Some(service), &earlier);
+            let of_checks = service.checks.iter().map(|check| check.token.as_ref());
+            let stale = of_checks.filter(|token| kind(*token) >= TokenKind::Superseded);
+            let worst = stale.chain([service.token.as_ref()]).max_by_key(|it| kind(*it)).flatten();
+            (service, kind(worst), worst)
+        });
+        services.collect()
+    }
+
+    /// Those that came through the API, and those from the agent's configuration.
+    pub fn proxies(&self) -> impl Iterator<Item = Proxy<'_>> {
+        let saved = &self.registrations.services;
+        let listed = self.listing.iter().flat_map(|listing| &listing.services);
+        let configured = listed.filter(|it| it.is_proxy && !saved.contains_key(&it.key));
+        let saved = saved.values().filter(|it| it.is_proxy).map(|it| (&it.key, &it.name));
+        let all = saved.chain(configured.map(|it| (&it.key, &it.name)));
+        all.map(|(key, name)| Proxy { key, name })
+    }
+
+    pub fn bootstrap_of(&self, proxy_id: &str) -> Option<&TaskBootstrap> {
+        let bootstraps = self.allocations.get(nomad_allocation(proxy_id)?)?;
+        bootstraps.iter().find(|bootstrap| bootstrap.proxy_id == proxy_id)
+    }
+}
+
+impl Subject {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Api => "Consul's API",
+            Self::Registrations => "Consul's registrations",
+            Self::ConsulsTokens => "Consul's saved tokens",
+            Self::Allocations => "Nomad's allocations",
+            Self::Processes => "the processes",
+        }
+    }
+}
+
+impl TokenKind {
+    pub const ALL: [Self; 5] =
+        [Self::Current, Self::Workload, Self::Superseded, Self::Dead, Self::Other];
+}
+
+impl Proxy<'_> {
+    pub fn describe(&self) -> String {
+        describe(self.key, self.name, true)
+    }
+}
+
+/// A service as an operator would look for it.
+pub fn name_of(service: &SavedService) -> String {
+    describe(&service.key, &service.name, service.is_proxy)
+}
+
+fn describe(key: &Key, name: &str, is_proxy: bool) -> String {
+    let what = if is_proxy { "the proxy of " } else { "" };
+    one_line(&match nomad_allocation(&key.id) {
+        Some(allocation) => format!("{what}{name} in {}", short(allocation)),
+        None => key.id.clone(),
+    })
+}
+
+fn is_sidecar(service_id: &str) -> bool {
+    nomad_service(service_id) != service_id
+}

@@ -1,0 +1,47 @@
+//! The node's keepers, and what each says of itself.
+
+use super::processes::is_keeper;
+use super::socket::{KeeperSocket, Place, SocketError, ask_all};
+use crate::config::nomad::ProxyTask;
+use crate::model::proxy::nomad_allocation;
+use crate::model::status::Status;
+
+/// One keeper's socket, and what came of asking it for its status.
+pub struct Keeper {
+    pub place: Place,
+    /// Whether the process that answered has an Envoy of that task as its child.
+    pub has_envoy: bool,
+    pub status: Result<Status, SocketError>,
+}
+
+impl Keeper {
+    pub async fn ask_all(sockets: Vec<KeeperSocket>) -> Vec<Self> {
+        let answers = ask_all(sockets, "/status?brief").await.into_iter();
+        let keepers = answers.map(|(place, answer)| {
+            let pid = answer.as_ref().ok().and_then(|answer| answer.pid);
+            let unknown =
+                |_| SocketError::Unanswered("its socket does not answer as a keeper".into());
+            let status = answer.and_then(|it| serde_json::from_slice(&it.body).map_err(unknown));
+            Self { has_envoy: pid.is_some_and(|pid| is_keeper(pid, &place)), place, status }
+        });
+        keepers.collect()
+    }
+
+    /// Whether it says that it runs this proxy. That counts only in its own allocation.
+    pub fn runs(&self, proxy_id: &str) -> bool {
+        self.place.allocation.as_deref() == nomad_allocation(proxy_id)
+            && self.status.as_ref().is_ok_and(|status| status.proxy_id.as_deref() == Some(proxy_id))
+    }
+
+    /// Whether it gave no answer, and its task is named after this proxy's service.
+    pub fn may_run(&self, proxy_id: &str, service: &str) -> bool {
+        self.place.allocation.as_deref() == nomad_allocation(proxy_id)
+            && self.status.is_err()
+            && service_of(&self.place.task) == service
+    }
+}
+
+/// The service that a task or a unit's instance is named after.
+pub fn service_of(task: &str) -> &str {
+    ProxyTask::from_name(task).map_or(task, |task| task.service)
+}

@@ -1,0 +1,95 @@
+//! The registrations that are on a token which they should leave, and what moves each.
+
+use super::inventory::{Inventory, TokenKind, name_of};
+use super::marks::{self, Obstacle, Problem, Schedule};
+use crate::consul::data_dir::{Key, SavedService};
+use crate::model::consul::ConsulError;
+use crate::model::json::label;
+use crate::model::nomad::is_nomads;
+use crate::model::text::one_line;
+use crate::model::token::Token;
+
+pub const RESTART_NOMAD: &str = "restart Nomad with the new token";
+pub const BY_HAND: &str = "Nomad did not register it; register it again with another token";
+
+/// A service, or a check of the node, that is on a dead or a superseded token.
+pub struct Stale<'a> {
+    pub key: &'a Key,
+    pub name: String,
+    pub kind: TokenKind,
+    pub token: &'a Token,
+    /// `None` if a mark is all that it takes.
+    pub remedy: Option<String>,
+}
+
+impl Stale<'_> {
+    pub fn advice(&self) -> String {
+        let mark = "run `envoy-keeper node release`, or enable envoy-keeper-node.service";
+        let remedy = self.remedy.as_deref().unwrap_or(mark);
+        format!("it is on the {} token {}; {remedy}", label(self.kind), self.token)
+    }
+}
+
+pub fn stale<'a>(inventory: &'a Inventory, schedule: &Schedule) -> Vec<Stale<'a>> {
+    let services =
+        inventory.services_by_token().into_iter().filter_map(|(service, kind, token)| {
+            let token = token.filter(|_| kind >= TokenKind::Superseded)?;
+            let (remedy, may_clear) = remedy(inventory, service, token, schedule);
+            let has_failed = inventory.parent_of(service).and_then(|it| schedule.problem(&it.key));
+            let remedy = (!may_clear || has_failed.is_some()).then_some(remedy);
+            Some(Stale { key: &service.key, name: name_of(service), kind, token, remedy })
+        });
+    let earlier = inventory.earlier_tokens();
+    let checks = inventory.registrations.other_checks.iter().filter_map(|check| {
+        let kind = inventory.kind_of(check.token.as_ref(), None, &earlier);
+        let token = check.token.as_ref().filter(|_| kind >= TokenKind::Superseded)?;
+        let name = format!("the check {}", one_line(&check.key.id));
+        Some(Stale { key: &check.key, name, kind, token, remedy: Some(BY_HAND.into()) })
+    });
+    services.chain(checks).collect()
+}
+
+/// What moves a service off `old`, and whether that happens by itself.
+pub fn remedy(
+    inventory: &Inventory,
+    service: &SavedService,
+    old: &Token,
+    schedule: &Schedule,
+) -> (String, bool) {
+    let lasting = |remedy: &str| (remedy.to_owned(), false);
+    let Some(parent) = inventory.parent_of(service) else {
+        return lasting(if is_nomads(&service.key.id) {
+            "its service is gone; remove it with `consul services deregister`"
+        } else {
+            BY_HAND
+        });
+    };
+    if !inventory.nomads_tokens_of(parent).any(|token| token == old) {
+        return lasting(
+            "Nomad did not register one of its checks; register that with another token",
+        );
+    }
+    let obstacle = marks::obstacle(inventory, parent, std::slice::from_ref(old));
+    match (obstacle, schedule.problem(&parent.key)) {
+        (Some(Obstacle::NomadRunsOnIt), _) => lasting(RESTART_NOMAD),
+        (Some(Obstacle::WorkloadToken), _) => {
+            lasting("that is its workload token; replace it with `nomad alloc stop`")
+        }
+        (Some(Obstacle::NomadsTokenIsDead), _) => lasting("restart Nomad with a live token"),
+        (Some(Obstacle::Loss(loss)), _) => (loss, false),
+        (None, Some(Problem::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),
+        (None, Some(Problem::Failed(error))) if marks::is_outage(error) => {
+            (format!("cannot ask Nomad for it: {error}; check the agent"), true)
+        }
+        (None, Some(Problem::Failed(error))) => lasting(&format!(
+            "cannot ask Nomad for it: {error}; give --token-file a token with service:write"
+        )),
+        (None, _) if inventory.owner_of(parent).is_none() => {
+            lasting("start Nomad with the new token")
+        }
+        (None, Some(Problem::Unanswered)) => lasting(
+            "Nomad does not register it again; read Nomad's log, or replace it with `nomad alloc stop`",
+        ),
+        (None, None) => ("Nomad registers it again within 30 s of a mark".into(), true),
+    }
+}

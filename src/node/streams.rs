@@ -1,0 +1,210 @@
+//! The part of the verdict that is about the proxies' xDS streams.
+//!
+//! A stream is off a token if its keeper says so, if its bare Envoy started on another, or if
+//! nothing runs it.
+
+use std::time::Duration;
+
+use super::allocations::TaskBootstrap;
+use super::inventory::{Inventory, Proxy, Subject};
+use super::keepers::Keeper;
+use super::processes::TaskProcess;
+use super::remedies::RESTART_NOMAD;
+use super::short;
+use super::socket::{Place, SocketError};
+use super::verdict::{Holder, HolderKind};
+use crate::config::nomad::ProxyTask;
+use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
+use crate::model::proxy::nomad_allocation;
+use crate::model::source::SourceKind;
+use crate::model::status::{ActiveToken, Status, StreamState};
+use crate::model::text::one_line;
+use crate::model::token::Token;
+
+/// How long a task may take until its keeper answers.
+const START_UP: Duration = Duration::from_secs(60);
+
+/// What runs one of Nomad's proxies, where no keeper answers for it.
+pub enum Runner<'a> {
+    /// The oldest Envoy that has read this bootstrap itself.
+    BareEnvoy(&'a TaskProcess, &'a TaskBootstrap),
+    SilentKeeper(&'a SocketError),
+    /// Something else runs, or may.
+    Unknown {
+        is_starting: bool,
+    },
+    Nothing,
+}
+
+pub fn holders(inventory: &Inventory, old: &Token) -> Vec<Holder> {
+    let unkept = inventory.proxies().filter(|proxy| keeper_of(inventory, proxy).is_none());
+    let mut holders: Vec<_> = unkept.filter_map(|it| without_keeper(inventory, &it, old)).collect();
+    holders.extend(inventory.keepers.iter().filter_map(|it| of_keeper(inventory, it, old)));
+    holders
+}
+
+pub fn keeper_of<'a>(inventory: &'a Inventory, proxy: &Proxy) -> Option<&'a Keeper> {
+    inventory.keepers.iter().find(|keeper| keeper.has_envoy && keeper.runs(&proxy.key.id))
+}
+
+pub fn runner<'a>(inventory: &'a Inventory, proxy: &Proxy, allocation: &str) -> Runner<'a> {
+    let (id, bootstrap) = (&proxy.key.id, inventory.bootstrap_of(&proxy.key.id));
+    let bootstraps = inventory.allocations.get(allocation).into_iter().flatten();
+    let is_its_task = |process: &&TaskProcess| {
+        let task = &process.place.task;
+        process.place.allocation.as_deref() == Some(allocation)
+            && match bootstrap {
+                Some(bootstrap) => bootstrap.task == *task,
+                None => {
+                    (process.is_proxy || ProxyTask::from_name(task).is_some())
+                        && !bootstraps.clone().any(|other| other.task == *task)
+                }
+            }
+    };
+    let processes: Vec<_> = inventory.tasks.processes.iter().filter(is_its_task).collect();
+    let bare = processes.iter().filter(|it| it.is_bare_envoy).min_by_key(|it| it.started);
+    if let Some((envoy, bootstrap)) = bare.zip(bootstrap) {
+        return Runner::BareEnvoy(envoy, bootstrap);
+    }
+    let silent = inventory.keepers.iter().find(|keeper| keeper.may_run(id, proxy.name));
+    if let Some(Err(error @ SocketError::Unanswered(_))) = silent.map(|keeper| &keeper.status) {
+        return Runner::SilentKeeper(error);
+    }
+    // A task in a virtual machine has no process here, but Consul's check still reaches it.
+    let mut checks = inventory.listing.iter().flat_map(|listing| &listing.checks);
+    let is_reached = checks.any(|check| check.service_id == *id && check.connects);
+    let can_see = inventory.client.is_some() && inventory.tasks.is_whole;
+    if processes.is_empty() && can_see && !is_reached {
+        return Runner::Nothing;
+    }
+    let age = |it: &&TaskProcess| inventory.taken?.duration_since(it.started).ok();
+    let is_young = processes.iter().all(|it| age(it).is_none_or(|age| age < START_UP));
+    Runner::Unknown { is_starting: can_see && is_young }
+}
+
+fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<Holder> {
+    let (id, name) = (proxy.key.id.as_str(), proxy.describe());
+    let unknown = |detail: String| Holder::unknown(Some(id), &name, detail);
+    let stream = |detail: String| Holder::new(HolderKind::Stream, Some(id), &name, detail);
+    let Some(allocation) = nomad_allocation(id) else {
+        let detail = "no keeper answers for it, so its stream's token cannot be seen. Run it under \
+                      the keeper's unit, or restart it on another token";
+        return Some(unknown(detail.into()));
+    };
+    if !inventory.allocations.contains_key(allocation) {
+        let is_explained = inventory.gaps.iter().any(|gap| gap.subject == Subject::Allocations);
+        let folder = inventory.alloc_dir.display();
+        let detail = format!("its allocation is not in {folder}; correct --nomad-alloc-dir");
+        return (!is_explained).then(|| unknown(detail));
+    }
+    let short_id = one_line(short(allocation));
+    let restart = format!("if this lasts, run `nomad alloc restart {short_id}`");
+    match runner(inventory, proxy, allocation) {
+        Runner::BareEnvoy(envoy, bootstrap) => {
+            // Envoy reads its bootstrap once, as it starts.
+            let (token, is_as_read) = (bootstrap.token.as_ref(), envoy.started > bootstrap.written);
+            if is_as_read && token != Some(old) {
+                return None;
+            }
+            let first =
+                if token == Some(old) { format!("{RESTART_NOMAD}, then ") } else { "".into() };
+            let detail = format!(
+                "its Envoy has no keeper, and may hold the token; {first}run `nomad alloc restart -task {} {short_id}`",
+                one_line(&bootstrap.task)
+            );
+            // Where Nomad writes its own token now, it wrote its earlier one before.
+            let is_nomads =
+                token.zip(inventory.client.as_ref()).is_some_and(|(it, by)| by.runs_on(it));
+            Some(if is_as_read || is_nomads { stream(detail) } else { unknown(detail) })
+        }
+        Runner::SilentKeeper(error) => Some(
+            unknown(format!("its keeper does not answer ({error}); {restart}")).clearing_if(true),
+        ),
+        Runner::Unknown { is_starting } => {
+            let detail = format!("no keeper is seen to run it, though something may; {restart}");
+            Some(unknown(detail).clearing_if(is_starting))
+        }
+        Runner::Nothing => {
+            inventory.bootstrap_of(id).filter(|bootstrap| bootstrap.token.as_ref() == Some(old))?;
+            let detail = format!("its task would start on the old token; {RESTART_NOMAD}");
+            Some(stream(detail).clearing_if(awaits_bootstrap(inventory, id)))
+        }
+    }
+}
+
+/// Whether Nomad has yet to write the proxy's bootstrap again, as it does after each start.
+fn awaits_bootstrap(inventory: &Inventory, proxy_id: &str) -> bool {
+    inventory.client.as_ref().filter(|_| nomad_allocation(proxy_id).is_some()).is_some_and(|it| {
+        inventory.bootstrap_of(proxy_id).is_none_or(|bootstrap| bootstrap.written < it.agent.began)
+    })
+}
+
+fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Holder> {
+    let Place { allocation, task } = &keeper.place;
+    let name = allocation.as_ref().map_or(task.clone(), |id| format!("{task} in {}", short(id)));
+    let status = match &keeper.status {
+        Ok(status) => status,
+        Err(SocketError::Closed) => return None,
+        // The proxy's own line covers it.
+        Err(_) if inventory.proxies().any(|it| keeper.may_run(&it.key.id, it.name)) => return None,
+        Err(error) => {
+            let detail = format!(
+                "{error}; remove it if it is no keeper's socket, or else restart that task"
+            );
+            return Some(Holder::unknown(None, &name, detail).clearing_if(true));
+        }
+    };
+    let id = status.proxy_id.as_deref();
+    let stream = |detail: String| Holder::new(HolderKind::Stream, id, &name, detail);
+    let health = (!status.conditions.is_empty())
+        .then(|| format!(". It says: {}", one_line(&status.health.detail)));
+    let (health, old) = (health.unwrap_or_default(), old.to_string());
+    let awaits_nomad = id.is_some_and(|id| awaits_bootstrap(inventory, id));
+    let active = status.active_token.as_ref().filter(|active| active.sha256 == old);
+    if let Some(active) = active {
+        let (remedy, may_clear) = match remedy_for_stream(inventory, status, active) {
+            _ if awaits_nomad => ("Nomad has yet to write its bootstrap again", true),
+            remedy => remedy,
+        };
+        let source = one_line(&active.source);
+        let detail = format!("it is on the old token, from {source}; {remedy}{health}");
+        Some(stream(detail).clearing_if(may_clear))
+    } else if status.generations.iter().any(|envoy| envoy.token.as_ref() == Some(&old)) {
+        let detail = "its bootstrap template uses the old token outside xDS; wait for its hot \
+                      restart, or restart it";
+        Some(stream(detail.into()).clearing_if(true))
+    } else if status.stream.state == StreamState::Answered {
+        None
+    } else if gets_no_token(status) {
+        Some(Holder::unknown(id, &name, NEEDS_TOKEN_FILE).clearing_if(awaits_nomad))
+    } else {
+        let detail = format!("Consul has not answered it on another token yet{health}");
+        Some(Holder::unknown(id, &name, detail).clearing_if(true))
+    }
+}
+
+/// What gets a keeper off its active token, and whether that happens by itself.
+fn remedy_for_stream(
+    inventory: &Inventory,
+    status: &Status,
+    active: &ActiveToken,
+) -> (&'static str, bool) {
+    let rank = status.sources.iter().position(|source| source.name == active.source);
+    let as_good = &status.sources[..rank.map_or(0, |rank| rank + 1)];
+    let mut candidates = as_good.iter().flat_map(|source| &source.tokens);
+    let kind = as_good.last().map(|source| source.kind.as_str());
+    let is_nomads = inventory.client.as_ref().is_some_and(|client| {
+        client.tokens.iter().any(|own| own.token.to_string() == active.sha256)
+    });
+    if candidates.any(|token| token.sha256 != active.sha256) {
+        ("it is trying the next", true)
+    } else if gets_no_token(status) {
+        (NEEDS_TOKEN_FILE, false)
+    } else if kind != Some(SourceKind::Bootstrap.label()) {
+        ("write the new token there", false)
+    } else if is_nomads {
+        (RESTART_NOMAD, false)
+    } else {
+        ("have the bootstrap written with the new token, or replace the allocation", false)
+    }
+}
