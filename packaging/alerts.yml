@@ -95,6 +95,28 @@ groups:
         annotations:
           summary: "The keeper of {{ $labels.instance }} has crashed. Envoy serves on; please report its log."
 
+      - alert: EnvoyKeeperRegistrationDead
+        expr: envoy_keeper_node_registrations{token="dead"} > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "Services on {{ $labels.instance }} are on a dead token, so their checks no longer reach the catalog. Run `envoy-keeper node status` there."
+
+      # A rotation takes seconds, and at worst one of Nomad's syncs.
+      - alert: EnvoyKeeperRegistrationSuperseded
+        expr: envoy_keeper_node_registrations{token="superseded"} > 0
+        for: 3m
+        labels: { severity: warning }
+        annotations:
+          summary: "Services on {{ $labels.instance }} are still on an earlier token of Nomad's. Run `envoy-keeper node status` there."
+
+      - alert: EnvoyKeeperRegistrationsUnknown
+        expr: envoy_keeper_scrape_up{source="consul"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The tokens of the services on {{ $labels.instance }} cannot be seen. Run `envoy-keeper node doctor` there."
+
       # The job names are those of prometheus.yml.
       - alert: EnvoyKeeperGone
         expr: up{job=~"envoy-keeper(-node)?"} == 0 or envoy_keeper_scrape_up{source="keeper"} == 0

@@ -15,7 +15,7 @@ scrape_configs:
       - source_labels: [__meta_consul_service]
         target_label: service
 
-  # All keepers of a node, also of unchanged jobs: `envoy-keeper node metrics --listen ADDR:20401`.
+  # A node's registrations, and all its keepers, also of unchanged jobs: envoy-keeper-node.service.
   - job_name: envoy-keeper-node
     static_configs:
       - targets: ["127.0.0.1:20401"]
