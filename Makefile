@@ -7,6 +7,7 @@ ENVOY_REPOSITORY ?= envoyproxy/envoy
 REPOSITORY ?= envoy-keeper
 IMAGE ?= $(REPOSITORY):dev
 ROTATIONS ?= 5000
+SEEDS ?= 1-30
 # The commit of the last release.
 RELEASED ?= e804a24
 
@@ -20,7 +21,7 @@ SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
 # With a target named, the flag spares the macros, which cannot be linked statically.
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
 
-.PHONY: demo test lint soak bench envoys envoy-arm64 upgrade emulated static image dist release
+.PHONY: demo test lint soak bench envoys nodes nomads envoy-arm64 upgrade emulated static image dist release
 
 demo:
 	cargo build --locked --bins --example demo
@@ -46,6 +47,17 @@ envoys:
 	set -e; for version in 1.37.0 1.38.3 1.39.3; do \
 	    envoy=$$(tests/lab/fetch envoy-$$version); $$envoy --version; \
 	    LAB_ENVOY_1_36_4=$$envoy LAB_ENVOY_1_40_2=$$envoy cargo test --locked --test envoy -- --test-threads 3 crashes:: handover:: restarts:: rotation::; \
+	done
+
+# The test of `node release` on random nodes, with more seeds than every test run has.
+nodes:
+	NODE_SEEDS=$(SEEDS) cargo test --locked --test nomad -- --nocapture seeds::
+
+# A rotation under `node watch`, on an old Nomad and on those on both sides of its change to bootstraps.
+nomads:
+	set -e; for name in nomad-1.9.7 nomad nomad-1.11.3; do \
+	    nomad=$$(tests/lab/fetch $$name); $$nomad version; \
+	    LAB_NOMAD=$$nomad cargo test --locked --test nomad -- watch::a_rotation; \
 	done
 
 # Hot restarts of Envoy for arm64, under QEMU.

@@ -3,9 +3,11 @@
 mod agent;
 mod alerts;
 mod login;
+mod marks;
 mod mesh;
 mod metrics;
 mod node;
+mod proof;
 mod registration;
 mod replay;
 mod standalone;

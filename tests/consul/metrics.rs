@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Command;
 
+use lab::consul::Consul;
 use lab::process::Process;
 use lab::*;
 
@@ -13,7 +14,8 @@ fn shipped(name: &str) -> String {
 #[test]
 fn prometheus_finds_the_keeper_and_answers_every_query_of_the_dashboard() {
     let (lab, app) = (Lab::new(), Lab::new());
-    let consul = lab.consul();
+    let consul = Consul::durable(lab.ip.into(), &lab.path("consul"));
+    lab.xds.edit(|mesh| mesh.consul = Some(consul.clone()));
     let expiring =
         consul.put("acl/token", json!({"ExpirationTTL": "1h", "Policies": [{"Name": "mesh"}]}));
     lab.write("token", expiring.to_string());
@@ -35,6 +37,8 @@ fn prometheus_finds_the_keeper_and_answers_every_query_of_the_dashboard() {
 
     let mut node = Command::new(keeper::program());
     node.env_clear().args(["node", "metrics", "--nomad-data-dir", &lab.arg("nomad")]);
+    node.env("CONSUL_HTTP_ADDR", consul.address.to_string())
+        .env("CONSUL_HTTP_TOKEN", consul.token());
     let _node =
         Process::start(node.args(["--listen", &lab.at(20401).to_string()]), &lab.path("node.log"));
     let merged = format!(
@@ -79,6 +83,12 @@ fn prometheus_finds_the_keeper_and_answers_every_query_of_the_dashboard() {
     for panel in panels {
         await_data(panel["targets"][0]["expr"].as_str().unwrap());
     }
+    await_data("envoy_keeper_node_registrations{token='dead'} == 0");
+    let doomed = consul.token();
+    consul.register(&doomed, json!({"Name": "outside-the-mesh"}));
+    consul.revoke(&doomed);
+    await_data("envoy_keeper_node_registrations{token='dead'} == 1");
+    await_data("ALERTS{alertname='EnvoyKeeperRegistrationDead'}");
     keeper.process.kill();
     await_data("ALERTS{alertname='EnvoyKeeperGone'}");
 }

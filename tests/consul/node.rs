@@ -25,7 +25,7 @@ pub fn socket(lab: &Lab, allocation: usize) -> String {
     format!("{folder}/envoy-keeper-connect-proxy-web.sock")
 }
 
-fn empty_node() -> (Lab, Consul, String) {
+pub fn empty_node() -> (Lab, Consul, String) {
     let lab = Lab::new();
     let consul = Consul::durable(lab.ip.into(), &lab.path("consul"));
     let old = consul.token();
@@ -84,6 +84,8 @@ fn release_never_says_safe_on_a_guess() {
     lab.write("token", &old);
     let keeper = lab.keeper().args(format!("--socket {}", socket(&lab, 2))).start();
     assert_held(&data, "it is on the old token");
+    let ignore = format!("{data} --ignore {PROXY_ID}");
+    assert_held(&ignore, "it is on the old token");
     keeper.signal(Signal::SIGSTOP);
     assert_held(&data, "unknown");
     keeper.signal(Signal::SIGCONT);

@@ -1,7 +1,11 @@
 //! The keeper under real Nomad and Consul, in bridge mode, with `raw_exec`. It needs root.
 
+mod doctor;
 mod gateways;
 mod node;
+mod seeds;
+mod vault;
+mod watch;
 
 use std::fs;
 use std::net::SocketAddr;
@@ -20,7 +24,7 @@ fn run_job(cluster: &Cluster, command: &str, identity: &str) -> SocketAddr {
 fn job(cluster: &Cluster, command: &str, identity: &str) -> String {
     let (command, options) = command.split_once(' ').unwrap();
     let options: String = options.split_whitespace().map(|word| format!("\"{word}\", ")).collect();
-    fs::create_dir(cluster.path("site")).unwrap();
+    fs::create_dir_all(cluster.path("site")).unwrap();
     fs::write(cluster.path("site/index.html"), "hello").unwrap();
     fs::write(cluster.path("site/healthy"), "yes").unwrap();
     include_str!("web.nomad.hcl")
@@ -29,6 +33,11 @@ fn job(cluster: &Cluster, command: &str, identity: &str) -> String {
         .replace("@IDENTITY@", identity)
         .replace("@BUSYBOX@", tool("busybox").to_str().unwrap())
         .replace("@SITE@", cluster.path("site").to_str().unwrap())
+}
+
+/// Bare Envoy finds Nomad's relative socket only from this folder.
+fn bare_envoy() -> String {
+    format!("env -C ${{NOMAD_ALLOC_DIR}}/.. {}", tool(ENVOYS[1]).display())
 }
 
 fn run_keeper(cluster: &Cluster, options: &str, identity: &str) -> SocketAddr {
@@ -53,9 +62,7 @@ fn app_check(cluster: &Cluster) -> Value {
 #[test]
 fn bare_envoy_freezes_when_the_agents_token_is_rotated() {
     let mut cluster = Cluster::durable();
-    // Bare Envoy finds Nomad's relative socket only from this folder.
-    let envoy = format!("env -C ${{NOMAD_ALLOC_DIR}}/.. {}", tool(ENVOYS[1]).display());
-    let proxy = run_job(&cluster, &envoy, "");
+    let proxy = run_job(&cluster, &bare_envoy(), "");
     cluster.assert_updates_arrive();
     let old = cluster.rotate_agent_token();
     let (status, said) = node::release(&cluster, &old, "0s");
@@ -126,13 +133,7 @@ fn with_reregister_never_a_dead_application_stays_healthy() {
 #[test]
 fn a_registration_under_a_workload_token_stays_on_it() {
     let mut cluster = Cluster::start();
-    cluster.trust_identities(
-        "nomad-workloads",
-        "consul.io",
-        "\"nomad_service\" in value",
-        "${value.nomad_service}",
-    );
-    run_keeper(&cluster, "", "identity {\n aud = [\"consul.io\"]\n ttl = \"1h\"\n }");
+    run_keeper(&cluster, "", node::workload_identity(&cluster));
     let (keeper, id) = (cluster.keeper(), cluster.service_id());
     let workload = cluster.consul.registration_token(&id).unwrap();
     assert_eq!(cluster.consul.logins("nomad-workloads"), [workload.as_str()]);

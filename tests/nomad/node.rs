@@ -30,6 +30,168 @@ pub fn await_proxies(cluster: &Cluster, count: usize) -> Vec<SocketAddr> {
     })
 }
 
+/// The job with the keeper as its sidecar's command, and a second service outside the mesh.
+pub fn unchanged_job(cluster: &Cluster, options: &str, identity: &str) -> String {
+    let (keeper, envoy) = (keeper::program(), tool(ENVOYS[1]));
+    let command = format!("{} run --envoy {} {options} --", keeper.display(), envoy.display());
+    with_plain_service(&crate::job(cluster, &command, identity), identity)
+}
+
+pub fn with_plain_service(job: &str, identity: &str) -> String {
+    let plain = format!(
+        r#"group "web" {{
+          service {{
+            name = "plain"
+            port = "app"
+            tags = ["first"]
+            enable_tag_override = true
+            {identity}
+            check {{
+              type     = "http"
+              path     = "/healthy"
+              interval = "1s"
+              timeout  = "5s"
+            }}
+          }}"#
+    );
+    job.replace("group \"web\" {", &plain)
+}
+
+/// Makes an auth method for Nomad's services, and returns the block that gives one its identity.
+pub fn workload_identity(cluster: &Cluster) -> &'static str {
+    let (selector, name) = ("\"nomad_service\" in value", "${value.nomad_service}");
+    cluster.trust_identities("nomad-workloads", "consul.io", selector, name);
+    "identity {\n aud = [\"consul.io\"]\n ttl = \"1h\"\n }"
+}
+
+/// Runs a job, and waits until the catalog has both its services as healthy.
+#[track_caller]
+pub fn run(cluster: &Cluster, job: &str) -> SocketAddr {
+    cluster.submit(job);
+    let proxy = cluster.await_serving();
+    within(secs(60), "both services pass", || passing(cluster) == [true; 2]);
+    proxy
+}
+
+pub fn passing(cluster: &Cluster) -> [bool; 2] {
+    let passes =
+        |name| cluster.consul.get(&format!("health/service/{name}?passing"))[0].is_object();
+    ["web", "plain"].map(passes)
+}
+
+#[track_caller]
+pub fn assert_failing_checks_arrive(cluster: &Cluster) {
+    within(secs(60), "both services pass", || passing(cluster) == [true; 2]);
+    fs::remove_file(cluster.path("site/healthy")).unwrap();
+    soon("every failing check reaches the catalog", || passing(cluster) == [false; 2]);
+}
+
+/// Gives the job's sidecar an upstream. With this type, Nomad does not register it at every sync.
+pub fn with_upstream(job: &str) -> String {
+    let upstream =
+        "destination_name = \"db\"\n destination_type = \"service\"\n local_bind_port = 9191";
+    let sidecar =
+        format!("sidecar_service {{\n proxy {{\n upstreams {{\n {upstream}\n }}\n }}\n }}");
+    job.replace("sidecar_service {}", &sidecar)
+}
+
+/// Consul's own xDS shows that the registration lives, and the stand-in that the stream does.
+#[track_caller]
+pub fn assert_new_endpoints_arrive(cluster: &Cluster) {
+    let (consul, address) = (&cluster.consul, "10.99.0.77");
+    let (token, id) = (consul.token(), cluster.service_id() + "-sidecar-proxy");
+    let proxy = json!({"DestinationServiceName": "db"});
+    let db = json!({"Name": "db-proxy", "Kind": "connect-proxy", "Address": address, "Port": 1, "Proxy": proxy});
+    consul.register(&token, db);
+    soon("a new endpoint is offered", || {
+        consul.offers_endpoint_to(&id, &cluster.xds, &token, address)
+    });
+    cluster.assert_updates_arrive();
+}
+
+#[test]
+fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
+    let mut cluster = Cluster::durable();
+    run(&cluster, &unchanged_job(&cluster, "", ""));
+    let count = |cluster: &Cluster, kind: &str, count: usize| {
+        let series = format!("envoy_keeper_node_registrations{{token=\"{kind}\"}} {count}\n");
+        let page = cluster.node("metrics").1;
+        assert!(page.contains(&series), "no {series} in {page}");
+    };
+    count(&cluster, "current", 3);
+    assert_eq!(cluster.node("status").0, 0);
+    let (status, said) = cluster.node("release");
+    assert!(status == 0 && !said.contains("safe"), "{said}");
+
+    let old = cluster.rotate_agent_token();
+    // Once Nomad has restored the allocation, the agent learns of other tags for one service.
+    cluster.keeper().await_token(&cluster.token);
+    let mut plain = cluster.consul.get(&format!("agent/service/{}", cluster.id_of("plain")));
+    let fields = ["ID", "Address", "Port", "Meta", "EnableTagOverride"];
+    plain = fields.into_iter().map(|field| (field, plain[field].take())).collect();
+    (plain["Name"], plain["Tags"]) = (json!("plain"), json!(["leader"]));
+    cluster.consul.register(&old, plain);
+    for kind in ["superseded", "dead"] {
+        count(&cluster, kind, 3);
+        let (status, said) = cluster.node("status");
+        let line = said.lines().find(|line| line.starts_with("plain in ")).unwrap_or_default();
+        assert!(status == 2 && line.contains(kind), "{said}");
+        if kind == "superseded" {
+            cluster.consul.revoke(&old);
+        }
+    }
+    let (status, said) = cluster.node("release --json");
+    let report: Value = serde_json::from_str(&said[..=said.rfind('}').unwrap()]).unwrap();
+    assert_eq!((status, &report["tokens"]), (0, &json!([keeper::fingerprint(&old)])), "{said}");
+    assert!(!cluster.consul.has_saved(&old) && !cluster.consul.has_marks());
+    assert_eq!(cluster.node("status").0, 0);
+    assert_failing_checks_arrive(&cluster);
+    assert_eq!(cluster.consul.tags("plain"), json!(["leader"]));
+}
+
+#[test]
+fn nomad_is_proven_wherever_it_has_its_token_and_its_allocations() {
+    let mut cluster = Cluster::durable();
+    cluster.hide_token = true;
+    cluster.hcl = format!("client {{ alloc_dir = {:?} }}", cluster.path("elsewhere"));
+    cluster.restart_client();
+    // One sidecar serves, and the other waits in its restart delay.
+    let job = unchanged_job(&cluster, "", workload_identity(&cluster));
+    run(&cluster, &job);
+    let failing = crate::job(&cluster, "/bin/false -", "").replace("\"web\"", "\"waits\"");
+    let delay = "restart {\n delay = \"1h\"\n interval = \"9h\"\n }\n network {";
+    let before = cluster.consul.saved();
+    let assert_held = |cluster: &Cluster, old: &str, flags: &str, words: &str| {
+        let (status, said) = release(cluster, old, &format!("60s --ignore nomad{flags}"));
+        assert!(status == 1 && said.contains(words), "{words}: {said}");
+    };
+    assert_held(&cluster, &cluster.token, "", "client.json; restart Nomad");
+
+    let old = cluster.next_token();
+    cluster.stop_client();
+    let (status, said) = release(&cluster, &old, "0s");
+    assert!(status == 1 && said.contains("no client is seen to run"), "{said}");
+    cluster.variables.push(("CONSUL_HTTP_TOKEN_other".into(), old.clone()));
+    cluster.start_client();
+    assert_held(&cluster, &old, "", "its environment; restart Nomad");
+
+    cluster.variables.clear();
+    cluster.restart_client();
+    assert_held(&cluster, &old, " --nomad-alloc-dir /proc/sys", "correct --nomad-alloc-dir");
+    assert_eq!(cluster.consul.saved(), before, "workload tokens are left alone");
+    cluster.submit(&failing.replace("network {", delay));
+    within(secs(60), "the sidecar waits", || {
+        cluster.get("/v1/job/waits/allocations").to_string().contains("Task restarting in")
+    });
+    let (status, said) = release(&cluster, &old, "60s");
+    assert!(status == 0 && said.contains(&cluster.consul.accessor_id(&old)), "{said}");
+
+    fs::write(cluster.path("plugins.hcl"), &cluster.hcl).unwrap();
+    let (status, said) = release(&cluster, &old, "0s");
+    assert!(status == 1 && said.contains("plugins.hcl has changed"), "{said}");
+    assert_eq!(release(&cluster, &old, "10s --ignore nomad").0, 0);
+}
+
 #[test]
 fn release_moves_unchanged_jobs_off_the_old_token_and_says_when_it_may_go() {
     let mut cluster = Cluster::durable();

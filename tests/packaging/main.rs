@@ -1,5 +1,6 @@
 //! What is shipped: the packages, the unit, the jobs and the alert rules. It needs root.
 
+mod node;
 mod upgrade;
 
 use std::fs;
@@ -48,7 +49,9 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
         let files = in_dist(listing);
         for name in [
             "envoy-keeper@.service",
+            "envoy-keeper-node.service",
             "envoy-keeper.1",
+            "envoy-keeper-node-watch.1",
             "_envoy-keeper",
             "envoy-keeper.fish",
             "systemd/example.env",

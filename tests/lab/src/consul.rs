@@ -8,9 +8,10 @@ use std::process::Command;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use crate::process::Process;
+use crate::process::{Process, children, signal};
+use crate::xds::Xds;
 use crate::xds::bridge::Bridge;
-use crate::{Lab, Layout, PROXY_ID, secs, soon, tool, traffic, within};
+use crate::{Lab, Layout, PROXY_ID, SOON, Signal, await_some, secs, soon, tool, traffic, within};
 
 const ROOT: &str = "root-of-the-lab";
 const RULES: &str = r#"
@@ -24,6 +25,8 @@ const RULES: &str = r#"
 pub struct Consul {
     api: Api,
     pub process: Process,
+    command: Command,
+    dir: PathBuf,
 }
 
 impl std::ops::Deref for Consul {
@@ -64,7 +67,7 @@ impl Lab {
 
 impl Consul {
     pub fn server(ip: IpAddr, dir: &Path, settings: Value) -> Self {
-        let consul = Self::agent(ip, dir, &["-dev"], settings);
+        let consul = Self::agent(Command::new(tool("consul")), ip, dir, &["-dev"], settings);
         consul.prepare();
         consul
     }
@@ -80,23 +83,56 @@ impl Consul {
 
     /// A server that keeps its state on disk, so that it can be stopped and started again.
     pub fn durable(ip: IpAddr, dir: &Path) -> Self {
+        Self::durable_by(Command::new(tool("consul")), ip, dir)
+    }
+
+    /// `command` runs Consul, perhaps in other namespaces.
+    pub fn durable_by(command: Command, ip: IpAddr, dir: &Path) -> Self {
         let settings = json!({"server": true, "bootstrap_expect": 1, "connect": {"enabled": true},
             "performance": {"raft_multiplier": 1}, "enable_central_service_config": true});
-        let consul = Self::agent(ip, dir, &[], settings);
+        let consul = Self::agent(command, ip, dir, &[], settings);
         consul.prepare();
         consul
     }
 
+    /// Writes the file of the configuration that beats the others. It counts from the next start.
+    pub fn configure(&self, settings: &Value) {
+        fs::write(self.dir.join("3.json"), settings.to_string()).unwrap();
+    }
+
+    pub fn stop(&mut self) {
+        let pid = self.process.pid();
+        signal(children(pid).pop().unwrap_or(pid), Signal::SIGKILL);
+        self.process.exit_code(SOON);
+    }
+
+    pub fn start(&mut self) {
+        self.process = Process::start(&mut self.command, &self.dir.join("consul.log"));
+        self.prepare();
+    }
+
+    pub fn restart(&mut self) {
+        self.stop();
+        self.start();
+    }
+
     /// A client agent that joins `server`.
     pub fn client(ip: IpAddr, dir: &Path, server: &Api) -> Self {
-        let consul = Self::agent(ip, dir, &[], json!({"retry_join": [server.address.ip()]}));
+        let settings = json!({"retry_join": [server.address.ip()]});
+        let consul = Self::agent(Command::new(tool("consul")), ip, dir, &[], settings);
         soon("the agent has a leader", || {
             consul.get("status/leader").as_str().is_some_and(|it| !it.is_empty())
         });
         consul
     }
 
-    fn agent(ip: IpAddr, dir: &Path, flags: &[&str], settings: Value) -> Self {
+    fn agent(
+        mut command: Command,
+        ip: IpAddr,
+        dir: &Path,
+        flags: &[&str],
+        settings: Value,
+    ) -> Self {
         fs::create_dir_all(dir).unwrap();
         let base = json!({
             "disable_update_check": true,
@@ -112,10 +148,10 @@ impl Consul {
         });
         fs::write(dir.join("1.json"), base.to_string()).unwrap();
         fs::write(dir.join("2.json"), settings.to_string()).unwrap();
-        let mut command = Command::new(tool("consul"));
         command.arg("agent").args(flags).arg("-config-dir").arg(dir);
         let process = Process::start(&mut command, &dir.join("consul.log"));
-        Self { api: Api { address: (ip, 8500).into(), data: dir.join("data") }, process }
+        let api = Api { address: (ip, 8500).into(), data: dir.join("data") };
+        Self { api, process, command, dir: dir.into() }
     }
 }
 
@@ -166,8 +202,57 @@ impl Api {
     }
 
     pub fn revoke(&self, token: &str) {
+        self.delete(&format!("acl/token/{}", self.accessor_id(token)));
+    }
+
+    pub fn accessor_id(&self, token: &str) -> String {
         let own = self.send(Method::GET, "acl/token/self", token, &Value::Null).1;
-        self.delete(&format!("acl/token/{}", own["AccessorID"].as_str().unwrap()));
+        own["AccessorID"].as_str().unwrap().to_owned()
+    }
+
+    /// A new token that may do only what `rules` allow.
+    pub fn token_with(&self, rules: &str) -> String {
+        let name = format!("policy-{}", fastrand::u32(..));
+        self.put("acl/policy", json!({"Name": name, "Rules": rules}));
+        let token = self.put("acl/token", json!({"Policies": [{"Name": name}]}));
+        token["SecretID"].as_str().unwrap().to_owned()
+    }
+
+    /// The text of each file in which the agent keeps a service or a check.
+    pub fn saved(&self) -> Vec<String> {
+        let folders = ["services", "checks"].map(|name| fs::read_dir(self.data.join(name)));
+        let files = folders.into_iter().flatten().flatten().flatten();
+        files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
+    }
+
+    pub fn has_saved(&self, text: &str) -> bool {
+        self.saved().iter().any(|file| file.contains(text))
+    }
+
+    /// Whether any service asks Nomad to register it again.
+    pub fn has_marks(&self) -> bool {
+        self.has_saved("envoy-keeper-resync")
+    }
+
+    pub fn set_maintenance(&self, id: &str, is_on: bool) {
+        self.put(&format!("agent/service/maintenance/{id}?enable={is_on}"), Value::Null);
+    }
+
+    /// Gives a service other tags in the catalog alone, as `EnableTagOverride` allows.
+    pub fn override_tags(&self, name: &str, tags: &[&str]) {
+        let mut entry = await_some("it is in the catalog", SOON, || {
+            Some(self.get(&format!("health/service/{name}"))[0].take()).filter(Value::is_object)
+        });
+        entry["Service"]["Tags"] = json!(tags);
+        let (node, service) = (&entry["Node"]["Node"], &entry["Service"]);
+        self.put(
+            "catalog/register",
+            json!({"Node": node, "SkipNodeUpdate": true, "Service": service}),
+        );
+    }
+
+    pub fn tags(&self, name: &str) -> Value {
+        self.get(&format!("catalog/service/{name}"))[0]["ServiceTags"].take()
     }
 
     /// False only if Consul says so: while it is away, its cache would still admit a token.
@@ -196,6 +281,11 @@ impl Api {
             "acl/auth-method",
             json!({"Name": name, "Type": "jwt", "MaxTokenTTL": life, "Config": config}),
         );
+    }
+
+    pub fn log_in(&self, method: &str, jwt: &str) -> String {
+        let body = json!({"AuthMethod": method, "BearerToken": jwt});
+        self.send(Method::POST, "acl/login", "", &body).1["SecretID"].as_str().unwrap().to_owned()
     }
 
     pub fn bind(&self, method: &str, selector: &str, service: &str) {
@@ -239,15 +329,18 @@ impl Api {
 
     /// Whether Consul's own xDS, which is v2, gives the proxy an upstream instance at `address`.
     pub fn offers_endpoint(&self, lab: &Lab, token: &str, address: &str) -> bool {
+        self.offers_endpoint_to(PROXY_ID, &lab.xds, token, address)
+    }
+
+    pub fn offers_endpoint_to(&self, id: &str, xds: &Xds, token: &str, address: &str) -> bool {
         let ask = async {
-            let mut bridge = Bridge::open(self.grpc(), token, PROXY_ID).await.ok()?;
+            let mut bridge = Bridge::open(self.grpc(), token, id).await.ok()?;
             while !bridge.snapshot.has_endpoint(address) {
                 bridge.receive().await.ok()?;
             }
             Some(true)
         };
-        lab.xds.runtime.block_on(async { tokio::time::timeout(secs(1), ask).await })
-            == Ok(Some(true))
+        xds.runtime.block_on(async { tokio::time::timeout(secs(1), ask).await }) == Ok(Some(true))
     }
 }
 

@@ -20,8 +20,31 @@ pub const NODE: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
 const IMAGE: &str = "envoy-keeper:v${NOMAD_envoy_version}";
 const API: &str = "http://127.0.0.1:4646";
 
+/// Where [`Cluster::watch`] serves.
+const METRICS: &str = "127.0.0.1:20401";
+
+/// A running `node watch`.
+pub struct Watch {
+    pub process: Process,
+    pub pid: u32,
+}
+
+impl Watch {
+    /// How many services it counts on this kind of token.
+    pub fn count(&self, kind: &str) -> Option<u32> {
+        let page = traffic::get(&format!("http://{METRICS}/metrics"))?.1;
+        let series = format!("envoy_keeper_node_registrations{{token=\"{kind}\"}} ");
+        page.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok())
+    }
+
+    pub fn end(mut self, signal: Signal) -> Option<i32> {
+        process::signal(self.pid, signal);
+        self.process.exit_code(secs(60))
+    }
+}
+
 pub struct Cluster {
-    sandbox: Sandbox,
+    pub sandbox: Sandbox,
     client: Option<Process>,
     daemons: Vec<Process>,
     pub consul: Consul,
@@ -30,18 +53,40 @@ pub struct Cluster {
     pub token: String,
     /// Give it in Nomad's configuration, from where it does not reach the bootstrap.
     pub hide_token: bool,
+    /// The client's program, and more of its configuration and variables, from its next start.
+    pub program: PathBuf,
+    pub hcl: String,
+    pub variables: Vec<(String, String)>,
     cgroup: CgroupParent,
     dir: tempfile::TempDir,
 }
 
 impl Cluster {
     pub fn start() -> Self {
-        Self::start_with(None, |dir| Consul::server(NODE.into(), dir, json!({})))
+        Self::start_with(None, Self::plain, Self::dev_consul)
     }
 
     /// With a Consul that has a data folder.
     pub fn durable() -> Self {
-        Self::start_with(None, |dir| Consul::durable(NODE.into(), dir))
+        Self::start_with(None, Self::plain, Self::durable_consul)
+    }
+
+    /// The same, on a machine whose first process is a real systemd.
+    pub fn with_systemd() -> Self {
+        Self::start_with(None, Sandbox::with_systemd, Self::durable_consul)
+    }
+
+    fn plain(_: &CgroupParent, log: &Path) -> Sandbox {
+        Sandbox::new(log)
+    }
+
+    fn dev_consul(_: &Sandbox, dir: &Path) -> Consul {
+        Consul::server(NODE.into(), dir, json!({}))
+    }
+
+    /// In the sandbox, where the `node` commands can see its process.
+    fn durable_consul(sandbox: &Sandbox, dir: &Path) -> Consul {
+        Consul::durable_by(sandbox.command(tool("consul")), NODE.into(), dir)
     }
 
     /// With a Docker engine of its own, which has the keeper's image and one for an application.
@@ -51,10 +96,14 @@ impl Cluster {
             drop(process::run(&mut Command::new(repository().join("tests/lab/images"))))
         });
         let images = repository().join("target/lab/images.tar");
-        Self::start_with(Some(images), |dir| Consul::server(NODE.into(), dir, json!({})))
+        Self::start_with(Some(images), Self::plain, Self::dev_consul)
     }
 
-    fn start_with(images: Option<PathBuf>, consul: fn(&Path) -> Consul) -> Self {
+    fn start_with(
+        images: Option<PathBuf>,
+        sandbox: fn(&CgroupParent, &Path) -> Sandbox,
+        consul: fn(&Sandbox, &Path) -> Consul,
+    ) -> Self {
         // Nothing can be fetched from inside the namespace.
         let [nomad, ..] = ["nomad", "consul", "portmap", "busybox", ENVOYS[1]].map(tool);
         isolate();
@@ -64,12 +113,12 @@ impl Cluster {
         ));
         let dir = tempfile::tempdir().unwrap();
         sh(&format!("chmod 755 {}", dir.path().display()));
-        let consul = consul(&dir.path().join("consul"));
+        let cgroup = CgroupParent(format!("nomad-test-{:08x}", fastrand::u32(..)));
+        let sandbox = sandbox(&cgroup, &dir.path().join("sandbox.log"));
+        let consul = consul(&sandbox, &dir.path().join("consul"));
         let xds = Xds::start((NODE, 8502).into());
         xds.edit(|mesh| mesh.consul = Some(consul.clone()));
-        let sandbox = Sandbox::new(&dir.path().join("sandbox.log"));
-        let (token, cgroup) =
-            (consul.token(), CgroupParent(format!("nomad-test-{:08x}", fastrand::u32(..))));
+        let token = consul.token();
         let mut cluster = Self {
             sandbox,
             client: None,
@@ -78,11 +127,16 @@ impl Cluster {
             xds,
             token,
             hide_token: false,
+            program: nomad.clone(),
+            hcl: String::new(),
+            variables: Vec::new(),
             cgroup,
             dir,
         };
 
-        let server = json!({"server": {"enabled": true, "bootstrap_expect": 1}, "consul": {"auto_advertise": false,
+        // A client that restarts slowly, or is kept down, must not lose its allocations.
+        let role = json!({"enabled": true, "bootstrap_expect": 1, "heartbeat_grace": "10m"});
+        let server = json!({"server": role, "consul": {"auto_advertise": false,
             "server_auto_join": false, "address": cluster.consul.address, "token": cluster.consul.token()}});
         let mut command = cluster.sandbox.command(nomad);
         command.args(["agent", "-config"]).arg(cluster.config("server", 4646, server));
@@ -94,6 +148,7 @@ impl Cluster {
         within(secs(60), "Nomad has a key", || {
             cluster.get("/.well-known/jwks.json")["keys"][0].is_object()
         });
+        cluster.write_token_file();
         cluster.start_client();
         cluster
     }
@@ -140,19 +195,53 @@ impl Cluster {
 
     /// Runs `envoy-keeper node …` as an operator would, and returns its status and its output.
     pub fn node(&self, line: &str) -> (i32, String) {
+        let mut command = self.node_command(line);
+        let (status, (out, err)) = process::outcome(command.env("CONSUL_HTTP_TOKEN", &self.token));
+        assert!(!out.contains(&self.token) && !err.contains(&self.token), "a token was printed");
+        (status, out + &err)
+    }
+
+    fn node_command(&self, line: &str) -> Command {
         let mut command = self.sandbox.command(crate::keeper::program());
         command.arg("node").args(line.split(' ')).arg("--nomad-data-dir").arg(self.path("client"));
         command.env("CONSUL_HTTP_ADDR", self.consul.address.to_string());
-        command.arg("--consul-data-dir").arg(&self.consul.data);
-        let (status, (out, err)) = process::outcome(command.env("CONSUL_HTTP_TOKEN", &self.token));
-        (status, out + &err)
+        command
+    }
+
+    /// Starts `node watch` on Nomad's token file.
+    pub fn watch(&self) -> Watch {
+        let line = format!("watch --listen {METRICS} --token-file {}", self.token_file().display());
+        let process = Process::start(&mut self.node_command(&line), &self.path("watch.log"));
+        soon("it serves", || traffic::get(&format!("http://{METRICS}/")).is_some());
+        Watch { pid: process::children(process.pid())[0], process }
+    }
+
+    pub fn token_file(&self) -> PathBuf {
+        self.path("consul.env")
+    }
+
+    pub fn write_token_file(&self) {
+        fs::write(self.token_file(), format!("CONSUL_HTTP_TOKEN={}\n", self.token)).unwrap();
     }
 
     pub fn docker(&self) -> Command {
         self.sandbox.command("docker")
     }
 
-    fn start_client(&mut self) {
+    pub fn start_client(&mut self) {
+        self.start_client_through(&[]);
+    }
+
+    /// `wrapper` gets the client's command line as its last arguments.
+    pub fn start_client_through(&mut self, wrapper: &[&str]) {
+        self.spawn_client(wrapper);
+        within(secs(60), "the client is up", || {
+            traffic::get("http://127.0.0.1:5646/v1/agent/health").is_some()
+        });
+        within(secs(60), "the node is ready", || self.get("/v1/nodes")[0]["Status"] == "ready");
+    }
+
+    pub fn spawn_client(&mut self, wrapper: &[&str]) {
         let client = json!({
             "client": {
                 "enabled": true,
@@ -181,10 +270,11 @@ impl Cluster {
                 gc { image = false }
               }
             }"#;
-        fs::write(self.path("plugins.hcl"), plugins).unwrap();
+        fs::write(self.path("plugins.hcl"), format!("{plugins}\n{}", self.hcl)).unwrap();
         let path =
             format!("{}/tests/lab/bin:{}", repository().display(), std::env::var("PATH").unwrap());
-        let mut command = self.sandbox.command(tool("nomad"));
+        let mut command = self.sandbox.command("env");
+        command.args(wrapper).arg(&self.program).envs(self.variables.clone());
         command.args(["agent", "-config"]).arg(self.config("client", 5646, client));
         command
             .arg("-config")
@@ -192,20 +282,31 @@ impl Cluster {
             .env("PATH", path)
             .env("CONSUL_HTTP_TOKEN", if self.hide_token { "" } else { &self.token });
         self.client = Some(Process::start(&mut command, &self.path("client.log")));
-        within(secs(60), "the client is up", || {
-            traffic::get("http://127.0.0.1:5646/v1/agent/health").is_some()
-        });
-        within(secs(60), "the node is ready", || self.get("/v1/nodes")[0]["Status"] == "ready");
+    }
+
+    pub fn stop_client(&mut self) {
+        let mut client = self.client.take().unwrap();
+        process::signal(process::children(client.pid())[0], Signal::SIGINT);
+        client.exit_code(secs(30));
+    }
+
+    /// Makes the token of the client's next start, and returns the old one, still valid.
+    pub fn next_token(&mut self) -> String {
+        let old = std::mem::replace(&mut self.token, self.consul.token());
+        self.write_token_file();
+        old
     }
 
     /// Restarts the Nomad client on a new agent token, and returns the old one, still valid.
     pub fn rotate_agent_token(&mut self) -> String {
-        let mut client = self.client.take().unwrap();
-        process::signal(process::children(client.pid())[0], Signal::SIGINT);
-        client.exit_code(secs(30));
-        let old = std::mem::replace(&mut self.token, self.consul.token());
-        self.start_client();
+        let old = self.next_token();
+        self.restart_client();
         old
+    }
+
+    pub fn restart_client(&mut self) {
+        self.stop_client();
+        self.start_client();
     }
 
     pub fn get(&self, path: &str) -> Value {
@@ -307,12 +408,16 @@ impl Cluster {
 
     /// The ID under which Nomad has registered the service.
     pub fn service_id(&self) -> String {
+        self.id_of("web")
+    }
+
+    pub fn id_of(&self, name: &str) -> String {
         await_some("the service is registered", secs(60), || {
             let services = self.consul.get("agent/services");
             services
                 .as_object()?
                 .iter()
-                .find(|(_, service)| service["Service"] == "web")
+                .find(|(_, service)| service["Service"] == name)
                 .map(|(id, _)| id.clone())
         })
     }

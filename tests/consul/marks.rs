@@ -1,0 +1,64 @@
+//! A keeper's mark or takeover costs a service no check, no tag and not its maintenance mode.
+
+use lab::consul::Consul;
+use lab::*;
+
+/// As Nomad would name them. No Nomad runs here, so a mark stays until it is taken back.
+const SERVICE: &str = "_nomad-task-0e0e0e0e-0000-0000-0000-000000000000-group-web-web-8080";
+
+fn setup() -> (Lab, Consul) {
+    let lab = Lab::new();
+    let (consul, proxy_id) = (lab.consul(), format!("{SERVICE}-sidecar-proxy"));
+    let token = consul.token();
+    let service = json!({"ID": SERVICE, "Name": "web", "Port": 8080, "Tags": ["first"],
+        "EnableTagOverride": true, "Connect": {"SidecarService": {"Port": 21000, "EnableTagOverride": true}}});
+    consul.register(&token, service);
+    lab.xds.edit(|mesh| mesh.proxies = [(proxy_id.clone(), lab.layout)].into());
+    lab.write_bootstrap("", |bootstrap| bootstrap["node"]["id"] = proxy_id.into());
+    lab.write("token", &token);
+    (lab, consul)
+}
+
+#[test]
+fn a_keeper_marks_a_service_only_while_it_has_nothing_to_lose() {
+    let (lab, consul) = setup();
+    let keeper = lab.keeper().args(crate::http(&lab)).start();
+    let await_problem = |words: &str| {
+        soon(words, || keeper.status()["registration"]["problem"].to_string().contains(words));
+    };
+    consul.set_maintenance(SERVICE, true);
+    lab.write("token", consul.token());
+    await_problem("maintenance");
+    assert!(!consul.has_marks());
+    consul.set_maintenance(SERVICE, false);
+    soon("the service is marked after all", || consul.has_marks());
+
+    let check =
+        json!({"Name": "mine", "TTL": "1h", "ServiceID": format!("{SERVICE}-sidecar-proxy")});
+    consul.put("agent/check/register", check);
+    soon("the mark is taken back", || !consul.has_marks());
+    await_problem("its check mine");
+    consul.put("agent/check/deregister/mine", Value::Null);
+    soon("the service is marked again", || consul.has_marks());
+    assert_eq!(keeper.status()["registration"]["renewed_seconds_ago"], Value::Null);
+}
+
+#[test]
+fn a_takeover_keeps_checks_maintenance_mode_and_the_catalogs_tags() {
+    let (lab, consul) = setup();
+    consul.set_maintenance(SERVICE, true);
+    consul.put("agent/check/register", json!({"Name": "mine", "TTL": "1h", "ServiceID": SERVICE}));
+    let checks = || consul.get("agent/checks").as_object().unwrap().len();
+    assert_eq!(checks(), 4);
+    let names = ["web", "web-sidecar-proxy"];
+    names.iter().for_each(|name| consul.override_tags(name, &["leader"]));
+    let token = consul.token();
+    lab.write("token", &token);
+    let _keeper = lab.keeper().args(crate::http(&lab)).args("--reregister always").start();
+    let proxy_id = format!("{SERVICE}-sidecar-proxy");
+    soon("it is taken over", || consul.registration_token(&proxy_id) == Some(token.clone()));
+    throughout(secs(3), "both keep their tags", || {
+        names.iter().all(|name| consul.tags(name) == json!(["leader"]))
+    });
+    assert_eq!(checks(), 4);
+}
