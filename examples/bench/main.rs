@@ -1,5 +1,6 @@
 //! `make bench`: the keeper beside bare Envoy in one run, as medians and ratios.
 
+mod node;
 mod scale;
 mod side_work;
 mod timing;
@@ -131,6 +132,7 @@ fn main() -> std::process::ExitCode {
         ("traffic", traffic),
         ("side-work", side_work::compare),
         ("scale", scale::compare),
+        ("node", node::compare),
     ];
     assert!(wanted.iter().all(|name| parts.iter().any(|part| part.0 == name)), "no such part");
     heading("Measure", "Keeper", "Bare Envoy");
