@@ -20,6 +20,8 @@ STATIC = $(call binary,$(ARCH))
 SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
 # With a target named, the flag spares the macros, which cannot be linked statically.
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
+# These save memory. Only for amd64 does Rust bring a linker that knows them.
+SMALLER_amd64 = -C link-arg=-Wl,--icf=all,-z,pack-relative-relocs
 
 .PHONY: demo test lint soak bench envoys nodes nomads envoy-arm64 upgrade emulated static image dist release
 
@@ -78,7 +80,7 @@ emulated: static
 	LAB_EMULATOR=$(QEMU) LAB_KEEPER=$(CURDIR)/$(STATIC) cargo test --locked --test envoy -- doctor_gives
 
 static:
-	$(STATIC_CARGO) build --locked --release --target $(TARGET)
+	$(STATIC_CARGO) rustc --locked --release --bin envoy-keeper --target $(TARGET) -- $(SMALLER_$(ARCH))
 
 # ENVOY_IMAGE names one base image instead of the versions.
 image: static

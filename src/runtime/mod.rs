@@ -39,14 +39,15 @@ use crate::config::Config;
 use crate::http::merge::Merger;
 use crate::http::metrics::Metrics;
 use crate::http::server;
+use crate::model::health::Reason;
 use crate::model::notice::Notice;
 use crate::model::saved::{self, SavedResources, SavedState};
 use crate::supervisor::Supervisor;
 use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
 use crate::sys::log_queue::LogQueue;
-use crate::sys::reexec;
 use crate::sys::signals::{self, Signals};
+use crate::sys::{memory, reexec};
 use crate::xds::relay;
 
 /// How long the last lines of the log may hold an exec up.
@@ -77,6 +78,8 @@ struct Runtime {
     log: EventLog,
     systemd: Systemd,
     saver: Saver,
+    /// What [`Self::resources`] gave at the last save, if health was `ok` then.
+    saved_when_ok: Option<String>,
     sockets: Sockets,
 }
 
@@ -211,6 +214,7 @@ impl Runtime {
             supervisor,
             log: EventLog::default(),
             saver: Saver::default(),
+            saved_when_ok: None,
         };
         let Some(state) = saved else {
             runtime.adapters.reaper().start()?;
@@ -269,15 +273,30 @@ impl Runtime {
         self.saver.save(state, &bootstraps, kept.iter().map(|(_, it)| it.clone()).collect())
     }
 
+    /// The processes and the descriptors, which can change between two steps.
+    fn resources(&self) -> String {
+        let all = (self.adapters.saved_processes(), self.sockets.socket.get());
+        serde_json::to_string(&all).unwrap_or_default()
+    }
+
     /// Returns the exit status, once the supervisor has given one.
     async fn handle(&mut self, event: Event) -> Option<u8> {
         // The supervisor decides with the caches as they are now.
-        let events = self.adapters.cache_news().into_iter().chain([event]);
+        let events: Vec<Event> = self.adapters.cache_news().into_iter().chain([event]).collect();
+        let is_routine = events.iter().all(Event::is_routine);
         let actions: Vec<Action> =
-            events.flat_map(|it| self.supervisor.handle(now(), it)).collect();
-        // Before acting, so that no crash leaves something done that the next keeper does not know.
-        if let Err(error) = self.save() {
-            tracing::debug!("cannot save the state, until the next step: {error}");
+            events.into_iter().flat_map(|it| self.supervisor.handle(now(), it)).collect();
+        let health = self.supervisor.health();
+        let resources = (health.reason == Reason::Ok).then(|| self.resources());
+        // Most steps of an idle keeper only show that all is still well, which the next one would
+        // see for itself.
+        let is_idle = is_routine && actions.iter().all(Action::is_routine);
+        if !is_idle || resources.is_none() || resources != self.saved_when_ok {
+            // Before acting, so that no crash leaves something done that the next keeper does not know.
+            let saved = self.save().inspect_err(|error| {
+                tracing::debug!("cannot save the state, until the next step: {error}");
+            });
+            self.saved_when_ok = saved.ok().and(resources);
         }
         let mut exit = None;
         for action in actions {
@@ -287,7 +306,6 @@ impl Runtime {
                 action => self.adapters.execute(action),
             }
         }
-        let health = self.supervisor.health();
         self.systemd.tell(&health, &self.supervisor.readiness());
         self.log.on_health(health);
         let (status, cleanup) = exit?;
@@ -298,6 +316,9 @@ impl Runtime {
     }
 
     fn report(&mut self, notice: &Notice) {
+        if let Notice::Serving(_) | Notice::Ended { .. } = notice {
+            memory::trim_heap();
+        }
         self.metrics.count(notice);
         self.log.write(notice);
     }

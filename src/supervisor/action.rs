@@ -71,6 +71,11 @@ pub enum Action {
 }
 
 impl Action {
+    /// Whether it is done again and again while all is well.
+    pub fn is_routine(&self) -> bool {
+        matches!(self, Self::Envoy(_, EnvoyCommand::PingWorkers))
+    }
+
     /// The run that this begins, if it begins one.
     pub fn run(&self) -> Option<RunId> {
         match self {

@@ -5,7 +5,7 @@ use std::mem::discriminant;
 use super::action::Action;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
 use crate::model::consul::{AgentStatus, ConsulError, LoginToken, RegistrationResult};
-use crate::model::envoy::{EnvoyEvent, RestartError};
+use crate::model::envoy::{EnvoyEvent, RestartError, WorkersReport};
 use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, Rank, RunId, StreamId};
 use crate::model::token::Token;
@@ -42,6 +42,17 @@ pub enum Event {
 }
 
 impl Event {
+    /// Whether it comes again and again while all is well.
+    pub fn is_routine(&self) -> bool {
+        let is_answered = |event: &EnvoyEvent| {
+            matches!(
+                event,
+                EnvoyEvent::Pong | EnvoyEvent::Workers(Some(WorkersReport::Missed { most: 0, .. }))
+            )
+        };
+        matches!(self, Self::Tick) || matches!(self, Self::Envoy(_, event) if is_answered(event))
+    }
+
     /// Whether this is the result of `action`.
     pub fn answers(&self, action: &Action) -> bool {
         match (self, action) {

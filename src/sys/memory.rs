@@ -20,6 +20,16 @@ pub fn contents(file: &File) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Gives back the free pages in the middle of the heap, which glibc never does by itself.
+#[allow(unsafe_code)]
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim takes the allocator's own lock, and touches only free memory.
+    unsafe {
+        nix::libc::malloc_trim(0);
+    }
+}
+
 /// Has large buffers go back to the system when they are freed. Left alone, glibc keeps as much as
 /// the largest xDS message or bootstrap ever took, in a heap for each thread.
 #[allow(unsafe_code)]
