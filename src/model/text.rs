@@ -34,6 +34,14 @@ pub fn one_line(text: &str) -> String {
     line
 }
 
+/// Hides a word that has the form of Consul's secrets, as when one is typed in place of a path.
+pub fn without_secrets(text: &str) -> String {
+    let is_part = |next: char| next.is_alphanumeric() || "-/._".contains(next);
+    let is_secret = |word: &&str| word.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+    let secrets = text.split(|next| !is_part(next)).filter(is_secret);
+    secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "<what may be a token>"))
+}
+
 /// Envoy's reason for refusing a configuration. It can come behind a dump of that configuration,
 /// which would crowd it out and can hold a private key.
 pub fn without_dump(complaint: &str) -> String {

@@ -12,7 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use super::folder::pinned;
 use super::processes::{Process, TICK, environment};
-use super::settings::{values, without_comments};
+use super::settings::{values, without_comments, without_escapes};
 use crate::model::file::FileError;
 use crate::model::text::one_line;
 use crate::model::token::Token;
@@ -93,6 +93,21 @@ impl Agent {
         }
     }
 
+    /// The tokens of the services and the checks in Consul's configuration, each with its file.
+    pub fn registration_tokens(&self) -> Vec<(&str, Token)> {
+        let of_service = ["token", "check.token", "checks.token", "connect.sidecar_service.token"];
+        let paths = of_service.map(|path| [format!("service.{path}"), format!("services.{path}")]);
+        let paths = [paths.concat(), vec!["check.token".into(), "checks.token".into()]].concat();
+        let mut found = Vec::new();
+        for source in &self.sources {
+            let secrets = paths.iter().flat_map(|path| values(source.text.expose_secret(), path));
+            found.extend(secrets.filter_map(|it| Some((&*source.name, Token::new(&it)?))));
+        }
+        found.retain(|(_, token)| !token.expose().contains('\\'));
+        found.dedup();
+        found
+    }
+
     /// The first source in which `text` stands.
     pub fn source_with(&self, text: &str) -> Option<&Source> {
         self.sources.iter().find(|source| source.text.expose_secret().contains(text))
@@ -150,6 +165,15 @@ impl Nomad {
         });
         let is_local = process.shares_network();
         Some(Self { tokens: tokens.collect(), is_client, is_local, alloc_dir, agent: reader.agent })
+    }
+
+    /// A file that may have given it another token than the one that stands there now.
+    pub fn changed_token_file(&self) -> Option<&str> {
+        let holds = |source: &&Source| {
+            self.tokens.iter().any(|own| source.text.expose_secret().contains(own.token.expose()))
+        };
+        let mut holders = self.agent.sources.iter().filter(holds);
+        holders.next().filter(|source| source.changed.is_some()).map(|source| &*source.name)
     }
 
     pub fn runs_on(&self, token: &Token) -> bool {
@@ -225,6 +249,11 @@ impl<'a> Reader<'a> {
             } else {
                 let bytes = file::read(&pinned(&opened), MAX_FILE)?;
                 text = without_comments(&String::from_utf8_lossy(&bytes));
+                // The text as it stands is kept too, since a backslash need not begin an escape.
+                let plain = without_escapes(&text);
+                if plain != text {
+                    text = format!("{text}\n{plain}");
+                }
             }
             let changed = changed_at(&opened.metadata()?).max(self.rerouted_at(path)?);
             let changed = (changed > read_until + 2 * TICK).then_some(changed);

@@ -81,6 +81,11 @@ impl Report<'_> {
                     "Consul does not know Nomad's token {token}, from {source}; restart Nomad with a live one"
                 );
                 self.note(Mark::Fail, "token", detail);
+            } else if let Some(file) = client.changed_token_file() {
+                let detail = format!(
+                    "{file} has changed since Nomad read it, so Nomad may not run on {token}; restart Nomad"
+                );
+                self.note(Mark::Warn, "token", detail);
             } else {
                 self.note(Mark::Ok, "token", format!("Nomad runs on {token}, from {source}"));
             }

@@ -212,6 +212,12 @@ impl Inventory {
         services.collect()
     }
 
+    /// The dead tokens of services and checks in Consul's configuration, each with its file.
+    pub fn dead_in_configuration(&self) -> Vec<(&str, Token)> {
+        let all = self.consul.iter().flat_map(Agent::registration_tokens);
+        all.filter(|(_, token)| self.lookups.is_dead(token)).collect()
+    }
+
     /// Those that came through the API, and those from the agent's configuration.
     pub fn proxies(&self) -> impl Iterator<Item = Proxy<'_>> {
         let saved = &self.registrations.services;

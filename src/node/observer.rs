@@ -66,7 +66,15 @@ impl Observer {
     /// Nomad's agents, the registrations and their tokens: all that it takes to set marks.
     pub async fn glance(&mut self, token: Option<&Token>, named: &[Token]) -> Inventory {
         let (mut inventory, _) = self.begin(token);
-        self.read_registrations(&mut inventory, named, Instant::now() + CONSUL_TIMEOUT).await;
+        self.read_registrations(&mut inventory, named, None, Instant::now() + CONSUL_TIMEOUT).await;
+        inventory
+    }
+
+    /// As [`Self::glance`], and the registrations in Consul's configuration too.
+    pub async fn all_registrations(&mut self, token: Option<&Token>) -> Inventory {
+        let ((mut inventory, processes), deadline) =
+            (self.begin(token), Instant::now() + CONSUL_TIMEOUT);
+        self.read_registrations(&mut inventory, &[], Some(&processes), deadline).await;
         inventory
     }
 
@@ -77,7 +85,7 @@ impl Observer {
         let (sockets, deadline) = (self.sockets(&mut inventory), Instant::now() + CONSUL_TIMEOUT);
         let (keepers, ()) = tokio::join!(Keeper::ask_all(sockets), async {
             self.read_listing(&mut inventory, deadline).await;
-            self.read_registrations(&mut inventory, named, deadline).await;
+            self.read_registrations(&mut inventory, named, Some(&processes), deadline).await;
         });
         inventory.keepers = keepers;
         inventory.tasks = Tasks::among(&processes);
@@ -85,7 +93,6 @@ impl Observer {
             let read = |id: String| (id.clone(), allocations.bootstraps(&id));
             inventory.allocations = ids.into_iter().map(read).collect();
         }
-        read_consul(&mut inventory, &processes);
         inventory
     }
 
@@ -201,10 +208,12 @@ impl Observer {
         }
     }
 
+    /// With `processes`, it reads the configuration of the Consul agent among them.
     async fn read_registrations(
         &mut self,
         inventory: &mut Inventory,
         named: &[Token],
+        processes: Option<&[Process]>,
         deadline: Instant,
     ) {
         match self.find_consul_data_dir(inventory.token.as_ref(), deadline).await {
@@ -226,12 +235,15 @@ impl Observer {
             }
             Err(error) => inventory.note_failure(&error),
         }
+        processes.inspect(|processes| read_consul(inventory, processes));
+        let configured = inventory.consul.iter().flat_map(Agent::registration_tokens);
+        let configured: Vec<Token> = configured.map(|(_, token)| token).collect();
         let mut tokens: HashSet<&Token> = inventory.registrations.tokens().collect();
         let client = inventory.client.as_ref();
         self.nomads_tokens
             .retain(|token| tokens.contains(token) || client.is_some_and(|it| it.runs_on(token)));
         tokens.extend(named.iter().chain(&inventory.token).chain(&inventory.next_token));
-        tokens.extend(client.and_then(Nomad::token));
+        tokens.extend(configured.iter().chain(client.and_then(Nomad::token)));
         if let Err(error) = self.lookups.refresh(&self.node.consul, &tokens, deadline).await {
             inventory.note_failure(&error);
         }

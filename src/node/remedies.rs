@@ -1,8 +1,9 @@
 //! The registrations that are on a token which they should leave, and what moves each.
 
+use super::agents::Nomad;
 use super::inventory::{Inventory, TokenKind, name_of};
 use super::marks::{self, Obstacle, Problem, Schedule};
-use crate::consul::data_dir::{Key, SavedService};
+use crate::consul::data_dir::SavedService;
 use crate::model::consul::ConsulError;
 use crate::model::json::label;
 use crate::model::nomad::is_nomads;
@@ -14,10 +15,11 @@ pub const BY_HAND: &str = "Nomad did not register it; register it again with ano
 
 /// A service, or a check of the node, that is on a dead or a superseded token.
 pub struct Stale<'a> {
-    pub key: &'a Key,
+    /// Its ID, or the file of Consul's that defines it.
+    pub id: &'a str,
     pub name: String,
     pub kind: TokenKind,
-    pub token: &'a Token,
+    pub token: Token,
     /// `None` if a mark is all that it takes.
     pub remedy: Option<String>,
 }
@@ -37,16 +39,33 @@ pub fn stale<'a>(inventory: &'a Inventory, schedule: &Schedule) -> Vec<Stale<'a>
             let (remedy, may_clear) = remedy(inventory, service, token, schedule);
             let has_failed = inventory.parent_of(service).and_then(|it| schedule.problem(&it.key));
             let remedy = (!may_clear || has_failed.is_some()).then_some(remedy);
-            Some(Stale { key: &service.key, name: name_of(service), kind, token, remedy })
+            let (id, token) = (&service.key.id, token.clone());
+            Some(Stale { id, name: name_of(service), kind, token, remedy })
         });
     let earlier = inventory.earlier_tokens();
     let checks = inventory.registrations.other_checks.iter().filter_map(|check| {
         let kind = inventory.kind_of(check.token.as_ref(), None, &earlier);
         let token = check.token.as_ref().filter(|_| kind >= TokenKind::Superseded)?;
         let name = format!("the check {}", one_line(&check.key.id));
-        Some(Stale { key: &check.key, name, kind, token, remedy: Some(BY_HAND.into()) })
+        Some(Stale {
+            id: &check.key.id,
+            name,
+            kind,
+            token: token.clone(),
+            remedy: Some(BY_HAND.into()),
+        })
     });
-    services.chain(checks).collect()
+    let configured = inventory.dead_in_configuration().into_iter().map(|(id, token)| {
+        let remedy = Some("replace it there, and restart Consul".into());
+        Stale {
+            id,
+            name: format!("a service or a check in {id}"),
+            kind: TokenKind::Dead,
+            token,
+            remedy,
+        }
+    });
+    services.chain(checks).chain(configured).collect()
 }
 
 /// What moves a service off `old`, and whether that happens by itself.
@@ -69,6 +88,14 @@ pub fn remedy(
             "Nomad did not register one of its checks; register that with another token",
         );
     }
+    // Until something is on that file's token, nothing shows that Nomad has read it.
+    let is_unread =
+        |nomad: &&Nomad| !inventory.registrations.tokens().any(|token| nomad.runs_on(token));
+    if let Some(file) =
+        inventory.owner_of(parent).filter(is_unread).and_then(Nomad::changed_token_file)
+    {
+        return lasting(&format!("{file} has changed since Nomad read it; restart Nomad"));
+    }
     let obstacle = marks::obstacle(inventory, parent, std::slice::from_ref(old));
     match (obstacle, schedule.problem(&parent.key)) {
         (Some(Obstacle::NomadRunsOnIt), _) => lasting(RESTART_NOMAD),
@@ -81,8 +108,11 @@ pub fn remedy(
         (None, Some(Problem::Failed(error))) if marks::is_outage(error) => {
             (format!("cannot ask Nomad for it: {error}; check the agent"), true)
         }
-        (None, Some(Problem::Failed(error))) => lasting(&format!(
+        (None, Some(Problem::Failed(error))) if error.has_status(403) => lasting(&format!(
             "cannot ask Nomad for it: {error}; give --token-file a token with service:write"
+        )),
+        (None, Some(Problem::Failed(error))) => lasting(&format!(
+            "cannot ask Nomad for it: {error}; replace it with `nomad alloc stop`"
         )),
         (None, _) if inventory.owner_of(parent).is_none() => {
             lasting("start Nomad with the new token")

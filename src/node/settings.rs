@@ -43,6 +43,26 @@ pub fn without_comments(text: &str) -> String {
     text.split_inclusive('\n').filter(|line| !is_comment(line)).collect()
 }
 
+/// `text` with the characters that JSON or HCL gives by their numbers written out.
+pub fn without_escapes(text: &str) -> String {
+    let mut parts = text.split('\\');
+    let mut plain = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let (start, end, radix) = match part.chars().next() {
+            Some('x') => (1, 3, 16),
+            Some('u') => (1, 5, 16),
+            Some('U') => (1, 9, 16),
+            _ => (0, 3, 8),
+        };
+        let number = part.get(start..end).and_then(|it| u32::from_str_radix(it, radix).ok());
+        match number.and_then(char::from_u32).filter(|it| !"\"\\".contains(*it)) {
+            Some(character) => plain.extend([character].into_iter().chain(part[end..].chars())),
+            None => plain.extend(["\\", part]),
+        }
+    }
+    plain
+}
+
 enum Piece<'a> {
     /// Bare, or without its quotes.
     Word(&'a str),
@@ -102,6 +122,11 @@ mod tests {
     fn only_a_line_that_is_surely_a_comment_is_left_out() {
         let text = "  # a\n// b\nc # d\n/*\n# */ e\n";
         assert_eq!(without_comments(text), "c # d\n/*\n# */ e\n");
+    }
+
+    #[test]
+    fn every_numeric_escape_is_written_out_and_no_other() {
+        assert_eq!(without_escapes(r#""\u0061\x62\143\U00000064\n\"\u00""#), r#""abcd\n\"\u00""#);
     }
 
     proptest! {

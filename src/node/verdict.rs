@@ -314,7 +314,8 @@ pub fn checked(inventory: &Inventory) -> Vec<String> {
 pub fn unchecked(inventory: &Inventory) -> Vec<String> {
     let mut lines = vec![
         "other nodes".to_owned(),
-        "applications, templates and scripts that hold the token themselves".into(),
+        "applications, templates, prepared queries and scripts that hold the token themselves"
+            .into(),
         "files that an agent will read only at its next start".into(),
     ];
     if !inventory.listing.as_ref().is_some_and(|listing| listing.saves_tokens) {

@@ -88,6 +88,30 @@ fn consul_is_a_holder_wherever_its_configuration_has_or_had_the_token() {
 }
 
 #[test]
+fn a_configured_token_is_seen_through_an_escape_and_listed_once_it_is_dead() {
+    let (lab, mut consul, old) = empty_node();
+    let escaped = format!("\\u{:04x}{}", old.as_bytes()[0], &old[1..]);
+    consul.configure(&ordinary(&old));
+    lab.write("consul/3.json", ordinary("TOKEN").to_string().replace("TOKEN", &escaped));
+    consul.restart();
+    assert_says(&lab, "", 1, &["agent    Consul", "3.json"]);
+    assert_eq!(node(&lab, "status").0, 0);
+    consul.revoke(&old);
+    let (status, said) = node(&lab, "status");
+    assert!(status == 2 && said.contains("3.json: it is on the dead token"), "{said}");
+    assert!(node(&lab, "metrics").1.contains("registrations{token=\"dead\"} 1"));
+}
+
+#[test]
+fn a_token_that_is_typed_in_place_of_a_path_is_not_printed() {
+    let (lab, _consul, old) = empty_node();
+    for line in ["release --old-token-file", "release"] {
+        let (status, said) = node(&lab, &format!("{line} {old}"));
+        assert!(status != 0 && said.contains("may be a token") && !said.contains(&old), "{line}");
+    }
+}
+
+#[test]
 fn consul_is_a_holder_of_what_its_api_gave_it() {
     let (lab, mut consul, old) = empty_node();
     consul.put("agent/token/default", json!({"Token": old}));

@@ -65,7 +65,7 @@ pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: To
 
 async fn look(observer: &mut Observer, source: &TokenSource) -> (Inventory, Vec<KeeperSocket>) {
     let token = source.reader(observer);
-    let mut inventory = observer.glance(token.as_ref(), &[]).await;
+    let mut inventory = observer.all_registrations(token.as_ref()).await;
     let sockets = observer.sockets(&mut inventory);
     (inventory, sockets)
 }
@@ -75,8 +75,10 @@ fn registrations(inventory: &Inventory) -> Vec<Family> {
     let is_whole = inventory.gaps.iter().all(|gap| gap.subject == Subject::Allocations);
     let up = format!("{UP}{{source=\"consul\"}} {}\n", u8::from(is_whole));
     let services = inventory.services_by_token();
+    let configured = inventory.dead_in_configuration().len();
     let count = |wanted: TokenKind| {
         let count = services.iter().filter(|(_, kind, _)| *kind == wanted).count();
+        let count = count + if wanted == TokenKind::Dead { configured } else { 0 };
         format!("{REGISTRATIONS}{{token=\"{}\"}} {count}\n", label(wanted))
     };
     let counts = Family::gauge(REGISTRATIONS, TokenKind::ALL.map(count).concat());

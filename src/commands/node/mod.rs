@@ -18,6 +18,7 @@ use crate::config::{self, ConfigError};
 use crate::consul::client::Consul;
 use crate::model::env::Env;
 use crate::model::exit;
+use crate::model::text::without_secrets;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
 use crate::node::observer::{Node, Observer};
@@ -33,7 +34,7 @@ struct TokenSource {
 
 /// A token file that gives no token.
 #[derive(Debug, PartialEq, thiserror::Error)]
-#[error("--token-file {} {}", .0.display(), .1)]
+#[error("--token-file {} {}", without_secrets(&.0.to_string_lossy()), .1)]
 struct BadTokenFile(PathBuf, TokenFileError);
 
 pub async fn execute(command: NodeCommand, env: &Env) -> u8 {

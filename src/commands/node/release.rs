@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use crate::cli::node::ReleaseOptions;
 use crate::commands::say;
 use crate::model::json::label;
+use crate::model::text::without_secrets;
 use crate::model::token::Token;
 use crate::node::inventory::Inventory;
 use crate::node::marker;
@@ -54,7 +55,7 @@ struct Old {
 
 pub async fn release(mut observer: Observer, token: Option<Token>, options: &ReleaseOptions) -> u8 {
     let deadline = Instant::now() + options.timeout;
-    let file = options.old_token_file.as_ref().map(|path| path.display().to_string());
+    let file = options.old_token_file.as_ref().map(|path| without_secrets(&path.to_string_lossy()));
     let tokens = match options.old_token_file.as_deref().map(read_tokens).transpose() {
         Ok(tokens) => tokens.unwrap_or_default(),
         Err(error) => {

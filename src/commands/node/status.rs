@@ -71,7 +71,7 @@ fn stale(inventory: &Inventory) -> Vec<Stale> {
     let lines = remedies::stale(inventory, &Schedule::default()).into_iter();
     let line = |stale: remedies::Stale| Stale {
         detail: stale.advice(),
-        id: one_line(&stale.key.id),
+        id: one_line(stale.id),
         token: stale.kind,
         sha256: stale.token.to_string(),
         name: stale.name,
