@@ -31,23 +31,40 @@ pub async fn check_start(
 ) -> Result<(), RestartError> {
     let (process, pid) = (&parent.process, parent.process.pid());
     process.domain.check_layout().map_err(RestartError::Unsupported)?;
-    room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))?;
+    let room = async {
+        room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))
+    };
+    let loss = async {
+        if cause.is_optional() { loss(&parent, age, bootstrap, cause).await } else { None }
+    };
+    let (room, loss, is_same_program) = tokio::join!(room, loss, launcher.is_run_by(pid));
+    room?;
+    loss.map_or(Ok(()), |loss| Err(RestartError::WouldLose(loss)))?;
     // Envoy's check takes as long as the restart. It is left out only where the parent shows that
     // it would pass: the same program, on the same bootstrap, with no file to lose.
     let Dependencies { files, unknown, has_sds, .. } = &*bootstrap.dependencies;
     let is_same = matches!(cause, RestartCause::Token | RestartCause::TemplateToken);
     let may_read_files = !files.is_empty() || !unknown.is_empty() || *has_sds;
-    if !is_same || may_read_files || !launcher.is_run_by(pid).await {
+    if !is_same || may_read_files || !is_same_program {
         launcher.validate(bootstrap).await.map_err(RestartError::Invalid)?;
     }
     if !cause.is_optional() {
         // The report is needed only at the handover, but the admin port is about to change hands.
         tokio::task::spawn_local(async move { parent.report().await });
-        return Ok(());
     }
+    Ok(())
+}
+
+/// What a new Envoy would not have of `parent`'s, as a clause.
+async fn loss(
+    parent: &Side,
+    age: Duration,
+    bootstrap: &Bootstrap,
+    cause: RestartCause,
+) -> Option<String> {
     let (report, is_drained, file) = tokio::join!(
         parent.report(),
-        process.is_drained(bootstrap),
+        parent.process.is_drained(bootstrap),
         changed_file(&parent.dependencies, SystemTime::now() - age),
     );
     let loss = match report {
@@ -57,7 +74,7 @@ pub async fn check_start(
         Ok(report) => report.ejected.map(|host| format!("Envoy has ejected {host}")),
     };
     let drained = is_drained.then(|| "its listeners were drained through the admin port".into());
-    loss.or(drained).or(file).map_or(Ok(()), |loss| Err(RestartError::WouldLose(loss)))
+    loss.or(drained).or(file)
 }
 
 /// What `child` still lacks, besides Consul's configuration, as a noun phrase.

@@ -39,12 +39,13 @@ use crate::config::Config;
 use crate::http::merge::Merger;
 use crate::http::metrics::Metrics;
 use crate::http::server;
-use crate::model::health::Reason;
+use crate::model::health::{Condition, HealthStatus, Reason};
 use crate::model::notice::Notice;
 use crate::model::saved::{self, SavedResources, SavedState};
 use crate::supervisor::Supervisor;
 use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
+use crate::supervisor::saved::Urgency;
 use crate::sys::log_queue::LogQueue;
 use crate::sys::signals::{self, Signals};
 use crate::sys::{memory, reexec};
@@ -54,6 +55,8 @@ use crate::xds::relay;
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
 /// How long an upgrade looks for a moment in which the exec cuts no health check short.
 const CLIENTS_TIMEOUT: Duration = Duration::from_secs(1);
+/// Saving takes time, so the steps of a rotation that can wait share one save.
+const SAVE_DELAY: Duration = Duration::from_millis(50);
 const COMMANDS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1];
 /// A keeper has no known way to panic or to get stuck, so a build for tests does each on request.
 const FAULTS: &[Signal] =
@@ -78,8 +81,9 @@ struct Runtime {
     log: EventLog,
     systemd: Systemd,
     saver: Saver,
-    /// What [`Self::resources`] gave at the last save, if health was `ok` then.
-    saved_when_ok: Option<String>,
+    /// What [`Self::outline`] gave at the last save, and when the next is due.
+    saved: Option<(HealthStatus, Reason, String)>,
+    save_at: Option<Instant>,
     sockets: Sockets,
 }
 
@@ -214,7 +218,8 @@ impl Runtime {
             supervisor,
             log: EventLog::default(),
             saver: Saver::default(),
-            saved_when_ok: None,
+            saved: None,
+            save_at: None,
         };
         let Some(state) = saved else {
             runtime.adapters.reaper().start()?;
@@ -234,9 +239,9 @@ impl Runtime {
     }
 
     fn time_to_deadline(&self) -> Option<Duration> {
-        let watchdog =
-            self.systemd.deadline().map(|at| at.saturating_duration_since(Instant::now()));
-        self.supervisor.deadline().map(|at| at - now()).into_iter().chain(watchdog).min()
+        let own = self.systemd.deadline().into_iter().chain(self.save_at);
+        let own = own.map(|at| at.saturating_duration_since(Instant::now()));
+        self.supervisor.deadline().map(|at| at - now()).into_iter().chain(own).min()
     }
 
     /// It returns only if the upgrade does not happen.
@@ -273,31 +278,36 @@ impl Runtime {
         self.saver.save(state, &bootstraps, kept.iter().map(|(_, it)| it.clone()).collect())
     }
 
-    /// The processes and the descriptors, which can change between two steps.
-    fn resources(&self) -> String {
-        let all = (self.adapters.saved_processes(), self.sockets.socket.get());
-        serde_json::to_string(&all).unwrap_or_default()
+    /// The verdict, the processes and the descriptors. A change of any is saved at once.
+    fn outline(&self, health: &Condition) -> (HealthStatus, Reason, String) {
+        let resources = (self.adapters.saved_processes(), self.sockets.socket.get());
+        (health.status, health.reason, serde_json::to_string(&resources).unwrap_or_default())
+    }
+
+    fn save_if_due(&mut self, urgency: Urgency, health: &Condition) {
+        let (outline, now) = (Some(self.outline(health)), Instant::now());
+        if urgency == Urgency::Now
+            || outline != self.saved
+            || self.save_at.is_some_and(|at| at <= now)
+        {
+            let saved = self.save().inspect_err(|error| {
+                tracing::debug!("cannot save the state, until the next step: {error}");
+            });
+            (self.saved, self.save_at) = (saved.ok().and(outline), None);
+        } else if urgency == Urgency::Soon {
+            self.save_at.get_or_insert(now + SAVE_DELAY);
+        }
     }
 
     /// Returns the exit status, once the supervisor has given one.
     async fn handle(&mut self, event: Event) -> Option<u8> {
         // The supervisor decides with the caches as they are now.
         let events: Vec<Event> = self.adapters.cache_news().into_iter().chain([event]).collect();
-        let is_routine = events.iter().all(Event::is_routine);
+        let urgency = events.iter().map(Event::urgency).fold(Urgency::Never, Urgency::max);
         let actions: Vec<Action> =
             events.into_iter().flat_map(|it| self.supervisor.handle(now(), it)).collect();
         let health = self.supervisor.health();
-        let resources = (health.reason == Reason::Ok).then(|| self.resources());
-        // Most steps of an idle keeper only show that all is still well, which the next one would
-        // see for itself.
-        let is_idle = is_routine && actions.iter().all(Action::is_routine);
-        if !is_idle || resources.is_none() || resources != self.saved_when_ok {
-            // Before acting, so that no crash leaves something done that the next keeper does not know.
-            let saved = self.save().inspect_err(|error| {
-                tracing::debug!("cannot save the state, until the next step: {error}");
-            });
-            self.saved_when_ok = saved.ok().and(resources);
-        }
+        self.save_if_due(actions.iter().map(Action::urgency).fold(urgency, Urgency::max), &health);
         let mut exit = None;
         for action in actions {
             match action {

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::saved::Urgency;
 use crate::model::bootstrap::{Bootstrap, QueryCursor};
 use crate::model::consul::RegistrationOp;
 use crate::model::envoy::{EnvoyCommand, RestartCause};
@@ -71,9 +72,18 @@ pub enum Action {
 }
 
 impl Action {
-    /// Whether it is done again and again while all is well.
-    pub fn is_routine(&self) -> bool {
-        matches!(self, Self::Envoy(_, EnvoyCommand::PingWorkers))
+    pub fn urgency(&self) -> Urgency {
+        match self {
+            Self::Envoy(_, EnvoyCommand::PingWorkers) => Urgency::Never,
+            Self::Envoy(_, question) if question.unanswered().is_some() => Urgency::Soon,
+            Self::ConnectStream { .. }
+            | Self::EndStream(_)
+            | Self::ProbeToken { .. }
+            | Self::Validate { .. }
+            | Self::Compare { .. }
+            | Self::Report(_) => Urgency::Soon,
+            _ => Urgency::Now,
+        }
     }
 
     /// The run that this begins, if it begins one.

@@ -184,6 +184,7 @@ impl Envoy {
     /// not flicker.
     pub fn become_live(&mut self, now: Moment, parent: Option<&mut Self>) {
         self.state = State::Live { since: now };
+        self.pings.ping_workers_at(now);
         if let Some(parent) = parent {
             self.listeners.open.clone_from(&parent.listeners.open);
             self.leaf.reading = parent.leaf.reading;

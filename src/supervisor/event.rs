@@ -3,6 +3,7 @@
 use std::mem::discriminant;
 
 use super::action::Action;
+use super::saved::Urgency;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
 use crate::model::consul::{AgentStatus, ConsulError, LoginToken, RegistrationResult};
 use crate::model::envoy::{EnvoyEvent, RestartError, WorkersReport};
@@ -42,15 +43,22 @@ pub enum Event {
 }
 
 impl Event {
-    /// Whether it comes again and again while all is well.
-    pub fn is_routine(&self) -> bool {
-        let is_answered = |event: &EnvoyEvent| {
-            matches!(
-                event,
-                EnvoyEvent::Pong | EnvoyEvent::Workers(Some(WorkersReport::Missed { most: 0, .. }))
-            )
-        };
-        matches!(self, Self::Tick) || matches!(self, Self::Envoy(_, event) if is_answered(event))
+    pub fn urgency(&self) -> Urgency {
+        use EnvoyEvent::{Exited, Pong, Spawned, Workers};
+        match self {
+            Self::Tick
+            | Self::Envoy(_, Pong | Workers(Some(WorkersReport::Missed { most: 0, .. }))) => {
+                Urgency::Never
+            }
+            Self::Envoy(_, Spawned(_) | Exited(_)) => Urgency::Now,
+            Self::SourceRead(..)
+            | Self::Stream(..)
+            | Self::TokenProbed(..)
+            | Self::Validated(..)
+            | Self::Compared(..)
+            | Self::Envoy(..) => Urgency::Soon,
+            _ => Urgency::Now,
+        }
     }
 
     /// Whether this is the result of `action`.

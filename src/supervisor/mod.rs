@@ -20,7 +20,7 @@ mod login;
 mod registration;
 mod replay;
 mod restart;
-mod saved;
+pub mod saved;
 mod session;
 pub mod settings;
 mod shutdown;

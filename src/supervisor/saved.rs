@@ -13,6 +13,17 @@ use crate::model::ids::EnvoyId;
 use crate::model::saved::{self, Bootstraps, SavedState, v1};
 use crate::model::time::Moment;
 
+/// When the state must be saved after an event, or for an action.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// It only shows that all is as it was.
+    Never,
+    /// It leaves nothing behind that an exec does not end, and the next keeper would repeat it.
+    Soon,
+    /// Before any action, so that no crash leaves something done that the next keeper does not know.
+    Now,
+}
+
 impl Supervisor {
     /// `first` is what the sources hold now. [`Self::resume`] comes next.
     pub fn restore(
