@@ -39,7 +39,6 @@ pub async fn check_start(
     };
     let (room, loss, is_same_program) = tokio::join!(room, loss, launcher.is_run_by(pid));
     room?;
-    loss.map_or(Ok(()), |loss| Err(RestartError::WouldLose(loss)))?;
     // Envoy's check takes as long as the restart. It is left out only where the parent shows that
     // it would pass: the same program, on the same bootstrap, with no file to lose.
     let Dependencies { files, unknown, has_sds, .. } = &*bootstrap.dependencies;
@@ -52,7 +51,7 @@ pub async fn check_start(
         // The report is needed only at the handover, but the admin port is about to change hands.
         tokio::task::spawn_local(async move { parent.report().await });
     }
-    Ok(())
+    loss.map_or(Ok(()), |loss| Err(RestartError::WouldLose(loss)))
 }
 
 /// What a new Envoy would not have of `parent`'s, as a clause.

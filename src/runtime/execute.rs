@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::task::{AbortHandle, spawn_local};
 
@@ -34,6 +35,9 @@ use crate::xds::content::Snapshot;
 use crate::xds::probe::{Introduction, probe};
 use crate::xds::relay::{Relay, RelayEvent};
 use crate::xds::stream::Upstream;
+
+/// A new stream keeps Envoy busy, so the questions before a hot restart get this long first.
+const HEAD_START: Duration = Duration::from_millis(3);
 
 /// The adapters, and the tasks that are running on them.
 pub struct Adapters {
@@ -189,7 +193,12 @@ impl Adapters {
         Some(Event::CacheChanged(cache.state()))
     }
 
-    pub fn execute(&mut self, action: Action) {
+    pub fn execute(&mut self, actions: Vec<Action>) {
+        let is_restarting = actions.iter().any(|action| matches!(action, Action::Validate { .. }));
+        actions.into_iter().for_each(|action| self.execute_one(action, is_restarting));
+    }
+
+    fn execute_one(&mut self, action: Action, is_restarting: bool) {
         let shared = self.shared.clone();
         match action {
             Action::ConnectStream { stream, token, routes } => {
@@ -202,6 +211,10 @@ impl Adapters {
             Action::KeepCache(envoy) => {
                 shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache));
             }
+            Action::EndStream(stream) if is_restarting => drop(spawn_local(async move {
+                tokio::time::sleep(HEAD_START).await;
+                shared.relay.end(stream);
+            })),
             Action::EndStream(stream) => shared.relay.end(stream),
             Action::ProbeToken { run, envoy, token, routes } => self.run(run, async move {
                 let targets = shared.grpc.targets(&routes.own, &routes.newest);

@@ -232,7 +232,7 @@ impl Runtime {
             tracing::error!("cannot start: {error}");
             start_again(log);
         }
-        runtime.supervisor.resume().into_iter().for_each(|action| runtime.adapters.execute(action));
+        runtime.adapters.execute(runtime.supervisor.resume());
         signals::send_again(runtime.supervisor.is_stopping());
         events.send(Event::Tick);
         Ok(runtime)
@@ -308,14 +308,15 @@ impl Runtime {
             events.into_iter().flat_map(|it| self.supervisor.handle(now(), it)).collect();
         let health = self.supervisor.health();
         self.save_if_due(actions.iter().map(Action::urgency).fold(urgency, Urgency::max), &health);
-        let mut exit = None;
+        let (mut exit, mut work) = (None, Vec::new());
         for action in actions {
             match action {
                 Action::Report(notice) => self.report(&notice),
                 Action::Exit(status, cleanup) => exit = Some((status, cleanup)),
-                action => self.adapters.execute(action),
+                action => work.push(action),
             }
         }
+        self.adapters.execute(work);
         self.systemd.tell(&health, &self.supervisor.readiness());
         self.log.on_health(health);
         let (status, cleanup) = exit?;

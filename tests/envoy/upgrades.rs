@@ -48,6 +48,7 @@ fn each_version_of_the_saved_state_is_read_and_a_later_one_is_refused() {
         fs::write(lab.path("state.json"), state).unwrap();
         let mut command = Command::new(keeper::program());
         command.env_clear().args(["check-upgrade", &lab.arg("state.json"), "--", "run"]);
+        command.args(["--token-file", &lab.arg("token")]);
         outcome(command.args(["--bootstrap", &lab.arg("bootstrap.json")]))
     };
     let samples = [include_str!("state-v1.json"), include_str!("state-v2.json")];
