@@ -8,6 +8,8 @@ REPOSITORY ?= envoy-keeper
 IMAGE ?= $(REPOSITORY):dev
 ROTATIONS ?= 5000
 SEEDS ?= 1-30
+# Which part of the mutants to try. 0/10 is every tenth.
+SHARD ?= 0/1
 # The commit of the last release.
 RELEASED ?= e804a24
 
@@ -23,7 +25,7 @@ STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker
 # These save memory. Only for amd64 does Rust bring a linker that knows them.
 SMALLER_amd64 = -C link-arg=-Wl,--icf=all,-z,pack-relative-relocs
 
-.PHONY: demo test lint soak bench envoys nodes nomads envoy-arm64 upgrade emulated static image dist release
+.PHONY: demo test lint soak mutants bench envoys nodes nomads envoy-arm64 upgrade emulated static image dist release
 
 demo:
 	cargo build --locked --bins --example demo
@@ -40,6 +42,11 @@ lint:
 
 soak: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) SOAK_ROTATIONS=$(ROTATIONS) cargo test --locked --test soak -- --nocapture
+
+# Changes the state machine in one place at a time, and lists what the unit tests do not notice.
+mutants:
+	CARGO_PROFILE_DEV_DEBUG=false "$$(tests/lab/fetch cargo-mutants)" mutants --output target --sharding round-robin --shard $(SHARD) \
+	    --file 'src/supervisor/**/*.rs' --exclude v1.rs --exclude status.rs --cargo-arg --bins -- supervisor::
 
 bench: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --profile lab --example bench -- $(PARTS)

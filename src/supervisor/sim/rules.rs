@@ -36,6 +36,8 @@ pub struct Record {
     failures: Vec<Code>,
     /// The code of the latest of those, and since when there has been no other and no answer.
     failing_since: Option<(Code, Moment)>,
+    /// Whether a stream ended with code 10 during a handover, which the keeper may count or not.
+    has_aborted_in_handover: bool,
     /// Whether three streams in a row have ended with code 10, since Nomad last registered it.
     has_aborted_thrice: bool,
     /// Whether a replay is safe. `None` where the keeper cannot know.
@@ -58,6 +60,7 @@ impl Record {
     pub fn on_stream_failed(&mut self, now: Moment, token: Option<&Token>, code: Code) {
         if self.fed_since.take().is_some_and(|since| now - since >= HOLDS_AFTER) {
             self.failures.clear();
+            self.has_aborted_in_handover = false;
         }
         // An outage can look like code 7. That a spare token is dead too says nothing new then.
         let is_spare = self.last_fed.as_ref().is_some_and(|fed| Some(fed) != token);
@@ -74,12 +77,17 @@ impl Record {
         self.failing_since.take_if(|_| matches!(wire, Wire::Open(..)));
     }
 
+    pub fn on_failed_in_handover(&mut self, code: Code) {
+        self.has_aborted_in_handover |= code == Code::ABORTED;
+    }
+
     pub fn on_resynced(&mut self) {
         self.has_aborted_thrice = self.aborts() >= 3;
     }
 
     fn aborts(&self) -> usize {
-        self.failures.iter().filter(|code| **code == Code::ABORTED).count()
+        let aborts = self.failures.iter().filter(|code| **code == Code::ABORTED).count();
+        aborts + usize::from(self.has_aborted_in_handover)
     }
 
     pub fn on_cache_kept(&mut self) {

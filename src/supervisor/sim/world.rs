@@ -480,6 +480,9 @@ impl World {
                 self.record.on_verdict(token.as_ref(), Err(error));
                 self.record.on_stream_failed(self.now, token.as_ref(), error.code().unwrap());
             }
+            StreamEvent::Closed(Some(error)) => {
+                self.record.on_failed_in_handover(error.code().unwrap())
+            }
             _ => {}
         }
     }
