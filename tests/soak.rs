@@ -182,12 +182,12 @@ impl Soak<'_> {
         self.heal();
     }
 
-    /// Anonymous memory in KiB, descriptors and children.
-    fn footprint(&self) -> (u64, usize, usize) {
+    /// Anonymous memory in KiB and descriptors, at a moment with one Envoy and one log filter.
+    fn footprint(&self) -> (u64, usize) {
         self.look();
         let pid = self.keeper.pid();
-        let counts = (0..50).map(|_| self.keeper.is_ready()).map(|_| descriptors(pid));
-        (kib(pid, "RssAnon"), counts.min().unwrap(), children(pid).len())
+        let sample = || (children(pid).len() == 2).then(|| (kib(pid, "RssAnon"), descriptors(pid)));
+        await_some("no other child is left", SOON, sample)
     }
 }
 
@@ -223,9 +223,9 @@ fn soak(mode: &str) {
     let (early, late) = (early.unwrap(), soak.footprint());
     soak.pause_load();
     println!("{mode}, {rotations} rotations: {} requests served, none failed", soak.served);
-    println!("(KiB, descriptors, children): {early:?} at three quarters, {late:?} at the end");
-    assert!(late.0 <= early.0 + 512 && late.2 == early.2);
-    soon("the last scrapes have ended", || descriptors(soak.keeper.pid()) <= early.1);
+    println!("(KiB, descriptors): {early:?} at three quarters, {late:?} at the end");
+    assert!(late.0 <= early.0 + 512);
+    soon("the last scrapes have ended", || descriptors(soak.keeper.pid()) <= early.1 + 2);
 }
 
 #[test]

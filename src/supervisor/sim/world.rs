@@ -481,7 +481,7 @@ impl World {
                 self.record.on_stream_failed(self.now, token.as_ref(), error.code().unwrap());
             }
             StreamEvent::Closed(Some(error)) => {
-                self.record.on_failed_in_handover(error.code().unwrap())
+                self.record.on_failed_in_handover(error.code().unwrap());
             }
             _ => {}
         }
