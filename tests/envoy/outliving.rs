@@ -93,7 +93,7 @@ fn a_parent_that_ends_just_before_a_crash_leaves_its_child_the_shared_memory() {
 #[test]
 fn a_parent_that_owes_a_dead_child_a_reply_outlives_a_crash() {
     let lab = Lab::new();
-    let keeper = lab.keeper().args("--retry-backoff 1m --retry-max-backoff 1m").start();
+    let keeper = lab.keeper().args("--retry-backoff 12s --retry-max-backoff 12s").start();
     let (load, parent) = (lab.load(), keeper.envoy());
     crate::kill_a_child_that_awaits_a_reply(&lab, &keeper, parent);
     keeper.crash(Signal::SIGABRT);
