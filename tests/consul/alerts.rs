@@ -20,7 +20,7 @@ fn case(series: &str, values: &str, firing: &[&str]) -> Value {
 }
 
 #[test]
-fn a_late_leaf_a_stuck_worker_and_an_unproven_token_each_fire_one_alert() {
+fn each_fault_fires_its_own_alert_and_no_other() {
     let lab = Lab::new();
     let cases = [
         // A leaf of ten hours: with 10% left it is in time, and with 7% it is late.
@@ -30,6 +30,10 @@ fn a_late_leaf_a_stuck_worker_and_an_unproven_token_each_fire_one_alert() {
         case("health{reason='leaf_expired'}", "2+0x30", &["LeafExpired"]),
         case("health{reason='worker_stuck'}", "1+0x30", &["WorkerStuck"]),
         case("health{reason='candidate_unproven'}", "1+0x30", &["TokenUnproven"]),
+        case("node_registrations{token='dead'}", "1+0x2", &["RegistrationDead"]),
+        case("node_registrations{token='superseded'}", "1+0x1", &[]),
+        case("node_registrations{token='superseded'}", "1+0x4", &["RegistrationSuperseded"]),
+        case("scrape_up{source='consul'}", "0+0x30", &["RegistrationsUnknown"]),
     ];
     let rules = repository().join("packaging/alerts.yml");
     lab.write("test.yml", json!({"rule_files": [rules], "tests": cases}).to_string());
