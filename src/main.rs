@@ -35,8 +35,9 @@ fn main() -> io::Result<ExitCode> {
     // Bad usage exits with status 2.
     let command = cli::parse(env::args_os(), &env).unwrap_or_else(|error| {
         retry_if_inherited(&inherited);
-        let said = model::text::without_secrets(&error.to_string());
-        if said != error.to_string() {
+        let message = error.to_string();
+        let said = model::text::without_secrets(&message);
+        if said != message {
             eprint!("{said}");
             std::process::exit(error.exit_code());
         }

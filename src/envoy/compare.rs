@@ -4,9 +4,8 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
 
@@ -14,6 +13,7 @@ use super::admin::{Admin, HostLine};
 use crate::model::dependencies::{Dependencies, DnsHost};
 use crate::model::text::one_line;
 use crate::sys::blocking::Workers;
+use crate::sys::file::changed_at;
 
 /// What one Envoy said of the things that it depends on.
 #[derive(Clone)]
@@ -71,8 +71,7 @@ pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> O
 fn is_same(path: &Path, then: SystemTime) -> bool {
     path.ancestors().filter(|step| step.file_name().is_some()).all(|step| {
         let Ok(entry) = fs::symlink_metadata(step) else { return false };
-        let changed =
-            UNIX_EPOCH + Duration::new(entry.ctime().unsigned_abs(), entry.ctime_nsec() as u32);
+        let changed = changed_at(&entry);
         // A new entry in a folder sets both of its times. A rename sets only one.
         let has_only_new_entries = entry.is_dir() && entry.modified().is_ok_and(|at| at == changed);
         let target = fs::read_link(step).map(|target| step.with_file_name(target));

@@ -1,10 +1,9 @@
 //! The running Nomad and Consul agents, and every text that each can have taken a token from.
 
-use std::fs::{self, File, Metadata};
+use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2, readlinkat};
@@ -16,7 +15,7 @@ use super::settings::{values, without_comments, without_escapes};
 use crate::model::file::FileError;
 use crate::model::text::one_line;
 use crate::model::token::Token;
-use crate::sys::file;
+use crate::sys::file::{self, changed_at};
 
 const MAX_FILE: u64 = 16 * 1024 * 1024;
 const MAX_LINKS: u32 = 40;
@@ -301,10 +300,4 @@ impl<'a> Reader<'a> {
         };
         Ok(opened?.into())
     }
-}
-
-/// Unlike the time of modification, this one cannot be set back, as `cp -p` and `rsync` do.
-fn changed_at(metadata: &Metadata) -> SystemTime {
-    let (seconds, nanoseconds) = (metadata.ctime().max(0), metadata.ctime_nsec());
-    SystemTime::UNIX_EPOCH + Duration::new(seconds.cast_unsigned(), nanoseconds as u32)
 }

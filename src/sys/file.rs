@@ -1,9 +1,10 @@
 //! Reads files that other programs write.
 
-use std::fs::{self, OpenOptions};
+use std::fs::{self, Metadata, OpenOptions};
 use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
+use std::time::{Duration, SystemTime};
 
 use crate::model::file::FileError;
 use crate::model::token::Token;
@@ -12,6 +13,12 @@ use crate::model::token_file::{self, TokenFileError};
 /// The tokens in a file, best first. There is at least one.
 pub fn read_tokens(path: &Path) -> Result<Vec<Token>, TokenFileError> {
     token_file::parse(&read(path, token_file::MAX_FILE)?)
+}
+
+/// Unlike the time of modification, this one cannot be set back, as `cp -p` and `rsync` do.
+pub fn changed_at(metadata: &Metadata) -> SystemTime {
+    let (seconds, nanoseconds) = (metadata.ctime().max(0), metadata.ctime_nsec());
+    SystemTime::UNIX_EPOCH + Duration::new(seconds.cast_unsigned(), nanoseconds as u32)
 }
 
 /// A regular file of at most `limit` bytes.
