@@ -3,6 +3,7 @@
 pub mod build;
 mod dependencies;
 pub mod render;
+mod security;
 mod stats;
 #[cfg(test)]
 pub mod tests;
@@ -18,6 +19,7 @@ use serde_json::value::RawValue;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::security::Security;
 use super::address::Address;
 use super::dependencies::Dependencies;
 use super::file::FileError;
@@ -25,7 +27,6 @@ use super::grpc::StreamError;
 use super::json::{self, Shallow, field, field_mut, items, put};
 use super::proxy::{Gateway, ProxyId};
 use super::text;
-use super::tls::Trust;
 use super::token::{self, Token};
 
 pub const MAX_SIZE: u64 = 16 * 1024 * 1024;
@@ -85,15 +86,6 @@ impl LoadedBootstrap {
 pub struct QueryCursor {
     pub id: String,
     pub hash: String,
-}
-
-/// How the bootstrap would have Envoy reach Consul.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Security {
-    Plain,
-    Tls(Trust),
-    /// TLS with checks that the keeper cannot repeat, so the flags must say whom to trust.
-    Custom,
 }
 
 /// A bootstrap without its token.
@@ -221,7 +213,7 @@ impl Bootstrap {
             node_name: metadata("node_name"),
             admin: (field(&admin, &["address"]).and_then(address))
                 .ok_or(ParseError::Lacks("admin.address"))?,
-            security: security(&agent),
+            security: security::of(&agent),
             consul,
             agent_cluster,
             static_listeners: listeners.map_or(0, |listeners| listeners.len()),
@@ -278,23 +270,4 @@ pub fn address(value: &Value) -> Option<Address> {
     let host = string(field(value, &["socket_address", "address"]))?;
     let port = field(value, &["socket_address", "port_value"])?.to_string();
     Some(Address::Tcp { host, port: port.trim_matches('"').parse().ok()? })
-}
-
-/// Any other way of setting up a transport counts as TLS: a token must not go out in clear.
-fn security(cluster: &Value) -> Security {
-    if ["transport_socket_matches", "tls_context"]
-        .iter()
-        .any(|key| field(cluster, &[key]).is_some())
-    {
-        return Security::Custom;
-    }
-    let Some(socket) = field(cluster, &["transport_socket"]) else { return Security::Plain };
-    let checks = field(socket, &["typed_config", "common_tls_context", "validation_context"])
-        .filter(|checks| checks.as_object().is_some_and(|checks| checks.len() == 1));
-    let ca = |form| field(checks?, &["trusted_ca", form])?.as_str();
-    match (ca("inline_string"), ca("filename")) {
-        (Some(pem), _) => Security::Tls(Trust::Inline(pem.into())),
-        (_, Some(path)) => Security::Tls(Trust::Path(path.into())),
-        _ => Security::Custom,
-    }
 }

@@ -6,6 +6,7 @@ use super::build::{BuildParams, GrpcPort};
 use super::render::Rendering;
 use super::*;
 use crate::model::env::Env;
+use crate::model::tls::Trust;
 
 fn adopt(document: Value) -> Result<(Bootstrap, Option<Token>), ParseError> {
     parse(document.to_string().as_bytes())
