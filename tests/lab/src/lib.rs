@@ -13,6 +13,7 @@ pub mod nomad;
 mod own_connections;
 pub mod pki;
 pub mod process;
+pub mod sample;
 pub mod sidecars;
 pub mod traffic;
 pub mod xds;
