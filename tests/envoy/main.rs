@@ -19,6 +19,7 @@ mod relay;
 mod replay;
 mod restarts;
 mod rotation;
+mod samples;
 mod secrets;
 mod side_work;
 mod sources;

@@ -1,6 +1,8 @@
 //! The manual and the shipped files say what the program does.
 
 use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use lab::*;
 
@@ -72,4 +74,51 @@ fn the_manual_has_every_metric_reason_and_status_field() {
     for field in keeper.status().as_object().unwrap().keys() {
         assert!(reference.contains(&format!("`{field}`")), "{field} is not in the reference");
     }
+}
+
+/// The README and every page of the manual.
+fn pages() -> Vec<PathBuf> {
+    let docs = fs::read_dir(repository().join("docs")).unwrap();
+    docs.map(|entry| entry.unwrap().path()).chain([repository().join("README.md")]).collect()
+}
+
+/// The anchors that GitHub gives to the headings of a page.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = fs::read_to_string(page).unwrap();
+    let outside_code = text.split("```").step_by(2).flat_map(str::lines);
+    let headings = outside_code.filter(|line| line.starts_with('#'));
+    let anchor = |heading: &str| {
+        let title = heading.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-");
+        title.replace(|c: char| !c.is_alphanumeric() && c != '-' && c != '_', "")
+    };
+    headings.map(anchor).collect()
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
+    let mut broken = Vec::new();
+    for page in pages() {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_anchor = || anchor.is_empty() || anchors(&target).contains(&anchor.into());
+            if !target.exists() || !has_anchor() {
+                broken.push(format!("{}: {link}", page.display()));
+            }
+        }
+    }
+    assert_eq!(broken, [""; 0]);
+}
+
+/// `tests/nomad/vault.rs` runs the template of `docs/node.md` with real Vault.
+#[test]
+fn the_readme_has_the_vault_template_that_is_tested() {
+    let template = |page| {
+        let text = read(page);
+        let block = text.split("```hcl\n").find(|block| block.starts_with("template {")).unwrap();
+        block.split("```").next().unwrap().to_owned()
+    };
+    assert_eq!(template("README.md"), template("docs/node.md"));
 }
