@@ -1,4 +1,4 @@
-//! An Envoy that is busy is left alone, and the keeper's own trouble stays its own.
+//! A busy Envoy is left alone, and a fault in the keeper does not reach Envoy.
 
 use std::io::{BufRead, BufReader};
 
@@ -12,7 +12,7 @@ fn a_held_main_thread_is_only_a_warning_until_the_hang_timeout() {
         let (load, envoy) = (lab.load(), keeper.envoy());
         let _release = lab.hold_main_thread();
         keeper.await_health(200, "envoy_busy");
-        throughout(secs(16), "it serves on", || {
+        throughout(secs(16), "Envoy is busy, and still ready", || {
             keeper.has_health(200, "envoy_busy") && keeper.is_ready()
         });
         load.assert_nothing_lost();
@@ -32,7 +32,7 @@ fn an_envoy_whose_workers_are_stuck_too_is_replaced() {
     let _release = lab.hold_main_thread();
     keeper.await_health(503, "envoy_down");
     lab.xds.edit(|mesh| mesh.ca_file = None);
-    within(secs(60), "it is ended", || !is_running(envoy));
+    within(secs(60), "Envoy is ended", || !is_running(envoy));
     keeper.await_health(200, "ok");
 }
 
@@ -45,7 +45,7 @@ fn a_log_that_nobody_reads_stops_nothing_and_its_losses_are_reported() {
     let keeper =
         launch.args("--log-level debug --retry-max-backoff 1ms").envoy_args("-l trace").start();
     let (load, old) = (lab.load(), keeper.envoy());
-    // Each failed stream is a long line of the keeper's own.
+    // The keeper logs a long line for each failed stream.
     lab.xds.edit(|mesh| mesh.fault = Some(xds::Status::internal("é".repeat(600))));
     within(secs(60), "the queue overflows", || lab.xds.streams().len() > 300);
     lab.xds.edit(|mesh| mesh.fault = None);
@@ -75,10 +75,12 @@ fn large_json_that_is_no_bootstrap_or_token_is_refused_in_little_memory() {
     let before = kib(keeper.pid(), "RssAnon");
     let json = |mib: usize| format!("{{\"a\": [{}1]}}", "{\"b\":1},".repeat((mib << 17) - 2));
     lab.write("bootstrap.json", json(15));
-    within(secs(60), "it is refused", || keeper.log().contains("has no DELTA_GRPC ads_config"));
+    within(secs(60), "the bootstrap is refused", || {
+        keeper.log().contains("has no DELTA_GRPC ads_config")
+    });
     lab.write("token", json(1));
     // The bootstrap may be read again first, which is slow without optimisation.
-    within(secs(60), "that is refused too", || keeper.log().contains("has no CONSUL_HTTP_TOKEN"));
+    within(secs(60), "the token is refused", || keeper.log().contains("has no CONSUL_HTTP_TOKEN"));
     assert!(kib(keeper.pid(), "VmHWM") < 72 * 1024, "{} KiB", kib(keeper.pid(), "VmHWM"));
     soon("the memory is given back", || kib(keeper.pid(), "RssAnon") < before + 2048);
 }
@@ -86,7 +88,7 @@ fn large_json_that_is_no_bootstrap_or_token_is_refused_in_little_memory() {
 #[test]
 fn certificates_that_cannot_be_read_do_not_hold_the_loop() {
     let lab = Lab::new();
-    // The system's store is read with an open that blocks on a FIFO, as on a mount that hangs.
+    // Opening the system's CA store blocks on this FIFO, as it would on a hung mount.
     sh(&format!("mkfifo {}", lab.arg("hung.pem")));
     let flags = format!("--http-addr https://{}", lab.at(8600));
     let keeper = lab.keeper().args(flags).env("SSL_CERT_FILE", "hung.pem").start();

@@ -1,4 +1,4 @@
-//! What a drain and a stop wait for.
+//! A drain and a stop wait only for real clients.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};

@@ -10,7 +10,7 @@ fn a_crashed_envoy_serves_again_before_or_after_a_handover() {
         let keeper = lab.keeper().start();
         let crash = |envoy| {
             signal(envoy, Signal::SIGKILL);
-            soon("it is gone", || !is_running(envoy));
+            soon("Envoy is gone", || !is_running(envoy));
             within(secs(4), "requests are served again", || {
                 traffic::edition(lab.layout.inbound).is_some()
             });
@@ -51,7 +51,7 @@ fn start_a_slow_child(lab: &Lab, keeper: &Keeper) -> u32 {
     let filters = json!([{"name": "http", "typed_config": manager}]);
     write_bootstrap_with_listener(lab, lab.at(21009), json!({"filters": filters}));
     let child = keeper.await_child(old);
-    soon("it has all else", || {
+    soon("the child waits only for its routes", || {
         lab.admin("/server_info").is_some_and(|info| info.contains("\"INITIALIZING"))
             && (lab.admin("/config_dump?resource=dynamic_route_configs"))
                 .is_some_and(|dump| dump.contains("envoy_keeper_handover"))
@@ -88,15 +88,17 @@ fn a_child_that_waits_for_a_parent_that_has_died_is_replaced() {
         lab.xds.withhold("RouteConfiguration");
         keeper.signal(Signal::SIGHUP);
         let child = keeper.await_child(parent);
-        soon("it has its sockets", || {
+        soon("the child has its sockets", || {
             lab.admin("/config_dump").is_some_and(|dump| dump.contains("warming_state"))
         });
-        // Once its workers run, it asks its parent for statistics.
+        // Once the child's workers run, the child asks its parent for statistics.
         signal(parent, Signal::SIGSTOP);
         lab.xds.edit(|mesh| mesh.withhold = None);
-        soon("it waits", || process::proc_file(child, "wchan").contains("wait_for_more_packets"));
+        soon("the child waits", || {
+            process::proc_file(child, "wchan").contains("wait_for_more_packets")
+        });
         signal(parent, Signal::SIGKILL);
-        soon("it is gone", || !process::is_running(child));
+        soon("the child is gone", || !process::is_running(child));
         keeper.await_health(200, "ok");
         lab.assert_updates_arrive();
     });
@@ -125,7 +127,7 @@ fn a_frozen_envoy_is_reported_and_replaced() {
         signal(frozen, Signal::SIGSTOP);
         keeper.await_health_within(secs(12), 503, "envoy_down");
         assert!(!keeper.is_ready());
-        within(secs(22), "it is ended", || !is_running(frozen));
+        within(secs(22), "the frozen Envoy is ended", || !is_running(frozen));
         keeper.await_health(200, "ok");
         lab.assert_updates_arrive();
     });
@@ -170,7 +172,8 @@ fn no_envoy_outlives_a_killed_keeper() {
 fn two_keepers_share_a_network_and_shared_memory() {
     let labs = ENVOYS.map(Lab::with_envoy);
     let keepers = labs.each_ref().map(|lab| lab.keeper().envoy_args("--base-id 0").start());
-    let (loads, envoys) = (labs.each_ref().map(Lab::load), keepers.each_ref().map(|it| it.envoy()));
+    let (loads, envoys) =
+        (labs.each_ref().map(Lab::load), keepers.each_ref().map(|keeper| keeper.envoy()));
     labs.iter().for_each(|lab| lab.supply("second"));
     for (keeper, old) in keepers.iter().zip(envoys) {
         keeper.await_successor(old);

@@ -1,4 +1,4 @@
-//! When a new Envoy may take over, and which connections the old one is kept for.
+//! A new Envoy takes over only once it is complete, and the old one is kept for its clients.
 
 use std::time::Duration;
 
@@ -20,7 +20,7 @@ fn configuration_that_arrives_around_the_deadline_costs_no_request() {
         let child = keeper.await_child(serving);
         std::thread::sleep(Duration::from_millis(2000 - early));
         lab.xds.edit(|mesh| mesh.withhold = None);
-        soon("it serves or is gone", || !is_running(child) || keeper.envoy() == child);
+        soon("the child serves or is gone", || !is_running(child) || keeper.envoy() == child);
         keeper.await_successor(serving);
     }
     assert_eq!(keeper.metric("crashes_total"), Some(0.0));
@@ -53,7 +53,7 @@ fn an_upstream_that_never_gets_endpoints_does_not_fail_a_restart() {
         keeper.await_successor(old);
         keeper.await_health(200, "ok");
         let restarts = ["succeeded", "failed"]
-            .map(|it| keeper.metric(&format!("restarts_total{{outcome=\"{it}\"}}")));
+            .map(|outcome| keeper.metric(&format!("restarts_total{{outcome=\"{outcome}\"}}")));
         assert_eq!(restarts, [Some(1.0), Some(0.0)]);
         load.assert_nothing_lost();
     });
@@ -85,7 +85,7 @@ fn connections_of_a_listener_that_was_removed_are_waited_for() {
     let keeper = lab.keeper().args("--shutdown-timeout 1m").start();
     let long = Connection::established(lab.layout.tcp);
     lab.xds.edit(|mesh| mesh.without_listeners = vec!["tcp_listener"]);
-    soon("it no longer listens", || Connection::open(lab.layout.tcp).is_err());
+    soon("the listener is closed", || Connection::open(lab.layout.tcp).is_err());
     assert_a_restart_and_a_stop_wait(keeper, long);
 }
 
@@ -110,7 +110,7 @@ fn with_an_unknown_hot_restart_version_tokens_rotate_in_place_and_doctor_says_so
     let (status, said) = lab.keeper().option("ENVOY", lab.script("later", &later)).doctor();
     assert!(status == 0 && said.contains("in place") && said.contains("12.104"), "{said}");
 
-    // The version is the second word of the shared memory.
+    // Envoy's hot-restart version is the second word of the shared memory.
     let keeper = lab.keeper().start();
     let file = std::fs::OpenOptions::new().write(true).open(keeper.shared_memory()).unwrap();
     std::os::unix::fs::FileExt::write_all_at(&file, &12_u64.to_ne_bytes(), 8).unwrap();

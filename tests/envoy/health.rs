@@ -1,4 +1,4 @@
-//! Health is true both ways, and its advice names the cause.
+//! Health passes only when the proxy works, fails only when it does not, and names the cause.
 
 use lab::xds::Status;
 use lab::*;
@@ -9,7 +9,7 @@ use crate::{BRISK, write_bootstrap_with_listener};
 fn an_envoy_that_has_given_up_waiting_for_consul_is_not_ready() {
     let lab = Lab::new();
     lab.set_layout(None);
-    // It has a listener of its own, as for metrics.
+    // The bootstrap has a static listener, such as one for metrics.
     write_bootstrap_with_listener(&lab, lab.at(9102), json!({}));
     let mut bootstrap: Value =
         serde_json::from_slice(&std::fs::read(lab.path("bootstrap.json")).unwrap()).unwrap();
@@ -19,7 +19,7 @@ fn an_envoy_that_has_given_up_waiting_for_consul_is_not_ready() {
     lab.write("bootstrap.json", bootstrap.to_string());
     let keeper = lab.keeper().spawn();
     keeper.await_log("is serving");
-    throughout(secs(2), "it is not ready", || {
+    throughout(secs(2), "Envoy is not ready", || {
         !keeper.is_ready() && keeper.has_health(503, "starting")
     });
     lab.set_layout(Some(lab.layout));

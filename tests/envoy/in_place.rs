@@ -1,4 +1,4 @@
-//! A token alone gets a hot restart only where all that Envoy holds is known.
+//! A new token gets a hot restart only if the keeper knows everything that Envoy holds.
 
 use std::process::Command;
 

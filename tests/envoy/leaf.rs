@@ -1,4 +1,5 @@
-//! The leaf certificate's time shows, and a late one gets a fresh stream before any blame.
+//! The keeper reports when the leaf certificate expires. If its renewal is late, the keeper tries
+//! a fresh stream before it blames the registration's token.
 
 use std::sync::Arc;
 
@@ -11,7 +12,7 @@ fn give(lab: &Lab, leaf: Leaf) {
     lab.xds.edit(|mesh| (mesh.upstreams, mesh.leaf) = (1, Some(Arc::new(leaf))));
 }
 
-/// A leaf with this many of its 100 hours left.
+/// Makes a leaf certificate that has `hours` left of a lifetime of 100 hours.
 fn with_hours_left(hours: u64) -> Leaf {
     let ca = Ca::named("mesh");
     Leaf { root: ca.pem(), pair: ca.leaf(hours) }

@@ -1,4 +1,4 @@
-//! The keeper with real Envoy and the xDS stand-in. It needs no root.
+//! These tests run the keeper with real Envoy and the xDS stand-in, and need no root.
 
 mod allocation;
 mod built;
@@ -32,10 +32,10 @@ mod workers;
 use lab::process::{proc_file, signal};
 use lab::{FIRST, Keeper, Lab, Signal, Value, json, socket_address, soon};
 
-/// A retry schedule that keeps a test from waiting.
+/// These flags shorten the retry schedule, so that a test need not wait.
 const BRISK: &str = "--retry-backoff 50ms --retry-max-backoff 200ms";
 
-/// A cluster's `transport_socket`, around its `common_tls_context`.
+/// Wraps a `common_tls_context` in a cluster's `transport_socket`.
 fn tls_socket(context: Value) -> Value {
     json!({"name": "tls", "typed_config": {
         "@type": "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",

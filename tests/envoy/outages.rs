@@ -18,11 +18,11 @@ fn an_outage_is_a_warning_and_consul_sees_only_the_schedule() {
     let load = lab.load();
     fail_with(&lab, Status::unavailable("no resolver"));
     assert!(keeper.await_health(200, "consul_unreachable").contains("no resolver (code 14)"));
-    within(secs(30), "it goes on trying", || lab.xds.streams().len() > 10);
+    within(secs(30), "the keeper keeps trying", || lab.xds.streams().len() > 10);
     assert!(keeper.has_health(200, "consul_unreachable") && keeper.is_ready());
     let streams = lab.xds.streams();
     let gaps: Vec<u128> =
-        streams[1..].windows(2).map(|it| (it[1].opened - it[0].opened).as_millis()).collect();
+        streams[1..].windows(2).map(|pair| (pair[1].opened - pair[0].opened).as_millis()).collect();
     assert!(gaps[0] >= 200 && gaps[1..].iter().all(|gap| *gap >= 400), "{gaps:?}");
     lab.xds.edit(|mesh| mesh.fault = None);
     keeper.await_health(200, "ok");
@@ -94,8 +94,8 @@ fn every_address_is_tried_and_code_8_moves_on() {
     full.grant(FIRST);
     full.edit(|mesh| mesh.fault = Some(Status::resource_exhausted("too many xDS streams")));
     let (dead, mute) = (lab.at(8600), TcpListener::bind(lab.at(8601)).unwrap());
-    let addresses =
-        [dead, mute.local_addr().unwrap(), full.address, lab.xds.address].map(|it| it.to_string());
+    let addresses = [dead, mute.local_addr().unwrap(), full.address, lab.xds.address]
+        .map(|address| address.to_string());
     let _keeper = lab.keeper().option("GRPC_ADDR", addresses.join(", ")).start();
     assert_eq!(full.streams_ended_with(Code::ResourceExhausted), 1);
     lab.assert_updates_arrive();
@@ -104,8 +104,11 @@ fn every_address_is_tried_and_code_8_moves_on() {
 #[test]
 fn a_bootstrap_that_names_a_new_address_ends_an_outage() {
     let lab = Lab::new();
-    let point_at =
-        |port| lab.write_bootstrap(FIRST, |it| *agent_address(it) = socket_address(lab.at(port)));
+    let point_at = |port| {
+        lab.write_bootstrap(FIRST, |bootstrap| {
+            *agent_address(bootstrap) = socket_address(lab.at(port));
+        });
+    };
     let old_way = Gateway::tcp(&lab.xds, lab.at(8600), Mode::Pass);
     point_at(8600);
     let keeper = lab.keeper().args(BRISK).start();
@@ -143,7 +146,7 @@ fn code_10_again_and_again_is_a_stale_registration_and_once_is_not() {
     throughout(secs(5), "one is harmless", || keeper.get("/health").0 == 200);
     assert!(!keeper.log().contains("registration_stale"));
 
-    // Both tokens die together, and the stream's is replaced.
+    // Both tokens die together, and only the stream's token is replaced.
     lab.xds.revoke(FIRST);
     keeper.await_health(503, "acl_not_found");
     fail_with(&lab, Status::aborted(ABORTED));
@@ -176,7 +179,7 @@ fn a_required_listener_keeps_readiness_failing_while_it_is_missing() {
     assert!(keeper.await_health(503, "missing_listener").contains("outbound_listener"));
     throughout(
         secs(1),
-        "it is not ready",
+        "Envoy is not ready",
         || matches!(keeper.get("/ready"), (503, body) if body.contains("outbound_listener")),
     );
     lab.set_layout(Some(lab.layout));

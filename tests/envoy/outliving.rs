@@ -38,7 +38,7 @@ fn the_same_envoy_serves_through_a_crash_and_all_works_afterwards() {
     keeper.crash(Signal::SIGABRT);
     signal(envoy, Signal::SIGKILL);
     keeper.await_successor(envoy);
-    soon("it serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+    soon("Envoy serves by replay", || traffic::edition(lab.layout.inbound).is_some());
 
     let shared_memory = keeper.shared_memory();
     keeper.signal(Signal::SIGTERM);
@@ -76,10 +76,10 @@ fn a_parent_that_ends_just_before_a_crash_leaves_its_child_the_shared_memory() {
         let (parent, _long) = (keeper.envoy(), Connection::established(lab.layout.tcp));
         keeper.signal(Signal::SIGHUP);
         keeper.await_successor(parent);
-        // The keeper waits a moment for an Envoy's last words, before it notes the end.
+        // The keeper waits a moment for the rest of an Envoy's log before it records the exit.
         let _log = fs::File::options().write(true).open(format!("/proc/{parent}/fd/2")).unwrap();
         signal(parent, Signal::SIGKILL);
-        soon("it is reaped", || !children(keeper.pid()).contains(&parent));
+        soon("the parent is reaped", || !children(keeper.pid()).contains(&parent));
         keeper.crash(Signal::SIGABRT);
         keeper.await_health(200, "ok");
         keeper.log().contains("ended while the keeper started again")
@@ -104,7 +104,7 @@ fn a_parent_that_owes_a_dead_child_a_reply_outlives_a_crash() {
     load.assert_nothing_lost();
 }
 
-/// The keeper stops a child for a moment, to see whether it may be killed.
+/// The keeper stops a child for a moment, to see whether that child may be killed.
 #[test]
 fn a_crash_leaves_no_envoy_stopped() {
     let lab = Lab::new();
@@ -162,7 +162,7 @@ fn a_keeper_whose_loop_is_stuck_starts_itself_again() {
     let keeper = lab.keeper().start();
     let (load, envoy) = (lab.load(), keeper.envoy());
     keeper.signal(Signal::SIGPROF);
-    within(secs(90), "it is back", || keeper.log().contains("its loop is stuck"));
+    within(secs(90), "the keeper is back", || keeper.log().contains("its loop is stuck"));
     keeper.await_health(200, "ok");
     lab.assert_updates_arrive();
     assert_eq!(keeper.envoy(), envoy);

@@ -1,4 +1,4 @@
-//! Consul cannot tell the probe from Envoy, and a token that it gives no verdict on shows.
+//! Consul cannot tell the probe from Envoy. Health warns of a token that gets no verdict.
 
 use lab::*;
 
@@ -24,7 +24,7 @@ fn a_stream_that_consul_holds_for_30_seconds_proves_the_token_with_no_warning() 
     let keeper = lab.keeper().args("--rotation in-place").start();
     lab.xds.edit(|mesh| mesh.hold = secs(30));
     lab.supply("superseded");
-    soon("it is probed", || lab.xds.streams().len() == 2);
+    soon("the token is probed", || lab.xds.streams().len() == 2);
     lab.supply("second");
     soon("the next does not wait for it", || lab.xds.streams().len() == 3);
     throughout(secs(25), "all is well", || {

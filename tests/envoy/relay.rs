@@ -18,7 +18,7 @@ fn another_process_gets_nothing_from_the_relay() {
     let mut socket = UnixStream::connect_addr(&address).unwrap();
     socket.set_read_timeout(Some(secs(5))).unwrap();
     let _ = socket.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0");
-    // A guest would get the server's settings at once.
+    // A client that the relay admitted would get its HTTP/2 settings at once.
     assert_eq!(socket.read(&mut [0; 64]).unwrap_or(0), 0);
     assert_eq!(lab.xds.streams().len(), 1);
 }
@@ -48,7 +48,7 @@ fn fifty_mebibytes_pass_without_being_held_even_for_a_slow_envoy() {
 fn an_idle_stream_outlives_the_keepers_pings_and_is_rechecked() {
     let lab = Lab::new();
     let keeper = lab.keeper().start();
-    throughout(secs(50), "it stays healthy", || keeper.has_health(200, "ok"));
+    throughout(secs(50), "health stays ok", || keeper.has_health(200, "ok"));
     let [stream] = &lab.xds.streams()[..] else { panic!("the stream was opened again") };
     assert!(stream.open && (4..=6).contains(&stream.rechecks), "{stream:?}");
 }

@@ -1,4 +1,5 @@
-//! When a replay is given, and when it is withheld. `tests/consul/replay.rs` shows one at work.
+//! The keeper replays a configuration only when that is safe. `tests/consul/replay.rs` shows a
+//! replay with real Consul.
 
 use std::sync::Arc;
 
@@ -7,17 +8,19 @@ use lab::process::signal;
 use lab::xds::{Feature, Status};
 use lab::*;
 
-/// `/status` must say why, and an Envoy that starts on a dead token must stay empty.
-fn assert_withheld(lab: &Lab, keeper: &Keeper, why: &str) {
+/// Checks that `/status` says why there is no replay, and that an Envoy which starts on a dead
+/// token gets no configuration.
+fn assert_no_replay(lab: &Lab, keeper: &Keeper, why: &str) {
     soon(&format!("/status says {why:?}"), || {
         let replay = &keeper.status()["replay"];
-        replay["usable"] == false && replay["problem"].as_str().is_some_and(|it| it.contains(why))
+        replay["usable"] == false
+            && replay["problem"].as_str().is_some_and(|problem| problem.contains(why))
     });
     lab.xds.revoke(FIRST);
     let envoy = keeper.envoy();
     signal(envoy, Signal::SIGKILL);
     soon("another Envoy runs", || keeper.envoys().iter().any(|pid| *pid != envoy));
-    throughout(secs(2), "it gets nothing", || traffic::edition(lab.layout.inbound).is_none());
+    throughout(secs(2), "Envoy gets nothing", || traffic::edition(lab.layout.inbound).is_none());
     assert_eq!(keeper.metric("replays_total"), Some(0.0));
 }
 
@@ -26,7 +29,7 @@ fn nothing_is_replayed_past_the_limit_or_when_it_is_off() {
     for (limit, why) in [("100", "--replay-limit"), ("0", "--replay-limit")] {
         let lab = Lab::new();
         let keeper = lab.keeper().args(format!("--replay-limit {limit}")).start();
-        assert_withheld(&lab, &keeper, why);
+        assert_no_replay(&lab, &keeper, why);
     }
 }
 
@@ -35,7 +38,7 @@ fn nothing_is_replayed_after_a_nack() {
     let lab = Lab::new();
     let keeper = lab.keeper().start();
     lab.xds.edit(|mesh| mesh.bad_listener = true);
-    assert_withheld(&lab, &keeper, "refused");
+    assert_no_replay(&lab, &keeper, "refused");
 }
 
 #[test]
@@ -43,8 +46,8 @@ fn nothing_is_replayed_once_the_leaf_has_expired() {
     let lab = Lab::new();
     lab.xds.edit(|mesh| (mesh.upstreams, mesh.leaf) = (1, Some(Arc::new(Leaf::new(secs(6))))));
     let keeper = lab.keeper().args("--recheck-interval 1s").spawn();
-    soon("it serves", || keeper.is_ready());
-    assert_withheld(&lab, &keeper, "expired");
+    soon("Envoy serves", || keeper.is_ready());
+    assert_no_replay(&lab, &keeper, "expired");
 }
 
 #[test]
@@ -59,7 +62,7 @@ fn nothing_is_replayed_for_another_proxy_id() {
         let status = keeper.status();
         status["proxy_id"] == "another" && status["replay"]["usable"] == false
     });
-    throughout(secs(1), "it gets nothing", || traffic::edition(lab.layout.inbound).is_none());
+    throughout(secs(1), "Envoy gets nothing", || traffic::edition(lab.layout.inbound).is_none());
 }
 
 #[test]
@@ -72,7 +75,7 @@ fn replay_goes_on_working_after_a_replayed_envoy_has_been_hot_restarted() {
         let killed = keeper.envoy();
         signal(killed, Signal::SIGKILL);
         let replayed = keeper.await_successor(killed);
-        soon("it serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+        soon("Envoy serves by replay", || traffic::edition(lab.layout.inbound).is_some());
         lab.supply(next);
         keeper.await_successor(replayed);
         keeper.await_one_generation();
@@ -87,10 +90,10 @@ fn a_replay_is_never_older_than_what_the_starting_envoy_has_accepted() {
         format!("while [ -e hold ]; do sleep 0.02; done; exec {} \"$@\"", lab.envoy.display());
     let keeper = lab.keeper().option("ENVOY", lab.script("envoy", &wait)).start();
     soon("a replay is possible", || keeper.status()["replay"]["usable"] == true);
-    // The listener is removed between two Envoys.
+    // Consul removes the listener after one Envoy has died and before the next starts.
     lab.write("hold", "");
     signal(keeper.envoy(), Signal::SIGKILL);
-    soon("its stream has ended", || !lab.xds.feeds_only(FIRST));
+    soon("the dead Envoy's stream has ended", || !lab.xds.feeds_only(FIRST));
     lab.xds.withhold("RouteConfiguration");
     lab.xds.edit(|mesh| mesh.features.clear());
     std::fs::remove_file(lab.path("hold")).unwrap();
@@ -98,6 +101,6 @@ fn a_replay_is_never_older_than_what_the_starting_envoy_has_accepted() {
         lab.admin("/config_dump").is_some_and(|dump| dump.contains("warming_state"))
     });
     lab.xds.edit(|mesh| mesh.fault = Some(Status::unavailable("away")));
-    soon("it serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+    soon("Envoy serves by replay", || traffic::edition(lab.layout.inbound).is_some());
     assert!(traffic::Connection::open(lab.at(9191)).is_err());
 }

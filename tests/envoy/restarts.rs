@@ -76,7 +76,7 @@ fn a_bad_bootstrap_costs_no_request() {
         keeper.await_condition("restart_pending", "no_such_field");
         lab.write_bootstrap(FIRST, |bootstrap| bootstrap["stats_flush_interval"] = "0s".into());
         keeper.await_condition("restart_pending", "StatsFlushInterval: value must be");
-        // This one passes Envoy's check, and fails only when it is started.
+        // This bootstrap passes Envoy's validation, and fails only when Envoy starts on it.
         write_bootstrap_with_listener(&lab, lab.layout.app, json!({}));
         keeper.await_condition("restart_pending", "the new Envoy exited with status 1");
         assert!(keeper.is_ready() && keeper.envoy() == old);
@@ -86,14 +86,14 @@ fn a_bad_bootstrap_costs_no_request() {
     });
 }
 
-/// A cluster that Envoy loads only after it has taken its parent's admin port.
+/// Makes a cluster that Envoy loads only after it has taken its parent's admin port.
 fn cluster_that_reads(file: &str) -> Value {
     let socket = tls_socket(json!({"validation_context": {"trusted_ca": {"filename": file}}}));
     json!({"name": "traces", "transport_socket": socket})
 }
 
 #[track_caller]
-fn assert_a_rotation_spares_the_admin_port(lab: &Lab, keeper: &Keeper) {
+fn assert_a_rotation_keeps_the_admin_port(lab: &Lab, keeper: &Keeper) {
     lab.supply("second");
     keeper.await_condition("restart_pending", "ca.pem");
     assert_eq!(lab.admin("/ready").as_deref(), Some("LIVE\n"));
@@ -106,7 +106,7 @@ fn a_rotation_checks_a_bootstrap_whose_file_has_gone() {
         write_bootstrap_with_cluster(&lab, cluster_that_reads("ca.pem"));
         let keeper = lab.keeper().start();
         fs::remove_file(lab.path("ca.pem")).unwrap();
-        assert_a_rotation_spares_the_admin_port(&lab, &keeper);
+        assert_a_rotation_keeps_the_admin_port(&lab, &keeper);
     });
 }
 
@@ -118,7 +118,7 @@ fn a_rotation_checks_an_envoy_that_was_replaced_meanwhile() {
         let extra = json!({"static_resources": {"clusters": [cluster_that_reads("ca.pem")]}});
         fs::remove_file(lab.path("envoy")).unwrap();
         lab.script("envoy", &format!("exec {:?} \"$@\" --config-yaml '{extra}'", lab.envoy));
-        assert_a_rotation_spares_the_admin_port(&lab, &keeper);
+        assert_a_rotation_keeps_the_admin_port(&lab, &keeper);
     });
 }
 
@@ -145,12 +145,12 @@ fn a_child_that_gets_no_configuration_or_hangs_costs_no_request() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().args("--restart-timeout 18s").start();
         let (load, old) = (lab.load(), keeper.envoy());
-        // Left alone, Envoy would stop waiting for these, and take over with no endpoints.
+        // Left alone, Envoy would stop waiting for the endpoints, and take over without them.
         lab.xds.withhold("ClusterLoadAssignment");
         keeper.signal(Signal::SIGHUP);
         let starved = keeper.await_child(old);
         keeper.await_condition("restart_pending", "it lacks the ClusterLoadAssignment app");
-        within(secs(30), "it is ended", || !is_running(starved));
+        within(secs(30), "the child is ended", || !is_running(starved));
         keeper.await_log("within --restart-timeout: it lacked the ClusterLoadAssignment app");
 
         let hung = keeper.await_child(old);
@@ -183,14 +183,14 @@ fn a_child_killed_at_any_moment_before_the_handover_costs_no_request() {
     on_each_envoy(|lab| {
         let keeper = lab.keeper().args("--retry-max-backoff 100ms").start();
         let (load, old) = (lab.load(), keeper.envoy());
-        // It gets as far as holding the listeners' sockets, one message short of the handover.
+        // The child gets the listeners' sockets, and stays one message short of the handover.
         lab.xds.withhold("RouteConfiguration");
         for millis in [0, 10, 20, 35, 50, 65, 80, 100, 125, 150, 200, 300, 500, 1000] {
             keeper.signal(Signal::SIGHUP);
             let child = keeper.await_child(old);
             std::thread::sleep(Duration::from_millis(millis));
             signal(child, Signal::SIGKILL);
-            soon("it is gone", || !is_running(child));
+            soon("the child is gone", || !is_running(child));
             keeper.await_one_generation();
             keeper.await_health(200, "restart_pending");
         }
@@ -269,10 +269,10 @@ fn a_refused_update_shows_and_holds_restarts_back() {
         lab.supply("second");
         keeper.await_condition("restart_pending", "refused");
         let streams = lab.xds.streams().len();
-        throughout(secs(7), "it is not replaced", || keeper.envoy() == old);
+        throughout(secs(7), "Envoy is not replaced", || keeper.envoy() == old);
         assert_eq!(lab.xds.streams().len(), streams, "a refusal that is repeated is not in doubt");
         Connection::established(lab.layout.tcp);
-        // Envoy already has the version that this goes back to, so nothing is sent.
+        // Undoing the change leads back to a version that Envoy has, so Consul sends nothing.
         lab.xds.edit(|mesh| mesh.bad_listener = false);
         assert_a_later_restart_succeeds(&lab, &keeper, old);
     });
@@ -281,13 +281,13 @@ fn a_refused_update_shows_and_holds_restarts_back() {
 #[test]
 fn a_child_that_refuses_a_listener_does_not_take_over_without_it() {
     on_each_envoy(|lab| {
-        // With no routes to wait for, the listeners are the last update that it needs.
+        // With no routes to wait for, the listeners are the last update that the child needs.
         lab.xds.edit(|mesh| mesh.without_listeners = vec!["public_listener", "outbound_listener"]);
         let keeper = lab.keeper().start();
         let (load, old) = (traffic::Load::without_keep_alive(lab.layout.tcp), keeper.envoy());
         write_bootstrap_with_listener(&lab, lab.layout.tcp, json!({}));
         keeper.await_condition("restart_pending", "refused its configuration");
-        throughout(secs(3), "it is not tried again", || keeper.generations().len() == 1);
+        throughout(secs(3), "no other child starts", || keeper.generations().len() == 1);
         Connection::established(lab.layout.tcp);
         lab.xds.edit(|mesh| mesh.without_listeners.clear());
         lab.write_bootstrap(FIRST, |_| {});

@@ -54,7 +54,7 @@ fn a_deleted_token_fails_health_on_an_idle_stream_and_a_good_one_mends_it() {
     lab.xds.revoke(FIRST);
     let detail = keeper.await_health_within(secs(5), 503, "acl_not_found");
     assert!(detail.contains("ACL not found"), "{detail}");
-    throughout(secs(2), "it stays critical, and ready", || {
+    throughout(secs(2), "health stays critical, and Envoy stays ready", || {
         keeper.has_health(503, "acl_not_found") && keeper.is_ready()
     });
 

@@ -1,4 +1,4 @@
-//! The log filter, the socket and scrapes each fail alone.
+//! A failure of the log filter, the socket or a scrape affects nothing else.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -15,7 +15,7 @@ fn a_log_filter_that_is_killed_or_stopped_is_replaced() {
     for (round, how) in [Signal::SIGKILL, Signal::SIGSTOP].into_iter().enumerate() {
         let filter = children(keeper.pid()).into_iter().find(|pid| *pid != envoy).unwrap();
         signal(filter, how);
-        soon("it is gone", || !is_running(filter));
+        soon("the filter is gone", || !is_running(filter));
         let (before, marker) = (load.served(), format!("/marker-{round}"));
         soon("far more than a pipe holds is logged", || load.served() > before + 100);
         lab.admin(&marker);
@@ -31,10 +31,10 @@ fn a_socket_that_is_deleted_is_bound_again() {
     let lab = Lab::new();
     let _keeper = lab.keeper().option("SOCKET", lab.arg("keeper.sock")).start();
     std::fs::remove_file(lab.path("keeper.sock")).unwrap();
-    soon("it answers there", || UnixStream::connect(lab.path("keeper.sock")).is_ok());
+    soon("the socket is back", || UnixStream::connect(lab.path("keeper.sock")).is_ok());
 }
 
-/// A keeper that merges the metrics of an application, which sends `start` and then stalls.
+/// Starts a keeper that merges the metrics of an application, which sends `start` and then stalls.
 fn with_stalling_app(lab: &Lab, start: &'static str) -> Keeper {
     let app = TcpListener::bind(lab.at(9102)).unwrap();
     std::thread::spawn(move || {
@@ -89,5 +89,5 @@ fn a_page_that_is_cut_short_is_an_error() {
     first.read_exact(&mut [0]).unwrap();
     let _later: Vec<_> = (0..8).map(|_| begin_scrape(&keeper)).collect();
     let _ = first.read_to_end(&mut page);
-    assert!(!page.ends_with(b"\r\n0\r\n\r\n"), "it ends as a whole page does");
+    assert!(!page.ends_with(b"\r\n0\r\n\r\n"), "the page ends as if it were whole");
 }

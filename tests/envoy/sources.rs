@@ -63,7 +63,7 @@ fn every_way_of_replacing_a_file_is_noticed() {
         let token = format!("token-{round}");
         lab.xds.grant(&token);
         sh(&format!("cd {}; T={token}; {replace}", lab.arg("")));
-        // Sooner than the poll behind inotify could be counted on for all ten.
+        // The limit is shorter than the keeper's poll, so only inotify can meet it every time.
         within(std::time::Duration::from_millis(1500), replace, || lab.xds.feeds_only(&token));
         keeper.await_token(&token);
     }
@@ -172,5 +172,5 @@ fn a_command_that_makes_its_own_tokens_is_not_run_again_for_them() {
     let keeper = lab.bare_keeper().option("BOOTSTRAP_COMMAND", make).start();
     keeper.signal(Signal::SIGHUP);
     keeper.await_token("made-2");
-    throughout(secs(2), "it ran twice", || fs::read(lab.path("runs")).unwrap().len() == 2);
+    throughout(secs(2), "the command ran twice", || fs::read(lab.path("runs")).unwrap().len() == 2);
 }

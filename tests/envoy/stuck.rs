@@ -1,4 +1,4 @@
-//! The keeper gets out of what it could get stuck in.
+//! The keeper recovers from each state in which it could get stuck.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -36,10 +36,10 @@ fn sighup_while_the_bootstrap_command_runs_has_it_run_again() {
     let keeper = lab.bare_keeper().option("BOOTSTRAP_COMMAND", make).start();
     lab.write("hold", "");
     keeper.signal(Signal::SIGHUP);
-    soon("it has read its input", || lab.path("held").exists());
+    soon("the command has read its input", || lab.path("held").exists());
     lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "edited".into());
     keeper.signal(Signal::SIGHUP);
-    soon("it reads again", || {
+    soon("the command runs again", || {
         std::fs::read_to_string(lab.path("read")).unwrap().contains("edited")
     });
     std::fs::remove_file(lab.path("hold")).unwrap();
@@ -54,8 +54,8 @@ fn without_hot_restarts_a_crash_brings_the_new_bootstrap_in_or_else_the_old() {
     let keeper = lab.keeper().envoy_args("--disable-hot-restart").start();
     let crash_after = |edit: fn(&mut Value)| {
         let envoy = keeper.envoy();
-        soon("it is ready", || keeper.is_ready());
-        throughout(secs(3), "it proves its bootstrap", || keeper.is_ready());
+        soon("Envoy is ready", || keeper.is_ready());
+        throughout(secs(3), "Envoy proves its bootstrap", || keeper.is_ready());
         lab.write_bootstrap(FIRST, edit);
         keeper.await_health(200, "restart_pending");
         signal(envoy, Signal::SIGKILL);
@@ -71,7 +71,9 @@ fn sighup_opens_a_fresh_stream_even_where_envoy_cannot_restart() {
     let lab = Lab::new();
     let keeper = lab.keeper().envoy_args("--disable-hot-restart").start();
     keeper.signal(Signal::SIGHUP);
-    soon("a second stream is answered", || lab.xds.streams().get(1).is_some_and(|it| it.answered));
+    soon("a second stream is answered", || {
+        lab.xds.streams().get(1).is_some_and(|stream| stream.answered)
+    });
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! A worker that is stuck is noticed, however it is stuck and though the main thread answers.
+//! The keeper notices a stuck worker, however it is stuck, even while the main thread answers.
 
 use std::io::Write;
 
@@ -18,14 +18,14 @@ fn assert_is_replaced(lab: &Lab, stuck_in: &str) {
     let (envoy, _client) = (keeper.envoy(), lab.spin());
     keeper.await_health_within(secs(60), 503, "envoy_down");
     assert!(!keeper.is_ready());
-    within(secs(60), "it is ended", || !is_running(envoy));
+    within(secs(60), "Envoy is ended", || !is_running(envoy));
     soon("requests are served", || traffic::edition(lab.layout.inbound).is_some());
 }
 
 #[test]
 fn an_envoy_whose_only_worker_spins_blocks_or_polls_is_replaced() {
     std::thread::scope(|scope| {
-        // `os.clock` is a system call, so this one looks like a worker that does I/O.
+        // `os.clock` is a system call, so this loop looks like a worker that does I/O.
         scope.spawn(|| assert_is_replaced(&Lab::with_envoy(ENVOYS[0]), "os.clock()"));
         scope.spawn(|| assert_is_replaced(&Lab::new(), "os.execute('sleep 0.2')"));
         let lab = Lab::new();
@@ -70,7 +70,7 @@ fn one_stuck_worker_of_several_is_a_warning_and_brings_a_hot_restart() {
     keeper.await_successor(old);
     keeper.await_health(200, "ok");
     (0..30).for_each(|_| drop(Connection::established(lab.layout.inbound)));
-    assert!(is_running(old), "its client is still there");
+    assert!(is_running(old), "the old Envoy still has its client");
     drop(client);
     soon("the old Envoy is gone", || !is_running(old));
     assert_eq!(keeper.metric("crashes_total"), Some(0.0));
@@ -93,7 +93,7 @@ fn looking_reaches_neither_the_application_nor_an_access_log() {
     let lines = |name| std::fs::read_to_string(lab.path(name)).unwrap().lines().count();
     throughout(secs(2), "the start's own questions end", || keeper.has_health(200, "ok"));
     let at_start = lines("admin.log");
-    throughout(secs(7), "it is well", || keeper.has_health(200, "ok"));
+    throughout(secs(7), "health is ok", || keeper.has_health(200, "ok"));
     assert!(at_start > 0 && app.accept().is_err());
     assert_eq!((lines("access.log"), lines("admin.log")), (0, at_start));
 

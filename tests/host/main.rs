@@ -1,4 +1,4 @@
-//! The keeper under real limits and in namespaces. It needs root.
+//! These tests run the keeper under real limits and in namespaces, and need root.
 
 mod outliving;
 mod room;
@@ -80,7 +80,7 @@ fn a_child_does_not_take_over_while_memory_is_tight() {
     keeper.await_condition("restart_pending", "room under the memory limit");
     throughout(secs(2), "the parent serves", || keeper.envoy() == parent);
 
-    // No update comes to prompt another look.
+    // The keeper must see the new limit by itself, since no update prompts it to check.
     group.limit_memory(128);
     assert_eq!(keeper.await_successor(parent), child);
     load.assert_nothing_lost();
@@ -142,7 +142,8 @@ fn as_the_first_process_it_reaps_orphans_and_heeds_signals() {
     });
 }
 
-/// A keeper and an Envoy that another user can run. The checkout may lie where that one cannot go.
+/// Copies the keeper and Envoy to where another user can run them, since the checkout may be
+/// closed to that user.
 fn copied_programs(lab: &Lab) -> keeper::Launch<'_> {
     run(std::process::Command::new("cp").args([&keeper::program(), &lab.envoy, &lab.path("")]));
     fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();

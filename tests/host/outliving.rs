@@ -1,4 +1,4 @@
-//! What only root can show of a crash of the keeper or of Envoy.
+//! These tests of a crash of the keeper or of Envoy need root.
 
 use std::fs;
 use std::time::Duration;
@@ -20,7 +20,9 @@ fn as_the_first_process_it_outlives_a_crash_at_any_moment_of_a_rotation() {
         lab.supply(&token);
         std::thread::sleep(Duration::from_millis(millis));
         signal(keeper, crashes[round % 3]);
-        soon("it is back", || outer.metric("own_crashes_total") == Some(round as f64 + 1.0));
+        soon("the keeper is back", || {
+            outer.metric("own_crashes_total") == Some(round as f64 + 1.0)
+        });
         outer.await_token(&token);
         soon("only that token is fed", || lab.xds.feeds_only(&token));
         outer.await_one_generation();
@@ -51,7 +53,7 @@ fn the_replays_keys_are_in_no_file_and_no_core_dump_can_be_made() {
             files.filter(has_key).map(|path| fs::read_link(path).unwrap()).collect();
         assert!(!holders.is_empty());
         assert!(holders.iter().all(|path| path.to_string_lossy().starts_with("/memfd:")));
-        // The kernel hands this folder to root just when it would refuse a core dump.
+        // The kernel makes root the owner of this folder exactly when core dumps are forbidden.
         assert_eq!(sh(&format!("stat --format %u {folder}")), "0");
     }
 }
@@ -93,7 +95,7 @@ fn envoy_comes_back_without_hot_restarts_if_shared_memory_has_become_unusable() 
         let lab = Lab::new();
         let keeper = lab.keeper().start();
         let old = keeper.envoy();
-        // Its place would be free again once Envoy has ended.
+        // The link keeps Envoy's file, whose space would otherwise be freed when Envoy ends.
         sh(&format!("ln {} /dev/shm/kept; {spoil}", keeper.shared_memory().display()));
         signal(old, Signal::SIGKILL);
         keeper.await_successor(old);

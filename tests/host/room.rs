@@ -9,7 +9,7 @@ use crate::{assert_rotates_in_place, begin_hot_restart, copied_programs};
 
 const BRISK: &str = "--retry-max-backoff 500ms";
 
-/// Sees that no child starts under a limit, and that one takes over once `lift` has lifted it.
+/// Checks that no child starts under a limit, and that one takes over once `lift` has lifted it.
 #[track_caller]
 fn assert_waits_for_room(lab: &Lab, keeper: &Keeper, limit: &str, lift: impl FnOnce()) {
     let (old, load) = (keeper.envoy(), lab.load());
@@ -35,7 +35,7 @@ fn a_limit_on_tasks_that_fits_only_some_of_the_childs_workers() {
 #[test]
 fn the_same_limit_on_the_users_tasks() {
     let lab = Lab::new();
-    // A user of its own, so that no other test's tasks count.
+    // The keeper gets a user of its own, so that no other test's tasks count.
     let user = format!(
         "setpriv --reuid {0} --regid {0} --clear-groups",
         100_000 + u32::from(lab.ip) % 100_000

@@ -17,7 +17,7 @@ fn a_stuck_worker_is_noticed_although_it_gets_little_cpu() {
     group.add(envoy);
     let _client = lab.spin();
     let _release = lab.hold_main_thread();
-    within(secs(60), "it is ended", || !is_running(envoy));
+    within(secs(60), "Envoy is ended", || !is_running(envoy));
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn a_saturated_worker_is_left_alone_although_it_gets_little_cpu() {
     let connections = [(); 100].map(|()| Connection::established(lab.layout.inbound));
     group.add(keeper.envoy());
     let _release = lab.hold_main_thread();
-    // So many clients that never pause leave the worker no moment to sleep.
+    // These clients never pause, so the worker never sleeps.
     let end = Instant::now() + secs(30);
     std::thread::scope(|scope| {
         for mut connection in connections {

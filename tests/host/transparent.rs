@@ -1,4 +1,4 @@
-//! A transparent proxy at work, behind the rules that Consul's CNI plugin would set.
+//! A transparent proxy works behind the rules that Consul's CNI plugin would set.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -11,10 +11,11 @@ use lab::process::{run, sh};
 use lab::traffic::Load;
 use lab::*;
 
-/// A virtual IP of the mesh. Nothing listens there, so only the redirect can lead to an answer.
+/// Nothing listens on this virtual IP of the mesh, so only the redirect can lead to an answer.
 const VIRTUAL_IP: ([u8; 4], u16) = ([240, 0, 0, 1], 80);
 
-/// Sends what anyone but uid 101 connects to, except on 127.0.0.1, to Envoy's outbound listener.
+/// Makes a lab whose connections are redirected to Envoy's outbound listener, except those of
+/// uid 101 and those to 127.0.0.1.
 fn redirected_lab() -> Lab {
     isolate();
     let lab = Lab::new();

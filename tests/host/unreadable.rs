@@ -1,4 +1,4 @@
-//! An Envoy with a file capability, whose descriptors its own user cannot read.
+//! A file capability hides Envoy's descriptors from its own user, and the keeper copes with that.
 
 use lab::process::{is_running, outcome, sh};
 use lab::traffic::Connection;

@@ -1,5 +1,6 @@
-//! Each hardship twice, side by side: on bare Envoy, and under the keeper. The keeper may lose no
-//! more requests or connections than bare Envoy, and miss no update that it applies. It needs root.
+//! Each test runs twice, side by side: on bare Envoy, and under the keeper. The keeper may lose no
+//! more requests or connections than bare Envoy, and may miss no update that bare Envoy applies.
+//! These tests need root.
 
 mod outside;
 mod saturated;
@@ -23,21 +24,21 @@ struct Outcome {
     applies_updates: bool,
 }
 
-/// One of the two proxies, as a hardship sees it.
+/// One of the two proxies that a test compares.
 struct Side<'a> {
     lab: &'a Lab,
     keeper: Option<Keeper>,
-    /// The Envoy that it began with.
+    /// The pid of the Envoy that this side began with.
     envoy: u32,
 }
 
 impl Side<'_> {
-    /// Supplies a new token. The old one stays valid, so bare Envoy is not the worse for it.
+    /// Supplies a new token. The old one stays valid, so bare Envoy is not harmed.
     fn rotate(&self) {
         self.lab.supply("second");
     }
 
-    /// Gives the keeper the time to finish the hot restart that a rotation brings.
+    /// Rotates the token, and gives the keeper time to finish the hot restart.
     fn rotate_and_wait(&self) {
         let old = self.keeper.as_ref().map(|keeper| keeper.envoy());
         self.rotate();
@@ -53,12 +54,12 @@ impl Side<'_> {
 
 fn holds_within(limit: Duration, holds: impl Fn() -> bool) -> bool {
     let start = Instant::now();
-    await_some("it holds, or time is up", 2 * limit, || {
+    await_some("the condition holds, or time is up", 2 * limit, || {
         holds().then_some(true).or((start.elapsed() > limit).then_some(false))
     })
 }
 
-/// `setup` is a shell command that runs before the proxy, in the same process.
+/// Runs one side of a test. `setup` is a shell command that runs first, in the proxy's process.
 fn run<T>(
     is_kept: bool,
     setup: &str,
@@ -77,12 +78,12 @@ fn run<T>(
     };
     let bare = (!is_kept).then(|| Bare::spawn(&lab, wrap));
     let keeper = is_kept.then(|| lab.keeper().through(&["sh", "-c", &script]).start());
-    // Many in a row, so that an instance which is dead from the start has been ejected.
-    soon("it serves", || (0..20).all(|_| traffic::edition(lab.layout.inbound).is_some()));
+    // Many answers in a row show that Envoy has ejected any instance that was dead from the start.
+    soon("the proxy serves", || (0..20).all(|_| traffic::edition(lab.layout.inbound).is_some()));
     let load = lab.load();
     let connections: Vec<_> = (0..3).map(|_| Connection::established(lab.layout.tcp)).collect();
     let envoy =
-        bare.as_ref().map_or_else(|| keeper.as_ref().unwrap().envoy(), |it| it.process.pid());
+        bare.as_ref().map_or_else(|| keeper.as_ref().unwrap().envoy(), |bare| bare.process.pid());
     let side = Side { lab: &lab, keeper, envoy };
     hardship(&side, prepared);
     let edition = lab.xds.publish();
@@ -90,7 +91,10 @@ fn run<T>(
         applies_updates: holds_within(secs(40), || {
             traffic::edition(lab.layout.inbound) == Some(edition)
         }),
-        lost_connections: connections.into_iter().filter_map(|mut it| it.request().err()).count(),
+        lost_connections: connections
+            .into_iter()
+            .filter_map(|mut client| client.request().err())
+            .count(),
         lost_requests: load.stop().1.len(),
     }
 }
@@ -100,7 +104,7 @@ fn compare_with(setups: [&str; 2], hardship: impl Fn(&Side) + Sync) {
     compare_prepared(setups, |_| (), |side, ()| hardship(side));
 }
 
-/// `prepare` sets each lab up before its proxy starts.
+/// Compares the two sides, after `prepare` has set each lab up for its proxy.
 #[track_caller]
 fn compare_prepared<T>(
     setups: [&str; 2],
@@ -198,7 +202,7 @@ fn a_tight_limit_on_memory() {
 #[test]
 fn a_tight_limit_on_descriptors() {
     compare_with(["ulimit -n 64"; 2], |side| {
-        // Clients that never finish their request, on the one port that bare Envoy does not have.
+        // These clients never finish a request to the keeper's port. Bare Envoy has no such port.
         let mut idle: Vec<_> =
             (0..100).flat_map(|_| TcpStream::connect(side.lab.at(20400))).collect();
         idle.iter_mut().for_each(|client| drop(client.write_all(b"GET /he")));
@@ -229,7 +233,7 @@ fn an_update_that_envoy_refuses() {
 fn a_removed_listener_that_still_has_connections() {
     compare(|side| {
         side.lab.xds.edit(|mesh| mesh.without_listeners = vec!["tcp_listener"]);
-        soon("it no longer listens", || Connection::open(side.lab.layout.tcp).is_err());
+        soon("the listener is closed", || Connection::open(side.lab.layout.tcp).is_err());
         side.rotate_and_wait();
         side.endure(secs(2));
     });

@@ -1,4 +1,4 @@
-//! A rotation while something that Envoy depends on, besides Consul, is down.
+//! The token rotates while a server that Envoy depends on, other than Consul, is down.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
@@ -16,13 +16,13 @@ use crate::{Side, compare_prepared};
 const PLAIN: [&str; 2] = [":"; 2];
 
 impl Side<'_> {
-    /// Rotates, and sees the child wait for what it `lacks` until `mend` brings that back.
-    fn rotate_with_child_held(&self, lacks: &str, mend: impl FnOnce()) {
+    /// Rotates, and checks that the child waits for what is `missing` until `mend` brings it back.
+    fn rotate_with_child_held(&self, missing: &str, mend: impl FnOnce()) {
         self.rotate();
         // Without the comparison, the child would have taken over by now.
         self.endure(secs(5));
         if let Some(keeper) = &self.keeper {
-            keeper.await_condition("restart_pending", lacks);
+            keeper.await_condition("restart_pending", missing);
             assert!(self.lab.xds.feeds_only("second") && keeper.is_ready());
         }
         mend();
@@ -60,7 +60,7 @@ fn dns_for_a_logical_dns_cluster() {
     );
 }
 
-/// The name that the parent never had is not waited for.
+/// The child does not wait for a name that the parent never resolved.
 #[test]
 fn dns_for_one_name_of_a_strict_dns_cluster() {
     let prepare = |lab: &Lab| by_dns(lab, true, &["a.test", "b.test", "never.test"]);
@@ -109,7 +109,7 @@ fn an_sds_server() {
     });
 }
 
-/// A server that answers every request with `body`, until the flag is cleared.
+/// Starts a server that answers every request with `body`, until the returned flag is cleared.
 fn serve(lab: &Lab, body: Vec<u8>) -> Arc<AtomicBool> {
     let (listener, is_up) = (TcpListener::bind(lab.at(8600)).unwrap(), Arc::new(true.into()));
     let flag: Arc<AtomicBool> = Arc::clone(&is_up);
@@ -152,7 +152,7 @@ fn a_jwks_endpoint() {
     });
 }
 
-/// The least that Envoy takes for a plugin: a memory, the mark of the ABI, and an allocator.
+/// The smallest Wasm plugin that Envoy accepts has a memory, the ABI's marker and an allocator.
 const PLUGIN: &[u8] = b"\0asm\x01\0\0\0\
     \x01\x09\x02\x60\0\0\x60\x01\x7f\x01\x7f\
     \x03\x03\x02\0\x01\
@@ -217,7 +217,7 @@ fn compare_with_changed_ca(change: fn(&Lab)) {
         Gateway::tcp_to(&lab.xds, lab.at(8443), lab.layout.app, ca.server("app", None))
     };
     compare_prepared(PLAIN, prepare, |side, app| {
-        // It has to serve until the outcome is in, and ends with the lab.
+        // The application must serve until the test has its outcome, and ends with the lab.
         std::mem::forget(app);
         change(side.lab);
         side.rotate_in_place("ca.pem has changed");

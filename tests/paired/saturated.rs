@@ -13,7 +13,7 @@ const SLOW: &str = "function envoy_on_request(r) if r:headers():get(':path') == 
                     local stop = os.clock() + 0.02 \
                     while os.clock() < stop do for i = 1, 200000 do math.sin(i) end end end end";
 
-/// Leaves the worker no moment to sleep, for longer than a stuck one would be given.
+/// Keeps the worker busy without a pause, for longer than the keeper gives a stuck worker.
 fn saturate(side: &Side, clients: usize) {
     let end = Instant::now() + secs(30);
     std::thread::scope(|scope| {
@@ -26,7 +26,7 @@ fn saturate(side: &Side, clients: usize) {
             });
         }
         if let Some(keeper) = &side.keeper {
-            throughout(secs(30), "it is well", || keeper.has_health(200, "ok"));
+            throughout(secs(30), "health is ok", || keeper.has_health(200, "ok"));
             assert_eq!(keeper.envoys(), [side.envoy]);
         }
     });

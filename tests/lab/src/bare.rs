@@ -1,4 +1,4 @@
-//! Envoy without the keeper, to compare with.
+//! Runs Envoy without the keeper, for comparison.
 
 use std::process::Command;
 
@@ -12,7 +12,7 @@ pub struct Bare {
 }
 
 impl Bare {
-    /// Starts Envoy on the lab's bootstrap, once `prepare` has had its say on the command.
+    /// Starts Envoy on the lab's bootstrap, with the command as `prepare` has changed it.
     pub fn spawn(lab: &Lab, prepare: impl FnOnce(Command) -> Command) -> Self {
         let base_id = fastrand::u32(1..100_000_000);
         let mut command = prepare(command(lab, base_id, 0));

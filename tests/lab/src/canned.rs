@@ -1,4 +1,4 @@
-//! An HTTP server with fixed answers, for what no Consul that can be run here would say.
+//! This HTTP server gives fixed answers, for cases that the lab's real Consul cannot produce.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 
-/// Each request's head, and its body.
+/// The head and the body of each request that the server has received.
 type Heard = Arc<Mutex<Vec<(String, Value)>>>;
 
 pub struct Server(Heard);
 
 impl Server {
-    /// `answer` gets the path without its query. `None` is a 404, and lines of text are sent bare.
+    /// Starts the server. `answer` gets the path without its query, and returns `None` for a 404.
+    /// Lines of text are sent as they are, not as JSON.
     pub fn start(at: SocketAddr, answer: impl Fn(&str) -> Option<Value> + Send + 'static) -> Self {
         let (listener, heard) = (TcpListener::bind(at).unwrap(), Heard::default());
         let record = heard.clone();

@@ -1,4 +1,4 @@
-//! A name server on a lab's own address. It needs root.
+//! Runs a name server on a lab's own address, which needs root.
 
 use std::net::UdpSocket;
 use std::sync::{Arc, Mutex};
@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex};
 use crate::process::sh;
 use crate::{Lab, SOON};
 
-/// It answers each name that it is given with the lab's address, and every other with SERVFAIL.
+/// A name server that answers its own names with the lab's address, and all others with SERVFAIL.
 pub struct NameServer(Arc<Mutex<Vec<&'static str>>>);
 
 impl NameServer {
-    /// Makes it the name server of this thread, which must have a mount namespace of its own.
+    /// Starts the server, and makes this thread use it. The thread needs its own mount namespace.
     pub fn start(lab: &Lab, names: &[&'static str]) -> Self {
         lab.write("resolv.conf", format!("nameserver {}\n", lab.ip));
         sh(&format!("mount --bind {} /etc/resolv.conf", lab.arg("resolv.conf")));
@@ -45,7 +45,7 @@ fn answer(query: &[u8], names: &[&str], ip: [u8; 4]) -> Vec<u8> {
     let header = [query[0], query[1], 0x81, 0x80 | code, 0, 1, 0, answers, 0, 0, 0, 0];
     let mut reply = [&header, &query[HEADER..HEADER + name_length + 5]].concat();
     if is_known {
-        // The question's name, type A, class IN, no time to live, and four bytes.
+        // The record has the question's name, type A, class IN, a TTL of 0, and four bytes of data.
         reply.extend([0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4].into_iter().chain(ip));
     }
     reply

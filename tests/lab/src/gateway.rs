@@ -18,11 +18,12 @@ use crate::xds::Xds;
 pub enum Mode {
     Pass,
     Tls(TlsAcceptor),
-    /// Accepts, then closes: Nomad's socket while Consul is down.
+    /// The pipe accepts and then closes, as Nomad's socket does while Consul is down.
     HangUp,
 }
 
-/// Dropping it closes the listener and every connection, and leaves a socket's file behind.
+/// A running pipe. Dropping the pipe closes its listener and every connection, but leaves a unix
+/// socket's file behind.
 pub struct Gateway {
     accepted: Arc<AtomicUsize>,
     lifetimes: Arc<Mutex<Vec<Duration>>>,
@@ -43,7 +44,7 @@ impl Gateway {
         Self::tcp_to(xds, at, xds.address, mode)
     }
 
-    /// Leads to another server than the stand-in.
+    /// Starts a pipe to `to` instead of the stand-in.
     pub fn tcp_to(xds: &Xds, at: impl Display, to: SocketAddr, mode: Mode) -> Self {
         let listener = xds.runtime.block_on(TcpListener::bind(at.to_string())).unwrap();
         Self::start(xds, Listener::Tcp(listener), to, mode)
@@ -78,7 +79,7 @@ impl Gateway {
         Self { accepted, lifetimes, task: Some(task), runtime: xds.runtime.clone() }
     }
 
-    /// How long each connection that has ended was open.
+    /// Returns how long each closed connection was open.
     pub fn lifetimes(&self) -> Vec<Duration> {
         self.lifetimes.lock().unwrap().clone()
     }

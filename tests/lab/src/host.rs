@@ -1,4 +1,4 @@
-//! What needs root: namespaces and cgroups of a test's own.
+//! Gives a test namespaces and cgroups of its own, which needs root.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -15,7 +15,7 @@ pub fn isolate() {
     sh("mount --make-rprivate / && ip link set lo up");
 }
 
-/// A PID namespace, whose end is the end of everything that was started in it.
+/// A PID namespace. Dropping the sandbox ends every process that was started in it.
 pub struct Sandbox {
     holder: Process,
     init: u32,
@@ -31,7 +31,7 @@ impl Sandbox {
         Self::start(&mut command, log)
     }
 
-    /// With a real systemd as its first process, in `cgroup`, and no unit but the empty targets.
+    /// Makes a sandbox whose first process is a real systemd, in `cgroup`, with only empty targets.
     pub fn with_systemd(cgroup: &CgroupParent, log: &Path) -> Self {
         let unshare = "unshare --pid --kill-child --mount-proc --cgroup --uts --ipc";
         let enter = format!(
@@ -67,7 +67,7 @@ impl Drop for Sandbox {
     }
 }
 
-/// A name for the cgroups that daemons make, which are removed with it.
+/// The parent of the cgroups that daemons make. Dropping the parent removes those cgroups.
 pub struct CgroupParent(pub String);
 
 impl Drop for CgroupParent {
@@ -103,7 +103,7 @@ impl Cgroup {
         Self { path, is_v1: v1_group.is_some() }
     }
 
-    /// One that allows this share of a core.
+    /// Makes a cgroup that allows `percent` of one core.
     pub fn with_cpu(percent: u32) -> Self {
         let group = Self::of("cpu");
         let file = if group.is_v1 { "cpu.cfs_quota_us" } else { "cpu.max" };
@@ -148,12 +148,12 @@ impl Cgroup {
         fs::write(self.path.with_file_name("cgroup.procs"), pid.to_string()).unwrap();
     }
 
-    /// A shell script that runs its arguments in this cgroup.
+    /// Returns a shell script that runs its arguments in this cgroup.
     pub fn entry(&self) -> String {
         format!("{} && exec \"$0\" \"$@\"", self.joining())
     }
 
-    /// A command that moves the shell into this cgroup.
+    /// Returns a command that moves the shell into this cgroup.
     pub fn joining(&self) -> String {
         format!("echo $$ > {}/cgroup.procs", self.path.display())
     }

@@ -1,4 +1,4 @@
-//! An Envoy that connects to a listener of its own, as with Consul's telemetry collector.
+//! Makes Envoy connect to one of its own listeners, as Consul's telemetry collector does.
 
 use serde_json::json;
 

@@ -1,4 +1,4 @@
-//! Processes that a test starts, and what `/proc` says of them.
+//! Starts a test's processes, and reads what `/proc` says about them.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ pub fn sh(script: &str) -> String {
     run(Command::new("sh").args(["-ec", script]))
 }
 
-/// The exit status, then standard output and standard error.
+/// Runs a command, and returns its exit status, its standard output and its standard error.
 #[track_caller]
 pub fn outcome(command: &mut Command) -> (i32, (String, String)) {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
@@ -82,7 +82,7 @@ impl Drop for Process {
                 lines[lines.len().saturating_sub(25)..].join("\n")
             );
         }
-        // Two different signals, so that a keeper clears up and leaves at once.
+        // Two different stop signals make a keeper clean up and exit at once.
         if self.exited().is_none() {
             for stop in [Signal::SIGCONT, Signal::SIGTERM, Signal::SIGINT] {
                 signal(self.pid(), stop);
@@ -109,7 +109,7 @@ pub fn is_running(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| stat[0] != "Z")
 }
 
-/// Zombies included.
+/// Returns the pids of a process's children, including zombies.
 pub fn children(parent: u32) -> Vec<u32> {
     let threads = fs::read_dir(format!("/proc/{parent}/task")).into_iter().flatten().flatten();
     let lists =
@@ -117,18 +117,18 @@ pub fn children(parent: u32) -> Vec<u32> {
     lists.collect::<String>().split_whitespace().map(|pid| pid.parse().unwrap()).collect()
 }
 
-/// A file of `/proc/PID`, such as `cmdline` or `environ`, as text.
+/// Reads a file of `/proc/PID`, such as `cmdline` or `environ`, as text.
 pub fn proc_file(pid: u32, name: &str) -> String {
     String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default())
         .replace('\0', " ")
 }
 
-/// The value that follows `flag` in a process's arguments.
+/// Returns the value that follows `flag` in a process's arguments.
 pub fn argument(pid: u32, flag: &str) -> Option<String> {
     proc_file(pid, "cmdline").split(' ').skip_while(|word| *word != flag).nth(1).map(str::to_owned)
 }
 
-/// A figure of `/proc/PID/status`, such as `VmRSS`.
+/// Reads a figure from `/proc/PID/status`, such as `VmRSS`.
 pub fn kib(pid: u32, key: &str) -> u64 {
     let status = proc_file(pid, "status");
     let line = status.lines().find(|line| line.starts_with(key)).unwrap();
@@ -136,7 +136,8 @@ pub fn kib(pid: u32, key: &str) -> u64 {
 }
 
 pub fn descriptors(pid: u32) -> usize {
-    // Only root may list those of a process that forbids core dumps. The folder's size counts them.
+    // Only root may list the descriptors of a process that forbids core dumps, but anyone can read
+    // their number as the folder's size.
     let folder = format!("/proc/{pid}/fd");
     fs::read_dir(&folder)
         .map_or_else(|_| fs::metadata(&folder).unwrap().len() as usize, Iterator::count)

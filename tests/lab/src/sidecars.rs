@@ -43,7 +43,7 @@ impl Sidecars {
         sidecars
     }
 
-    /// Registers `name` and its sidecar. Its upstreams listen on port 9191 and upwards.
+    /// Registers `name` and its sidecar. The upstreams listen on port 9191 and upwards.
     pub fn register_service(&self, lab: &Lab, name: &str, upstreams: &[&str]) {
         let upstreams = upstreams.iter().zip(UPSTREAM..).map(|(name, port)| {
             json!({"DestinationName": name, "LocalBindAddress": lab.ip, "LocalBindPort": port})
@@ -67,28 +67,28 @@ impl Sidecars {
         [&self.web, &self.db]
     }
 
-    /// A keeper for one of the two, which knows Consul's HTTP API.
+    /// Prepares a keeper for one of the two services, with the address of Consul's HTTP API.
     pub fn keeper<'a>(&self, lab: &'a Lab) -> Launch<'a> {
         let flags = "--recheck-interval 1s --retry-max-backoff 1s";
         lab.keeper().args(format!("--http-addr {} {flags}", self.consul.address))
     }
 
-    /// Where `web` calls `db`, over TCP.
+    /// Returns the address at which `web` calls `db`, over TCP.
     pub fn tcp(&self) -> SocketAddr {
         self.web.at(UPSTREAM)
     }
 
-    /// Where `db` calls `web`, over HTTP.
+    /// Returns the address at which `db` calls `web`, over HTTP.
     pub fn http(&self) -> SocketAddr {
         self.db.at(UPSTREAM)
     }
 
     pub fn carry_traffic(&self) -> bool {
-        let answers = |to| Connection::open(to).and_then(|mut it| it.request()).is_ok();
+        let answers = |to| Connection::open(to).and_then(|mut client| client.request()).is_ok();
         answers(self.tcp()) && answers(self.http())
     }
 
-    /// Steady traffic in both directions.
+    /// Starts steady traffic in both directions.
     #[track_caller]
     pub fn load(&self) -> [Load; 2] {
         crate::soon("the sidecars reach each other", || self.carry_traffic());

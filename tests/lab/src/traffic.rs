@@ -18,7 +18,7 @@ use crate::{SOON, secs, soon};
 const LONGEST_LOAD: Duration = secs(3600);
 
 pub fn client() -> Client {
-    // A client's own thread stays in the network namespace where it was made.
+    // A client's thread stays in its first network namespace, so each namespace needs a client.
     thread_local!(static CLIENTS: RefCell<HashMap<u64, Client>> = RefCell::default());
     let network = std::fs::metadata("/proc/thread-self/ns/net").unwrap().ino();
     let make = || {
@@ -28,18 +28,18 @@ pub fn client() -> Client {
     CLIENTS.with_borrow_mut(|clients| clients.entry(network).or_insert_with(make).clone())
 }
 
-/// The status and the body, or nothing if nobody answers.
+/// Returns the status and the body, or `None` if nobody answers.
 pub fn get(url: &str) -> Option<(u16, String)> {
     let response = client().get(url).send().ok()?;
     Some((response.status().as_u16(), response.text().ok()?))
 }
 
-/// Which xDS update the proxy is on, as its answers show.
+/// Returns the number of the xDS update that the proxy is on, as its answers show.
 pub fn edition(proxy: SocketAddr) -> Option<u64> {
     Connection::open(proxy).ok()?.request().ok()?.edition
 }
 
-/// Answers every request with 200.
+/// An application that answers every request with 200.
 pub struct App {
     address: SocketAddr,
     stopped: Arc<AtomicBool>,
@@ -75,7 +75,7 @@ impl Drop for App {
     }
 }
 
-/// One connection, which is never opened again behind the caller's back.
+/// One HTTP connection. If the connection breaks, nothing opens it again.
 pub struct Connection(BufReader<TcpStream>);
 
 pub struct Answer {
@@ -94,7 +94,7 @@ impl Connection {
         Ok(Self(BufReader::new(socket)))
     }
 
-    /// A connection that has carried a request, so that Envoy has surely accepted it.
+    /// Opens a connection and sends a request, so that Envoy has surely accepted it.
     #[track_caller]
     pub fn established(address: SocketAddr) -> Self {
         let mut connection = Self::open(address).unwrap();
@@ -106,7 +106,7 @@ impl Connection {
         self.get("/")
     }
 
-    /// An error unless the answer is 200.
+    /// Sends a GET request, and fails unless the answer is 200.
     pub fn get(&mut self, path: &str) -> io::Result<Answer> {
         self.0
             .get_mut()
@@ -129,7 +129,7 @@ impl Connection {
     }
 }
 
-/// One client that keeps its connection, and one that opens a new one for each request.
+/// Steady traffic from two clients. One keeps its connection, and the other reconnects each time.
 pub struct Load {
     stopped: Arc<AtomicBool>,
     served: Arc<AtomicU64>,
@@ -142,7 +142,7 @@ impl Load {
         Self::with_clients(address, &[true, false])
     }
 
-    /// Only the second client: a TCP proxy cannot ask the first to leave.
+    /// Starts only the client that reconnects, since a TCP proxy cannot ask a client to leave.
     #[track_caller]
     pub fn without_keep_alive(address: SocketAddr) -> Self {
         Self::with_clients(address, &[false])
@@ -157,7 +157,7 @@ impl Load {
                 let (mut failures, mut kept) = (Vec::new(), None);
                 while !stopped.load(Relaxed) && start.elapsed() < LONGEST_LOAD {
                     let connection = kept.take().map_or_else(|| Connection::open(address), Ok);
-                    match connection.and_then(|mut it| Ok((it.request()?, it))) {
+                    match connection.and_then(|mut client| Ok((client.request()?, client))) {
                         Ok((answer, connection)) => {
                             served.fetch_add(1, Relaxed);
                             kept = (keep_alive && !answer.closing).then_some(connection);
@@ -185,14 +185,14 @@ impl Load {
         soon("requests are served", || self.served() >= before + 10);
     }
 
-    /// How many requests were served, and why the others failed.
+    /// Stops the traffic, and returns how many requests were served and why the others failed.
     #[track_caller]
     pub fn finish(self) -> (u64, Vec<String>) {
         self.await_more();
         self.stop()
     }
 
-    /// As `finish`, but the proxy need not serve any more.
+    /// Does what `finish` does, but without waiting for more requests to be served.
     pub fn stop(mut self) -> (u64, Vec<String>) {
         self.stopped.store(true, Relaxed);
         let failures = self.clients.drain(..).flat_map(|client| client.join().unwrap()).collect();
