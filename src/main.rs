@@ -45,7 +45,7 @@ fn main() -> io::Result<ExitCode> {
     });
     sys::memory::return_freed_memory();
     net::use_built_in_resolver();
-    // The few other threads look up names and read files.
+    // The loop has one thread. A few others look up names and read files.
     let threads = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(sys::blocking::MAX_THREADS)
         .thread_keep_alive(Duration::MAX)

@@ -1,6 +1,6 @@
 //! What a configuration has Envoy fetch from elsewhere than Consul.
 //!
-//! A child of a hot restart starts without all of that. So this lists what is known to be safe or
+//! A child of a hot restart starts without any of that. So this file lists what is known to be safe or
 //! comparable, and everything else is `unknown`.
 
 use std::collections::BTreeSet;
@@ -58,7 +58,7 @@ const FETCHING_FIELDS: [&str; 12] = [
 ];
 /// Fields whose keys are the user's own, and mean nothing to Envoy.
 const FREE_FORM_FIELDS: [&str; 3] = ["filter_metadata", "node", "static_layer"];
-/// Stands for a field that is newer than these lists. Its value says which.
+/// The key that stands for a field newer than these lists. The key's value names that field.
 pub const NEW_FIELD: &str = "@field";
 
 /// A name that a cluster looks up in DNS.

@@ -94,7 +94,7 @@ pub struct Configuration {
     /// The parts that may hold something which a child would lack, each as a noun phrase.
     pub unknown: Vec<String>,
     /// Whether Envoy has something that the keeper has yet to see, as after a crash of its own.
-    pub has_unseen: bool,
+    pub has_unseen_resources: bool,
 }
 
 /// A running Envoy process.

@@ -26,14 +26,14 @@ impl Code {
 /// How a stream ended, when neither Envoy nor the keeper ended it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum StreamError {
-    /// Consul ended it with this status.
+    /// Consul ended the stream with this status.
     Status(Code, String),
     /// The connection failed before Consul gave a status.
     Transport(String),
 }
 
 impl StreamError {
-    /// Finds a refused token in Consul's text. Its HTTP API and its commands give no finer code.
+    /// Finds a refused token in Consul's text. Consul's HTTP API and commands give no gRPC code.
     pub fn from_acl_message(message: &str) -> Option<Self> {
         let lower = message.to_lowercase();
         let code = if lower.contains("acl not found") {

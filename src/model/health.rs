@@ -19,7 +19,7 @@ pub enum HealthStatus {
     Critical,
 }
 
-/// What is wrong. Of two conditions with the same status, the earlier here gives the verdict.
+/// What is wrong. Of two conditions with the same status, the one listed first gives the verdict.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// One Envoy process. The keeper counts those that it starts from 1.
+/// One Envoy process. The keeper numbers its Envoys from 1.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EnvoyId(pub u64);
 
@@ -18,7 +18,7 @@ impl fmt::Display for EnvoyId {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct StreamId(pub u64);
 
-/// One run of a job. Its result carries it, so that a superseded run's result can be ignored.
+/// One run of a request. The result has the same ID, so a cancelled run's result can be ignored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunId(pub u64);
 

@@ -82,7 +82,7 @@ impl LogLine {
         Self::info(event, message).at(Level::Warn)
     }
 
-    /// A warning whose message ends in `error`.
+    /// Returns a warning whose message ends in `error`.
     fn failure(event: &'static str, what: &str, error: &impl ToString) -> Self {
         let error = error.to_string();
         Self { error: Some(error.clone()), ..Self::warn(event, format!("{what}: {error}")) }

@@ -22,7 +22,7 @@ pub enum SourceKind {
 }
 
 impl SourceKind {
-    /// Its name in `/status` and in the metrics.
+    /// The kind's name in `/status` and in the metrics.
     pub fn label(self) -> &'static str {
         match self {
             Self::Login => "login",

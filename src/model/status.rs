@@ -1,6 +1,6 @@
 //! The JSON of `/status`. Tokens appear only as the first 8 hex digits of their SHA-256.
 //!
-//! `docs/reference.md` describes each field. One that a released keeper lacks must be optional.
+//! `docs/reference.md` describes each field. A field that a released keeper lacks must be optional.
 
 use serde::{Deserialize, Serialize};
 
@@ -96,7 +96,7 @@ pub enum StreamState {
     Closed,
 }
 
-/// How the last stream that failed did so.
+/// How the last failed stream ended.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LastEnding {
     pub code: Option<u8>,
@@ -109,7 +109,7 @@ pub struct LastEnding {
 pub struct RegistrationStatus {
     pub state: RegistrationState,
     pub problem: Option<String>,
-    /// When Nomad or the keeper last finished registering it again. Absent if neither has.
+    /// When Nomad or the keeper last finished registering the proxy again. Absent if neither has.
     pub renewed_seconds_ago: Option<u64>,
 }
 
@@ -130,7 +130,7 @@ pub struct ReplayStatus {
     pub usable: bool,
     pub problem: Option<String>,
     pub size_bytes: usize,
-    /// Since Consul last fed it.
+    /// The time since Consul last answered the stream that this configuration came from.
     pub age_seconds: Option<u64>,
 }
 
@@ -144,7 +144,7 @@ pub struct Generation {
     pub admin: Option<String>,
     pub age_seconds: u64,
     pub connections: Option<usize>,
-    /// The token that a custom template has it use outside the xDS stream.
+    /// The token that a custom template has this Envoy use outside the xDS stream.
     pub token: Option<String>,
 }
 

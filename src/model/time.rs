@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Nanoseconds of `CLOCK_MONOTONIC`. Unlike an `Instant`, it means the same after an exec.
+/// Nanoseconds of `CLOCK_MONOTONIC`. Unlike an `Instant`, a moment means the same after an exec.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(u64);
 
@@ -42,7 +42,7 @@ impl Sub<Duration> for Moment {
 impl Sub for Moment {
     type Output = Duration;
 
-    /// Zero if `earlier` is later.
+    /// Returns zero if `earlier` is later.
     fn sub(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }

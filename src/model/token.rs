@@ -12,7 +12,7 @@ use super::text::one_line;
 pub const HEADER: &str = "x-consul-token";
 const MAX_LENGTH: usize = 32 * 1024;
 
-/// A secret that fits an HTTP header. It prints as the first 8 hex digits of its SHA-256.
+/// A secret that fits an HTTP header. A token prints as the first 8 hex digits of its SHA-256.
 #[derive(Clone)]
 pub struct Token {
     secret: Arc<SecretString>,
@@ -41,7 +41,7 @@ impl Token {
     }
 }
 
-/// A message of a program that was given `token`, on one line and without the token.
+/// Returns a message of a program that was given `token`, on one line and without the token.
 pub fn sanitize(message: &str, token: Option<&Token>) -> String {
     match token {
         Some(token) => one_line(&token.redact(message)),

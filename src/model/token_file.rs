@@ -17,7 +17,7 @@ const PREFIXES: [&str; 7] =
 /// Where Vault and Consul's configuration nest the object that holds the token.
 const NESTS: [&[&str]; 5] = [&[], &["data"], &["data", "data"], &["acl", "tokens"], &["consul"]];
 
-/// Why a file gives no token. It prints as a predicate, and never carries the file's content.
+/// Why a file gives no token. The text follows the file's name, and never quotes its content.
 #[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum TokenFileError {
     #[error(transparent)]

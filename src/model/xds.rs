@@ -28,7 +28,7 @@ impl TypeUrl {
 }
 
 impl fmt::Display for TypeUrl {
-    /// The last part, such as `Listener`.
+    /// Prints the last part, such as `Listener`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&one_line(self.0.rsplit('.').next().unwrap_or_default()))
     }
@@ -37,7 +37,7 @@ impl fmt::Display for TypeUrl {
 /// A step in the life of one stream.
 #[derive(Debug, Clone, PartialEq)]
 pub enum StreamEvent {
-    /// Envoy has opened it. It waits in the relay until the supervisor has it connected.
+    /// Envoy has opened the stream, which waits in the relay until the supervisor connects it.
     Opened,
     /// The relay has reached Consul.
     Connected,
@@ -47,20 +47,20 @@ pub enum StreamEvent {
     Ack(TypeUrl),
     /// Envoy refused a response, for this reason.
     Nack(TypeUrl, String),
-    /// With no error if Envoy or the keeper closed it.
+    /// The stream has ended. There is no error if Envoy or the keeper closed it.
     Closed(Option<StreamError>),
 }
 
-/// How much configuration is kept for a replay, and why that may not be used.
+/// How much configuration is kept for a replay, and why a replay cannot use it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct CacheState {
     pub size: usize,
-    pub withheld: Option<Withheld>,
+    pub problem: Option<ReplayProblem>,
 }
 
 /// Why a new Envoy would get no replay.
 #[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
-pub enum Withheld {
+pub enum ReplayProblem {
     #[error("--replay-limit is 0")]
     Off,
     #[error("the configuration is larger than --replay-limit")]

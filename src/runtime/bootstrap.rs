@@ -1,4 +1,4 @@
-//! Gets a bootstrap from its source: a file, a command or the agent. `doctor` shares this.
+//! Gets a bootstrap from its source: a file, a command or the agent. `doctor` does the same.
 
 use std::cell::RefCell;
 use std::net::Ipv4Addr;
@@ -35,12 +35,12 @@ pub struct Loader {
     /// How long one blocking query waits.
     wait: Duration,
     has_grpc_ca: bool,
-    /// Where a built bootstrap says that Consul is, once that is settled.
+    /// Where a built bootstrap says that Consul is, once the port is known.
     grpc_port: RefCell<Option<GrpcPort>>,
     has_grpc_addresses: bool,
 }
 
-/// It blocks.
+/// Reads and parses a bootstrap file. The call blocks.
 pub fn read_file(path: &Path, is_nomads: bool) -> Result<LoadedBootstrap, BootstrapError> {
     let read = file::read(path, MAX_SIZE).map_err(ParseError::from);
     let name = path.display();
@@ -118,7 +118,7 @@ impl Loader {
         let parsed = parsed.map_err(|error| BootstrapError::Transient(error.to_string()))?;
         let mut loaded =
             parsed.map_err(|error| invalid(format!("printed a bootstrap that {error}")))?;
-        // The token that it was given is no new one.
+        // If the command prints the token that it was given, that is no new token.
         loaded.token.take_if(|printed| Some(&*printed) == token);
         Ok(loaded)
     }
@@ -148,7 +148,7 @@ impl Loader {
         })
     }
 
-    /// Asks the agent for its gRPC port, unless that is known.
+    /// Asks the agent for its gRPC port, unless the port is known.
     async fn grpc_port(
         &self,
         consul: &Consul,

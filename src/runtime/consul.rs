@@ -32,7 +32,7 @@ pub struct ConsulTasks {
     login: Option<LoginConfig>,
     /// The `Proxy` that the last takeover wrote.
     own_proxy: RefCell<Value>,
-    /// The checks as the catalog last confirmed them. While they stay so, no server is asked.
+    /// The checks as the catalog last confirmed them. No server is asked until they change.
     confirmed_checks: RefCell<Vec<Check>>,
 }
 

@@ -25,7 +25,7 @@ use crate::model::notice::Notice;
 use crate::model::saved::{SavedProcess, SavedResources, SavedState};
 use crate::model::xds::TypeUrl;
 use crate::supervisor::Supervisor;
-use crate::supervisor::action::{Action, Cleanup, Running, Spawn};
+use crate::supervisor::action::{Action, Cleanup, RunningEnvoy, Spawn};
 use crate::supervisor::event::Event;
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
@@ -133,14 +133,14 @@ impl Adapters {
         newest.values().for_each(|process| process.hold_child_socket());
         let ended =
             ExitInfo { status: 137, message: "ended while the keeper started again".into() };
-        let fate = |id| {
+        let events_of = |id| {
             let events = match shared.process(id) {
                 Some(process) => vec![EnvoyEvent::Spawned(process.info())],
                 None => vec![EnvoyEvent::Lost, EnvoyEvent::Exited(ended.clone())],
             };
             events.into_iter().map(move |event| Event::Envoy(id, event))
         };
-        supervisor.envoy_ids().into_iter().flat_map(fate).collect()
+        supervisor.envoy_ids().into_iter().flat_map(events_of).collect()
     }
 
     pub fn reaper(&self) -> &Reaper {
@@ -164,9 +164,9 @@ impl Adapters {
         (self.kept, self.reported) = (cache, None);
     }
 
-    /// The events for what has changed in the caches since the last call.
-    pub fn cache_news(&mut self) -> Vec<Event> {
-        let mut news = Vec::from_iter(self.kept_cache_news());
+    /// Returns the events for what has changed in the caches since the last call.
+    pub fn cache_events(&mut self) -> Vec<Event> {
+        let mut events = Vec::from_iter(self.kept_cache_event());
         let processes = self.shared.processes.borrow();
         self.configurations.retain(|id, _| processes.contains_key(id));
         for (id, cache) in
@@ -177,14 +177,14 @@ impl Adapters {
             if std::mem::replace(revision, cache.revision()) != cache.revision() {
                 let now = cache.configuration();
                 if told.replace(now.clone()).as_ref() != Some(&now) {
-                    news.push(Event::Envoy(id, EnvoyEvent::Configured(now)));
+                    events.push(Event::Envoy(id, EnvoyEvent::Configured(now)));
                 }
             }
         }
-        news
+        events
     }
 
-    fn kept_cache_news(&mut self) -> Option<Event> {
+    fn kept_cache_event(&mut self) -> Option<Event> {
         let cache = self.kept.borrow();
         if self.reported.replace(cache.revision()) == Some(cache.revision()) {
             return None;
@@ -201,8 +201,8 @@ impl Adapters {
     fn execute_one(&mut self, action: Action, is_restarting: bool) {
         let shared = self.shared.clone();
         match action {
-            Action::ConnectStream { stream, token, routes } => {
-                let targets = shared.grpc.targets(&routes.own, &routes.newest);
+            Action::ConnectStream { stream, token, addresses } => {
+                let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
                 shared.relay.connect(stream, Upstream::Consul { token, targets });
             }
             Action::ReplayStream(stream) => {
@@ -216,11 +216,11 @@ impl Adapters {
                 shared.relay.end(stream);
             })),
             Action::EndStream(stream) => shared.relay.end(stream),
-            Action::ProbeToken { run, envoy, token, routes } => self.run(run, async move {
-                let targets = shared.grpc.targets(&routes.own, &routes.newest);
+            Action::ProbeToken { run, envoy, token, addresses } => self.run(run, async move {
+                let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
                 let introduction = shared.relay.introduction(envoy);
                 let introduction =
-                    introduction.unwrap_or_else(|| Introduction::of(&routes.own, None));
+                    introduction.unwrap_or_else(|| Introduction::of(&addresses.own, None));
                 let result =
                     probe(&shared.relay.dialer, &targets, introduction, Some(&token)).await;
                 Event::TokenProbed(run, result)
@@ -240,8 +240,8 @@ impl Adapters {
             }),
             Action::Spawn(spawn) => drop(spawn_local(shared.run_envoy(spawn))),
             Action::Compare { child, parent, cause } => drop(spawn_local(async move {
-                let lacks = shared.compare(&child, &parent, cause).await;
-                shared.events.send(Event::Compared(child.id, lacks));
+                let missing = shared.compare(&child, &parent, cause).await;
+                shared.events.send(Event::Compared(child.id, missing));
             })),
             Action::AllowHandover(child) => {
                 if let Some(process) = shared.process(child) {
@@ -264,7 +264,7 @@ impl Adapters {
             Action::Cancel(run) => {
                 self.runs.iter().filter(|(id, _)| *id == run).for_each(|(_, task)| task.abort());
             }
-            // These are the loop's own.
+            // The loop carries these two out itself.
             Action::Report(_) | Action::Exit(..) => {}
         }
     }
@@ -290,17 +290,17 @@ impl Shared {
         self.processes.borrow().get(&id).cloned()
     }
 
-    fn side(&self, envoy: &Running) -> Option<Side> {
+    fn side(&self, envoy: &RunningEnvoy) -> Option<Side> {
         let mut dependencies = self.relay.cache(envoy.id)?.borrow().dependencies();
         dependencies.merge(&envoy.bootstrap.dependencies);
         Some(Side { process: self.process(envoy.id)?, dependencies })
     }
 
-    /// What `child` still lacks before it may take over from `parent`.
+    /// What `child` is still missing before it may take over from `parent`.
     async fn compare(
         &self,
-        child: &Running,
-        parent: &Running,
+        child: &RunningEnvoy,
+        parent: &RunningEnvoy,
         cause: RestartCause,
     ) -> Option<String> {
         let gone = || Some("its parent".into());
@@ -308,16 +308,16 @@ impl Shared {
         else {
             return gone();
         };
-        let lacks_from_consul = || own.borrow().lacks(&theirs.borrow());
-        if let Some(lacks) = lacks_from_consul() {
-            return Some(lacks);
+        let missing_from_consul = || own.borrow().lacks(&theirs.borrow());
+        if let Some(missing) = missing_from_consul() {
+            return Some(missing);
         }
         let Some((before, parent)) = self.side(child).zip(self.side(parent)) else { return gone() };
-        let lacks = handover::check_handover(&before, &parent, cause).await;
+        let missing = handover::check_handover(&before, &parent, cause).await;
         // Consul may have sent more while the Envoys were being asked.
         let has_changed =
             self.side(child).is_none_or(|now| now.dependencies != before.dependencies);
-        lacks.or_else(lacks_from_consul).or(has_changed.then(|| "its latest update".into()))
+        missing.or_else(missing_from_consul).or(has_changed.then(|| "its latest update".into()))
     }
 
     fn new_cache(&self) -> Rc<RefCell<Cache>> {
@@ -345,7 +345,7 @@ impl Shared {
         }
     }
 
-    /// Makes a running Envoy known at once. The future ends with the process.
+    /// Registers a running Envoy at once. The returned future ends with the process.
     fn monitor(
         self: Rc<Self>,
         id: EnvoyId,

@@ -16,7 +16,7 @@ use crate::sys::log_queue::LogQueue;
 
 const KEPT: usize = 32;
 
-/// Sends the log through a queue that never waits. Flush that before the exit.
+/// Sends the log through a queue that never waits. Flush the queue before the exit.
 pub fn start(level: tracing::Level, as_json: bool) -> io::Result<LogQueue> {
     let queue = LogQueue::start(|count| {
         tracing::warn!(
@@ -30,7 +30,7 @@ pub fn start(level: tracing::Level, as_json: bool) -> io::Result<LogQueue> {
     let lines = if as_json {
         lines.json().flatten_event(true).boxed()
     } else {
-        // The sentence has all that the fields have.
+        // A line of text needs no fields, since its message says all that they do.
         let message_only = debug_fn(|line, field, value| match field.name() {
             "message" => write!(line, "{value:?}"),
             _ => Ok(()),

@@ -1,4 +1,4 @@
-//! The one loop. It feeds events to the supervisor, and has the adapters carry out its actions.
+//! The one loop, which hands events to the supervisor and has the adapters carry out its actions.
 //!
 //! Only this layer makes [`Event`]s. Nothing in a step waits: slow work runs as a task, and its
 //! result comes back as another event.
@@ -11,14 +11,14 @@ pub mod host;
 pub mod log;
 pub mod resume;
 mod routes;
+mod saver;
 mod sources;
 mod systemd;
 mod watchdog;
 
-use std::cell::Cell;
 use std::future::pending;
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
@@ -32,20 +32,20 @@ use self::events::Events;
 use self::execute::Adapters;
 use self::host::Host;
 use self::log::EventLog;
-use self::resume::{Saver, now};
-use self::routes::Query;
+use self::resume::now;
+use self::routes::{Query, Responder};
+use self::saver::{Saver, Sockets};
 use self::systemd::Systemd;
 use crate::config::Config;
 use crate::http::merge::Merger;
 use crate::http::metrics::Metrics;
 use crate::http::server;
-use crate::model::health::{Condition, HealthStatus, Reason};
 use crate::model::notice::Notice;
-use crate::model::saved::{self, SavedResources, SavedState};
+use crate::model::saved::SavedState;
 use crate::supervisor::Supervisor;
 use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
-use crate::supervisor::saved::Urgency;
+use crate::supervisor::urgency::Urgency;
 use crate::sys::log_queue::LogQueue;
 use crate::sys::signals::{self, Signals};
 use crate::sys::{memory, reexec};
@@ -55,8 +55,6 @@ use crate::xds::relay;
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(50);
 /// How long an upgrade looks for a moment in which the exec cuts no health check short.
 const CLIENTS_TIMEOUT: Duration = Duration::from_secs(1);
-/// Saving takes time, so the steps of a rotation that can wait share one save.
-const SAVE_DELAY: Duration = Duration::from_millis(50);
 const COMMANDS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGUSR1];
 /// A keeper has no known way to panic or to get stuck, so a build for tests does each on request.
 const FAULTS: &[Signal] =
@@ -81,18 +79,6 @@ struct Runtime {
     log: EventLog,
     systemd: Systemd,
     saver: Saver,
-    /// What [`Self::outline`] gave at the last save, and when the next is due.
-    saved: Option<(HealthStatus, Reason, String)>,
-    save_at: Option<Instant>,
-    sockets: Sockets,
-}
-
-/// The keeper's own listeners, which it hands on through an exec.
-struct Sockets {
-    relay: RawFd,
-    relay_name: String,
-    listener: Option<RawFd>,
-    socket: Rc<Cell<Option<RawFd>>>,
 }
 
 /// Supervises Envoy, and returns the exit status.
@@ -102,7 +88,7 @@ pub async fn run(config: Config, host: Host, start: Start) -> Result<u8> {
     let upgrades = Signals::new([Signal::SIGUSR2])?;
     watchdog::start()?;
     // Tokio panics if it has no blocking thread and cannot start one, as under a limit on threads.
-    // So one is started now. It stays, since `main` lets no idle thread end.
+    // A blocking thread is therefore started now, and stays, since `main` lets no idle thread end.
     tokio::task::spawn_blocking(|| {});
     let ((events, mut inbox), (asker, mut queries)) = (Events::channel(), mpsc::channel(1));
     let mut runtime = Runtime::new(config, host, events, &asker, start.saved, &start.log)?;
@@ -176,7 +162,7 @@ async fn sleep_for(span: Option<Duration>) {
     }
 }
 
-/// For a keeper that has failed after an exec. To exit would end Envoy, so it tries again.
+/// Starts a keeper again that has failed after an exec, since an exit would end Envoy.
 pub fn start_again(log: &LogQueue) -> ! {
     tracing::error!("Envoy serves on, and the keeper tries again");
     log.flush(FLUSH_TIMEOUT);
@@ -205,28 +191,25 @@ impl Runtime {
         let relay = inherited.map_or_else(relay::bind, Ok)?;
         let common = &config.common;
         let mut runtime = Self {
-            sockets: Sockets {
+            saver: Saver::new(Sockets {
                 relay: relay.0.as_raw_fd(),
                 relay_name: relay.1.clone(),
                 listener: host.listener.as_ref().map(AsRawFd::as_raw_fd),
                 socket: routes::serve(&mut host, common.socket.clone(), queries)?,
-            },
+            }),
             metrics: Metrics::new(&settings.sources),
             merger: common.merge_metrics.then(|| Merger::new(common.app_metrics.clone())),
             systemd: Systemd::new(&common.env),
             adapters: Adapters::new(config, &settings, relay, events.clone())?,
             supervisor,
             log: EventLog::default(),
-            saver: Saver::default(),
-            saved: None,
-            save_at: None,
         };
         let Some(state) = saved else {
             runtime.adapters.reaper().start()?;
             return Ok(runtime);
         };
-        let fates = runtime.adapters.restore(state, &runtime.supervisor);
-        fates.into_iter().for_each(|event| events.send(event));
+        let restored = runtime.adapters.restore(state, &runtime.supervisor);
+        restored.into_iter().for_each(|event| events.send(event));
         // From here on, to return an error would drop the Envoys, which kills them.
         if let Err(error) = runtime.adapters.reaper().start() {
             tracing::error!("cannot start: {error}");
@@ -239,12 +222,12 @@ impl Runtime {
     }
 
     fn time_to_deadline(&self) -> Option<Duration> {
-        let own = self.systemd.deadline().into_iter().chain(self.save_at);
+        let own = self.systemd.deadline().into_iter().chain(self.saver.deadline());
         let own = own.map(|at| at.saturating_duration_since(Instant::now()));
         self.supervisor.deadline().map(|at| at - now()).into_iter().chain(own).min()
     }
 
-    /// It returns only if the upgrade does not happen.
+    /// Runs the checked program in place of this one. Returns only if the upgrade does not happen.
     fn upgrade(&mut self, checked: Result<PathBuf>, log: &LogQueue) {
         let error = match (checked, self.save()) {
             (Err(error), _) => format!("{error:#}"),
@@ -258,56 +241,24 @@ impl Runtime {
     }
 
     fn save(&mut self) -> io::Result<()> {
-        let (kept, (supervisor, bootstraps)) =
-            (self.adapters.kept_files(), saved::write(&self.supervisor)?);
-        let cache = kept.iter().map(|(type_url, snapshot)| {
-            SavedResources(type_url.clone(), snapshot.file.as_raw_fd(), Some(snapshot.length))
-        });
-        let state = SavedState {
-            version: saved::VERSION,
-            started: 0,
-            relay: self.sockets.relay,
-            relay_name: self.sockets.relay_name.clone(),
-            listener: self.sockets.listener,
-            socket: self.sockets.socket.get(),
-            processes: self.adapters.saved_processes(),
-            cache: cache.collect(),
-            bootstraps: Default::default(),
-            supervisor,
-        };
-        self.saver.save(state, &bootstraps, kept.iter().map(|(_, it)| it.clone()).collect())
+        self.saver.save(&self.supervisor, &self.adapters)
     }
 
-    /// The verdict, the processes and the descriptors. A change of any is saved at once.
-    fn outline(&self, health: &Condition) -> (HealthStatus, Reason, String) {
-        let resources = (self.adapters.saved_processes(), self.sockets.socket.get());
-        (health.status, health.reason, serde_json::to_string(&resources).unwrap_or_default())
-    }
-
-    fn save_if_due(&mut self, urgency: Urgency, health: &Condition) {
-        let (outline, now) = (Some(self.outline(health)), Instant::now());
-        if urgency == Urgency::Now
-            || outline != self.saved
-            || self.save_at.is_some_and(|at| at <= now)
-        {
-            let saved = self.save().inspect_err(|error| {
-                tracing::debug!("cannot save the state, until the next step: {error}");
-            });
-            (self.saved, self.save_at) = (saved.ok().and(outline), None);
-        } else if urgency == Urgency::Soon {
-            self.save_at.get_or_insert(now + SAVE_DELAY);
-        }
+    fn answer(&self, query: Query) {
+        let Self { supervisor, adapters, metrics, merger, log, .. } = self;
+        Responder { supervisor, adapters, metrics, merger: merger.as_ref(), log }.answer(query);
     }
 
     /// Returns the exit status, once the supervisor has given one.
     async fn handle(&mut self, event: Event) -> Option<u8> {
         // The supervisor decides with the caches as they are now.
-        let events: Vec<Event> = self.adapters.cache_news().into_iter().chain([event]).collect();
-        let urgency = events.iter().map(Event::urgency).fold(Urgency::Never, Urgency::max);
+        let events: Vec<Event> = self.adapters.cache_events().into_iter().chain([event]).collect();
+        let urgency = events.iter().map(Urgency::of_event).fold(Urgency::Never, Urgency::max);
         let actions: Vec<Action> =
-            events.into_iter().flat_map(|it| self.supervisor.handle(now(), it)).collect();
+            events.into_iter().flat_map(|event| self.supervisor.handle(now(), event)).collect();
         let health = self.supervisor.health();
-        self.save_if_due(actions.iter().map(Action::urgency).fold(urgency, Urgency::max), &health);
+        let urgency = actions.iter().map(Urgency::of_action).fold(urgency, Urgency::max);
+        self.saver.save_if_due(&self.supervisor, &self.adapters, urgency, &health);
         let (mut exit, mut work) = (None, Vec::new());
         for action in actions {
             match action {

@@ -1,36 +1,34 @@
-//! Outliving the keeper: saves its state, and takes up what an earlier keeper saved.
+//! Starts the keeper again in the same process, after a crash or for an upgrade.
 //!
 //! A crash and an upgrade take the same path, so each tests the other.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{env, io, thread};
+use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::time::{ClockId, clock_gettime};
 
 use crate::envoy::command::locate;
 use crate::model::bootstrap::Bootstrap;
-use crate::model::saved::{self, Bootstraps, SavedDocument, SavedState};
+use crate::model::saved::{Bootstraps, SavedDocument, SavedState};
 use crate::model::text::one_line;
 use crate::model::time::Moment;
 use crate::sys::blocking::Workers;
-use crate::sys::memory::{contents, memfd};
+use crate::sys::memory::contents;
 use crate::sys::process::{self, ExitStatus, Reaper};
 use crate::sys::reexec::{self, Inheritance};
 use crate::sys::signals;
-use crate::xds::content::Snapshot;
 
 /// What a keeper that can take over prints, when `check-upgrade` asks it.
 pub const CAN_TAKE_OVER: &str = "envoy-keeper can take over";
 /// For each time that a keeper has run this long, one crash is forgotten.
 const STABLE_AFTER: Duration = Duration::from_secs(10);
-/// So many crashes are taken at once, and later ones wait longer and longer.
+/// After this many crashes, the keeper pauses before it starts again, and longer each time.
 const FREE_CRASHES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -86,47 +84,8 @@ pub fn read_bootstraps(state: &SavedState) -> Result<Bootstraps> {
         .context("a saved bootstrap cannot be read")
 }
 
-/// Saves the state, and keeps the files that it names open for as long as it counts.
-#[derive(Default)]
-pub struct Saver {
-    bootstraps: BTreeMap<String, File>,
-    cache: Vec<Snapshot>,
-}
-
-impl Saver {
-    pub fn save(
-        &mut self,
-        mut state: SavedState,
-        bootstraps: &Bootstraps,
-        cache: Vec<Snapshot>,
-    ) -> io::Result<()> {
-        for (digest, bootstrap) in bootstraps {
-            if !self.bootstraps.contains_key(digest) {
-                let file = memfd("bootstrap", bootstrap.document().as_bytes())?;
-                self.bootstraps.insert(digest.clone(), file);
-            }
-            let file = SavedDocument::Descriptor(self.bootstraps[digest].as_raw_fd());
-            state.bootstraps.insert(digest.clone(), file);
-        }
-        reexec::save(saved::write(&state)?.0.get().as_bytes(), &state.descriptors())?;
-        self.bootstraps.retain(|digest, _| bootstraps.contains_key(digest));
-        self.cache = cache;
-        Ok(())
-    }
-
-    /// The last state, in one file that another process can read.
-    pub fn copy(&self) -> Result<File> {
-        let mut state = SavedState::parse(&reexec::saved_json()?)?;
-        for (digest, file) in &self.bootstraps {
-            let text = String::from_utf8(contents(file)?)?;
-            state.bootstraps.insert(digest.clone(), SavedDocument::Text(text));
-        }
-        Ok(memfd("state", saved::write(&state)?.0.get().as_bytes())?)
-    }
-}
-
-/// The file now at the keeper's path, if it says that it can take over with this state and these
-/// options.
+/// Returns the program now at the keeper's path, if that program says that it can take over with
+/// this state and these options.
 pub async fn check_upgrade(reaper: Reaper, state: Result<File>) -> Result<PathBuf> {
     let (mut arguments, state) = (env::args_os(), state.context("cannot copy the state")?);
     let name = PathBuf::from(arguments.next().unwrap_or_default());
@@ -150,7 +109,7 @@ pub async fn check_upgrade(reaper: Reaper, state: Result<File>) -> Result<PathBu
     Ok(program)
 }
 
-/// The program that `name` stands for now, and what tells that file from another.
+/// Returns the program that `name` stands for now, with its inode and its time of change.
 async fn find(name: &Path) -> Result<(PathBuf, (u64, i64, i64))> {
     static FINDERS: Workers = Workers::new(1);
     let wanted = name.to_owned();

@@ -12,16 +12,19 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
-use super::Runtime;
+use super::execute::Adapters;
 use super::host::{Host, bind_socket};
+use super::log::EventLog;
 use crate::config::listen::Socket;
-use crate::http::metrics::OPENMETRICS;
+use crate::http::merge::Merger;
+use crate::http::metrics::{Metrics, OPENMETRICS};
 use crate::http::server::{self, Listener, Response};
 use crate::model::health::Condition;
 use crate::model::ids::EnvoyId;
+use crate::supervisor::Supervisor;
 use crate::sys::blocking::Workers;
 
-/// How long `/status` waits for a count of connections, before it leaves that out.
+/// How long `/status` waits for a count of connections, before it leaves the count out.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);
 const SOCKET_POLL: Duration = Duration::from_secs(3);
 
@@ -31,7 +34,7 @@ enum Route {
     Ready,
     Live,
     Status,
-    /// Without the connections and the events, which are slow to get.
+    /// The status without the connections and the events, which are slow to get.
     BriefStatus,
     Metrics,
     MergedMetrics,
@@ -40,7 +43,7 @@ enum Route {
 /// A request that waits for the loop.
 pub struct Query(Route, oneshot::Sender<Response>);
 
-/// Serves the routes. Returns the socket's descriptor, which changes if that is bound again.
+/// Serves the routes. Returns the socket's descriptor, which changes if the socket is bound again.
 pub fn serve(
     host: &mut Host,
     socket: Option<Socket>,
@@ -110,14 +113,23 @@ async fn ask(uri: &Uri, queries: &mpsc::Sender<Query>) -> Response {
     response.await.unwrap_or_else(|_| server::text(StatusCode::SERVICE_UNAVAILABLE, "stopping\n"))
 }
 
-impl Runtime {
-    pub(super) fn answer(&self, Query(route, reply): Query) {
+/// The parts of the loop's state that a response is made from.
+pub struct Responder<'a> {
+    pub supervisor: &'a Supervisor,
+    pub adapters: &'a Adapters,
+    pub metrics: &'a Metrics,
+    pub merger: Option<&'a Rc<Merger>>,
+    pub log: &'a EventLog,
+}
+
+impl Responder<'_> {
+    pub fn answer(&self, Query(route, reply): Query) {
         let response = match route {
             Route::Health => server::health_response(&self.supervisor.health()),
             Route::Ready => server::health_response(&self.supervisor.readiness()),
             Route::Live => server::health_response(&Condition::ok("The keeper's loop runs.")),
             Route::Metrics => server::response(StatusCode::OK, OPENMETRICS, self.render_metrics()),
-            Route::MergedMetrics => match self.merger.clone() {
+            Route::MergedMetrics => match self.merger.cloned() {
                 Some(merger) => {
                     merger.scrape(self.render_metrics(), self.supervisor.admin_address())
                 }
@@ -149,7 +161,7 @@ impl Runtime {
         spawn_local(async move {
             for (generation, process) in status.generations.iter_mut().zip(processes) {
                 if let Some(process) = process {
-                    // A task of its own, since a count that is cut short can cost the admin connection.
+                    // The count has its own task, as cancelling it can cost the admin connection.
                     let count = spawn_local(async move { process.count_connections().await });
                     let count = timeout(COUNT_TIMEOUT, count).await;
                     generation.connections = count.ok().and_then(Result::ok).flatten();

@@ -42,7 +42,7 @@ pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {
     Ok(first)
 }
 
-/// The event for `result`, as an `Err` if that is one.
+/// Turns `result` into an event, and keeps whether it is `Ok` or `Err`.
 fn reading<T, E>(
     result: Result<T, E>,
     event: impl FnOnce(Result<T, E>) -> Event,

@@ -1,4 +1,4 @@
-//! Readiness, status text and the watchdog for a `Type=notify` unit. Without one it does nothing.
+//! Sends readiness, status text and watchdog pings to systemd, if a `Type=notify` unit runs the keeper.
 
 use std::io;
 use std::os::unix::net::UnixDatagram;

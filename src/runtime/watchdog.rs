@@ -1,6 +1,6 @@
 //! Starts the keeper again if its loop gets stuck, which costs Envoy nothing.
 //!
-//! systemd's watchdog would stop the whole unit for that, and Envoy with it.
+//! systemd's watchdog would stop the whole unit instead, and Envoy with it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::saved::Urgency;
 use crate::model::bootstrap::{Bootstrap, QueryCursor};
 use crate::model::consul::RegistrationOp;
 use crate::model::envoy::{EnvoyCommand, RestartCause};
@@ -14,26 +13,26 @@ use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
 use crate::model::token::Token;
 
-/// Something for the runtime to do. One with a [`RunId`] ends in an event with the same.
+/// Something for the runtime to do. An action with a [`RunId`] ends in an event with that ID.
 #[derive(Debug, Serialize, Deserialize, Clone)]
 pub enum Action {
     /// Connect a waiting stream to Consul.
     ConnectStream {
         stream: StreamId,
         token: Option<Token>,
-        routes: Routes,
+        addresses: AgentAddresses,
     },
     /// Answer a waiting stream from the cache that is kept.
     ReplayStream(StreamId),
     EndStream(StreamId),
-    /// Keep this Envoy's cache, in place of the one before, also once it has ended.
+    /// Keep this Envoy's cache in place of the last one, even after this Envoy has ended.
     KeepCache(EnvoyId),
     /// Try a token on a stream of its own, which is opened as `envoy` opens its own.
     ProbeToken {
         run: RunId,
         envoy: EnvoyId,
         token: Token,
-        routes: Routes,
+        addresses: AgentAddresses,
     },
     /// Run the bootstrap command, or ask the agent.
     FetchBootstrap {
@@ -45,17 +44,17 @@ pub enum Action {
     /// nothing of what `parent` has learnt in its `age`.
     Validate {
         run: RunId,
-        parent: Running,
+        parent: RunningEnvoy,
         bootstrap: Arc<Bootstrap>,
         age: Duration,
         cause: RestartCause,
     },
     #[serde(skip)]
     Spawn(Spawn),
-    /// Find out what `child` still lacks: something that `parent` has, or room.
+    /// Find out what `child` is still missing: something that `parent` has, or room.
     Compare {
-        child: Running,
-        parent: Running,
+        child: RunningEnvoy,
+        parent: RunningEnvoy,
         cause: RestartCause,
     },
     /// Let this child take over.
@@ -72,21 +71,7 @@ pub enum Action {
 }
 
 impl Action {
-    pub fn urgency(&self) -> Urgency {
-        match self {
-            Self::Envoy(_, EnvoyCommand::PingWorkers) => Urgency::Never,
-            Self::Envoy(_, question) if question.unanswered().is_some() => Urgency::Soon,
-            Self::ConnectStream { .. }
-            | Self::EndStream(_)
-            | Self::ProbeToken { .. }
-            | Self::Validate { .. }
-            | Self::Compare { .. }
-            | Self::Report(_) => Urgency::Soon,
-            _ => Urgency::Now,
-        }
-    }
-
-    /// The run that this begins, if it begins one.
+    /// The run that this action begins, if any.
     pub fn run(&self) -> Option<RunId> {
         match self {
             Self::ProbeToken { run, .. }
@@ -97,7 +82,7 @@ impl Action {
         }
     }
 
-    /// The Envoy that this is an order or a question for.
+    /// The Envoy that this action is an order or a question for.
     pub fn envoy(&self) -> Option<EnvoyId> {
         match self {
             Self::Envoy(id, _) | Self::AllowHandover(id) => Some(*id),
@@ -105,10 +90,10 @@ impl Action {
         }
     }
 
-    /// Whether the next keeper is to repeat it, until its result has come or its Envoy has ended.
+    /// Whether the next keeper repeats this action, unless its result has come or its Envoy has ended.
     pub fn is_awaited(&self) -> bool {
         match self {
-            // The first is repeated anyway, and the second has no end to wait for.
+            // The kill is repeated anyway, and reopening the logs has no result to wait for.
             Self::Envoy(_, EnvoyCommand::KillUnlessServing | EnvoyCommand::ReopenLogs) => false,
             Self::Compare { .. } => true,
             _ => self.run().is_some() || self.envoy().is_some(),
@@ -118,16 +103,16 @@ impl Action {
 
 /// The bootstraps whose addresses lead to Consul.
 #[derive(Debug, Serialize, Deserialize, Clone)]
-pub struct Routes {
-    /// That of the Envoy in question.
+pub struct AgentAddresses {
+    /// The bootstrap of the Envoy whose stream this is.
     pub own: Arc<Bootstrap>,
-    /// The newest, in case Consul has moved.
+    /// The newest bootstrap, in case Consul has moved.
     pub newest: Arc<Bootstrap>,
 }
 
 /// An Envoy that has been started, and its bootstrap.
 #[derive(Debug, Serialize, Deserialize, Clone)]
-pub struct Running {
+pub struct RunningEnvoy {
     pub id: EnvoyId,
     pub bootstrap: Arc<Bootstrap>,
 }
@@ -172,6 +157,6 @@ pub struct OwnedRegistration {
     pub proxy: ProxyId,
     pub parent_id: Option<String>,
     pub token: Token,
-    /// The keeper's own tokens that it may be on. They stay for as long as it does.
+    /// The keeper's own tokens that the registration may be on. While it exists, none is logged out.
     pub holds: Vec<Token>,
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
-use super::backoff::{Failure, Job, Ongoing};
+use super::backoff::{Failure, Ongoing, Request};
 use super::context::Context;
 use super::tokens::Tokens;
 use crate::model::consul::{AgentStatus, ConsulError, TokenLookup};
@@ -16,15 +16,15 @@ use crate::model::proxy::{Gateway, ProxyId};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 
-/// An agent that fails to sync a check tries again after 15 s. This allows for two tries.
+/// An agent that fails to sync a check tries again after 15 s. The lag allows for two tries.
 const CATALOG_LAG: Duration = Duration::from_secs(30);
 
 /// What the agent last said.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Agent {
-    job: Job<(), ConsulError>,
+    request: Request<(), ConsulError>,
     no_leader: Option<Ongoing>,
-    /// When it was last seen without a leader.
+    /// When the agent was last seen without a leader.
     last_without_leader: Option<Moment>,
     checks_differ: Option<Ongoing<()>>,
     gateway: Option<Gateway>,
@@ -38,30 +38,30 @@ impl Agent {
         checks_token: Option<&Token>,
         proxy: Option<&ProxyId>,
     ) {
-        if !cx.settings.has_http || !self.job.is_due(cx) {
+        if !cx.settings.has_http || !self.request.is_due(cx) {
             return;
         }
-        let due = tokens.entries().iter().filter(|entry| entry.needs_lookup(cx));
+        let due = tokens.sources().entries().iter().filter(|entry| entry.needs_lookup(cx));
         let request = ConsulRequest::AskAgent {
             tokens: due.map(|entry| entry.token()).chain(checks_token).cloned().collect(),
             proxy: proxy.cloned(),
             token: tokens.usable().cloned(),
         };
-        let run = self.job.start(cx, ());
+        let run = self.request.start(cx, ());
         cx.act(Action::Consul(run, request));
     }
 
-    /// Returns what it says of tokens.
+    /// Returns what the agent says of each token that was looked up.
     pub fn on_answer(
         &mut self,
         cx: &mut Context,
         run: RunId,
         result: Result<AgentStatus, ConsulError>,
     ) -> Vec<(Token, TokenLookup)> {
-        if self.job.finish(run).is_none() {
+        if self.request.finish(run).is_none() {
             return Vec::new();
         }
-        let backoff = &mut self.job.backoff;
+        let backoff = &mut self.request.backoff;
         let status = match result {
             Ok(status) => {
                 backoff.reset();
@@ -89,14 +89,14 @@ impl Agent {
     }
 
     pub fn on_rotated(&mut self) {
-        self.job.backoff.retry_now();
+        self.request.backoff.retry_now();
     }
 
     pub fn no_leader(&self) -> Option<&Ongoing> {
         self.no_leader.as_ref()
     }
 
-    /// The later of `since` and the agent's last time without a leader. `None` while it has none.
+    /// The later of `since` and the agent's last time without a leader. `None` while there is no leader.
     pub fn with_leader_since(&self, since: Option<Moment>) -> Option<Moment> {
         let since = since.filter(|_| self.no_leader.is_none())?;
         Some(self.last_without_leader.map_or(since, |last| last.max(since)))
@@ -113,6 +113,6 @@ impl Agent {
     }
 
     pub fn error(&self) -> Option<&ConsulError> {
-        self.job.backoff.error()
+        self.request.backoff.error()
     }
 }

@@ -1,4 +1,4 @@
-//! When things are tried, tried again and asked again.
+//! The schedules on which failed work is tried again, and on which Envoy is polled.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ pub struct Backoff<E> {
     error: Option<E>,
 }
 
-/// Whether a failure differs from the one before it. Only a new one is worth a warning.
+/// Whether a failure differs from the one before it. Only a new failure is worth a warning.
 #[derive(PartialEq)]
 pub enum Failure {
     New,
@@ -31,7 +31,7 @@ impl<E> Default for Backoff<E> {
 }
 
 impl<E: PartialEq> Backoff<E> {
-    /// Fails on the schedule that the options set.
+    /// Counts a failure, and pauses as `--retry-backoff` and `--retry-max-backoff` say.
     pub fn fail(&mut self, cx: &mut Context, error: E) -> Failure {
         let (first, longest) = (cx.settings.retry_backoff, cx.settings.retry_max_backoff);
         self.fail_within(cx, error, first, longest)
@@ -75,20 +75,20 @@ impl<E: PartialEq> Backoff<E> {
     }
 }
 
-/// A request of which one at most is in flight. `T` is what to remember of it until its result.
+/// A request of which one at most is in flight. `T` is remembered until the result comes.
 #[derive(Serialize, Deserialize)]
-pub struct Job<T, E> {
+pub struct Request<T, E> {
     running: Option<(RunId, T)>,
     pub backoff: Backoff<E>,
 }
 
-impl<T, E> Default for Job<T, E> {
+impl<T, E> Default for Request<T, E> {
     fn default() -> Self {
         Self { running: None, backoff: Backoff::default() }
     }
 }
 
-impl<T, E: PartialEq> Job<T, E> {
+impl<T, E: PartialEq> Request<T, E> {
     pub fn is_running(&self) -> bool {
         self.running.is_some()
     }
@@ -103,7 +103,7 @@ impl<T, E: PartialEq> Job<T, E> {
         run
     }
 
-    /// `None` for the result of a run that was cancelled.
+    /// Returns `None` for the result of a run that was cancelled.
     pub fn finish(&mut self, run: RunId) -> Option<T> {
         self.running.take_if(|(running, _)| *running == run).map(|(_, about)| about)
     }
@@ -127,12 +127,12 @@ impl Poll {
         Self { next: Some(next), running: false }
     }
 
-    /// Has it asked at `at`, unless it is due sooner.
+    /// Schedules the question for `at`, unless it is due sooner.
     pub fn schedule(&mut self, at: Moment) {
         self.next = Some(self.next.map_or(at, |next| next.min(at)));
     }
 
-    /// Whether to ask now. If so, it counts as asked.
+    /// Whether to ask now. If so, the question counts as asked.
     pub fn start(&mut self, cx: &mut Context) -> bool {
         let due = !self.running && self.next.is_some_and(|at| cx.due(at));
         if due {
@@ -156,7 +156,7 @@ impl Poll {
     }
 }
 
-/// A fault, and since when its kind has lasted.
+/// A fault that lasts. The cause can change meanwhile, and `since` stays.
 #[derive(Serialize, Deserialize)]
 pub struct Ongoing<T = String> {
     pub since: Moment,

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::action::Action;
-use super::backoff::{Backoff, Failure, Job};
+use super::backoff::{Backoff, Failure, Request};
 use super::context::Context;
-use super::envoys::Desired;
 use super::settings::BootstrapKind;
 use super::tokens::Tokens;
 use super::xds::XdsStatus;
@@ -22,11 +21,21 @@ use crate::model::token::Token;
 enum BootstrapSource {
     /// The runtime watches the file, so there is nothing to ask for.
     File,
-    /// It runs whenever its last output is outdated: by a new token, by SIGHUP, or by a stream that
-    /// stays unanswered. `own_token` is one that the command made itself.
+    /// The command runs whenever its last output is outdated: by a new token, by SIGHUP, or by a
+    /// stream that stays unanswered. `own_token` is a token that the command made itself.
     Command { is_outdated: bool, own_token: Option<Token>, silence: Backoff<()> },
-    /// A blocking query follows the registration without end. After a failure it starts afresh.
+    /// A blocking query follows the registration without end. A failed query starts afresh.
     Agent { cursor: Option<QueryCursor> },
+}
+
+/// What a new Envoy would start with.
+pub struct Desired<'a> {
+    pub bootstrap: &'a Arc<Bootstrap>,
+    pub token: Option<&'a Token>,
+    /// The bootstrap is about to be replaced, so a restart should wait.
+    pub is_outdated: bool,
+    /// Consul has just accepted the token in a probe, so a restart need not wait for the stream.
+    pub is_probed: bool,
 }
 
 /// The newest bootstrap and its source.
@@ -34,9 +43,9 @@ enum BootstrapSource {
 pub struct BootstrapState {
     source: BootstrapSource,
     current: Option<LoadedBootstrap>,
-    /// The token of the latest call.
+    /// The token of the latest query, or of the latest run of the command.
     asked_with: Option<Token>,
-    job: Job<(), BootstrapError>,
+    request: Request<(), BootstrapError>,
 }
 
 impl BootstrapState {
@@ -50,7 +59,7 @@ impl BootstrapState {
             },
             BootstrapKind::Agent => BootstrapSource::Agent { cursor: None },
         };
-        Self { source, current: None, asked_with: None, job: Job::default() }
+        Self { source, current: None, asked_with: None, request: Request::default() }
     }
 
     pub fn reconcile(&mut self, cx: &mut Context, tokens: &Tokens, xds: &XdsStatus) {
@@ -58,21 +67,21 @@ impl BootstrapState {
             BootstrapSource::File => return,
             BootstrapSource::Agent { cursor } => {
                 if self.asked_with.as_ref() != tokens.active() {
-                    self.job.cancel(cx);
+                    self.request.cancel(cx);
                 }
                 (tokens.active().cloned(), cursor.clone())
             }
             BootstrapSource::Command { is_outdated, own_token, silence } => {
-                // A query can follow every try of a token, but a command runs for one that works.
+                // A command is costly, so it runs only for a token that works, once there is one.
                 let token = match tokens.last_accepted() {
                     Some(accepted) => Some(accepted.clone()),
                     None if self.current.is_none() => tokens.active().cloned(),
                     None => self.asked_with.clone(),
                 };
-                // A command that makes its own token must not run again for that one, without end.
+                // A command that makes its own token would otherwise run again without end.
                 if token != self.asked_with && (token.is_none() || token != *own_token) {
                     *is_outdated = true;
-                    self.job.cancel(cx);
+                    self.request.cancel(cx);
                 }
                 // The agent may have lost a registration that the command makes.
                 match xds.silent_at() {
@@ -88,19 +97,19 @@ impl BootstrapState {
         };
         self.asked_with.clone_from(&token);
         let is_wanted = !matches!(self.source, BootstrapSource::Command { is_outdated: false, .. });
-        if is_wanted && self.job.is_due(cx) {
-            let run = self.job.start(cx, ());
+        if is_wanted && self.request.is_due(cx) {
+            let run = self.request.start(cx, ());
             cx.act(Action::FetchBootstrap { run, token, after });
         }
     }
 
-    /// `None` for the result of a call that has been superseded.
+    /// Returns `None` for the result of a run that was cancelled.
     pub fn finish(&mut self, run: RunId) -> Option<()> {
-        self.job.finish(run)
+        self.request.finish(run)
     }
 
     pub fn on_loaded(&mut self, cx: &mut Context, mut loaded: LoadedBootstrap) {
-        self.job.backoff.reset();
+        self.request.backoff.reset();
         match &mut self.source {
             BootstrapSource::File => {}
             BootstrapSource::Command { is_outdated, own_token, .. } => {
@@ -110,7 +119,7 @@ impl BootstrapState {
             BootstrapSource::Agent { cursor } => {
                 cursor.clone_from(&loaded.cursor);
                 // A query that does not block must not spin.
-                self.job.backoff.delay_until(cx.now + cx.settings.retry_backoff);
+                self.request.backoff.delay_until(cx.now + cx.settings.retry_backoff);
             }
         }
         let old = self.current.take();
@@ -119,7 +128,7 @@ impl BootstrapState {
             cx.report(Notice::SettingsIgnored { message });
         }
         if let Some(old) = old.filter(|old| old.bootstrap == loaded.bootstrap) {
-            // One copy is enough, and it compares with the running Envoy's at no cost.
+            // Sharing the running Envoy's copy saves memory, and makes comparing them free.
             loaded.bootstrap = old.bootstrap;
         }
         self.current = Some(loaded);
@@ -129,7 +138,7 @@ impl BootstrapState {
         if let BootstrapSource::Agent { cursor } = &mut self.source {
             *cursor = None;
         }
-        if self.job.backoff.fail(cx, error.clone()) == Failure::New {
+        if self.request.backoff.fail(cx, error.clone()) == Failure::New {
             cx.report(Notice::BootstrapFailed { error, has_older: self.current.is_some() });
         }
     }
@@ -138,9 +147,9 @@ impl BootstrapState {
         if let BootstrapSource::Command { is_outdated, .. } = &mut self.source {
             // A run that is under way may have read its input before the operator changed it.
             *is_outdated = true;
-            self.job.cancel(cx);
+            self.request.cancel(cx);
         }
-        self.job.backoff.retry_now();
+        self.request.backoff.retry_now();
     }
 
     /// Takes the bootstrap of an Envoy that is already running, until the source gives one.
@@ -148,7 +157,7 @@ impl BootstrapState {
         self.current = Some(running);
     }
 
-    /// Whether this is what the file held when it was last read.
+    /// Whether `read` is what the file held when it was last read.
     pub fn has_read(&self, read: &Result<LoadedBootstrap, BootstrapError>) -> bool {
         match (read, &self.current, self.error()) {
             (Ok(now), Some(last), None) => {
@@ -159,10 +168,10 @@ impl BootstrapState {
     }
 
     pub fn on_token_changed(&mut self) {
-        self.job.backoff.retry_now();
+        self.request.backoff.retry_now();
     }
 
-    /// What a new Envoy would start with: the last accepted token, or before one, the active.
+    /// What a new Envoy would start with: the last accepted token, or else the active one.
     pub fn desired<'a>(&'a self, tokens: &'a Tokens) -> Option<Desired<'a>> {
         // A command has yet to run for a token that was only probed.
         let is_command = matches!(self.source, BootstrapSource::Command { .. });
@@ -189,10 +198,10 @@ impl BootstrapState {
     }
 
     pub fn error(&self) -> Option<&BootstrapError> {
-        self.job.backoff.error()
+        self.request.backoff.error()
     }
 
-    /// An error that stands between the operator's wish and a restart.
+    /// An error that keeps a changed bootstrap from reaching Envoy.
     pub fn blocking_error(&self) -> Option<&BootstrapError> {
         let error = self.error().filter(|_| self.current.is_some())?;
         (self.is_outdated() || matches!(error, BootstrapError::Invalid(_))).then_some(error)

@@ -55,7 +55,7 @@ impl Context {
     }
 
     /// The actions to carry out again after an exec, which ended all work.
-    pub fn take_up_awaited(&mut self) -> Vec<Action> {
+    pub fn awaited_actions(&mut self) -> Vec<Action> {
         self.actions.retain(|action| !action.is_awaited());
         self.awaited.clone()
     }
@@ -72,7 +72,7 @@ impl Context {
         at <= self.now
     }
 
-    /// Whether `next` has come, in which case it moves on by `period`.
+    /// Whether `next` has come, in which case `next` moves on by `period`.
     pub fn every(&mut self, next: &mut Moment, period: Duration) -> bool {
         let due = self.due(*next);
         if due {
@@ -82,7 +82,7 @@ impl Context {
         due
     }
 
-    /// A number from 0 to 1.
+    /// Returns a random number from 0 to 1.
     pub fn random(&mut self) -> f64 {
         let mut rng = fastrand::Rng::with_seed(self.seed);
         let number = rng.f64();

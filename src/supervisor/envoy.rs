@@ -1,38 +1,37 @@
 //! One Envoy process, as the supervisor knows it.
 
-mod termination;
-mod v1;
-
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::termination::Termination;
-use super::action::{Action, Routes, Running, Spawn};
+use super::action::{Action, AgentAddresses, RunningEnvoy, Spawn};
 use super::backoff::Poll;
 use super::context::Context;
-use super::leaf::LeafWatch;
+use super::leaf::LeafState;
 use super::listeners::Listeners;
 use super::liveness::{Liveness, Pings};
 use super::session::{AdsSession, FailedStream};
 use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::saved::v1::{Clock, SavedEnvoy};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
-/// One reading of `/proc` can miss a socket while others open and close, so it takes two.
+/// One reading of `/proc` can miss a socket while others open and close, so two must agree.
 const EMPTY_COUNTS_UNTIL_DRAINED: u32 = 2;
-/// About how long Envoy takes to start its workers. Asking it meanwhile would only slow it down.
+/// About how long Envoy takes to start its workers. A request meanwhile would only slow it down.
 pub const WORKERS_START: Duration = Duration::from_millis(12);
-const PROVEN_AFTER: Duration = Duration::from_secs(2);
+/// How long an Envoy must serve to show that its bootstrap is sound.
+const SETTLED_AFTER: Duration = Duration::from_secs(2);
 
-/// Where an Envoy is in its life. From any state it can exit.
+/// Where an Envoy is in its life. An Envoy can exit in any state.
 #[derive(Serialize, Deserialize)]
 enum State {
-    /// Its admin port says LIVE, or it has taken over -> `Live`.
+    /// The admin port says LIVE, or the Envoy has taken over -> `Live`.
     Initializing,
     Live {
         since: Moment,
@@ -43,29 +42,51 @@ enum State {
     },
 }
 
+/// Why the keeper ends an Envoy. The text follows "Envoy", as in "Envoy lost its parent".
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Termination {
+    Frozen,
+    HangTimeout,
+    Wrapped,
+    Superseded,
+    LostParent,
+    Interrupted,
+    Nack(String),
+    /// The child's configuration has this part, which cannot be compared with its parent's.
+    Unknown(String),
+    RestartTimeout {
+        missing: Option<String>,
+    },
+    Drained,
+    DrainTimeout,
+    Shutdown,
+}
+
 /// One Envoy process.
 #[derive(Serialize, Deserialize)]
 pub struct Envoy {
     id: EnvoyId,
     bootstrap: Arc<Bootstrap>,
-    /// The token that was active when it started.
+    /// The token that was active when this Envoy started.
     token: Option<Token>,
     started: Moment,
     process: Option<ProcessInfo>,
     version: Option<String>,
     state: State,
     session: AdsSession,
-    /// When something last happened that may have made it live, or left it without connections.
+    /// When something last happened that may have made this Envoy live, or left it idle.
     last_change: Moment,
     live_poll: Poll,
     pings: Pings,
     listeners: Listeners,
-    leaf: LeafWatch,
+    leaf: LeafState,
     /// The parts of Consul's configuration that the keeper cannot compare between two Envoys.
     unknown_from_consul: Vec<String>,
-    has_unseen: bool,
-    /// A token for which it is not replaced, and what a new Envoy would have lost.
-    kept_for: Option<(Option<Token>, String)>,
+    /// Whether this Envoy has resources from Consul that the keeper has yet to see.
+    has_unseen_resources: bool,
+    /// A token that has moved in place, and what a new Envoy would have lost.
+    in_place: Option<(Option<Token>, String)>,
+    /// How many counts in a row have found no connection.
     empty_counts: u32,
     connection_poll: Option<Poll>,
 }
@@ -91,10 +112,10 @@ impl Envoy {
             live_poll: Poll::at(now + Duration::from_secs(1)),
             pings: Pings::new(now),
             listeners: Listeners::default(),
-            leaf: LeafWatch::default(),
+            leaf: LeafState::default(),
             unknown_from_consul: Vec::new(),
-            has_unseen: false,
-            kept_for: None,
+            has_unseen_resources: false,
+            in_place: None,
             empty_counts: 0,
             connection_poll: None,
         };
@@ -103,11 +124,11 @@ impl Envoy {
         envoy
     }
 
-    /// Takes in what concerns this Envoy alone.
+    /// Handles the part of an event that concerns this Envoy alone.
     pub fn on_event(&mut self, cx: &mut Context, event: &EnvoyEvent) {
         let now = cx.now;
         match event {
-            // It was being started, so its end is the keeper's doing and no crash of Envoy's.
+            // The keeper crashed while it started this Envoy, so Envoy is not to blame.
             EnvoyEvent::Lost if self.process.is_none() => {
                 self.terminate(cx, Termination::Interrupted);
             }
@@ -119,15 +140,21 @@ impl Envoy {
                 }
             }
             EnvoyEvent::Pong => self.pings.on_pong(),
-            EnvoyEvent::Progress(seen) => seen.iter().for_each(|it| self.pings.on_progress(*it)),
+            EnvoyEvent::Progress(seen) => {
+                if let Some(has_progressed) = seen {
+                    self.pings.on_progress(*has_progressed);
+                }
+            }
             EnvoyEvent::Workers(report) => {
                 self.pings.on_workers(*report);
-                report.iter().for_each(|it| self.listeners.on_pinged(*it, &self.bootstrap));
+                if let Some(report) = report {
+                    self.listeners.on_pinged(*report, &self.bootstrap);
+                }
             }
             EnvoyEvent::Configured(configuration) => {
                 self.listeners.on_given(now, &configuration.listeners);
-                self.has_unseen = configuration.has_unseen;
-                if !self.has_unseen {
+                self.has_unseen_resources = configuration.has_unseen_resources;
+                if !self.has_unseen_resources {
                     self.unknown_from_consul.clone_from(&configuration.unknown);
                 }
             }
@@ -174,14 +201,14 @@ impl Envoy {
         self.session.on_event(cx, stream, event)
     }
 
-    /// Has its admin port asked soon, and often for a while.
+    /// Asks the admin port soon whether this Envoy is live, and then often for a while.
     pub fn expect_live(&mut self, now: Moment) {
         self.last_change = now;
         self.live_poll.schedule(now + WORKERS_START);
     }
 
-    /// `parent` lends it its listeners and its leaf until its own are read, so that health does
-    /// not flicker.
+    /// A child counts as having the listeners and the leaf of `parent` until its own are read, so
+    /// that health does not flicker.
     pub fn become_live(&mut self, now: Moment, parent: Option<&mut Self>) {
         self.state = State::Live { since: now };
         self.pings.ping_workers_at(now);
@@ -193,12 +220,13 @@ impl Envoy {
         }
     }
 
-    /// Ends it if it is frozen, or has been busy for longer than `--hang-timeout`.
+    /// Ends this Envoy if it is frozen, or has been busy for longer than `--hang-timeout`.
     pub fn check_liveness(&mut self, cx: &mut Context) {
         if self.pings.count_round(cx) {
             self.command(cx, EnvoyCommand::CheckProgress);
         }
-        let is_hung = self.pings.silence().is_some_and(|it| it >= cx.settings.hang_timeout);
+        let is_hung =
+            self.pings.silence().is_some_and(|silence| silence >= cx.settings.hang_timeout);
         if self.pings.is_frozen_for_good() {
             self.terminate(cx, Termination::Frozen);
         } else if is_hung && !cx.settings.is_redirected {
@@ -206,7 +234,7 @@ impl Envoy {
         }
     }
 
-    /// Asks it what is due: whether it is live, and from then on all that health rests on.
+    /// Asks this Envoy whether it is live, and from then on for all that health rests on.
     pub fn poll(&mut self, cx: &mut Context) {
         match self.state {
             State::Initializing if self.live_poll.start(cx) => {
@@ -231,32 +259,32 @@ impl Envoy {
         }
     }
 
-    /// The parts of its configuration that may hold something which a child would lack.
-    pub fn unknown<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = &'a str> {
+    /// The parts of the configuration that may hold something which a child would lack.
+    pub fn unknown_parts<'a>(&'a self, cx: &'a Context) -> impl Iterator<Item = &'a str> {
         let argument = cx.settings.has_config_yaml.then_some("Envoy's --config-yaml");
         let parts = self.bootstrap.dependencies.unknown.iter().chain(&self.unknown_from_consul);
         parts.map(String::as_str).chain(argument)
     }
 
-    /// Why `token` gets no hot restart, although those are asked for.
+    /// Why `token` gets no hot restart, although `--rotation` asks for one.
     pub fn in_place_because(&self, cx: &Context, token: Option<&Token>) -> Option<String> {
-        let kept = self.kept_for.as_ref().filter(|(kept_for, _)| kept_for.as_ref() == token);
-        let unknown = self.unknown(cx).next().map(|what| {
+        let moved = self.in_place.as_ref().filter(|(moved, _)| moved.as_ref() == token);
+        let unknown = self.unknown_parts(cx).next().map(|what| {
             format!("the configuration has {what}, which may hold what a new Envoy would lack")
         });
-        unknown.or(kept.map(|(_, loss)| loss.clone()))
+        unknown.or(moved.map(|(_, loss)| loss.clone()))
     }
 
-    /// Whether it has configuration that the keeper has yet to see.
-    pub fn has_unseen(&self) -> bool {
-        self.has_unseen
+    pub fn has_unseen_resources(&self) -> bool {
+        self.has_unseen_resources
     }
 
-    pub fn keep_for(&mut self, token: Option<Token>, loss: String) {
-        self.kept_for = Some((token, loss));
+    /// `token` gets no hot restart, because a new Envoy would lose what `loss` says.
+    pub fn stay_in_place(&mut self, token: Option<Token>, loss: String) {
+        self.in_place = Some((token, loss));
     }
 
-    /// Keeps counting its connections, and tells whether none is left.
+    /// Keeps counting this Envoy's connections, and returns whether none is left.
     pub fn is_drained(&mut self, cx: &mut Context) -> bool {
         if self.connection_poll.is_none() {
             self.last_change = cx.now;
@@ -267,7 +295,7 @@ impl Envoy {
         self.empty_counts >= EMPTY_COUNTS_UNTIL_DRAINED
     }
 
-    /// Ends it, once. Only one that serves and answers gets the time to flush its logs.
+    /// Ends this Envoy, once. Only an Envoy that serves and answers gets time to flush its logs.
     pub fn terminate(&mut self, cx: &mut Context, reason: Termination) {
         if self.termination().is_none() {
             let gently = self.is_live() && self.liveness() == Liveness::Responsive;
@@ -288,14 +316,14 @@ impl Envoy {
         self.pings.has_stuck_worker()
     }
 
-    /// Whether its start is complete. It stays so until it exits.
+    /// Whether this Envoy has completed its start. A live Envoy stays live until it exits.
     pub fn is_live(&self) -> bool {
         matches!(self.state, State::Live { .. } | State::Terminating { was_live: true, .. })
     }
 
-    /// Whether it has served for long enough to show that its bootstrap is sound.
-    pub fn is_proven(&self, cx: &mut Context) -> bool {
-        matches!(self.state, State::Live { since } if cx.due(since + PROVEN_AFTER))
+    /// Whether this Envoy has served for long enough to show that its bootstrap is sound.
+    pub fn has_settled(&self, cx: &mut Context) -> bool {
+        matches!(self.state, State::Live { since } if cx.due(since + SETTLED_AFTER))
     }
 
     pub fn termination(&self) -> Option<&Termination> {
@@ -309,12 +337,15 @@ impl Envoy {
         &self.listeners
     }
 
-    pub fn routes(&self, newest: Option<&Arc<Bootstrap>>) -> Routes {
-        Routes { own: self.bootstrap.clone(), newest: newest.unwrap_or(&self.bootstrap).clone() }
+    pub fn agent_addresses(&self, newest: Option<&Arc<Bootstrap>>) -> AgentAddresses {
+        AgentAddresses {
+            own: self.bootstrap.clone(),
+            newest: newest.unwrap_or(&self.bootstrap).clone(),
+        }
     }
 
-    pub fn running(&self) -> Running {
-        Running { id: self.id, bootstrap: self.bootstrap.clone() }
+    pub fn running(&self) -> RunningEnvoy {
+        RunningEnvoy { id: self.id, bootstrap: self.bootstrap.clone() }
     }
 
     pub fn id(&self) -> EnvoyId {
@@ -341,7 +372,7 @@ impl Envoy {
         self.version.as_ref()
     }
 
-    pub fn leaf(&self) -> &LeafWatch {
+    pub fn leaf(&self) -> &LeafState {
         &self.leaf
     }
 
@@ -351,5 +382,42 @@ impl Envoy {
 
     pub fn session_mut(&mut self) -> &mut AdsSession {
         &mut self.session
+    }
+
+    /// Takes an Envoy from version 1 of the saved state. The pings start afresh.
+    pub fn migrate(now: Moment, saved: SavedEnvoy, clock: Clock) -> Self {
+        let started = clock.restore(saved.started);
+        let mut envoy = Self {
+            started,
+            state: if saved.is_live { State::Live { since: started } } else { State::Initializing },
+            live_poll: Poll::at(now),
+            version: saved.version,
+            ..Self::new(now, saved.id, saved.bootstrap.0, saved.token)
+        };
+        (envoy.listeners.open, envoy.listeners.are_given) = (saved.listeners, saved.got_listeners);
+        envoy.pings.ping_workers_at(now);
+        envoy
+    }
+}
+
+impl fmt::Display for Termination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Frozen => "stopped answering",
+            Self::HangTimeout => "was busy for longer than --hang-timeout",
+            Self::Wrapped => "was started by a wrapper that does not exec it; correct --envoy",
+            Self::Superseded => "never served, and another bootstrap is to be tried",
+            Self::Interrupted => "was still starting when the keeper started again",
+            Self::LostParent => "lost its parent",
+            Self::Nack(error) => return write!(f, "refused its configuration: {error}"),
+            Self::Unknown(what) => return write!(f, "got {what} while it started"),
+            Self::RestartTimeout { missing: Some(missing) } => {
+                return write!(f, "was not ready within --restart-timeout: it lacked {missing}");
+            }
+            Self::RestartTimeout { missing: None } => "was not ready within --restart-timeout",
+            Self::Drained => "had no connection left",
+            Self::DrainTimeout => "reached --drain-timeout",
+            Self::Shutdown => "was stopped with the keeper",
+        })
     }
 }

@@ -1,8 +1,6 @@
 //! The Envoy processes: one serves, and at most one other starts or drains beside it.
 //!
-//! This decides when to start one: cold if none serves, hot if the serving one should be replaced.
-
-mod v1;
+//! This file decides when an Envoy starts: cold if none serves, or hot to replace the serving one.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,59 +8,40 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, Spawn};
-use super::backoff::{Backoff, Failure};
+use super::backoff::Backoff;
+use super::bootstrap::Desired;
 use super::context::Context;
 use super::envoy::{Envoy, Termination};
-use super::listeners::Stopped;
-use super::liveness::Liveness;
-use super::restart::Restart;
+use super::restart::{Restart, Validation};
+use super::restart_schedule::RestartSchedule;
 use super::session::FailedStream;
-use super::shutdown::Exit;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, RestartError};
-use crate::model::exit;
+use crate::model::exit::{self, Exit};
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
-use crate::model::status::RotationMode;
+use crate::model::saved::v1::{Clock, SavedEnvoys};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
 
+/// The keeper exits once Envoy has crashed `MAX_CRASHES` times within this window.
 const CRASH_WINDOW: Duration = Duration::from_secs(60);
 const MAX_CRASHES: usize = 5;
-/// A parent sends a lost reply again after a second, and the next child must not get it.
-const AFTER_FAILED_CHILD: Duration = Duration::from_millis(1500);
-/// Each attempt costs a whole Envoy's start. Jitter takes off up to half, which leaves five minutes.
-const LONGEST_RESTART_PAUSE: Duration = Duration::from_secs(600);
 
-/// What a new Envoy would start with.
-pub struct Desired<'a> {
-    pub bootstrap: &'a Arc<Bootstrap>,
-    pub token: Option<&'a Token>,
-    /// The bootstrap is about to be replaced, so a restart should wait.
-    pub is_outdated: bool,
-    /// Consul has just accepted the token in a probe, so a restart need not wait for the stream.
-    pub is_probed: bool,
-}
-
-/// The serving Envoy, the restart beside it, and what earlier ones have taught.
+/// The serving Envoy, the restart beside it, and how earlier Envoys have fared.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Envoys {
     serving: Option<Envoy>,
     restart: Restart,
+    schedule: RestartSchedule,
+    /// How many Envoys have been started.
     spawned: u64,
     /// The last bootstrap that an Envoy served on.
     last_known_good: Option<Arc<Bootstrap>>,
     /// The last bootstrap that an Envoy could not start on.
     last_failed: Option<Arc<Bootstrap>>,
-    /// A cause to replace every Envoy up to this one, which bootstrap and token do not show.
-    forced_restart: Option<(EnvoyId, RestartCause)>,
-    /// An Envoy that cannot be hot-restarted, and why.
-    unsupported: Option<(EnvoyId, String)>,
-    restart_backoff: Backoff<RestartError>,
-    /// No child starts before this, whatever has changed.
-    not_before: Option<Moment>,
-    /// Holds how the last serving Envoy ended, until another serves.
+    /// The pause before the next cold start. Its error is how the last serving Envoy ended.
     cold_start_backoff: Backoff<ExitInfo>,
     crashes: Vec<Moment>,
 }
@@ -91,9 +70,8 @@ impl Envoys {
                 }
             }
         }
-        if let Restart::Validated { .. } = self.restart {
-            self.restart = Restart::Idle;
-        }
+        // A validation counts only in the step that brings its result.
+        self.restart.take_validated();
     }
 
     /// The newest bootstrap, unless it has failed and an older one has served.
@@ -103,31 +81,24 @@ impl Envoys {
     }
 
     fn start_hot_restart(&mut self, cx: &mut Context, desired: &Desired) {
-        let is_validated = match &self.restart {
-            Restart::Idle | Restart::Failed { .. } => false,
-            Restart::Validated { bootstrap } => {
-                let is_current = bootstrap == desired.bootstrap;
-                self.restart = Restart::Idle;
-                is_current
-            }
-            _ => return,
-        };
-        let Some((parent, cause)) = self.serving().zip(self.restart_cause(cx, desired)) else {
-            return self.restart_backoff.reset();
-        };
-        let (parent, age) = (parent.running(), cx.now - parent.started());
-        if desired.is_outdated || self.blocked_by(cx, desired, cause).is_some() {
+        let is_validated = self.restart.take_validated().as_ref() == Some(desired.bootstrap);
+        if !self.restart.can_begin() {
             return;
         }
+        let Some((parent, cause)) = self.serving().zip(self.restart_cause(cx, desired)) else {
+            return self.schedule.reset();
+        };
+        if desired.is_outdated || self.restart_obstacle(cx, desired, cause).is_some() {
+            return;
+        }
+        let (parent, age) = (parent.running(), cx.now - parent.started());
         let bootstrap = desired.bootstrap.clone();
         if is_validated {
             let child = self.spawn(cx, Some(parent.id), bootstrap, desired.token);
-            cx.report(Notice::RestartBegun { child: child.id(), cause: cause.text() });
-            self.restart = Restart::starting(child, cause);
-        } else if self.restart_backoff.is_due(cx) && self.not_before.is_none_or(|at| cx.due(at)) {
-            let (run, token) = (cx.next_run(), desired.token.cloned());
-            self.restart = Restart::Validating { run, bootstrap: bootstrap.clone(), cause, token };
-            cx.act(Action::Validate { run, parent, bootstrap, age, cause });
+            self.restart.begin(cx, child, cause);
+        } else if self.schedule.is_due(cx) {
+            let validation = Validation { bootstrap, cause, token: desired.token.cloned() };
+            self.restart.validate(cx, parent, age, validation);
         }
     }
 
@@ -143,75 +114,27 @@ impl Envoys {
         Envoy::spawn(cx, Spawn { id, parent, bootstrap, token: token.cloned() })
     }
 
-    /// Why the serving Envoy should be replaced. Waiting restarts merge because this is derived.
+    /// Why the serving Envoy should be replaced.
     pub fn restart_cause(&self, cx: &Context, desired: &Desired) -> Option<RestartCause> {
-        let serving = self.serving().filter(|envoy| envoy.is_live())?;
-        let has_old_token =
-            cx.settings.rotation == RotationMode::HotRestart && serving.token() != desired.token;
-        let may_restart = || serving.in_place_because(cx, desired.token).is_none();
-        match self.forced_by() {
-            Some(RestartCause::Signal) => Some(RestartCause::Signal),
-            _ if serving.bootstrap() != desired.bootstrap => Some(RestartCause::Bootstrap),
-            _ if serving.has_stuck_worker() => Some(RestartCause::StuckWorker),
-            _ if has_old_token && desired.bootstrap.repeats_token => {
-                Some(RestartCause::TemplateToken)
-            }
-            Some(cause) => Some(cause),
-            None => (has_old_token && may_restart()).then_some(RestartCause::Token),
-        }
-    }
-
-    /// A cause to replace the serving Envoy, which its bootstrap and its token do not show.
-    fn forced_by(&self) -> Option<RestartCause> {
-        let (last, cause) = self.forced_restart?;
-        (self.serving()?.id() <= last).then_some(cause)
+        self.schedule.cause(cx, self.serving()?, desired)
     }
 
     /// Why the serving Envoy cannot be hot-restarted at all.
     pub fn no_hot_restart<'a>(&'a self, cx: &'a Context) -> Option<&'a String> {
-        let serving = self.serving().map(Envoy::id);
-        let own = self.unsupported.as_ref().filter(|(envoy, _)| Some(*envoy) == serving);
-        cx.settings.no_hot_restart.as_ref().or(own.map(|(_, cause)| cause))
+        self.schedule.no_hot_restart(cx, self.serving())
     }
 
     /// Why a restart that is wanted cannot begin.
-    pub fn blocked_by(
+    pub fn restart_obstacle(
         &self,
         cx: &Context,
         desired: &Desired,
         cause: RestartCause,
     ) -> Option<String> {
-        let serving = self.serving()?;
-        // What Consul says of one proxy tells nothing about another.
-        let same_proxy = serving.bootstrap().proxy == desired.bootstrap.proxy;
-        let is_resuming = desired.is_probed && serving.session().error().is_none();
-        if let Some(cause) = self.no_hot_restart(cx) {
-            Some(cause.clone())
-        } else if let Some(parent) = self.restart.parent() {
-            Some(format!("{} is still draining; it starts once that has ended", parent.id()))
-        } else if serving.listeners().stopped() == Some(Stopped::Drained)
-            && cause != RestartCause::Signal
-        {
-            Some(
-                "it would undo the drain of Envoy's listeners; send SIGHUP if you want that".into(),
-            )
-        } else if let Some(what) = serving.unknown(cx).next().filter(|_| cause.is_optional()) {
-            Some(format!("a new Envoy may lack what {what} holds; send SIGHUP to restart anyway"))
-        } else if serving.liveness() != Liveness::Responsive {
-            Some("Envoy is busy; it starts once Envoy answers".into())
-        } else if same_proxy && !serving.session().is_established() && !is_resuming {
-            Some("Consul does not answer; it starts once Consul does".into())
-        } else if cause.is_optional() && serving.has_unseen() {
-            Some("Consul has yet to send Envoy's configuration again".into())
-        } else if serving.bootstrap() == desired.bootstrap && !serving.session().nacks().is_empty()
-        {
-            Some("a new Envoy would lack what this one refused; mend that first".into())
-        } else {
-            None
-        }
+        self.schedule.obstacle(cx, self.serving()?, self.restart.parent(), desired, cause)
     }
 
-    /// Keeps an eye on the Envoys that exist.
+    /// Checks on each running Envoy, and moves a hot restart on.
     pub fn supervise(&mut self, cx: &mut Context) {
         self.remember_success(cx);
         self.all_mut().for_each(|envoy| envoy.check_liveness(cx));
@@ -229,18 +152,18 @@ impl Envoys {
         newest: Option<&Arc<Bootstrap>>,
         hold: bool,
     ) {
-        let is_fed = self.serving().is_some_and(|envoy| envoy.session().is_established());
+        let consul_answers = self.serving().is_some_and(|envoy| envoy.session().is_established());
         let (child, parent) =
             (self.restart.child().map(Envoy::id), self.restart.parent().map(Envoy::id));
         for envoy in self.all_mut() {
             envoy.session_mut().reconcile(cx, token);
             // Through an outage, only the serving Envoy keeps trying.
-            if hold || parent == Some(envoy.id()) && !is_fed {
+            if hold || parent == Some(envoy.id()) && !consul_answers {
                 continue;
             }
             // A child must show that its own bootstrap's address works.
-            let routes = envoy.routes(newest.filter(|_| child != Some(envoy.id())));
-            envoy.session_mut().connect(cx, token, routes);
+            let addresses = envoy.agent_addresses(newest.filter(|_| child != Some(envoy.id())));
+            envoy.session_mut().connect(cx, token, addresses);
         }
     }
 
@@ -286,7 +209,7 @@ impl Envoys {
             EnvoyEvent::Handover(seen) => {
                 self.restart.on_parent_observed(cx, &mut self.serving, seen);
             }
-            // Its signals and its count of connections would be the wrapper's.
+            // The keeper would signal the wrapper, and count the wrapper's connections.
             EnvoyEvent::Wrapped if is_starting => {
                 envoy.terminate(cx, Termination::Wrapped);
                 let cause = format!("Envoy {}", Termination::Wrapped);
@@ -301,13 +224,13 @@ impl Envoys {
 
     fn remember_success(&mut self, cx: &mut Context) {
         let Some(serving) = self.serving.as_ref().filter(|envoy| envoy.is_live()) else { return };
-        if self.last_known_good.is_none() || serving.is_proven(cx) {
+        if self.last_known_good.is_none() || serving.has_settled(cx) {
             self.last_known_good = Some(serving.bootstrap().clone());
             self.last_failed.take_if(|failed| failed == serving.bootstrap());
         }
         self.cold_start_backoff.reset();
         if self.restart.parent().is_some() {
-            self.restart_backoff.reset();
+            self.schedule.reset();
         }
     }
 
@@ -319,7 +242,7 @@ impl Envoys {
                 info.message = format!("{reason}, and {}", info.message);
             }
             Some(_) => return None,
-            None if info.status == 0 => return Some(Exit::quit()),
+            None if info.status == 0 => return Some(told_to_quit()),
             None => {}
         }
         self.cold_start_backoff.fail(cx, info.clone());
@@ -343,76 +266,43 @@ impl Envoys {
             cx.report(Notice::Ended { envoy: envoy.id(), message });
             return None;
         }
-        // The child had the admin port, so an order to quit went to it.
+        // The child had the admin port, so a request to /quitquitquit went to the child.
         if reason.is_none() && info.status == 0 {
-            return Some(Exit::quit());
+            return Some(told_to_quit());
         }
-        let stream = envoy.session().error().map(|error| format!(" ({error})")).unwrap_or_default();
-        self.on_restart_failed(cx, RestartError::Child(message + &stream));
+        self.schedule.on_child_failed(cx, self.serving.as_ref(), &envoy, &message);
         if !matches!(reason, Some(Termination::LostParent | Termination::Interrupted)) {
             self.last_failed = Some(envoy.bootstrap().clone());
         }
-        if let Some(Termination::Nack(_)) = reason {
-            // The next one would refuse the same, unless something changes.
-            self.restart_backoff.delay_until(cx.now + LONGEST_RESTART_PAUSE / 2);
-        }
-        self.not_before = Some(cx.now + AFTER_FAILED_CHILD);
-        let cause = self.forced_by().unwrap_or(RestartCause::LostAdmin);
-        self.forced_restart = Some((envoy.id(), cause));
         None
     }
 
-    pub fn on_validated(
-        &mut self,
-        cx: &mut Context,
-        done: RunId,
-        result: Result<(), RestartError>,
-    ) {
-        let Restart::Validating { run, bootstrap, cause, token } = &self.restart else { return };
-        let (bootstrap, token) = (bootstrap.clone(), token.clone());
-        match result {
-            _ if *run != done => {}
-            Ok(()) => self.restart = Restart::Validated { bootstrap },
-            Err(RestartError::WouldLose(loss)) if *cause == RestartCause::Token => {
-                self.restart = Restart::Idle;
-                cx.report(Notice::InPlace { because: loss.clone() });
-                if let Some(serving) = &mut self.serving {
-                    serving.keep_for(token, loss);
+    pub fn on_validated(&mut self, cx: &mut Context, run: RunId, result: Result<(), RestartError>) {
+        let validation = self.restart.on_validated(run, result.is_ok());
+        let (Some(validation), Err(error)) = (validation, result) else { return };
+        match (&error, &mut self.serving) {
+            (RestartError::WouldLose(loss), serving) if validation.cause == RestartCause::Token => {
+                if let Some(serving) = serving {
+                    serving.stay_in_place(validation.token, loss.clone());
                 }
+                return cx.report(Notice::InPlace { because: loss.clone() });
             }
-            Err(error) => {
-                match &error {
-                    RestartError::Invalid(_) => self.last_failed = Some(bootstrap),
-                    RestartError::Unsupported(cause) => {
-                        self.unsupported = self.serving().map(|it| (it.id(), cause.clone()));
-                    }
-                    _ => {}
-                }
-                self.restart = Restart::Idle;
-                self.on_restart_failed(cx, error);
+            (RestartError::Invalid(_), _) => self.last_failed = Some(validation.bootstrap),
+            (RestartError::Unsupported(cause), Some(serving)) => {
+                self.schedule.on_unsupported(serving.id(), cause.clone());
             }
+            _ => {}
         }
+        self.schedule.on_failed(cx, error);
     }
 
-    fn on_restart_failed(&mut self, cx: &mut Context, error: RestartError) {
-        let (first, usual) = (cx.settings.retry_backoff, cx.settings.retry_max_backoff);
-        let (first, longest) = match error {
-            // These are found without starting an Envoy.
-            RestartError::NoRoom(_) | RestartError::WouldLose(_) => (first, usual),
-            _ => (first.max(AFTER_FAILED_CHILD), usual.max(LONGEST_RESTART_PAUSE)),
-        };
-        let failure = self.restart_backoff.fail_within(cx, error.clone(), first, longest);
-        cx.report(Notice::RestartFailed { error, repeated: failure == Failure::Repeated });
+    pub fn on_compared(&mut self, cx: &mut Context, child: EnvoyId, missing: Option<String>) {
+        self.restart.on_compared(cx, child, missing);
     }
 
-    pub fn on_compared(&mut self, cx: &mut Context, child: EnvoyId, lacks: Option<String>) {
-        self.restart.on_compared(cx, child, lacks);
-    }
-
-    /// SIGHUP: a fresh stream, and a hot restart where Envoy can do one.
+    /// SIGHUP asks for a fresh stream, and for a hot restart where Envoy can do one.
     pub fn on_reload(&mut self, cx: &mut Context) {
-        self.forced_restart = Some((EnvoyId(self.spawned), RestartCause::Signal));
-        self.restart_backoff.retry_now();
+        self.schedule.on_signal(EnvoyId(self.spawned));
         if let Some(serving) = &mut self.serving {
             serving.session_mut().end(cx);
             serving.session_mut().retry_now();
@@ -421,7 +311,7 @@ impl Envoys {
 
     /// There is a new bootstrap or a new token, with which a restart may succeed.
     pub fn on_desired_changed(&mut self) {
-        self.restart_backoff.retry_now();
+        self.schedule.retry_now();
     }
 
     pub fn on_failed_over(&mut self) {
@@ -456,11 +346,27 @@ impl Envoys {
     }
 
     pub fn restart_error(&self) -> Option<&RestartError> {
-        self.restart_backoff.error()
+        self.schedule.error()
     }
 
     /// How the last serving Envoy crashed, until another serves.
     pub fn last_crash(&self) -> Option<&ExitInfo> {
         self.cold_start_backoff.error()
     }
+
+    /// Takes the Envoys from version 1 of the saved state.
+    pub fn migrate(&mut self, cx: &mut Context, saved: SavedEnvoys, clock: Clock) {
+        self.spawned = saved.spawned;
+        self.serving = saved.serving.map(|envoy| Envoy::migrate(cx.now, envoy, clock));
+        self.restart.migrate(cx, saved.restart, clock);
+        // Version 1 does not say why a restart is due.
+        if let Some(serving) = self.serving.as_ref().filter(|_| saved.is_restart_forced) {
+            self.schedule.on_signal(serving.id());
+        }
+    }
+}
+
+/// Envoy has exited by itself with status 0, as it does after `/quitquitquit`.
+fn told_to_quit() -> Exit {
+    Exit { status: 0, cause: "Envoy was told to quit".into() }
 }

@@ -3,17 +3,16 @@
 use std::mem::discriminant;
 
 use super::action::Action;
-use super::saved::Urgency;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
 use crate::model::consul::{AgentStatus, ConsulError, LoginToken, RegistrationResult};
-use crate::model::envoy::{EnvoyEvent, RestartError, WorkersReport};
+use crate::model::envoy::{EnvoyEvent, RestartError};
 use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, Rank, RunId, StreamId};
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
 use crate::model::xds::{CacheState, StreamEvent};
 
-/// Something that has happened. One with a [`RunId`] is the result of the action that had it.
+/// Something that has happened. An event with a [`RunId`] is the result of the action with that ID.
 #[derive(Debug, Clone)]
 pub enum Event {
     /// The deadline has come.
@@ -33,7 +32,7 @@ pub enum Event {
     CacheChanged(CacheState),
     TokenProbed(RunId, Result<(), StreamError>),
     Validated(RunId, Result<(), RestartError>),
-    /// What this child still lacks before it may take over, if anything.
+    /// What this child is still missing before it may take over, if anything.
     Compared(EnvoyId, Option<String>),
     Envoy(EnvoyId, EnvoyEvent),
     LoggedIn(RunId, Result<LoginToken, ConsulError>),
@@ -43,25 +42,7 @@ pub enum Event {
 }
 
 impl Event {
-    pub fn urgency(&self) -> Urgency {
-        use EnvoyEvent::{Exited, Pong, Spawned, Workers};
-        match self {
-            Self::Tick
-            | Self::Envoy(_, Pong | Workers(Some(WorkersReport::Missed { most: 0, .. }))) => {
-                Urgency::Never
-            }
-            Self::Envoy(_, Spawned(_) | Exited(_)) => Urgency::Now,
-            Self::SourceRead(..)
-            | Self::Stream(..)
-            | Self::TokenProbed(..)
-            | Self::Validated(..)
-            | Self::Compared(..)
-            | Self::Envoy(..) => Urgency::Soon,
-            _ => Urgency::Now,
-        }
-    }
-
-    /// Whether this is the result of `action`.
+    /// Whether this event is the result of `action`.
     pub fn answers(&self, action: &Action) -> bool {
         match (self, action) {
             (

@@ -9,7 +9,7 @@ use super::listeners::Stopped;
 use super::liveness::Liveness;
 use super::restart::Restart;
 use super::settings::Reregister;
-use super::tokens::TokenState;
+use super::sources::TokenState;
 use super::xds::{graced, unreachable};
 use crate::model::consul::{ConsulError, TokenLookup};
 use crate::model::grpc::Code;
@@ -203,8 +203,11 @@ impl Supervisor {
         if is_stale && self.tokens.usable().is_some() {
             return None;
         }
-        let remedy =
-            self.tokens.offered().find_map(|(candidate, _)| self.nomad_remedy(candidate.rank));
+        let remedy = self
+            .tokens
+            .sources()
+            .offered()
+            .find_map(|(candidate, _)| self.nomad_remedy(candidate.rank));
         let until = match (self.login_error(), remedy) {
             (Some(error), _) => format!("the login works: {error}"),
             (None, Some(remedy)) => format!("a valid token is supplied: {remedy}"),
@@ -225,7 +228,7 @@ impl Supervisor {
             _ if settings.reregister == Reregister::Never => again.into(),
             _ if !settings.has_http => format!("{again}, or set --http-addr"),
             Some(error) => format!("{again}, as the keeper cannot: {error}"),
-            None if self.registration.is_being_mended() => "The keeper is renewing it".into(),
+            None if self.registration.is_being_renewed() => "The keeper is renewing it".into(),
             None => again.into(),
         };
         let detail =
@@ -287,12 +290,13 @@ impl Supervisor {
     /// Nomad's own token, if it has died while the stream runs on a better one.
     fn dead_nomad_tokens(&self) -> Option<Condition> {
         let active = self.tokens.active_candidate().filter(|_| self.tokens.usable().is_some())?;
-        self.tokens.offered().find_map(|(spare, entry)| {
-            let source = self.source(spare.rank);
-            let is_dead = entry.lookup() == Some(TokenLookup::NotFound) && spare.rank > active.rank;
-            let remedy = self.nomad_remedy(spare.rank).filter(|_| is_dead)?;
+        self.tokens.sources().offered().find_map(|(lesser, entry)| {
+            let source = self.source(lesser.rank);
+            let is_dead =
+                entry.lookup() == Some(TokenLookup::NotFound) && lesser.rank > active.rank;
+            let remedy = self.nomad_remedy(lesser.rank).filter(|_| is_dead)?;
             let detail =
-                format!("Nomad's token {} from {} is dead; {remedy}.", spare.token, source.name);
+                format!("Nomad's token {} from {} is dead; {remedy}.", lesser.token, source.name);
             Some(Condition::warning(Reason::CandidateRejected, detail))
         })
     }
@@ -304,18 +308,19 @@ impl Supervisor {
         }
         let desired = self.bootstrap.desired(&self.tokens).filter(|_| self.shutdown.is_none())?;
         let cause = self.envoys.restart_cause(&self.cx, &desired)?;
-        let is_fed = self.envoys.serving().is_some_and(|envoy| envoy.session().is_established());
+        let is_established =
+            self.envoys.serving().is_some_and(|envoy| envoy.session().is_established());
         let obstacle = match (self.envoys.restart(), self.envoys.restart().child()) {
             (_, Some(child)) if self.cx.now - child.started() < SLOW_RESTART => None,
-            (Restart::Starting { lacks: Some(lacks), .. }, _) => {
-                Some(format!("the new Envoy is slow to start: it lacks {lacks}"))
+            (Restart::Starting { missing: Some(missing), .. }, _) => {
+                Some(format!("the new Envoy is slow to start: it lacks {missing}"))
             }
             (_, Some(_)) => Some("the new Envoy is slow to start".into()),
             // The stream is only resuming.
-            _ if self.xds.failures() == 0 && !is_fed => {
+            _ if self.xds.failures() == 0 && !is_established => {
                 self.envoys.no_hot_restart(&self.cx).cloned()
             }
-            _ => self.envoys.blocked_by(&self.cx, &desired, cause),
+            _ => self.envoys.restart_obstacle(&self.cx, &desired, cause),
         };
         let obstacle = obstacle.or_else(|| self.envoys.restart_error().map(ToString::to_string))?;
         let detail = format!("A hot restart is due, because {}, but {obstacle}.", cause.text());

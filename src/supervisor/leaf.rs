@@ -9,7 +9,7 @@ use super::context::Context;
 use crate::model::envoy::Leaf;
 use crate::model::time::Moment;
 
-/// A leaf that is not late changes with an update, or else by a file or an SDS server.
+/// The longest time between two readings. A file or an SDS server can change a leaf with no update.
 const LONGEST_UNREAD: Duration = Duration::from_secs(600);
 
 /// A leaf certificate, and when it was read.
@@ -21,9 +21,9 @@ pub struct LeafReading {
 
 /// What is known of one Envoy's leaf.
 #[derive(Default, Serialize, Deserialize)]
-pub struct LeafWatch {
+pub struct LeafState {
     pub reading: Option<LeafReading>,
-    /// When Envoy got a fresh stream for the sake of the leaf that is late.
+    /// When Envoy got a fresh stream because the leaf was late.
     fresh_stream: Option<Moment>,
     poll: Poll,
 }
@@ -43,7 +43,7 @@ impl LeafReading {
     }
 }
 
-impl LeafWatch {
+impl LeafState {
     /// Whether to ask Envoy now.
     pub fn is_due(&mut self, cx: &mut Context) -> bool {
         self.poll.start(cx)
@@ -53,7 +53,7 @@ impl LeafWatch {
         self.poll.schedule(at);
     }
 
-    /// An update may have brought a new leaf. Reading is slow on a large mesh, so it can wait.
+    /// An update may have brought a new leaf. Reading is slow on a large mesh, so the read waits.
     pub fn on_update(&mut self, cx: &Context) {
         let is_urgent = self.reading.is_some_and(LeafReading::is_late);
         self.read_at(if is_urgent { cx.now } else { cx.now + cx.settings.poll_interval() });
@@ -77,7 +77,7 @@ impl LeafWatch {
         self.fresh_stream = self.fresh_stream.filter(|_| self.is_late());
     }
 
-    /// A renewed leaf can go missing on one stream and come on the next. This is true once for
+    /// A renewed leaf can go missing on one stream and come on the next. Returns true once for
     /// each late leaf, and the caller then ends the stream.
     pub fn take_fresh_stream(&mut self, now: Moment) -> bool {
         let is_due = self.is_late() && self.fresh_stream.is_none();

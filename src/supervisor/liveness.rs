@@ -15,16 +15,16 @@ const MISSED_UNTIL_SUSPECT: u32 = 2;
 const MISSED_UNTIL_SILENT: u32 = 3;
 /// How many rounds of pings every worker must miss, before Envoy is killed.
 const MISSED_UNTIL_KILLED: u32 = 8;
-/// How many looks in `/proc` must find the threads of a silent Envoy stuck, before it is killed.
+/// How many checks in `/proc` must find the threads of a silent Envoy stuck, before it is killed.
 const STUCK_UNTIL_KILLED: u32 = 6;
 
-/// What the pings and the looks at its threads say of an Envoy.
+/// What the pings and the threads in `/proc` say of an Envoy.
 #[derive(PartialEq)]
 pub enum Liveness {
     Responsive,
-    /// Its main thread is silent, but nothing shows that it cannot carry traffic.
+    /// The main thread is silent, but nothing shows that Envoy cannot carry traffic.
     Busy,
-    /// All its workers are stopped or stuck.
+    /// All the workers are stopped or stuck.
     Frozen,
 }
 
@@ -33,11 +33,11 @@ pub enum Liveness {
 pub struct Pings {
     next: Moment,
     missed_by_main_thread: u32,
-    /// The rounds that its quickest worker and its slowest have missed, while they can be pinged.
+    /// The rounds that the quickest worker and the slowest have missed, while they can be pinged.
     missed_by_workers: Option<(u32, u32)>,
     workers_poll: Poll,
-    /// How many looks in `/proc` in a row have found its threads stuck. That is all the evidence
-    /// there is while it starts, and once it has stopped listening.
+    /// How many checks in `/proc` in a row have found the threads stuck. There is no other evidence
+    /// while Envoy starts, or once Envoy has stopped listening.
     stuck_in_proc: u32,
 }
 
@@ -52,7 +52,7 @@ impl Pings {
         }
     }
 
-    /// Counts a round, if one is due. Tells whether to look at Envoy's threads in `/proc`.
+    /// Counts a round, if one is due. Returns whether to check Envoy's threads in `/proc`.
     pub fn count_round(&mut self, cx: &mut Context) -> bool {
         if !cx.every(&mut self.next, PING_INTERVAL) {
             return false;
@@ -90,7 +90,7 @@ impl Pings {
         self.stuck_in_proc = if is_suspect && !has_progressed { self.stuck_in_proc + 1 } else { 0 };
     }
 
-    /// For an Envoy that has been replaced, and whose workers are no longer pinged.
+    /// Forgets the pings of a replaced Envoy, whose workers are no longer pinged.
     pub fn forget_workers(&mut self) {
         self.missed_by_workers = None;
     }
@@ -109,13 +109,13 @@ impl Pings {
         matches!(self.missed_by_workers, Some((..MISSED_UNTIL_STUCK, MISSED_UNTIL_STUCK..)))
     }
 
-    /// Whether it has been frozen for so long that it is to be killed.
+    /// Whether Envoy has been frozen for so long that the keeper kills it.
     pub fn is_frozen_for_good(&self) -> bool {
         self.stuck_in_proc >= STUCK_UNTIL_KILLED
             || self.missed_by_all_workers() >= MISSED_UNTIL_KILLED
     }
 
-    /// How long its main thread has not answered, once that counts as silence.
+    /// How long the main thread has not answered, once that counts as silence.
     pub fn silence(&self) -> Option<Duration> {
         let missed = self.missed_by_main_thread;
         (missed >= MISSED_UNTIL_SILENT).then(|| PING_INTERVAL * (missed - 1))

@@ -1,28 +1,27 @@
 //! When to log in, and which of the keeper's own tokens to log out.
 
-mod v1;
-
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
-use super::backoff::{Failure, Job};
+use super::backoff::{Failure, Request};
 use super::context::Context;
 use super::tokens::Tokens;
 use crate::model::consul::{ConsulError, LoginToken};
 use crate::model::grpc::Code;
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
+use crate::model::saved::v1::{Clock, SavedLogin};
 use crate::model::source::SourceKind;
 use crate::model::time::Moment;
 use crate::model::token::Token;
 
 /// How long Consul's followers may go on refusing a token that was just made.
 const REPLICATION: Duration = Duration::from_secs(30);
-/// Between logins, so that tokens which die at once cause no storm.
+/// The shortest time between logins, so that tokens which die at once cause no storm of them.
 const LEAST_GAP: Duration = Duration::from_millis(500);
-/// While logouts fail, older tokens than these are left to expire.
+/// How many tokens the keeper remembers while logouts fail. Older ones are left to expire.
 const MAX_OWNED: usize = 16;
 
 /// The token of the latest login.
@@ -39,16 +38,17 @@ struct CurrentLogin {
 pub struct Login {
     current: Option<CurrentLogin>,
     is_wanted: bool,
-    logging_in: Job<(), ConsulError>,
+    logging_in: Request<(), ConsulError>,
     /// Every token that the keeper made and has not logged out, oldest first.
     owned: Vec<Token>,
-    logging_out: Job<Token, ConsulError>,
+    logging_out: Request<Token, ConsulError>,
 }
 
 impl Login {
     /// Logs in at the start, at about two thirds of a token's life, and when the token has died.
     pub fn renew(&mut self, cx: &mut Context, tokens: &Tokens, stopping: bool) {
-        let is_configured = cx.settings.sources.iter().any(|it| it.kind == SourceKind::Login);
+        let is_configured =
+            cx.settings.sources.iter().any(|source| source.kind == SourceKind::Login);
         if !is_configured || stopping && self.current.is_none() {
             return;
         }
@@ -61,12 +61,13 @@ impl Login {
 
     fn needs_token(&self, cx: &mut Context, tokens: &Tokens) -> bool {
         let Some(current) = &self.current else { return true };
-        let is_dead = tokens.entry(&current.token).is_some_and(|entry| match entry.rejection() {
-            // Code 7 for a token that has worked is an outage, or an edit that a new one would share.
-            Some(error) if entry.ever_accepted() => error.code() == Some(Code::UNAUTHENTICATED),
-            Some(_) => cx.due(current.began + REPLICATION),
-            None => false,
-        });
+        let is_dead =
+            tokens.sources().entry(&current.token).is_some_and(|entry| match entry.rejection() {
+                // Code 7 on a token that has worked is an outage or a changed policy. No login helps.
+                Some(error) if entry.ever_accepted() => error.code() == Some(Code::UNAUTHENTICATED),
+                Some(_) => cx.due(current.began + REPLICATION),
+                None => false,
+            });
         is_dead || current.renew_at.is_some_and(|at| cx.due(at))
     }
 
@@ -135,7 +136,7 @@ impl Login {
         }
     }
 
-    /// Whether a login is due or under way that has not failed yet. It is worth waiting for.
+    /// Whether a login is due or under way, and has not failed yet. Such a login is worth a wait.
     pub fn first_attempt_pending(&self) -> bool {
         self.is_wanted && self.error().is_none()
     }
@@ -156,8 +157,18 @@ impl Login {
         self.owned.contains(token)
     }
 
-    /// When `token` expires, if it is that of the latest login.
+    /// When `token` expires, if the latest login made it.
     pub fn expiry_of(&self, token: &Token) -> Option<Moment> {
         self.current.as_ref().filter(|current| current.token == *token)?.expires
+    }
+
+    /// Takes the keeper's own tokens from version 1 of the saved state.
+    pub fn migrate(&mut self, cx: &Context, saved: SavedLogin, clock: Clock, tokens: &mut Tokens) {
+        self.owned = saved.owned;
+        let Some(token) = saved.current else { return };
+        tokens.offer_from(cx, SourceKind::Login, Some(token.clone()));
+        let [expires, renew_at] =
+            [saved.expires, saved.renew_at].map(|at| Some(clock.restore(at?)));
+        self.current = Some(CurrentLogin { token, began: cx.now, expires, renew_at });
     }
 }

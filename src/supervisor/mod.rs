@@ -20,15 +20,17 @@ mod login;
 mod registration;
 mod replay;
 mod restart;
-pub mod saved;
+mod restart_schedule;
+mod saved;
 mod session;
 pub mod settings;
 mod shutdown;
 #[cfg(test)]
 mod sim;
+mod sources;
 mod status;
 mod tokens;
-mod v1;
+pub mod urgency;
 mod xds;
 
 use serde::{Deserialize, Serialize};
@@ -44,12 +46,12 @@ use self::login::Login;
 use self::registration::{Inputs, Registration};
 use self::replay::Replay;
 use self::settings::{BootstrapKind, Settings};
-use self::shutdown::{Exit, Shutdown};
-use self::tokens::{Accepted, Tokens};
+use self::shutdown::Shutdown;
+use self::tokens::{Accepted, Circumstances, Tokens};
 use self::xds::XdsStatus;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
 use crate::model::envoy::EnvoyEvent;
-use crate::model::exit;
+use crate::model::exit::{self, Exit};
 use crate::model::grpc::{Code, StreamError};
 use crate::model::ids::{EnvoyId, StreamId};
 use crate::model::notice::Notice;
@@ -80,7 +82,7 @@ impl Supervisor {
     pub fn new(settings: Settings, now: Moment, seed: u64, first: Vec<Event>) -> Self {
         let mut supervisor = Self {
             started: now,
-            tokens: Tokens::new(&settings),
+            tokens: Tokens::new(settings.sources.len()),
             login: Login::default(),
             bootstrap: BootstrapState::new(settings.bootstrap_kind),
             envoys: Envoys::default(),
@@ -135,7 +137,7 @@ impl Supervisor {
             Event::CacheChanged(cache) => self.replay.on_cache_changed(cache),
             Event::TokenProbed(run, result) => self.tokens.on_probed(cx, run, result),
             Event::Validated(run, result) => self.envoys.on_validated(cx, run, result),
-            Event::Compared(child, lacks) => self.envoys.on_compared(cx, child, lacks),
+            Event::Compared(child, missing) => self.envoys.on_compared(cx, child, missing),
             Event::Envoy(id, event) => {
                 if let EnvoyEvent::Exited(info) = &event {
                     self.replay.on_exit(id, info);
@@ -172,11 +174,11 @@ impl Supervisor {
         self.choose_token();
         let token_is_coming = self.login.first_attempt_pending() && self.tokens.usable().is_none();
 
-        // 3. Get a bootstrap for that token, and an Envoy for both. A replay needs no token.
+        // 3. Get a bootstrap for the active token, and an Envoy for both. A replay needs no token.
         let can_replay = self
             .bootstrap
             .current()
-            .is_some_and(|it| self.replay.withheld(&self.cx, &it.proxy).is_none());
+            .is_some_and(|bootstrap| self.replay.problem(&self.cx, &bootstrap.proxy).is_none());
         if !stopping && (!token_is_coming || can_replay) {
             self.bootstrap.reconcile(&mut self.cx, &self.tokens, &self.xds);
             if let Some(desired) = self.bootstrap.desired(&self.tokens) {
@@ -185,7 +187,7 @@ impl Supervisor {
         }
         self.envoys.supervise(&mut self.cx);
 
-        // 4. Put every stream on that token, unless a replay answers it first.
+        // 4. Put every stream on the active token, unless a replay answers it first.
         if let Some(serving) = self.envoys.serving_mut() {
             self.replay.reconcile(&mut self.cx, serving, &mut self.xds, token_is_coming);
         }
@@ -193,14 +195,14 @@ impl Supervisor {
         self.envoys.reconcile_streams(&mut self.cx, self.tokens.active(), newest, token_is_coming);
         self.xds.observe(&mut self.cx, self.envoys.serving().map(Envoy::session));
 
-        // 5. Only then move the registration, and log out what nothing uses any more.
+        // 5. Once the streams have moved, move the registration, and log out what nothing uses any more.
         if !stopping {
             self.reconcile_registration();
         }
         let in_use = |token: &Token| self.tokens.in_use(token) || self.registration.holds(token);
         self.login.log_out_unused(&mut self.cx, in_use);
 
-        // 6. Leave, once all is drained.
+        // 6. Exit, if the keeper is stopping and every Envoy has ended.
         self.reconcile_shutdown();
     }
 
@@ -218,7 +220,9 @@ impl Supervisor {
                 self.envoys.on_desired_changed();
                 self.agent.on_rotated();
                 let serving = self.envoys.serving().filter(|_| self.restarts_for_token_alone());
-                if let Some(because) = serving.and_then(|it| it.in_place_because(&self.cx, None)) {
+                if let Some(because) =
+                    serving.and_then(|envoy| envoy.in_place_because(&self.cx, None))
+                {
                     self.cx.report(Notice::InPlace { because });
                 }
             }
@@ -226,17 +230,16 @@ impl Supervisor {
     }
 
     fn choose_token(&mut self) {
-        if !self.login.first_attempt_pending() && self.tokens.fail_over(&self.cx).is_some() {
+        let serving = self.envoys.serving().filter(|envoy| envoy.session().is_established());
+        let newest = self.bootstrap.current();
+        let circumstances = Circumstances {
+            login_is_pending: self.login.first_attempt_pending(),
+            established: serving.map(|envoy| (envoy.id(), envoy.agent_addresses(newest))),
+        };
+        if self.tokens.reconcile(&mut self.cx, circumstances) {
             self.envoys.on_failed_over();
             self.bootstrap.on_token_changed();
         }
-        let established = self.envoys.serving().filter(|envoy| envoy.session().is_established());
-        if let Some(serving) = established {
-            let routes = serving.routes(self.bootstrap.current());
-            self.tokens.probe(&mut self.cx, serving.id(), routes);
-        }
-        self.tokens.prune(&mut self.cx);
-        self.tokens.time_unproven(self.cx.now);
     }
 
     fn reconcile_registration(&mut self) {
@@ -293,7 +296,7 @@ impl Supervisor {
         if from_file {
             return self.tokens.offer_from(cx, SourceKind::Bootstrap, None);
         }
-        // Until there is an Envoy, these calls try the tokens in its stream's place.
+        // Until an Envoy runs, the requests for a bootstrap are what tries each token.
         match error {
             _ if !is_first => {}
             BootstrapError::Invalid(cause)
@@ -325,7 +328,7 @@ impl Supervisor {
         if let Some(token) = &token {
             self.tokens.on_stream_error(&mut self.cx, token, error);
         }
-        let another_token_is_next = error.is_auth_failure() && self.tokens.has_untried();
+        let another_token_is_next = error.is_auth_failure() && self.tokens.any_may_work();
         let another_server_is_next = error.code() == Some(Code::RESOURCE_EXHAUSTED);
         if !another_token_is_next && !another_server_is_next {
             self.count_failure(&error.to_string());
@@ -365,11 +368,12 @@ impl Supervisor {
 
     /// Whether a new token would get a hot restart that Envoy can do without.
     fn restarts_for_token_alone(&self) -> bool {
-        let repeats_token = self.bootstrap.current().is_some_and(|it| it.repeats_token);
+        let repeats_token =
+            self.bootstrap.current().is_some_and(|bootstrap| bootstrap.repeats_token);
         self.rotates_by_restart() && !repeats_token
     }
 
-    /// Whether new tokens get a hot restart: it is asked for, and Envoy can do one.
+    /// Whether new tokens get a hot restart: `--rotation` asks for one, and Envoy can do it.
     fn rotates_by_restart(&self) -> bool {
         self.cx.settings.rotates_by_restart() && self.envoys.no_hot_restart(&self.cx).is_none()
     }

@@ -1,9 +1,7 @@
 //! Keeps the proxy's registration on a live token: by asking Nomad, or by taking it over.
 //!
-//! This is the one part that writes to the user's catalog. Unless `--reregister always` says so,
-//! it takes over only on evidence, which [`Registration::evidence`] defines.
-
-mod v1;
+//! No other part of the supervisor writes to the user's catalog. Without `--reregister always`, the
+//! keeper takes over only on evidence, which [`Registration::evidence`] defines.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,9 +9,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
-use super::backoff::{Failure, Job, Ongoing};
+use super::backoff::{Failure, Ongoing, Request};
 use super::context::Context;
-use super::leaf::LeafWatch;
+use super::leaf::LeafState;
 use super::settings::Reregister;
 use crate::model::consul::{
     ConsulError, RegistrationOp, RegistrationResult, Takeover, TokenLookup,
@@ -21,28 +19,29 @@ use crate::model::consul::{
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
+use crate::model::saved::v1::SavedRegistration;
 use crate::model::source::SourceKind;
 use crate::model::status::RegistrationState;
 use crate::model::time::Moment;
 use crate::model::token::Token;
 
-/// Nomad syncs every 30 s, so this allows for two misses.
+/// How long Nomad may take to register the service again. Nomad syncs every 30 s, and may miss two.
 const NOMAD_SILENT_AFTER: Duration = Duration::from_secs(75);
 const RESYNC_POLL: Duration = Duration::from_secs(2);
 const SLOW_RESYNC_POLL: Duration = Duration::from_secs(15);
-/// The token of the last write that succeeded, and those of the two latest that may have.
+/// The keeper remembers the token of the last write that succeeded, and of two that may have.
 const MAX_TOKENS_IN_USE: usize = 3;
 
 /// Who keeps the registration on a live token.
 #[derive(Serialize, Deserialize)]
 enum Owner {
-    /// Whoever registered it. Evidence that its token is dead -> `Keeper`.
+    /// Whoever registered the service. Evidence that the token is dead -> `Keeper`.
     Original,
-    /// The keeper moves it to each active token. Nomad registers it again -> `Original`.
+    /// The keeper moves the service to each active token. Nomad registers it again -> `Original`.
     Keeper { moved_to: Option<Token>, takeover: Takeover, checks: Checks },
 }
 
-/// The token that a takeover leaves the service's checks on. The API cannot move them.
+/// The token that a takeover leaves the service's checks on. The agent's API cannot move checks.
 #[derive(PartialEq, Serialize, Deserialize)]
 enum Checks {
     Unknown,
@@ -58,8 +57,10 @@ enum Resync {
     Idle,
     /// The stream is stable -> the service is marked -> `Requested`.
     Due,
-    /// The mark is gone -> `Idle`. It is taken back -> `Due`. Silence is only a warning, since it
-    /// says nothing of the registration: that may be on a workload token, while Nomad's own is dead.
+    /// The mark is gone -> `Idle`. The keeper takes the mark back -> `Due`.
+    ///
+    /// If Nomad does not answer, that is only a warning. Nomad's own token may be dead, while the
+    /// registration is on a workload token that works.
     Requested { since: Moment },
 }
 
@@ -78,11 +79,11 @@ pub struct Inputs<'a> {
     /// The active token, unless it is refused.
     pub token: Option<&'a Token>,
     pub token_is_login: bool,
-    /// Consul feeds Envoy, and no rotation is under way.
+    /// Whether Consul answers Envoy's stream, and no rotation is under way.
     pub stream_stable: bool,
     pub keeps_aborting: bool,
     pub checks_differ: bool,
-    pub leaf: &'a LeafWatch,
+    pub leaf: &'a LeafState,
     /// Since when the stream has held and the agent has had a leader.
     pub reachable_since: Option<Moment>,
 }
@@ -93,10 +94,10 @@ pub struct Registration {
     owner: Owner,
     resync: Resync,
     stale: Option<Ongoing<StaleCause>>,
-    /// Every token that a write may have left it on. None of them may be logged out.
+    /// Every token that a write may have left the registration on. None of them may be logged out.
     tokens_in_use: Vec<Token>,
     renewed_at: Option<Moment>,
-    job: Job<(RegistrationOp, Token), ConsulError>,
+    request: Request<(RegistrationOp, Token), ConsulError>,
 }
 
 impl Registration {
@@ -111,7 +112,7 @@ impl Registration {
             stale: None,
             tokens_in_use: Vec::new(),
             renewed_at: None,
-            job: Job::default(),
+            request: Request::default(),
         }
     }
 
@@ -132,7 +133,7 @@ impl Registration {
         Ongoing::update(&mut self.stale, cx.now, evidence);
 
         let Some(token) = inputs.token.filter(|_| may_write) else { return };
-        let Some(op) = self.next_op(cx, inputs, token).filter(|_| self.job.is_due(cx)) else {
+        let Some(op) = self.next_op(cx, inputs, token).filter(|_| self.request.is_due(cx)) else {
             return;
         };
         if op == RegistrationOp::RequestResync {
@@ -144,7 +145,7 @@ impl Registration {
             }
             self.tokens_in_use.push(token.clone());
         }
-        let run = self.job.start(cx, (op, token.clone()));
+        let run = self.request.start(cx, (op, token.clone()));
         let (proxy, token) = (inputs.proxy.clone(), token.clone());
         cx.act(Action::Consul(run, ConsulRequest::Registration { op, proxy, token }));
     }
@@ -154,15 +155,15 @@ impl Registration {
         // An outage or a faulty stream, too, can hold a leaf back. So only a reading counts that
         // was taken after a fresh stream, and after Consul had had time to catch up.
         let was_expiring =
-            self.stale.as_ref().is_some_and(|it| it.cause == StaleCause::LeafExpiring);
-        let fed_since = inputs.reachable_since.zip(inputs.leaf.fresh_stream());
-        let caught_up = fed_since
+            self.stale.as_ref().is_some_and(|stale| stale.cause == StaleCause::LeafExpiring);
+        let answered_since = inputs.reachable_since.zip(inputs.leaf.fresh_stream());
+        let caught_up = answered_since
             .map(|(reachable, fresh)| reachable.max(fresh) + cx.settings.slow_poll_interval());
         let leaf_expiring = inputs.leaf.reading.is_some_and(|reading| {
             reading.is_late()
                 && (was_expiring || caught_up.is_some_and(|since| reading.at >= since))
         });
-        // No takeover mends the checks, so after one they are reported as what they are.
+        // A takeover cannot move checks, so after a takeover they are `checks_stale` instead.
         let is_moved = matches!(self.owner, Owner::Keeper { moved_to: Some(_), .. });
         if inputs.keeps_aborting {
             Some(StaleCause::RepeatedAborts)
@@ -179,7 +180,7 @@ impl Registration {
         {
             return Some(RegistrationOp::TakeOver { force: mode == Reregister::Always });
         }
-        // The mark rewrites a gateway itself, which a service identity must not hold even briefly.
+        // A mark registers the gateway itself again, and a login's token lacks a gateway's rights.
         let may_mark = !(inputs.is_gateway && inputs.token_is_login);
         match self.resync {
             _ if mode != Reregister::Auto || !inputs.proxy.is_registered_by_nomad() => None,
@@ -197,19 +198,19 @@ impl Registration {
         run: RunId,
         result: Result<RegistrationResult, ConsulError>,
     ) {
-        let Some((op, token)) = self.job.finish(run) else { return };
+        let Some((op, token)) = self.request.finish(run) else { return };
         let result = match result {
             Ok(result) => result,
             Err(error) => return self.on_failed(cx, op, error),
         };
-        self.job.backoff.reset();
+        self.request.backoff.reset();
         match result {
             RegistrationResult::ResyncPending => {
                 if op == RegistrationOp::RequestResync {
                     cx.report(Notice::ResyncRequested);
                 }
                 let pause = if self.nomad_is_silent(cx) { SLOW_RESYNC_POLL } else { RESYNC_POLL };
-                self.job.backoff.delay_until(cx.now + pause);
+                self.request.backoff.delay_until(cx.now + pause);
             }
             RegistrationResult::Resynced => {
                 cx.report(Notice::Resynced);
@@ -251,15 +252,15 @@ impl Registration {
             (&error, &self.owner)
             && cx.settings.reregister == Reregister::Auto
         {
-            // It cannot be written back whole. Nomad can still be asked.
+            // The registration cannot be written back whole, but Nomad can still be asked.
             self.owner = Owner::Original;
         }
-        if self.job.backoff.fail(cx, error.clone()) == Failure::New {
+        if self.request.backoff.fail(cx, error.clone()) == Failure::New {
             cx.report(Notice::RegistrationFailed(error));
         }
     }
 
-    /// `always` says that the service, and so its checks, were registered with the first token.
+    /// `--reregister always` says that the service, and so its checks, were registered with the first token.
     pub fn on_first_token(&mut self, token: &Token) {
         if let Owner::Keeper { checks: checks @ Checks::Unknown, .. } = &mut self.owner {
             *checks = Checks::On(token.clone());
@@ -271,13 +272,13 @@ impl Registration {
         if source != SourceKind::Login {
             self.resync = Resync::Due;
         }
-        self.job.backoff.retry_now();
+        self.request.backoff.retry_now();
     }
 
     /// Nomad writes the bootstrap whenever it starts, perhaps on a new token of its own.
     pub fn on_bootstrap_rewritten(&mut self) {
         self.resync = Resync::Due;
-        self.job.backoff.retry_now();
+        self.request.backoff.retry_now();
     }
 
     pub fn on_lookup(&mut self, token: &Token, lookup: TokenLookup) {
@@ -291,7 +292,7 @@ impl Registration {
 
     /// A write that raced the job's stop would leave a proxy that nothing removes.
     pub fn on_stop(&mut self, cx: &mut Context) {
-        self.job.cancel(cx);
+        self.request.cancel(cx);
     }
 
     pub fn holds(&self, token: &Token) -> bool {
@@ -313,7 +314,7 @@ impl Registration {
         self.takeover()?.parent_id.as_ref()
     }
 
-    /// The token that the checks are known to be on, while it lives.
+    /// The token that the checks are known to be on, until Consul no longer knows it.
     pub fn checks_token(&self) -> Option<&Token> {
         match &self.owner {
             Owner::Keeper { checks: Checks::On(token), .. } => Some(token),
@@ -333,7 +334,7 @@ impl Registration {
         self.stale.as_ref()
     }
 
-    pub fn is_being_mended(&self) -> bool {
+    pub fn is_being_renewed(&self) -> bool {
         self.takeover().is_some() || matches!(self.resync, Resync::Requested { .. })
     }
 
@@ -342,7 +343,7 @@ impl Registration {
     }
 
     pub fn error(&self) -> Option<&ConsulError> {
-        self.job.backoff.error()
+        self.request.backoff.error()
     }
 
     pub fn loss(&self) -> Option<&String> {
@@ -357,6 +358,20 @@ impl Registration {
             (_, Owner::Keeper { .. }) => RegistrationState::TakenOver,
             (_, Owner::Original) => RegistrationState::Untouched,
         }
+    }
+
+    /// Takes the registration's owner from version 1 of the saved state.
+    pub fn migrate(&mut self, saved: SavedRegistration) {
+        if let Some(takeover) = saved.takeover {
+            let checks = match saved.checks_token {
+                _ if saved.checks_are_stale => Checks::Stale,
+                Some(token) => Checks::On(token),
+                None => Checks::Unknown,
+            };
+            self.owner = Owner::Keeper { moved_to: saved.moved_to, takeover, checks };
+        }
+        self.resync = if saved.awaits_nomad { Resync::Due } else { Resync::Idle };
+        self.tokens_in_use = saved.tokens_in_use;
     }
 }
 

@@ -1,9 +1,7 @@
 //! When an Envoy that starts without Consul gets the configuration that the last one had.
 //!
-//! Replay is a way to start, not a mode. Once Envoy serves, its stream is ended. It resumes with
-//! Consul's own versions, and is from then on just an Envoy in an outage.
-
-mod v1;
+//! Replay is a way to start, not a mode. Once Envoy serves, the keeper ends its stream. Envoy resumes
+//! with Consul's own versions, and is from then on just an Envoy in an outage.
 
 use std::time::Duration;
 
@@ -19,12 +17,13 @@ use crate::model::envoy::ExitInfo;
 use crate::model::ids::EnvoyId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
+use crate::model::saved::v1::{Clock, SavedReplay};
 use crate::model::status::ReplayStatus;
 use crate::model::time::Moment;
-use crate::model::xds::{CacheState, Withheld};
+use crate::model::xds::{CacheState, ReplayProblem};
 
 /// How long Consul has to answer a new Envoy, before the replay does.
-const PATIENCE: Duration = Duration::from_millis(250);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 /// The status of an Envoy that somebody killed, which its configuration is not to blame for.
 const KILLED: u8 = 137;
 
@@ -33,7 +32,7 @@ const KILLED: u8 = 137;
 pub struct Replay {
     source: Option<ReplaySource>,
     cache: CacheState,
-    progress: Progress,
+    stage: Stage,
 }
 
 /// The last Envoy that served, whose cache the runtime keeps.
@@ -42,29 +41,30 @@ struct ReplaySource {
     envoy: EnvoyId,
     proxy: ProxyId,
     leaf_expires: Option<Moment>,
-    /// When Consul last fed it.
+    /// When Consul last answered this Envoy's stream.
     confirmed: Moment,
-    /// An Envoy has crashed while it loaded this.
+    /// Whether an Envoy has crashed while it loaded the cache.
     has_crashed: bool,
 }
 
 /// How far the Envoy that is starting has got. Each Envoy gets one replay at most.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-enum Progress {
-    /// Its stream fails, or Consul is known to be away -> `Replayed`. It goes to Consul -> `Asking`.
+enum Stage {
+    /// Envoy's stream fails, or Consul is known to be away -> `Replayed`.
+    /// The stream goes to Consul -> `Asking`.
     Idle,
-    /// Consul answers -> `Idle`. `PATIENCE` passes -> the stream is ended -> `Due`.
+    /// Consul answers -> `Idle`. `ANSWER_TIMEOUT` passes -> the stream is ended -> `Due`.
     Asking(EnvoyId, Moment),
-    /// It opens another stream -> `Replayed`.
+    /// Envoy opens another stream -> `Replayed`.
     Due(EnvoyId),
-    /// It serves -> `Idle`.
+    /// Envoy serves -> `Idle`.
     Replayed(EnvoyId),
 }
 
 impl Replay {
     pub fn new() -> Self {
-        let cache = CacheState { size: 0, withheld: Some(Withheld::Empty) };
-        Self { source: None, cache, progress: Progress::Idle }
+        let cache = CacheState { size: 0, problem: Some(ReplayProblem::Empty) };
+        Self { source: None, cache, stage: Stage::Idle }
     }
 
     /// With `hold`, no stream may go to Consul for now.
@@ -80,35 +80,35 @@ impl Replay {
             if serving.session().phase() == Phase::Replaying {
                 serving.session_mut().end(cx);
             }
-            // It has loaded all, so the replay is not to blame for however it ends.
-            self.progress = Progress::Idle;
+            // Envoy has loaded everything, so the replay is not to blame for a later crash.
+            self.stage = Stage::Idle;
             return self.follow(cx, serving);
         }
-        if self.progress == Progress::Replayed(id)
-            || self.withheld(cx, &serving.bootstrap().proxy).is_some()
+        if self.stage == Stage::Replayed(id)
+            || self.problem(cx, &serving.bootstrap().proxy).is_some()
         {
             return;
         }
-        let is_away = hold || xds.is_troubled(cx) || serving.session().error().is_some();
-        match (serving.session().phase(), self.progress) {
-            (Phase::Waiting, progress) if is_away || progress == Progress::Due(id) => {
+        let is_away = hold || xds.is_failing(cx) || serving.session().error().is_some();
+        match (serving.session().phase(), self.stage) {
+            (Phase::Waiting, stage) if is_away || stage == Stage::Due(id) => {
                 serving.session_mut().replay(cx);
                 xds.expect_answer(cx.now);
-                self.progress = Progress::Replayed(id);
+                self.stage = Stage::Replayed(id);
                 cx.report(Notice::Replaying(id));
             }
-            (Phase::Established { .. }, _) => self.progress = Progress::Idle,
-            (Phase::Connecting | Phase::AwaitingResponse, Progress::Asking(asking, since))
+            (Phase::Established { .. }, _) => self.stage = Stage::Idle,
+            (Phase::Connecting | Phase::AwaitingResponse, Stage::Asking(asking, since))
                 if asking == id =>
             {
-                if cx.due(since + PATIENCE) {
+                if cx.due(since + ANSWER_TIMEOUT) {
                     serving.session_mut().end(cx);
-                    self.progress = Progress::Due(id);
+                    self.stage = Stage::Due(id);
                 }
             }
             (Phase::Waiting | Phase::Connecting | Phase::AwaitingResponse, _) => {
-                self.progress = Progress::Asking(id, cx.now);
-                cx.due(cx.now + PATIENCE);
+                self.stage = Stage::Asking(id, cx.now);
+                cx.due(cx.now + ANSWER_TIMEOUT);
             }
             (Phase::Closed | Phase::Replaying, _) => {}
         }
@@ -118,7 +118,7 @@ impl Replay {
     fn follow(&mut self, cx: &mut Context, serving: &Envoy) {
         let (envoy, proxy) = (serving.id(), &serving.bootstrap().proxy);
         if self.source.as_ref().is_none_or(|source| source.envoy != envoy) {
-            // Until its own are known, what was known of the last Envoy's is the best guess.
+            // Until this Envoy's leaf is read, the last Envoy's is the best guess.
             let last = self.source.take().filter(|last| last.proxy == *proxy);
             let (leaf_expires, confirmed) =
                 last.map_or((None, cx.now), |last| (last.leaf_expires, last.confirmed));
@@ -149,31 +149,38 @@ impl Replay {
 
     pub fn on_exit(&mut self, envoy: EnvoyId, info: &ExitInfo) {
         if let Some(source) = &mut self.source {
-            source.has_crashed |=
-                self.progress == Progress::Replayed(envoy) && info.status != KILLED;
+            source.has_crashed |= self.stage == Stage::Replayed(envoy) && info.status != KILLED;
         }
     }
 
     /// Why an Envoy of `proxy` would get no replay now.
-    pub fn withheld(&self, cx: &Context, proxy: &ProxyId) -> Option<Withheld> {
+    pub fn problem(&self, cx: &Context, proxy: &ProxyId) -> Option<ReplayProblem> {
         match &self.source {
-            None => Some(Withheld::Empty),
-            Some(source) if source.proxy != *proxy => Some(Withheld::OtherProxy),
+            None => Some(ReplayProblem::Empty),
+            Some(source) if source.proxy != *proxy => Some(ReplayProblem::OtherProxy),
             Some(source) if source.leaf_expires.is_some_and(|at| at <= cx.now) => {
-                Some(Withheld::LeafExpired)
+                Some(ReplayProblem::LeafExpired)
             }
-            Some(source) if source.has_crashed => Some(Withheld::Crashed),
-            Some(_) => self.cache.withheld.clone(),
+            Some(source) if source.has_crashed => Some(ReplayProblem::Crashed),
+            Some(_) => self.cache.problem.clone(),
         }
     }
 
     pub fn status(&self, cx: &Context, proxy: Option<&ProxyId>) -> ReplayStatus {
-        let withheld = proxy.map_or(Some(Withheld::Empty), |proxy| self.withheld(cx, proxy));
+        let problem = proxy.map_or(Some(ReplayProblem::Empty), |proxy| self.problem(cx, proxy));
         ReplayStatus {
-            usable: withheld.is_none(),
-            problem: withheld.map(|withheld| withheld.to_string()),
+            usable: problem.is_none(),
+            problem: problem.map(|problem| problem.to_string()),
             size_bytes: self.cache.size,
             age_seconds: self.source.as_ref().map(|source| (cx.now - source.confirmed).as_secs()),
         }
+    }
+
+    /// Takes what is known of the cache from version 1 of the saved state.
+    pub fn migrate(&mut self, saved: SavedReplay, clock: Clock, now: Moment) {
+        let SavedReplay { envoy, proxy, leaf_expires } = saved;
+        let leaf_expires = leaf_expires.map(|at| clock.restore(at));
+        self.source =
+            Some(ReplaySource { envoy, proxy, leaf_expires, confirmed: now, has_crashed: false });
     }
 }

@@ -1,16 +1,14 @@
 //! The handover of a hot restart, from the serving Envoy (the parent) to a new one (the child).
 //!
-//! A child cannot take over until the keeper allows it. Before that it can be killed at any
+//! A child cannot take over until the keeper allows it. Until then the child can be killed at any
 //! moment, and the parent loses nothing but its admin port.
-
-mod v1;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::action::Action;
+use super::action::{Action, RunningEnvoy};
 use super::backoff::Poll;
 use super::context::Context;
 use super::envoy::{Envoy, Termination, WORKERS_START};
@@ -19,15 +17,17 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, ParentObservation, RestartCause};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
+use crate::model::saved::v1::{Clock, SavedRestart};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 
-/// How long a child takes to detach at most, where nothing shows that it has.
+/// How long a child takes to detach at most, if the keeper cannot see it do so.
 const DETACH_UNSEEN: Duration = Duration::from_secs(2);
 /// How long the order of a child that died may take to reach a parent that answers pings.
 const LAST_ORDER: Duration = Duration::from_secs(15);
 /// How long a child may take to say that it is live, once its parent has died.
 const WITHOUT_PARENT: Duration = Duration::from_secs(5);
+/// How often the keeper tries to kill a child that is taking over and has to go.
 const KILL_RETRY: Duration = Duration::from_secs(1);
 
 /// What goes on beside the serving Envoy. A child that exits leads to `Failed` or `Idle`.
@@ -37,38 +37,46 @@ pub enum Restart {
     #[default]
     Idle,
     /// The room, the bootstrap and the parent are checked. Passed -> `Validated`. Failed -> `Idle`.
-    Validating { run: RunId, bootstrap: Arc<Bootstrap>, cause: RestartCause, token: Option<Token> },
-    /// That bootstrap is still wanted -> `Starting`, in the same step. Otherwise -> `Idle`.
+    Validating { run: RunId, validation: Validation },
+    /// The validated bootstrap is still wanted -> `Starting`, in the same step. Otherwise -> `Idle`.
     Validated { bootstrap: Arc<Bootstrap> },
-    /// The child gets its configuration. It has all that the parent has -> `TakingOver`.
-    /// It refuses an update, or `--restart-timeout` passes -> it is killed.
-    Starting { child: Envoy, cause: RestartCause, lacks: Option<String>, compare: Watch },
-    /// The child may take over. It is live, or has told the parent to end -> `Detaching`.
-    /// If it has to go, it is killed only while it has not begun to serve, or once its parent is dead.
-    TakingOver { child: Envoy, watch: Watch, abort: Option<(Termination, Moment)> },
-    /// The child serves, but would abort without its parent. It has told the parent to end, which
-    /// is its last message -> `Draining`.
-    Detaching { parent: Envoy, watch: Watch },
-    /// The parent has no connection left, or `--drain-timeout` passes -> it is ended -> `Idle`.
+    /// The child gets its configuration. The child has all that the parent has -> `TakingOver`.
+    /// The child refuses an update, or `--restart-timeout` passes -> the child is killed.
+    Starting { child: Envoy, cause: RestartCause, missing: Option<String>, compare: Polling },
+    /// The child may take over. The child is live, or has told the parent to end -> `Detaching`.
+    /// With `abort`, the child is killed, but only before it serves or after its parent has died.
+    TakingOver { child: Envoy, polling: Polling, abort: Option<(Termination, Moment)> },
+    /// The child serves, but would abort without its parent. The child has told the parent to
+    /// end, which is its last message -> `Draining`.
+    Detaching { parent: Envoy, polling: Polling },
+    /// The parent has no connection left, or `--drain-timeout` passes -> the parent ends -> `Idle`.
     Draining { parent: Envoy, since: Moment },
     /// The child died while `TakingOver`, and may have told the parent to drain first.
     /// The parent stops listening -> `Draining`, and a cold start. Otherwise -> `Idle`.
-    Failed { watch: Watch },
+    Failed { polling: Polling },
 }
 
-/// Repeated looks, which come less often the longer nothing happens.
+/// What a hot restart is being validated for.
 #[derive(Serialize, Deserialize)]
-pub struct Watch {
+pub struct Validation {
+    pub bootstrap: Arc<Bootstrap>,
+    pub cause: RestartCause,
+    pub token: Option<Token>,
+}
+
+/// A check that is repeated, less often the longer nothing happens.
+#[derive(Serialize, Deserialize)]
+pub struct Polling {
     since: Moment,
     poll: Poll,
 }
 
-impl Watch {
+impl Polling {
     fn new(now: Moment) -> Self {
         Self { since: now, poll: Poll::at(now + WORKERS_START) }
     }
 
-    fn look(&mut self, cx: &mut Context, parent: &Envoy) {
+    fn observe(&mut self, cx: &mut Context, parent: &Envoy) {
         if self.poll.start(cx) {
             parent.command(cx, EnvoyCommand::ObserveHandover);
         }
@@ -76,20 +84,68 @@ impl Watch {
 }
 
 impl Restart {
-    pub fn starting(child: Envoy, cause: RestartCause) -> Self {
-        let compare = Watch { since: child.started(), poll: Poll::default() };
-        Self::Starting { child, cause, lacks: Some("an answer from Consul".into()), compare }
+    /// Whether no validation is under way, and no other Envoy runs beside the serving one.
+    pub fn can_begin(&self) -> bool {
+        matches!(self, Self::Idle | Self::Failed { .. })
+    }
+
+    /// Asks whether `parent`, which has run for `age`, can be replaced.
+    pub fn validate(
+        &mut self,
+        cx: &mut Context,
+        parent: RunningEnvoy,
+        age: Duration,
+        validation: Validation,
+    ) {
+        let (run, bootstrap) = (cx.next_run(), validation.bootstrap.clone());
+        cx.act(Action::Validate { run, parent, bootstrap, age, cause: validation.cause });
+        *self = Self::Validating { run, validation };
+    }
+
+    /// Returns what was validated, or `None` for the result of another run.
+    pub fn on_validated(&mut self, done: RunId, has_passed: bool) -> Option<Validation> {
+        match std::mem::take(self) {
+            Self::Validating { run, validation } if run == done => {
+                if has_passed {
+                    *self = Self::Validated { bootstrap: validation.bootstrap.clone() };
+                }
+                Some(validation)
+            }
+            other => {
+                *self = other;
+                None
+            }
+        }
+    }
+
+    /// Returns the bootstrap that has just passed its validation, and goes back to `Idle`.
+    pub fn take_validated(&mut self) -> Option<Arc<Bootstrap>> {
+        let Self::Validated { bootstrap } = self else { return None };
+        let bootstrap = bootstrap.clone();
+        *self = Self::Idle;
+        Some(bootstrap)
+    }
+
+    /// `child` has been started.
+    pub fn begin(&mut self, cx: &mut Context, child: Envoy, cause: RestartCause) {
+        cx.report(Notice::RestartBegun { child: child.id(), cause: cause.text() });
+        *self = Self::starting(child, cause);
+    }
+
+    fn starting(child: Envoy, cause: RestartCause) -> Self {
+        let compare = Polling { since: child.started(), poll: Poll::default() };
+        Self::Starting { child, cause, missing: Some("an answer from Consul".into()), compare }
     }
 
     /// Asks for what the handover needs next, and enforces its time limits.
     pub fn reconcile(&mut self, cx: &mut Context, serving: Option<&Envoy>) {
         match self {
             Self::Idle | Self::Validating { .. } | Self::Validated { .. } => {}
-            Self::Starting { child, cause, lacks, compare } => {
+            Self::Starting { child, cause, missing, compare } => {
                 if let Some(reason) = Self::fault(cx, child, *cause) {
                     child.terminate(cx, reason);
                 } else if cx.due(child.started() + cx.settings.restart_timeout) {
-                    child.terminate(cx, Termination::RestartTimeout { lacks: lacks.clone() });
+                    child.terminate(cx, Termination::RestartTimeout { missing: missing.clone() });
                 } else if let Some(parent) = serving
                     && compare.poll.start(cx)
                 {
@@ -97,25 +153,25 @@ impl Restart {
                     cx.act(Action::Compare { child, parent, cause });
                 }
             }
-            Self::TakingOver { child, watch, abort } => {
+            Self::TakingOver { child, polling, abort } => {
                 child.poll(cx);
                 if let Some(parent) = serving {
-                    watch.look(cx, parent);
-                } else if cx.due(watch.since + WITHOUT_PARENT) {
-                    // Its workers run, but its main thread waits for ever for the parent's reply.
+                    polling.observe(cx, parent);
+                } else if cx.due(polling.since + WITHOUT_PARENT) {
+                    // The child's workers run, but its main thread waits for ever for a reply.
                     child.terminate(cx, Termination::LostParent);
                 }
                 if abort.is_none() && cx.due(child.started() + cx.settings.restart_timeout) {
-                    *abort = Some((Termination::RestartTimeout { lacks: None }, cx.now));
+                    *abort = Some((Termination::RestartTimeout { missing: None }, cx.now));
                 }
                 if abort.as_mut().is_some_and(|(_, next)| cx.every(next, KILL_RETRY)) {
                     child.command(cx, EnvoyCommand::KillUnlessServing);
                 }
             }
-            Self::Detaching { parent, watch } => {
-                watch.look(cx, parent);
+            Self::Detaching { parent, polling } => {
+                polling.observe(cx, parent);
                 if serving.is_none()
-                    || cx.due(watch.since + cx.settings.drain_timeout.max(LAST_ORDER))
+                    || cx.due(polling.since + cx.settings.drain_timeout.max(LAST_ORDER))
                 {
                     self.drain_parent(cx);
                 }
@@ -127,12 +183,12 @@ impl Restart {
                     parent.terminate(cx, Termination::Drained);
                 }
             }
-            Self::Failed { watch } => {
+            Self::Failed { polling } => {
                 let is_pending = |parent: &&Envoy| {
-                    parent.liveness() != Liveness::Responsive || cx.now < watch.since + LAST_ORDER
+                    parent.liveness() != Liveness::Responsive || cx.now < polling.since + LAST_ORDER
                 };
                 match serving.filter(is_pending) {
-                    Some(parent) => watch.look(cx, parent),
+                    Some(parent) => polling.observe(cx, parent),
                     None => *self = Self::Idle,
                 }
             }
@@ -141,7 +197,7 @@ impl Restart {
 
     /// Why `child` can never take over, if its configuration shows that.
     fn fault(cx: &Context, child: &Envoy, cause: RestartCause) -> Option<Termination> {
-        let unknown = child.unknown(cx).next().filter(|_| cause.is_optional());
+        let unknown = child.unknown_parts(cx).next().filter(|_| cause.is_optional());
         let nack = child.session().nacks().values().next().cloned().map(Termination::Nack);
         nack.or(unknown.map(|what| Termination::Unknown(what.into())))
     }
@@ -156,29 +212,29 @@ impl Restart {
         }
     }
 
-    pub fn on_compared(&mut self, cx: &mut Context, id: EnvoyId, lacks: Option<String>) {
+    pub fn on_compared(&mut self, cx: &mut Context, id: EnvoyId, missing: Option<String>) {
         *self = match std::mem::take(self) {
             Self::Starting { mut child, cause, mut compare, .. } if child.id() == id => {
                 let fault = Self::fault(cx, &child, cause);
-                if lacks.is_none() && fault.is_none() && child.termination().is_none() {
+                if missing.is_none() && fault.is_none() && child.termination().is_none() {
                     cx.act(Action::AllowHandover(id));
-                    let unknown: Vec<&str> = child.unknown(cx).collect();
+                    let unknown: Vec<&str> = child.unknown_parts(cx).collect();
                     if !unknown.is_empty() {
                         cx.report(Notice::NotCompared { child: id, parts: unknown.join(", ") });
                     }
                     child.expect_live(cx.now);
-                    Self::TakingOver { child, watch: Watch::new(cx.now), abort: None }
+                    Self::TakingOver { child, polling: Polling::new(cx.now), abort: None }
                 } else {
                     // An answer from DNS, or room, can come with no ACK to prompt a comparison.
                     compare.poll.finish_and_slow_down(cx.now, compare.since);
-                    Self::Starting { child, cause, lacks, compare }
+                    Self::Starting { child, cause, missing, compare }
                 }
             }
             other => other,
         };
     }
 
-    /// The child serves. It becomes the serving Envoy, and that one its parent.
+    /// The child serves, so it takes the place of the serving Envoy.
     pub fn on_child_live(&mut self, cx: &mut Context, serving: &mut Option<Envoy>) {
         *self = match std::mem::take(self) {
             Self::TakingOver { mut child, .. } if child.termination().is_none() => {
@@ -187,7 +243,7 @@ impl Restart {
                 match serving.replace(child) {
                     Some(parent) => {
                         cx.report(Notice::TookOver { child: id, parent: parent.id() });
-                        Self::Detaching { parent, watch: Watch::new(cx.now) }
+                        Self::Detaching { parent, polling: Polling::new(cx.now) }
                     }
                     None => Self::Idle,
                 }
@@ -202,14 +258,14 @@ impl Restart {
         serving: &mut Option<Envoy>,
         seen: ParentObservation,
     ) {
-        let (Self::TakingOver { watch, .. }
-        | Self::Detaching { watch, .. }
-        | Self::Failed { watch }) = self
+        let (Self::TakingOver { polling, .. }
+        | Self::Detaching { polling, .. }
+        | Self::Failed { polling }) = self
         else {
             return;
         };
-        watch.poll.finish_and_slow_down(cx.now, watch.since);
-        let waited = cx.now - watch.since;
+        polling.poll.finish_and_slow_down(cx.now, polling.since);
+        let waited = cx.now - polling.since;
         let told_to_end = seen.terminate_pending == Some(true);
         match self {
             // Whatever its admin port says, a child that has got this far is serving.
@@ -233,8 +289,8 @@ impl Restart {
     }
 
     fn drain_parent(&mut self, cx: &mut Context) {
-        if let Self::Detaching { parent, watch } = std::mem::take(self) {
-            *self = Self::Draining { parent, since: watch.since };
+        if let Self::Detaching { parent, polling } = std::mem::take(self) {
+            *self = Self::Draining { parent, since: polling.since };
             self.reconcile(cx, None);
         }
     }
@@ -243,9 +299,9 @@ impl Restart {
     pub fn abort(&mut self, cx: &mut Context, reason: Termination) {
         match self {
             Self::Starting { child, .. } => child.terminate(cx, reason),
-            Self::TakingOver { abort, watch, .. } => {
+            Self::TakingOver { abort, polling, .. } => {
                 if matches!(reason, Termination::LostParent) {
-                    *watch = Watch::new(cx.now);
+                    *polling = Polling::new(cx.now);
                 }
                 abort.get_or_insert((reason, cx.now));
             }
@@ -253,11 +309,11 @@ impl Restart {
         }
     }
 
-    /// The Envoy beside the serving one has exited. Returns it, and why the keeper ended it.
+    /// The Envoy beside the serving one has exited. Returns that Envoy, and why the keeper ended it.
     pub fn on_exit(&mut self, now: Moment) -> Option<(Envoy, Option<Termination>)> {
         let (envoy, aborted) = match std::mem::take(self) {
             Self::TakingOver { child, abort, .. } => {
-                *self = Self::Failed { watch: Watch::new(now) };
+                *self = Self::Failed { polling: Polling::new(now) };
                 (child, abort.map(|(reason, _)| reason))
             }
             Self::Starting { child: envoy, .. }
@@ -300,5 +356,29 @@ impl Restart {
             | Self::Draining { parent: envoy, .. } => Some(envoy),
             _ => None,
         }
+    }
+
+    /// Takes a handover from version 1 of the saved state.
+    pub fn migrate(&mut self, cx: &mut Context, saved: SavedRestart, clock: Clock) {
+        let (now, polling) = (cx.now, Polling::new(cx.now));
+        let envoy = |saved| Envoy::migrate(now, saved, clock);
+        *self = match saved {
+            SavedRestart::Idle => Self::Idle,
+            SavedRestart::Starting(child) => {
+                // Version 1 does not say what the child has refused, and killing it is harmless.
+                let mut child = envoy(child);
+                child.terminate(cx, Termination::Interrupted);
+                Self::starting(child, RestartCause::Signal)
+            }
+            SavedRestart::TakingOver(child) => {
+                cx.act(Action::AllowHandover(child.id));
+                Self::TakingOver { child: envoy(child), polling, abort: None }
+            }
+            SavedRestart::Detaching(parent) => Self::Detaching { parent: envoy(parent), polling },
+            SavedRestart::Draining(parent, since) => {
+                Self::Draining { parent: envoy(parent), since: clock.restore(since) }
+            }
+            SavedRestart::Failed => Self::Failed { polling },
+        };
     }
 }

@@ -9,20 +9,11 @@ use super::Supervisor;
 use super::action::Action;
 use super::event::Event;
 use super::settings::Settings;
+use super::shutdown::Shutdown;
+use crate::model::bootstrap::LoadedBootstrap;
 use crate::model::ids::EnvoyId;
 use crate::model::saved::{self, Bootstraps, SavedState, v1};
 use crate::model::time::Moment;
-
-/// When the state must be saved after an event, or for an action.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
-    /// It only shows that all is as it was.
-    Never,
-    /// It leaves nothing behind that an exec does not end, and the next keeper would repeat it.
-    Soon,
-    /// Before any action, so that no crash leaves something done that the next keeper does not know.
-    Now,
-}
 
 impl Supervisor {
     /// `first` is what the sources hold now. [`Self::resume`] comes next.
@@ -40,7 +31,7 @@ impl Supervisor {
             return Ok(supervisor);
         }
         let mut supervisor: Self = saved::read(json, bootstraps)?;
-        let has_same_sources = supervisor.tokens.sources().len() == settings.sources.len();
+        let has_same_sources = supervisor.tokens.sources().states().len() == settings.sources.len();
         ensure!(has_same_sources, "the saved state has other token sources than the options");
         (supervisor.cx.settings, supervisor.cx.now) = (settings, now);
         for event in first {
@@ -51,17 +42,37 @@ impl Supervisor {
         Ok(supervisor)
     }
 
+    /// Fills a new supervisor from version 1 of the saved state, which has no clocks of health.
+    fn migrate(&mut self, saved: v1::SavedSupervisor, clock: v1::Clock) {
+        let cx = &mut self.cx;
+        self.started = clock.0;
+        self.login.migrate(cx, saved.login, clock, &mut self.tokens);
+        self.tokens.migrate(cx, saved.active, saved.last_accepted);
+        self.envoys.migrate(cx, saved.envoys, clock);
+        self.registration.migrate(saved.registration);
+        self.agent.restore(saved.gateway);
+        if let Some(replay) = saved.replay {
+            self.replay.migrate(replay, clock, cx.now);
+        }
+        if let (None, Some(serving)) = (self.bootstrap.current(), self.envoys.serving()) {
+            self.bootstrap.restore(LoadedBootstrap::new(serving.bootstrap().clone(), None));
+        }
+        self.xds.restore(saved.not_found, cx.now);
+        self.shutdown =
+            saved.shutdown.map(|(since, status)| Shutdown::new(clock.restore(since), status));
+    }
+
     /// Returns the actions whose results were lost, to be carried out again.
     pub fn resume(&mut self) -> Vec<Action> {
         self.envoys.all_mut().for_each(|envoy| envoy.session_mut().on_lost());
-        self.cx.take_up_awaited()
+        self.cx.awaited_actions()
     }
 
-    /// A file that is written again is a reason to try it again. One that is only read again is not.
+    /// A file written again is a reason to try its content again. A file only read again is not.
     fn is_news(&self, event: &Event) -> bool {
         match event {
             Event::SourceRead(rank, Ok(tokens)) => {
-                let source = &self.tokens.sources()[rank.0];
+                let source = &self.tokens.sources().states()[rank.0];
                 source.is_empty_now() || source.tokens() != tokens
             }
             Event::BootstrapRead(read) => !self.bootstrap.has_read(read),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::action::{Action, Routes};
+use super::action::{Action, AgentAddresses};
 use super::backoff::Backoff;
 use super::context::Context;
 use crate::model::grpc::StreamError;
@@ -14,20 +14,20 @@ use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
 
-/// How long a stream must last to show that its answer was no fluke.
+/// How long a stream must last before earlier failures are forgotten.
 pub const STABLE_AFTER: Duration = Duration::from_secs(2);
-/// Room for Consul and Envoy to repeat a refused update, beyond two rechecks.
+/// The time for Consul and Envoy to repeat a refused update, beyond two rechecks.
 const NACK_SLACK: Duration = Duration::from_secs(5);
 
-/// How far a stream has got. From any phase it can fail or be ended -> `Closed`.
+/// How far a stream has got. In any phase, the stream fails or is ended -> `Closed`.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Phase {
     /// Envoy opens a stream -> `Waiting`.
     #[default]
     Closed,
-    /// It waits in the relay. The backoff is over -> `Connecting`. A replay -> `Replaying`.
+    /// The stream waits in the relay. The backoff is over -> `Connecting`. A replay -> `Replaying`.
     Waiting,
-    /// It is answered from the cache, which says nothing of Consul or of the token.
+    /// The stream is answered from the cache, which says nothing of Consul or of the token.
     Replaying,
     Connecting,
     AwaitingResponse,
@@ -42,7 +42,7 @@ pub struct FailedStream {
     pub error: StreamError,
 }
 
-/// The way from one Envoy to Consul, across all its streams.
+/// One Envoy's connection to Consul, across all its streams.
 #[derive(Default, Serialize, Deserialize)]
 pub struct AdsSession {
     stream: Option<StreamId>,
@@ -101,7 +101,7 @@ impl AdsSession {
                 if self.backoff.error().is_some() && cx.due(since + STABLE_AFTER) {
                     self.backoff.reset();
                 }
-                is_outdated |= self.nacks.needs_resync(cx);
+                is_outdated |= self.nacks.needs_fresh_stream(cx);
             }
         }
         if is_outdated {
@@ -110,12 +110,12 @@ impl AdsSession {
     }
 
     /// Lets a waiting stream through to Consul, once its backoff is over.
-    pub fn connect(&mut self, cx: &mut Context, token: Option<&Token>, routes: Routes) {
+    pub fn connect(&mut self, cx: &mut Context, token: Option<&Token>, addresses: AgentAddresses) {
         if let (Some(stream), Phase::Waiting) = (self.stream, self.phase)
             && self.backoff.is_due(cx)
         {
             (self.phase, self.token) = (Phase::Connecting, token.cloned());
-            cx.act(Action::ConnectStream { stream, token: token.cloned(), routes });
+            cx.act(Action::ConnectStream { stream, token: token.cloned(), addresses });
         }
     }
 
@@ -163,8 +163,8 @@ impl AdsSession {
 
 /// The updates that an Envoy has refused, and whether Consul still offers them.
 ///
-/// Consul sends a refused update again at each recheck. When the change is undone it sends
-/// nothing, since Envoy already has that version, and only a resumed stream shows it for certain.
+/// Consul sends a refused update again at each recheck. When the change is undone, Consul sends
+/// nothing, since Envoy already has that version, and only a resumed stream shows that.
 #[derive(Default, Serialize, Deserialize)]
 struct Nacks {
     errors: BTreeMap<TypeUrl, String>,
@@ -179,7 +179,7 @@ enum LastSeen {
 
 impl Nacks {
     /// Whether the stream should be resumed, to see if the NACKs still stand.
-    fn needs_resync(&mut self, cx: &mut Context) -> bool {
+    fn needs_fresh_stream(&mut self, cx: &mut Context) -> bool {
         let quiet = cx.settings.recheck_interval * 2 + NACK_SLACK;
         match self.last_seen.filter(|_| !self.errors.is_empty()) {
             Some(LastSeen::Nack(at)) => cx.due(at + quiet),

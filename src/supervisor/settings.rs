@@ -12,7 +12,7 @@ const LONGEST_POLL: Duration = Duration::from_secs(10);
 /// The options that steer the supervisor. `docs/reference.md` describes them.
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
-    /// Best first.
+    /// The token sources, best first.
     pub sources: Vec<TokenSource>,
     pub bootstrap_kind: BootstrapKind,
     pub gateway: Option<Gateway>,
@@ -29,7 +29,7 @@ pub struct Settings {
     pub recheck_interval: Duration,
     pub auth_grace: Duration,
     pub outage_grace: Duration,
-    /// Zero is for ever.
+    /// How many failures in a row end the keeper. With zero, the keeper tries for ever.
     pub retry_attempts: u32,
     pub retry_backoff: Duration,
     pub retry_max_backoff: Duration,
@@ -42,17 +42,17 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Whether new tokens get a hot restart: it is asked for, and Envoy can do one here.
+    /// Whether new tokens get a hot restart: `--rotation` asks for one, and Envoy can do it here.
     pub fn rotates_by_restart(&self) -> bool {
         self.rotation == RotationMode::HotRestart && self.no_hot_restart.is_none()
     }
 
-    /// How often the agent is asked how it is.
+    /// How often the agent is asked for its leader and for the checks.
     pub fn poll_interval(&self) -> Duration {
         self.recheck_interval.min(LONGEST_POLL)
     }
 
-    /// How often what seldom changes is looked at again: the leaf certificate, and old tokens.
+    /// How often a late leaf certificate is read again, and how often each token is looked up.
     pub fn slow_poll_interval(&self) -> Duration {
         self.poll_interval() * 6
     }

@@ -1,4 +1,4 @@
-//! Stopping: drain, wait for the connections, then end every Envoy.
+//! Stops the proxy: drains Envoy, waits for its connections to close, and then ends every Envoy.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,19 +8,6 @@ use super::envoys::Envoys;
 use crate::model::envoy::EnvoyCommand;
 use crate::model::ids::EnvoyId;
 use crate::model::time::Moment;
-
-/// Why the keeper stops, and with which exit status.
-pub struct Exit {
-    pub status: u8,
-    pub cause: String,
-}
-
-impl Exit {
-    /// Envoy has exited by itself with status 0, as after `/quitquitquit`.
-    pub fn quit() -> Self {
-        Self { status: 0, cause: "Envoy was told to quit".into() }
-    }
-}
 
 /// A stop that is under way.
 #[derive(Serialize, Deserialize)]
@@ -37,7 +24,7 @@ impl Shutdown {
         Self { since: now, status, at_once: false, draining: None }
     }
 
-    /// A second signal has come.
+    /// A second signal has come, so the stop waits for nothing.
     pub fn hurry(&mut self) {
         self.at_once = true;
     }
@@ -62,7 +49,7 @@ impl Shutdown {
             serving.command(cx, drain);
         }
         let delay_is_over = cx.due(self.since + cx.settings.shutdown_delay);
-        // A replaced Envoy ends by itself, and only then is the serving one's count worth taking.
+        // A replaced Envoy drains first. The serving one's connections are counted after that.
         let is_alone = envoys.restart().parent().is_none();
         if self.is_out_of_time(cx)
             || delay_is_over && is_alone && envoys.all_mut().all(|envoy| envoy.is_drained(cx))

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use super::Supervisor;
 use super::envoy::Envoy;
 use super::session::Phase;
-use super::tokens::{TokenEntry, TokenState};
+use super::sources::{TokenEntry, TokenState};
 use crate::model::address::Address;
 use crate::model::consul::TokenLookup;
 use crate::model::source::SourceKind;
@@ -17,7 +17,7 @@ use crate::model::time::Moment;
 use crate::model::token::Token;
 
 impl Supervisor {
-    /// The caller adds the events and the connections, which it knows better.
+    /// The caller adds the events and the connections, which the supervisor does not know.
     pub fn status(&self, clock: SystemTime) -> Status {
         let settings = &self.cx.settings;
         let serving = self.envoys.serving();
@@ -46,7 +46,8 @@ impl Supervisor {
             stream: self.stream_status(),
             registration: self.registration_status(),
             replay: Some(
-                self.replay.status(&self.cx, self.bootstrap.current().map(|it| &it.proxy)),
+                self.replay
+                    .status(&self.cx, self.bootstrap.current().map(|bootstrap| &bootstrap.proxy)),
             ),
             generations: self.envoys.all().map(|envoy| self.generation(envoy)).collect(),
             events: Vec::new(),
@@ -66,16 +67,17 @@ impl Supervisor {
         if let Some(expiry) = self.login.expiry_of(token) {
             return Some((expiry - self.cx.now).as_secs());
         }
-        let TokenLookup::Valid { expires } = self.tokens.entry(token)?.lookup()? else {
+        let TokenLookup::Valid { expires } = self.tokens.sources().entry(token)?.lookup()? else {
             return None;
         };
         Some(expires?.duration_since(clock).unwrap_or_default().as_secs())
     }
 
     fn sources_status(&self, clock: SystemTime) -> Vec<SourceStatus> {
-        let sources = self.cx.settings.sources.iter().zip(self.tokens.sources());
+        let sources = self.cx.settings.sources.iter().zip(self.tokens.sources().states());
         let shown = sources.map(|(source, state)| {
-            let entries = state.tokens().iter().filter_map(|token| self.tokens.entry(token));
+            let entries =
+                state.tokens().iter().filter_map(|token| self.tokens.sources().entry(token));
             let problem = match (source.kind, self.bootstrap.error()) {
                 (SourceKind::Login, _) => self.login.error().map(ToString::to_string),
                 (SourceKind::Bootstrap, Some(error)) => Some(error.to_string()),
@@ -138,7 +140,8 @@ impl Supervisor {
     }
 
     fn generation(&self, envoy: &Envoy) -> Generation {
-        let is_replaced = self.envoys.restart().parent().is_some_and(|it| it.id() == envoy.id());
+        let is_replaced =
+            self.envoys.restart().parent().is_some_and(|parent| parent.id() == envoy.id());
         let process = envoy.process();
         Generation {
             id: envoy.id().0,

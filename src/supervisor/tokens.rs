@@ -1,42 +1,31 @@
-//! Which token is active: the best one that Consul accepts.
-
-mod entry;
-mod v1;
-
-use std::time::Duration;
+//! Chooses the active token, which every stream is opened with. [`Tokens::next_step`] is the rule.
 
 use serde::{Deserialize, Serialize};
 
-pub use self::entry::{SourceState, TokenEntry, TokenState};
-use super::action::{Action, Routes};
+use super::action::{Action, AgentAddresses};
 use super::backoff::Failure;
 use super::context::Context;
-use super::settings::Settings;
+use super::sources::{Candidate, Sources, TokenEntry, TokenState};
 use crate::model::consul::TokenLookup;
-use crate::model::grpc::{Code, StreamError};
+use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, Rank, RunId};
 use crate::model::notice::Notice;
+use crate::model::saved::v1::SavedCandidate;
 use crate::model::source::SourceKind;
-use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
 
-/// How long a source that has lost its token keeps offering the last one.
-const FORGET_AFTER: Duration = Duration::from_secs(120);
-
-/// A token, and the rank of the best source that has given it.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Candidate {
-    pub token: Token,
-    pub rank: Rank,
+/// The tokens on offer, and the choice among them.
+#[derive(Serialize, Deserialize)]
+pub struct Tokens {
+    sources: Sources,
+    rotation: Rotation,
 }
 
-/// Where the rotation stands. The first field of each state is the active token, which every
-/// stream is opened with.
+/// Where the rotation stands. The first field of each state is the active token.
 #[derive(Serialize, Deserialize)]
 enum Rotation {
-    /// No token is known to work, so there is nothing to lose: each is tried on Envoy's own stream.
-    /// Consul answers -> `Steady`.
+    /// No token is known to work. Consul answers on the one that is being tried -> `Steady`.
     Searching { trying: Option<Candidate>, last_accepted: Option<Candidate> },
     /// A better or newer token is due -> `Probing`. Consul refuses the token -> `Searching`.
     Steady { active: Candidate },
@@ -46,108 +35,153 @@ enum Rotation {
     Switching { to: Candidate, from: Candidate },
 }
 
-/// What Consul's answer on a token that was not yet steady amounts to.
+/// What should happen to the active token.
+enum Step {
+    /// The active token stays, and no probe runs.
+    Keep,
+    /// The active token stays, while this candidate is tried on a second stream.
+    Probe(Candidate),
+    /// This candidate becomes the active token, without a probe.
+    FailOver(Candidate),
+}
+
+/// What the choice needs to know of the rest of the supervisor.
+pub struct Circumstances {
+    /// Whether the keeper's own login is about to bring a token.
+    pub login_is_pending: bool,
+    /// The serving Envoy, if Consul answers its stream. A probe copies that stream.
+    pub established: Option<(EnvoyId, AgentAddresses)>,
+}
+
+/// What it means that Consul has answered Envoy's stream on a new token.
 pub enum Accepted {
     First,
     Rotated(SourceKind),
 }
 
-/// Every token that the sources offer, and the choice among them.
-#[derive(Serialize, Deserialize)]
-pub struct Tokens {
-    /// In rank order.
-    sources: Vec<SourceState>,
-    entries: Vec<TokenEntry>,
-    rotation: Rotation,
-}
-
 impl Tokens {
-    pub fn new(settings: &Settings) -> Self {
-        Self {
-            sources: settings.sources.iter().map(|_| SourceState::default()).collect(),
-            entries: Vec::new(),
-            rotation: Rotation::Searching { trying: None, last_accepted: None },
+    pub fn new(source_count: usize) -> Self {
+        let rotation = Rotation::Searching { trying: None, last_accepted: None };
+        Self { sources: Sources::new(source_count), rotation }
+    }
+
+    /// Takes the next step. Returns whether a token that may work has become active without a
+    /// probe, in which case whatever failed on the last token should be tried again at once.
+    pub fn reconcile(&mut self, cx: &mut Context, circumstances: Circumstances) -> bool {
+        let mut may_work = false;
+        match self.next_step(cx, &circumstances) {
+            Step::Keep => self.cancel_probe(cx),
+            Step::Probe(candidate) => self.probe(cx, candidate.token, circumstances),
+            Step::FailOver(candidate) => may_work = self.fail_over(cx, candidate),
+        }
+        self.sources.prune(cx, |token| self.rotation.holds(token));
+        let candidates: Vec<Token> = self.candidates().map(|(next, _)| next.token).collect();
+        self.sources.time_unproven(cx.now, &candidates);
+        may_work
+    }
+
+    /// The active token is the best one that Consul accepts.
+    ///
+    /// 1. While the active token works, the keeper keeps it. A token from a better source, or a
+    ///    newer one from the same source, is probed on a second stream. That token becomes active
+    ///    only once Consul has answered the probe.
+    /// 2. A token is probed as soon as its source gives it, and a probe that fails is repeated on
+    ///    the retry schedule. One probe runs at a time, and a better token that is new ends it.
+    /// 3. While no token is known to work, there is nothing to lose. The keeper waits for a login
+    ///    that is under way. Otherwise it fails over, with no probe, to the best token that Consul
+    ///    has not refused. The last accepted token counts too, even if its source has lost it.
+    /// 4. If Consul has refused every token, they take turns, since a refusal need not last.
+    fn next_step(&self, cx: &mut Context, circumstances: &Circumstances) -> Step {
+        let chosen = match &self.rotation {
+            Rotation::Switching { .. } => None,
+            // Rules 1 and 2.
+            Rotation::Steady { .. } | Rotation::Probing { .. } => {
+                let is_probed = |next: &Candidate| self.rotation.probed() == Some(&next.token);
+                let is_busy = self.candidates().any(|(next, _)| is_probed(&next));
+                let can_probe = circumstances.established.is_some();
+                let due = self.candidates().find(|(next, entry)| {
+                    is_probed(next)
+                        || can_probe && (entry.is_new() || !is_busy && entry.is_retry_due(cx))
+                });
+                due.map(|(next, _)| Step::Probe(next))
+            }
+            // Rules 3 and 4.
+            Rotation::Searching { .. } if circumstances.login_is_pending => None,
+            Rotation::Searching { trying, .. } => {
+                let entry = trying.as_ref().and_then(|trying| self.sources.entry(&trying.token));
+                let next = match entry.map(TokenEntry::state) {
+                    Some(TokenState::Accepted) => None,
+                    Some(TokenState::Untried | TokenState::Inconclusive(_)) => {
+                        self.candidates().find(|(_, entry)| entry.is_new())
+                    }
+                    Some(TokenState::Rejected { .. }) | None => {
+                        let best = self.known().find(|(_, entry)| entry.may_work());
+                        best.or_else(|| self.known().min_by_key(|(_, entry)| entry.rejected_at()))
+                    }
+                };
+                next.map(|(next, _)| Step::FailOver(next))
+            }
+        };
+        chosen.unwrap_or(Step::Keep)
+    }
+
+    fn probe(&mut self, cx: &mut Context, token: Token, circumstances: Circumstances) {
+        if self.rotation.probed() == Some(&token) {
+            return;
+        }
+        self.cancel_probe(cx);
+        if let Rotation::Steady { active } = &self.rotation
+            && let Some((envoy, addresses)) = circumstances.established
+            && let Some(entry) = self.sources.entry_mut(&token)
+        {
+            entry.on_probe_started(cx.now);
+            let run = cx.next_run();
+            self.rotation = Rotation::Probing { active: active.clone(), next: token.clone(), run };
+            cx.act(Action::ProbeToken { run, envoy, token, addresses });
         }
     }
 
-    /// Takes what a source gives now.
+    fn cancel_probe(&mut self, cx: &mut Context) {
+        if let Rotation::Probing { active, run, .. } = &self.rotation {
+            cx.act(Action::Cancel(*run));
+            self.rotation = Rotation::Steady { active: active.clone() };
+        }
+    }
+
+    /// Returns whether the token may work. A refused token stays refused while it takes its turn.
+    fn fail_over(&mut self, cx: &Context, next: Candidate) -> bool {
+        let entry = self.sources.entry_mut(&next.token).filter(|entry| entry.may_work());
+        let may_work = entry.map(|entry| entry.on_failed_over(cx.now)).is_some();
+        let last_accepted = self.rotation.last_accepted().cloned();
+        self.rotation = Rotation::Searching { trying: Some(next), last_accepted };
+        may_work
+    }
+
+    /// Takes the tokens that the source at `rank` gives now.
     pub fn offer(&mut self, cx: &Context, rank: Rank, tokens: Vec<Token>) {
-        for token in &tokens {
-            match self.entry_mut(token) {
-                Some(entry) => entry.rewritten = true,
-                None => self.entries.push(TokenEntry::new(token.clone(), cx.now)),
-            }
+        for held in self.rotation.held_mut().filter(|held| tokens.contains(&held.token)) {
+            held.rank = held.rank.min(rank);
         }
-        for held in self.rotation.held_mut().into_iter().flatten() {
-            if tokens.contains(&held.token) {
-                held.rank = held.rank.min(rank);
-            }
-        }
-        self.sources[rank.0] = SourceState { tokens, empty_since: None, error: None };
+        self.sources.on_read(cx.now, rank, tokens);
     }
 
-    /// As [`Self::offer`], for the login or the bootstrap, which give one token or none.
+    /// Takes what the login or the bootstrap gives now, which is one token or none.
     pub fn offer_from(&mut self, cx: &Context, kind: SourceKind, token: Option<Token>) {
         let Some(rank) = cx.settings.sources.iter().position(|source| source.kind == kind) else {
             return;
         };
         match token {
             Some(token) => self.offer(cx, Rank(rank), vec![token]),
-            None => _ = self.sources[rank].empty_since.get_or_insert(cx.now),
+            None => self.sources.on_empty(cx.now, Rank(rank)),
         }
     }
 
     pub fn on_file_error(&mut self, cx: &mut Context, rank: Rank, error: TokenFileError) {
-        let (source, state) = (cx.settings.sources[rank.0].clone(), &mut self.sources[rank.0]);
-        if source.kind == SourceKind::NomadFile && state.tokens.is_empty() {
-            return;
-        }
-        state.empty_since.get_or_insert(cx.now);
-        if state.error.replace(error.clone()).as_ref() != Some(&error) {
-            cx.report(Notice::SourceFailed { source, error });
-        }
+        self.sources.on_file_error(cx, rank, error);
     }
 
-    /// While no token works, moves on to one that may, without a probe. Returns that token.
-    pub fn fail_over(&mut self, cx: &Context) -> Option<Token> {
-        let Rotation::Searching { trying, last_accepted } = &self.rotation else { return None };
-        let state = trying.as_ref().and_then(|trying| self.entry(&trying.token));
-        let next = match state.map(|entry| &entry.state) {
-            None | Some(TokenState::Rejected { .. }) => self.untried()?,
-            Some(TokenState::Accepted) => return None,
-            Some(_) => self.candidates().find(|(_, entry)| entry.rewritten)?.0,
-        };
-        let (token, last_accepted) = (next.token.clone(), last_accepted.clone());
-        self.rotation = Rotation::Searching { trying: Some(next), last_accepted };
-        let entry = self.entry_mut(&token)?;
-        entry.state = TokenState::Untried;
-        entry.on_try(cx.now);
-        Some(token)
-    }
-
-    /// While a token works, probes the best candidate that is due.
-    pub fn probe(&mut self, cx: &mut Context, envoy: EnvoyId, routes: Routes) {
-        // Consul can hold a probe for long, and a newer or better token must not wait for that.
-        if let Rotation::Probing { active, next, run } = &self.rotation {
-            let mut better =
-                self.candidates().take_while(|(candidate, _)| candidate.token != *next);
-            let is_wanted = self.candidates().any(|(candidate, _)| candidate.token == *next);
-            if is_wanted && !better.any(|(_, entry)| entry.rewritten) {
-                return;
-            }
-            drop(better);
-            cx.act(Action::Cancel(*run));
-            self.rotation = Rotation::Steady { active: active.clone() };
-        }
-        let Rotation::Steady { active } = &self.rotation else { return };
-        let due = self.candidates().find(|(_, entry)| entry.rewritten || entry.backoff.is_due(cx));
-        let Some((Candidate { token, .. }, _)) = due else { return };
-        let run = cx.next_run();
-        self.rotation = Rotation::Probing { active: active.clone(), next: token.clone(), run };
-        if let Some(entry) = self.entry_mut(&token) {
-            entry.on_try(cx.now);
-        }
-        cx.act(Action::ProbeToken { run, envoy, token, routes });
+    pub fn on_lookup(&mut self, cx: &Context, token: &Token, lookup: TokenLookup) {
+        self.sources.on_lookup(cx.now, token, lookup);
     }
 
     pub fn on_probed(&mut self, cx: &mut Context, done: RunId, result: Result<(), StreamError>) {
@@ -155,43 +189,37 @@ impl Tokens {
         if *run != done {
             return;
         }
-        // A newer value may have superseded it meanwhile.
-        let next = self.candidates().map(|(candidate, _)| candidate).find(|it| it.token == *next);
-        let active = active.clone();
+        // The source may have replaced the token meanwhile.
+        let next = self.candidates().find(|(candidate, _)| candidate.token == *next);
+        let (next, active) = (next.map(|(candidate, _)| candidate), active.clone());
         self.rotation = match (&next, &result) {
             (Some(to), Ok(())) => Rotation::Switching { to: to.clone(), from: active },
             _ => Rotation::Steady { active },
         };
         let Some(Candidate { token, rank }) = next else { return };
-        let Some(entry) = self.entry_mut(&token) else { return };
+        let Some(entry) = self.sources.entry_mut(&token) else { return };
         let Err(error) = result else { return entry.on_accepted() };
-        entry.state = if error.is_auth_failure() {
-            let while_active = entry.was_rejected_while_active();
-            TokenState::Rejected { error: error.clone(), at: cx.now, while_active }
-        } else {
-            TokenState::Inconclusive(error.clone())
-        };
-        if entry.backoff.fail(cx, error.clone()) == Failure::New {
+        if entry.on_probe_failed(cx, &error) == Failure::New {
             let source = cx.settings.sources[rank.0].clone();
             cx.report(Notice::ProbeFailed { token, source, error });
         }
     }
 
-    /// Consul has answered the serving Envoy on `token`. `None` if that is nothing new.
+    /// Consul has answered the serving Envoy on `token`. Returns `None` if that is nothing new.
     pub fn on_stream_established(&mut self, cx: &mut Context, token: &Token) -> Option<Accepted> {
         if matches!(self.rotation, Rotation::Steady { .. } | Rotation::Probing { .. }) {
             return None;
         }
         let active = self.active_candidate().filter(|active| active.token == *token)?.clone();
-        let (from, source) =
-            (self.last_accepted().cloned(), cx.settings.sources[active.rank.0].clone());
+        let from = self.last_accepted().cloned();
+        let source = cx.settings.sources[active.rank.0].clone();
         self.rotation = Rotation::Steady { active };
-        let entry = self.entry_mut(token)?;
+        let entry = self.sources.entry_mut(token)?;
         entry.on_accepted();
         match from {
             Some(from) if from == *token => None,
             Some(from) => {
-                let (kind, took) = (source.kind, cx.now - entry.last_tried);
+                let (kind, took) = (source.kind, cx.now - entry.last_tried());
                 cx.report(Notice::Rotated { from, to: token.clone(), source, took });
                 Some(Accepted::Rotated(kind))
             }
@@ -202,79 +230,34 @@ impl Tokens {
         }
     }
 
-    /// The serving Envoy's stream on `token` has failed, or a call that stands in for it.
+    /// The serving Envoy's stream on `token` has failed, or a request for the first bootstrap has.
     pub fn on_stream_error(&mut self, cx: &mut Context, token: &Token, error: &StreamError) {
-        let Some(entry) = self.entry_mut(token) else { return };
-        if error.code() == Some(Code::ABORTED) && entry.rejection().is_some() {
-            // Consul let the token in, though it had nothing to send.
-            entry.state = TokenState::Untried;
-        }
-        if !error.is_auth_failure() {
-            return;
-        }
-        entry.state = TokenState::Rejected { error: error.clone(), at: cx.now, while_active: true };
-        entry.rewritten = false;
-        entry.backoff.fail(cx, error.clone());
-        let [mut trying, last_accepted] = self.rotation.held().map(Option::<&Candidate>::cloned);
-        if !self.has_untried() {
-            // A refusal need not last, so each takes its turn at the next attempts.
-            let longest_ago = self.choices().min_by_key(|(_, entry)| match entry.state {
-                TokenState::Rejected { at, .. } => Some(at),
-                _ => None,
-            });
-            trying = longest_ago.map(|(candidate, _)| candidate).or(trying);
-        }
-        self.rotation = Rotation::Searching { trying, last_accepted };
-    }
-
-    pub fn on_lookup(&mut self, cx: &Context, token: &Token, lookup: TokenLookup) {
-        if let Some(entry) = self.entry_mut(token) {
-            entry.lookup = Some((cx.now, lookup));
-        }
-    }
-
-    /// Drops what no source has offered for long enough.
-    pub fn prune(&mut self, cx: &mut Context) {
-        for source in self.sources.iter_mut().filter(|source| !source.tokens.is_empty()) {
-            if source.empty_since.is_some_and(|since| cx.due(since + FORGET_AFTER)) {
-                source.tokens.clear();
-            }
-        }
-        let mut entries = std::mem::take(&mut self.entries);
-        entries.retain(|TokenEntry { token, .. }| {
-            self.in_use(token) || self.sources.iter().any(|source| source.tokens.contains(token))
-        });
-        self.entries = entries;
-    }
-
-    /// Keeps the clock of each candidate that Consul has neither accepted nor refused.
-    pub fn time_unproven(&mut self, now: Moment) {
-        let unproven = self.candidates().filter(|(_, entry)| entry.rejection().is_none());
-        let unproven: Vec<Token> = unproven.map(|(candidate, _)| candidate.token).collect();
-        for entry in &mut self.entries {
-            let since = entry.unproven_since.unwrap_or(now);
-            entry.unproven_since = unproven.contains(&entry.token).then_some(since);
+        let Some(entry) = self.sources.entry_mut(token) else { return };
+        entry.on_stream_error(cx, error);
+        if error.is_auth_failure() {
+            let trying = self.rotation.active().cloned();
+            let last_accepted = self.rotation.last_accepted().cloned();
+            self.rotation = Rotation::Searching { trying, last_accepted };
         }
     }
 
     pub fn active_candidate(&self) -> Option<&Candidate> {
-        self.rotation.held()[0]
+        self.rotation.active()
     }
 
     pub fn active(&self) -> Option<&Token> {
-        self.active_candidate().map(|active| &active.token)
+        self.rotation.active().map(|active| &active.token)
     }
 
     /// The last active token that Consul answered on.
     pub fn last_accepted(&self) -> Option<&Token> {
-        self.rotation.held()[1].map(|accepted| &accepted.token)
+        self.rotation.last_accepted().map(|accepted| &accepted.token)
     }
 
     /// The active token, unless Consul has refused it.
     pub fn usable(&self) -> Option<&Token> {
-        let is_usable =
-            |token: &&Token| self.entry(token).is_some_and(|it| it.rejection().is_none());
-        self.active().filter(is_usable)
+        let entry = self.sources.entry(self.active()?)?;
+        entry.rejection().is_none().then(|| entry.token())
     }
 
     pub fn is_steady(&self) -> bool {
@@ -286,75 +269,94 @@ impl Tokens {
     }
 
     pub fn in_use(&self, token: &Token) -> bool {
-        self.rotation.held().into_iter().flatten().any(|held| held.token == *token)
+        self.rotation.holds(token)
     }
 
-    pub fn has_untried(&self) -> bool {
-        self.untried().is_some()
+    /// Whether a token is left that Consul has not refused.
+    pub fn any_may_work(&self) -> bool {
+        self.known().any(|(_, entry)| entry.may_work())
     }
 
-    pub fn sources(&self) -> &[SourceState] {
+    pub fn sources(&self) -> &Sources {
         &self.sources
     }
 
-    pub fn entries(&self) -> &[TokenEntry] {
-        &self.entries
-    }
-
-    pub fn entry(&self, token: &Token) -> Option<&TokenEntry> {
-        self.entries.iter().find(|entry| entry.token == *token)
-    }
-
-    fn entry_mut(&mut self, token: &Token) -> Option<&mut TokenEntry> {
-        self.entries.iter_mut().find(|entry| entry.token == *token)
-    }
-
-    /// What the sources offer, best first.
-    pub fn offered(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
-        self.sources.iter().enumerate().flat_map(move |(rank, source)| {
-            let entries = source.tokens.iter().filter_map(|token| self.entry(token));
-            entries.map(move |entry| {
-                (Candidate { token: entry.token.clone(), rank: Rank(rank) }, entry)
-            })
-        })
-    }
-
-    /// Those that would displace the active token. A lesser source never does while it works.
+    /// The tokens that would replace the active one, best first. None is from a lesser source.
     pub fn candidates(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
-        self.offered().take_while(|(candidate, _)| match self.active_candidate() {
+        self.sources.offered().take_while(|(candidate, _)| match self.rotation.active() {
             Some(active) => candidate.token != active.token && candidate.rank <= active.rank,
             None => true,
         })
     }
 
-    /// All that could be active, which includes the last accepted token if its source is gone.
-    fn choices(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
-        let last = self.rotation.held()[1];
-        self.offered().chain(last.and_then(|last| Some((last.clone(), self.entry(&last.token)?))))
+    /// The tokens on offer, best first, and then the last accepted one.
+    fn known(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
+        let last = self.rotation.last_accepted();
+        let last = last.and_then(|last| Some((last.clone(), self.sources.entry(&last.token)?)));
+        self.sources.offered().chain(last)
     }
 
-    fn untried(&self) -> Option<Candidate> {
-        let found =
-            self.choices().find(|(_, entry)| entry.rewritten || entry.rejection().is_none());
-        found.map(|(candidate, _)| candidate)
+    /// Takes the active token and the last accepted one from version 1 of the saved state.
+    pub fn migrate(
+        &mut self,
+        cx: &Context,
+        active: Option<SavedCandidate>,
+        accepted: Option<SavedCandidate>,
+    ) {
+        let [trying, last_accepted] = [active, accepted].map(|saved| {
+            let SavedCandidate { token, source } = saved?;
+            let rank = Rank(cx.settings.sources.iter().position(|known| known.name == source)?);
+            self.sources.add(cx.now, &token);
+            Some(Candidate { token, rank })
+        });
+        // The accepted token stays accepted, so that a waiting candidate still gets its probe.
+        if let Some(last) = &last_accepted {
+            self.sources.add(cx.now, &last.token).on_accepted();
+        }
+        self.rotation = match (trying, last_accepted) {
+            (Some(active), Some(last)) if active.token == last.token => Rotation::Steady { active },
+            // Version 1 does not say whether Consul has accepted the active token.
+            (trying, last_accepted) => Rotation::Searching { trying, last_accepted },
+        };
     }
 }
 
 impl Rotation {
-    /// The active token, and the last that Consul answered on.
-    fn held(&self) -> [Option<&Candidate>; 2] {
+    fn active(&self) -> Option<&Candidate> {
         match self {
-            Self::Searching { trying, last_accepted } => [trying.as_ref(), last_accepted.as_ref()],
-            Self::Steady { active } | Self::Probing { active, .. } => [Some(active), Some(active)],
-            Self::Switching { to, from } => [Some(to), Some(from)],
+            Self::Searching { trying, .. } => trying.as_ref(),
+            Self::Steady { active } | Self::Probing { active, .. } => Some(active),
+            Self::Switching { to, .. } => Some(to),
         }
     }
 
-    fn held_mut(&mut self) -> [Option<&mut Candidate>; 2] {
+    fn last_accepted(&self) -> Option<&Candidate> {
         match self {
-            Self::Searching { trying, last_accepted } => [trying.as_mut(), last_accepted.as_mut()],
-            Self::Steady { active } | Self::Probing { active, .. } => [Some(active), None],
-            Self::Switching { to, from } => [Some(to), Some(from)],
+            Self::Searching { last_accepted, .. } => last_accepted.as_ref(),
+            Self::Steady { active } | Self::Probing { active, .. } => Some(active),
+            Self::Switching { from, .. } => Some(from),
         }
+    }
+
+    fn probed(&self) -> Option<&Token> {
+        match self {
+            Self::Probing { next, .. } => Some(next),
+            _ => None,
+        }
+    }
+
+    /// Whether `token` is the active token or the last accepted one.
+    fn holds(&self, token: &Token) -> bool {
+        self.active().into_iter().chain(self.last_accepted()).any(|held| held.token == *token)
+    }
+
+    /// The active token and the last accepted one.
+    fn held_mut(&mut self) -> impl Iterator<Item = &mut Candidate> {
+        let (active, last_accepted) = match self {
+            Self::Searching { trying, last_accepted } => (trying.as_mut(), last_accepted.as_mut()),
+            Self::Steady { active } | Self::Probing { active, .. } => (Some(active), None),
+            Self::Switching { to, from } => (Some(to), Some(from)),
+        };
+        active.into_iter().chain(last_accepted)
     }
 }

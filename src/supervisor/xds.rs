@@ -11,9 +11,9 @@ use crate::model::grpc::{Code, StreamError};
 use crate::model::health::{Condition, Reason};
 use crate::model::time::Moment;
 
-/// One code 10 follows any edit of the ACLs. This many in a row mean a dead registration.
+/// One code 10 follows any edit of the ACLs. Three in a row mean a dead registration.
 const ABORTS_AS_EVIDENCE: u32 = 3;
-/// How long a stream may go unanswered before that is worth a word.
+/// How long a stream may go unanswered before health says so.
 const SILENCE: Duration = Duration::from_secs(3);
 /// How long servers may turn streams away before that counts as an outage.
 const SHEDDING: Duration = Duration::from_secs(10);
@@ -26,21 +26,22 @@ const SHEDDING: Duration = Duration::from_secs(10);
 pub struct XdsStatus {
     /// Consul's message for code 16.
     not_found: Option<String>,
-    /// Code 7.
+    /// Consul denies permission, with code 7.
     denied: Option<Ongoing>,
-    /// Code 3.
+    /// Consul does not support this Envoy, with code 3.
     unsupported: Option<Ongoing>,
-    /// Code 8.
+    /// A server sheds streams, with code 8.
     shedding: Option<Ongoing>,
-    /// Any other failure.
+    /// Streams fail in any other way.
     outage: Option<Ongoing>,
     last_error: Option<(Moment, StreamError)>,
     /// Since when nothing has come, although nothing has failed.
     silent_since: Option<Moment>,
     /// Since when streams have been answered, with no failure.
     established_since: Option<Moment>,
-    /// Failures in a row to get configuration.
+    /// How many attempts in a row to get configuration have failed.
     failures: u32,
+    /// How many of those attempts have ended with code 10.
     aborts: u32,
 }
 
@@ -76,7 +77,7 @@ impl XdsStatus {
         }
     }
 
-    /// Consul accepts a token that it had not before, which settles what it said of the last.
+    /// Consul accepts a new token, so its denial of the last token no longer counts.
     pub fn on_token_accepted(&mut self) {
         self.denied = None;
     }
@@ -86,8 +87,8 @@ impl XdsStatus {
         (self.established_since, self.silent_since) = (None, None);
         let message = Some(error.to_string());
         match error.code() {
-            // An outage can look like code 7, which has a grace. That a spare token was deleted
-            // long ago says nothing new, and must not turn health critical at once.
+            // An outage can look like code 7, which has a grace. A fallback token that was deleted
+            // long ago is no news, and must not turn health critical at once.
             Some(Code::UNAUTHENTICATED) if is_fallback && self.denied.is_some() => {
                 let denied = self.denied.as_ref().map(|denied| denied.cause.clone());
                 Ongoing::update(&mut self.denied, now, denied);
@@ -104,7 +105,7 @@ impl XdsStatus {
         self.last_error = Some((now, error.clone()));
     }
 
-    /// Envoy serves without having heard from Consul. Until it has, health must not be green.
+    /// Envoy serves without having heard from Consul. Until Consul answers, health must not be green.
     pub fn expect_answer(&mut self, now: Moment) {
         if self.failures == 0 && self.not_found.is_none() {
             let long_enough = now - SILENCE;
@@ -119,7 +120,7 @@ impl XdsStatus {
     }
 
     /// Whether Consul was failing or silent when it was last tried.
-    pub fn is_troubled(&self, cx: &Context) -> bool {
+    pub fn is_failing(&self, cx: &Context) -> bool {
         self.failures > 0 || self.not_found.is_some() || self.is_silent(cx)
     }
 

@@ -14,7 +14,7 @@ use super::proto::{DeltaRequest, DeltaResponse};
 use crate::model::dependencies::Dependencies;
 use crate::model::envoy::Configuration;
 use crate::model::text::one_line;
-use crate::model::xds::{CacheState, TypeUrl, Withheld};
+use crate::model::xds::{CacheState, ReplayProblem, TypeUrl};
 
 /// What one Envoy has, by type.
 #[derive(Default)]
@@ -233,11 +233,11 @@ impl Cache {
         Configuration {
             listeners: listeners.iter().flat_map(|it| it.versions.keys().cloned()).collect(),
             unknown: self.unknown().into_iter().collect(),
-            has_unseen: self.has_unseen(),
+            has_unseen_resources: self.has_unseen_resources(),
         }
     }
 
-    fn has_unseen(&self) -> bool {
+    fn has_unseen_resources(&self) -> bool {
         !self.has_unread && self.types.values().any(|resources| !resources.unseen.is_empty())
     }
 
@@ -251,13 +251,17 @@ impl Cache {
     }
 
     pub fn state(&self) -> CacheState {
-        CacheState { size: self.total(Content::length), withheld: self.withheld() }
+        CacheState { size: self.total(Content::length), problem: self.problem() }
     }
 
     /// Why the content is not, or may not be, all that Envoy serves with.
-    fn withheld(&self) -> Option<Withheld> {
+    fn problem(&self) -> Option<ReplayProblem> {
         if !self.keeps_content() {
-            return Some(if self.limit == 0 { Withheld::Off } else { Withheld::TooLarge });
+            return Some(if self.limit == 0 {
+                ReplayProblem::Off
+            } else {
+                ReplayProblem::TooLarge
+            });
         }
         let incomplete = self.types.iter().find_map(|(type_url, resources)| {
             let has_unknown = resources.has_unknown();
@@ -265,19 +269,19 @@ impl Cache {
             let is_waiting =
                 !type_url.is(TypeUrl::ENDPOINTS) && resources.awaited().next().is_some();
             if has_unknown && resources.was_refused {
-                Some(Withheld::Refused(type_url.clone()))
+                Some(ReplayProblem::Refused(type_url.clone()))
             } else {
-                (has_unknown || is_waiting).then(|| Withheld::Incomplete(type_url.clone()))
+                (has_unknown || is_waiting).then(|| ReplayProblem::Incomplete(type_url.clone()))
             }
         });
         let has = |type_url| self.has(type_url, None);
         incomplete
-            .or((!has(TypeUrl::CLUSTER) || !has(TypeUrl::LISTENER)).then_some(Withheld::Empty))
+            .or((!has(TypeUrl::CLUSTER) || !has(TypeUrl::LISTENER)).then_some(ReplayProblem::Empty))
     }
 
     /// The content of each type, unless it is withheld.
     pub fn snapshots(&self) -> Vec<(TypeUrl, Snapshot)> {
-        let all = self.types.iter().filter(|_| self.withheld().is_none());
+        let all = self.types.iter().filter(|_| self.problem().is_none());
         all.filter_map(|(type_url, it)| Some((type_url.clone(), it.content.snapshot()?.clone())))
             .collect()
     }
@@ -303,7 +307,7 @@ impl Cache {
     /// What this Envoy still waits for, of all that `parent` has.
     pub fn lacks(&self, parent: &Self) -> Option<String> {
         // After a crash of the keeper, both Envoys first have to say what they have.
-        if parent.types.is_empty() || self.has_unseen() {
+        if parent.types.is_empty() || self.has_unseen_resources() {
             return Some("an answer from Consul".into());
         }
         let mut answered = parent.types.iter().filter(|(_, theirs)| theirs.is_answered);

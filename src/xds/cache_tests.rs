@@ -218,7 +218,7 @@ impl Proxy {
 
     /// A new Envoy that has been given a replay, unless that is withheld.
     fn replayed(&self) -> Option<Self> {
-        if self.cache.borrow().state().withheld.is_some() {
+        if self.cache.borrow().state().problem.is_some() {
             return None;
         }
         let mut new = Self::new();

@@ -1,8 +1,8 @@
 //! The state that the keeper hands to itself across a crash or an upgrade.
 //!
-//! It lives in a memfd, and holds tokens. A later keeper must read every earlier version: add
-//! optional fields, or raise [`VERSION`] and migrate. The supervisor's part is its own fields, so
-//! that rule holds for every type that derives `Deserialize` there.
+//! The state lives in a memfd, and holds tokens. A later keeper must read every earlier version: add
+//! optional fields, or raise [`VERSION`] and migrate. The supervisor is saved field by field, so
+//! that rule holds for each of its types that derives `Deserialize`.
 
 pub mod v1;
 
@@ -28,7 +28,7 @@ pub const VERSION: u32 = 2;
 pub type Bootstraps = BTreeMap<String, Bootstrap>;
 
 thread_local! {
-    /// Present only while a state is written or read. Serde has no other way to pass it down.
+    /// The bootstraps of the state that is being written or read. Serde cannot pass them down.
     static BOOTSTRAPS: RefCell<Option<Bootstraps>> = const { RefCell::new(None) };
 }
 
@@ -52,7 +52,7 @@ pub struct SavedState {
 }
 
 /// One type of the replay cache: a `DeltaDiscoveryResponse` in a memfd, and how much of that file
-/// counts. Without a length, all of it does.
+/// counts. Without a length, the whole file counts.
 #[derive(Serialize, Deserialize)]
 pub struct SavedResources(pub TypeUrl, pub i32, #[serde(default)] pub Option<usize>);
 
@@ -61,7 +61,7 @@ pub struct SavedResources(pub TypeUrl, pub i32, #[serde(default)] pub Option<usi
 #[serde(untagged)]
 pub enum SavedDocument {
     Descriptor(i32),
-    /// For `check-upgrade`, which inherits no descriptor.
+    /// The text itself, for `check-upgrade`, which inherits no descriptor.
     Text(String),
 }
 
@@ -71,7 +71,7 @@ pub struct SavedProcess {
     pub id: EnvoyId,
     pub info: ProcessInfo,
     pub base_id: u32,
-    /// The pipe whose closing kills it.
+    /// The pipe whose closing kills this Envoy.
     pub lifeline: i32,
     pub listeners: Arc<NotedListeners>,
     #[serde(default)]
@@ -84,9 +84,9 @@ pub struct SavedProcess {
 /// The pings that an Envoy's workers have yet to answer. An exec closes their connections.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct SavedPings {
-    /// The rounds that they have missed.
+    /// How many rounds the workers have missed.
     pub missed: u32,
-    /// The most connections that a stuck worker still counts for them.
+    /// The most connections that a stuck worker still counts for those pings.
     pub unanswered: usize,
 }
 
@@ -101,9 +101,9 @@ pub struct SavedLog {
 /// The sockets that an Envoy has been seen to listen on.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct NotedListeners {
-    /// All that it ever had, and may still have connections from.
+    /// Every address that Envoy has listened on, and may still have connections from.
     pub addresses: BTreeSet<SocketAddr>,
-    /// Those that it had at the last look.
+    /// The listening sockets that Envoy had when the keeper last looked.
     pub inodes: BTreeSet<u64>,
 }
 
@@ -121,7 +121,7 @@ impl SavedState {
         read(json, Bootstraps::new())
     }
 
-    /// Every descriptor that it names.
+    /// Every descriptor that the state names.
     pub fn descriptors(&self) -> Vec<i32> {
         let mut all =
             Vec::from_iter([Some(self.relay), self.listener, self.socket].into_iter().flatten());
@@ -137,7 +137,7 @@ impl SavedState {
     }
 }
 
-/// `part` as JSON with its secrets, and the bootstraps that it refers to.
+/// Returns `part` as JSON with its secrets, and the bootstraps that it refers to.
 pub fn write(part: &impl Serialize) -> serde_json::Result<(Box<RawValue>, Bootstraps)> {
     BOOTSTRAPS.set(Some(Bootstraps::new()));
     let json = serde_json::value::to_raw_value(part);
@@ -145,7 +145,7 @@ pub fn write(part: &impl Serialize) -> serde_json::Result<(Box<RawValue>, Bootst
     Ok((json?, bootstraps))
 }
 
-/// The error quotes none of the state.
+/// Reads what [`write`] wrote. The error quotes none of the state, which holds tokens.
 pub fn read<T: DeserializeOwned>(json: &[u8], bootstraps: Bootstraps) -> Result<T> {
     BOOTSTRAPS.set(Some(bootstraps));
     let part = serde_json::from_slice(json);
@@ -153,7 +153,7 @@ pub fn read<T: DeserializeOwned>(json: &[u8], bootstraps: Bootstraps) -> Result<
     part.map_err(|_| anyhow!("the saved state is damaged"))
 }
 
-/// It fails outside [`write`], so that no token leaks into other JSON by mistake.
+/// Serializing a token fails outside [`write`], so that none leaks into other JSON by mistake.
 impl Serialize for Token {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if BOOTSTRAPS.with_borrow(Option::is_none) {

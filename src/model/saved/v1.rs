@@ -23,7 +23,7 @@ pub struct SavedSupervisor {
     /// The active token, and the last that Consul answered on.
     pub active: Option<SavedCandidate>,
     pub last_accepted: Option<SavedCandidate>,
-    /// Consul's message, while it does not know the token.
+    /// Consul's message, while Consul does not know the token.
     pub not_found: Option<String>,
     pub login: SavedLogin,
     pub registration: SavedRegistration,
@@ -87,7 +87,7 @@ pub struct SavedLogin {
 /// Who has the registration.
 #[derive(Deserialize)]
 pub struct SavedRegistration {
-    /// Present if the keeper has taken it over.
+    /// Present if the keeper has taken the registration over.
     pub takeover: Option<Takeover>,
     pub moved_to: Option<Token>,
     pub checks_token: Option<Token>,
@@ -107,7 +107,7 @@ pub struct SavedReplay {
 /// A bootstrap, given as its JSON text.
 pub struct SavedBootstrap(pub Arc<Bootstrap>);
 
-/// The keeper's first start, from which this version counts time.
+/// The keeper's first start, from which version 1 counts time.
 #[derive(Clone, Copy)]
 pub struct Clock(pub Moment);
 

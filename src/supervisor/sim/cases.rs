@@ -289,7 +289,7 @@ fn failed_restarts_back_off_to_five_minutes_and_name_what_was_missing() {
     world.run(secs(7200));
     let pauses: Vec<Duration> = world.spawns.windows(2).map(|it| it[1] - it[0]).collect();
     assert!(pauses.iter().rev().take(3).all(|pause| *pause >= secs(120 + 300)), "{pauses:?}");
-    assert!(world.supervisor.health().detail.contains("the routes"));
+    assert!(world.supervisor.health().detail.contains("the addresses"));
     assert!(world.processes.contains_key(&EnvoyId(1)));
 }
 

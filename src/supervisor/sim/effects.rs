@@ -87,7 +87,7 @@ impl World {
             ),
             Action::Compare { child, .. } => Event::Compared(
                 child.id,
-                (self.weather == Weather::Partial).then(|| "the routes".into()),
+                (self.weather == Weather::Partial).then(|| "the addresses".into()),
             ),
             Action::FetchBootstrap { run, token, .. } => {
                 self.fetches += 1;

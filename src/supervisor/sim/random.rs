@@ -73,7 +73,7 @@ impl Run {
             396 => world.set_threads(pick, Threads::MainHeld),
             397 => world.set_threads(pick, Threads::Stopped),
             398 => world.set_threads(pick, Threads::OneWorkerStuck),
-            399..405 => world.set_threads(pick, Threads::Running),
+            399..405 => world.set_threads(pick, Threads::RunningEnvoy),
             405..413 => world.set_connections(pick, random.usize(..2)),
             413..429 => restart(world),
             429 if pick < 2 => world.send(Event::Stop),
@@ -86,7 +86,7 @@ impl Run {
         let world = &mut self.world;
         world.weather = Weather::Fair;
         for process in world.processes.values_mut() {
-            (process.threads, process.connections) = (Threads::Running, 0);
+            (process.threads, process.connections) = (Threads::RunningEnvoy, 0);
         }
         world.valid.push(token("good"));
         world.send(write(self.first_file, "good"));

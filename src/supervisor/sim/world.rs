@@ -88,7 +88,7 @@ impl Wire {
 #[derive(Default, Clone, Copy, PartialEq)]
 pub enum Threads {
     #[default]
-    Running,
+    RunningEnvoy,
     MainHeld,
     OneWorkerStuck,
     Stopped,
@@ -175,7 +175,7 @@ pub struct World {
 
 impl Process {
     pub fn main_thread_runs(&self) -> bool {
-        matches!(self.threads, Threads::Running | Threads::OneWorkerStuck)
+        matches!(self.threads, Threads::RunningEnvoy | Threads::OneWorkerStuck)
     }
 }
 
@@ -257,7 +257,7 @@ impl World {
         }
         if self.kept != kept {
             self.record.on_cache_kept();
-            self.send(Event::CacheChanged(CacheState { size: 1, withheld: None }));
+            self.send(Event::CacheChanged(CacheState { size: 1, problem: None }));
         }
     }
 

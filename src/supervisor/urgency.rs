@@ -1,0 +1,50 @@
+//! How soon the state must be saved after an event, or for an action.
+
+use super::action::Action;
+use super::event::Event;
+use crate::model::envoy::{EnvoyCommand, EnvoyEvent, WorkersReport};
+
+/// When the state must be saved.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    /// The step only shows that all is as it was.
+    Never,
+    /// The step starts nothing that outlasts an exec, and the next keeper would repeat it.
+    Soon,
+    /// The save comes before any action, so that the next keeper knows all that was done.
+    Now,
+}
+
+impl Urgency {
+    pub fn of_event(event: &Event) -> Self {
+        use EnvoyEvent::{Exited, Pong, Spawned, Workers};
+        match event {
+            Event::Tick
+            | Event::Envoy(_, Pong | Workers(Some(WorkersReport::Missed { most: 0, .. }))) => {
+                Self::Never
+            }
+            Event::Envoy(_, Spawned(_) | Exited(_)) => Self::Now,
+            Event::SourceRead(..)
+            | Event::Stream(..)
+            | Event::TokenProbed(..)
+            | Event::Validated(..)
+            | Event::Compared(..)
+            | Event::Envoy(..) => Self::Soon,
+            _ => Self::Now,
+        }
+    }
+
+    pub fn of_action(action: &Action) -> Self {
+        match action {
+            Action::Envoy(_, EnvoyCommand::PingWorkers) => Self::Never,
+            Action::Envoy(_, question) if question.unanswered().is_some() => Self::Soon,
+            Action::ConnectStream { .. }
+            | Action::EndStream(_)
+            | Action::ProbeToken { .. }
+            | Action::Validate { .. }
+            | Action::Compare { .. }
+            | Action::Report(_) => Self::Soon,
+            _ => Self::Now,
+        }
+    }
+}
