@@ -15,7 +15,7 @@ use crate::model::exit;
 use crate::model::saved::SavedState;
 use crate::runtime::resume::{CAN_TAKE_OVER, now, read_bootstraps};
 use crate::supervisor::Supervisor;
-use crate::sys::cgroup::value;
+use crate::sys::procfs::value;
 use crate::sys::reexec;
 
 /// `arguments` are those of the running keeper, without its name.

@@ -100,7 +100,8 @@ impl Doctor<'_> {
         let possible = async {
             host::no_hot_restart(self.config).map_or(Ok(()), Err)?;
             if has_envoy {
-                hot_restart::check_version(&self.launcher.hot_restart_version().await?)?;
+                hot_restart::check_version(&self.launcher.hot_restart_version().await?)
+                    .map_err(|error| error.to_string())?;
             }
             room::check_memory(&Cgroups::own(), room::memory_to_start(2 * SMALL_HEAP))
                 .map_err(|it| it.advice())

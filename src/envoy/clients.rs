@@ -1,7 +1,7 @@
 //! Counts the clients that a drain or a stop has to wait for.
 //!
-//! Envoy's descriptors show them exactly. Where those cannot be read, the kernel's tables give an
-//! upper bound, which Envoy's own report narrows.
+//! Envoy's descriptors show its clients exactly. Where the descriptors cannot be read, the kernel's
+//! tables give an upper bound, which Envoy's own report narrows.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -9,21 +9,21 @@ use std::sync::{Arc, Mutex};
 
 use super::admin::{Admin, HostLine, Listener};
 use super::connections::{Connections, is_unreadable};
-use super::threads::read_proc;
 use crate::model::address::Address;
 use crate::model::bootstrap::address;
 use crate::model::bootstrap::render::{OWN_LISTENERS, OWN_STATS};
 use crate::model::saved::NotedListeners;
+use crate::sys::procfs::read_proc;
 use crate::sys::sync::locked;
 
 /// The clients of one Envoy.
 pub struct Clients {
     connections: Arc<Mutex<Connections>>,
-    /// The names of the listeners whose sockets have been noted, and those sockets.
+    /// The names of the listeners whose sockets are in `noted`.
     noted_names: RefCell<Option<Vec<String>>>,
     noted: RefCell<Arc<NotedListeners>>,
-    /// The fewest connections to its own listeners that it has had since it was replaced. One that
-    /// it opens later goes to its child.
+    /// The fewest connections that Envoy has had to its own listeners since it was replaced. A
+    /// connection that it opens later goes to its child.
     own_since_handover: Cell<usize>,
 }
 
@@ -41,15 +41,17 @@ impl Clients {
         self.noted.borrow().clone()
     }
 
-    /// A listener that is removed later keeps its connections, so each is noted while it lasts.
-    /// `listed` is `None` if Envoy could not be asked.
+    /// Notes the listeners' sockets while they exist, since a listener that is removed later keeps
+    /// its connections. `listed` is `None` if Envoy could not be asked.
     pub async fn note_listeners(&self, listed: Option<&[Listener]>) {
-        let others = listed.map(|all| all.iter().filter(|it| !OWN_LISTENERS.contains(&&*it.name)));
-        let names = others.clone().map(|all| all.map(|it| it.name.clone()).collect());
+        let others = listed
+            .map(|all| all.iter().filter(|listener| !OWN_LISTENERS.contains(&&*listener.name)));
+        let names = others.clone().map(|all| all.map(|listener| listener.name.clone()).collect());
         if names.is_some() && *self.noted_names.borrow() == names {
             return;
         }
-        let addresses = others.into_iter().flatten().filter_map(|it| address(&it.local_address));
+        let addresses =
+            others.into_iter().flatten().filter_map(|listener| address(&listener.local_address));
         let addresses = addresses.collect();
         if let Some(Ok(noted)) = self.ask(move |sockets| sockets.note_listeners(addresses)).await {
             self.noted_names.replace(names);
@@ -61,7 +63,7 @@ impl Clients {
         self.ask(move |sockets| sockets.note_child(child)).await;
     }
 
-    /// `None` if its descriptors do not tell.
+    /// Whether Envoy has closed its listeners. The result is `None` if its descriptors do not tell.
     pub async fn has_stopped_listening(&self) -> Option<bool> {
         self.ask(Connections::has_stopped_listening).await?.ok()
     }
@@ -83,12 +85,13 @@ impl Clients {
             count = count.min(self.by_statistics(admin).await.unwrap_or(count));
         }
         if count > 0 {
-            count = count.saturating_sub(self.own(admin, is_replaced).await.unwrap_or(0));
+            count =
+                count.saturating_sub(self.to_own_listeners(admin, is_replaced).await.unwrap_or(0));
         }
         Some(count)
     }
 
-    /// All its connections, unless the gauge of some listener is switched off.
+    /// Counts Envoy's connections by its gauges, unless the gauge of some listener is switched off.
     async fn by_statistics(&self, admin: &Admin) -> Option<usize> {
         let mut gauges = admin.connection_gauges().await.ok()?;
         gauges.retain(|(name, _)| {
@@ -98,8 +101,8 @@ impl Clients {
         is_whole.then(|| gauges.iter().map(|(_, count)| count).sum())
     }
 
-    /// The connections that it has to its own listeners.
-    async fn own(&self, admin: &Admin, is_replaced: bool) -> Option<usize> {
+    /// Counts the connections that Envoy has to its own listeners.
+    async fn to_own_listeners(&self, admin: &Admin, is_replaced: bool) -> Option<usize> {
         let mut open = Vec::new();
         let each = |host: HostLine| {
             let count = host.value.parse::<usize>().ok().filter(|count| *count > 0);
@@ -117,7 +120,7 @@ impl Clients {
         Some(own)
     }
 
-    /// `None` if `/proc` takes too long.
+    /// Runs `ask` off the loop's thread. The result is `None` if `/proc` takes too long.
     async fn ask<T: Send + 'static>(
         &self,
         ask: impl FnOnce(&mut Connections) -> io::Result<T> + Send + 'static,

@@ -1,9 +1,8 @@
 //! Compares a child with its parent in what each has fetched or learnt by itself.
 //!
-//! It goes by Envoy's own report, and not by statistics, which users can switch off.
+//! The comparison goes by Envoy's own report, and not by statistics, which users can switch off.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -13,15 +12,15 @@ use super::admin::{Admin, HostLine};
 use crate::model::dependencies::{Dependencies, DnsHost};
 use crate::model::text::one_line;
 use crate::sys::blocking::Workers;
-use crate::sys::file::changed_at;
+use crate::sys::root::Root;
 
 /// What one Envoy said of the things that it depends on.
 #[derive(Clone)]
 pub struct Report {
     pub at: Instant,
-    /// What its configuration names, and it has not got. Each is a noun phrase.
+    /// What Envoy's configuration names, and Envoy has not got. Each entry is a noun phrase.
     pub missing: BTreeSet<String>,
-    /// A host that its outlier detection has ejected. A new Envoy would try that host again.
+    /// A host that Envoy's outlier detection has ejected. A new Envoy would try that host again.
     pub ejected: Option<String>,
 }
 
@@ -49,9 +48,10 @@ impl Report {
     }
 }
 
-/// A file that has changed since an Envoy `started`, as a clause.
+/// Names a file that has changed since an Envoy `started`. The text is a clause.
 ///
-/// An update may have had Envoy read it again, but Envoy skips one that is the same as the last.
+/// The start counts, and not the last update, since Envoy skips an update that is the same as the
+/// one before, and so does not read the file again.
 pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> Option<String> {
     static READERS: Workers = Workers::new(1);
     if dependencies.files.is_empty() {
@@ -59,22 +59,12 @@ pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> O
     }
     let files = dependencies.files.clone();
     let find = move || {
-        // A path that resolves has no loop of links.
-        let path = files.into_iter().find(|path| !path.exists() || !is_same(path, started))?;
+        let is_same = |path: &Path| {
+            path.exists() && Root::Own.last_change(path).is_ok_and(|changed| changed <= started)
+        };
+        let path = files.into_iter().find(|path| !is_same(path))?;
         Some(format!("{} has changed since Envoy started", one_line(&path.to_string_lossy())))
     };
     let found = READERS.run(Duration::from_secs(5), find).await;
     found.unwrap_or_else(|error| Some(format!("Envoy's files cannot be read: {error}")))
-}
-
-/// Whether neither the file, nor a link or a folder on the way to it, has changed since `then`.
-fn is_same(path: &Path, then: SystemTime) -> bool {
-    path.ancestors().filter(|step| step.file_name().is_some()).all(|step| {
-        let Ok(entry) = fs::symlink_metadata(step) else { return false };
-        let changed = changed_at(&entry);
-        // A new entry in a folder sets both of its times. A rename sets only one.
-        let has_only_new_entries = entry.is_dir() && entry.modified().is_ok_and(|at| at == changed);
-        let target = fs::read_link(step).map(|target| step.with_file_name(target));
-        (changed <= then || has_only_new_entries) && target.map_or(true, |it| is_same(&it, then))
-    })
 }

@@ -1,7 +1,7 @@
 //! Tells an Envoy's clients from its other connections, through `/proc`.
 //!
 //! The kernel's tables list the whole network namespace, and are slow to read on a busy one. So
-//! what they said of a socket is remembered.
+//! this file remembers what the tables said of each socket.
 
 use std::collections::{BTreeSet, HashSet};
 use std::io;
@@ -18,15 +18,16 @@ pub struct Connections {
     pid: u32,
     admin: Address,
     noted: NotedListeners,
-    /// The paths of the unix sockets that it has listened on.
+    /// The paths of the unix sockets that Envoy has listened on.
     paths: BTreeSet<String>,
-    /// Its sockets at the last reading of the tables.
+    /// Envoy's sockets at the last reading of the tables.
     seen: Inodes,
-    /// Those that it accepted from a client.
+    /// The sockets that Envoy accepted from a client.
     clients: Inodes,
-    /// The sockets that its child had before the handover, which no client can be behind.
+    /// The sockets that Envoy's child had before the handover. No client can be behind them.
     childs_own: Inodes,
-    /// Where its descriptors cannot be read: all that had been accepted when it was replaced.
+    /// Every socket that had been accepted when Envoy was replaced. This set is needed only where
+    /// Envoy's descriptors cannot be read.
     before_handover: Option<Inodes>,
 }
 
@@ -44,7 +45,7 @@ impl Connections {
         }
     }
 
-    /// `listed` is where Envoy says that it listens.
+    /// Notes the listening sockets. `listed` is where Envoy says that it listens.
     pub fn note_listeners(&mut self, listed: Vec<Address>) -> io::Result<NotedListeners> {
         for address in listed {
             match address {
@@ -65,29 +66,31 @@ impl Connections {
                 }
             }
         }
-        // With none left, those that it had are what shows that it has stopped.
+        // Once Envoy has no listener left, the earlier inodes are kept, to show that it has stopped
+        // listening.
         if !inodes.is_empty() {
             self.noted.inodes = inodes;
         }
         Ok(self.noted.clone())
     }
 
-    /// A child that waits can already send its metrics to a listener, which is still the parent's.
+    /// Notes the child's sockets. A child that waits can already send its metrics to a listener,
+    /// which is still the parent's.
     pub fn note_child(&mut self, child: u32) -> io::Result<()> {
         self.childs_own = sockets::owned(child)?;
-        // What was remembered of those connections is out of date.
+        // What was remembered of the child's connections is out of date.
         self.seen.clear();
         Ok(())
     }
 
-    /// Whether it has closed every listener that was noted.
+    /// Whether Envoy has closed every listener that was noted.
     pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
         let (owned, noted) = (sockets::owned(self.pid)?, &self.noted.inodes);
         Ok(!noted.is_empty() && !noted.iter().any(|inode| owned.contains(inode)))
     }
 
-    /// Its clients. A stuck worker never closes a connection, so with one, a client that has closed
-    /// its own end has left.
+    /// Counts Envoy's clients. A stuck worker never closes a connection. So if Envoy has such a
+    /// worker, a client that has closed its own end counts as gone.
     pub fn count(&mut self, has_stuck_worker: bool) -> io::Result<usize> {
         let owned = sockets::owned(self.pid)?;
         self.clients.retain(|inode| owned.contains(inode) && !has_stuck_worker);
@@ -109,12 +112,12 @@ impl Connections {
         found.extend(others.iter().map(|row| (row.inode, is_flushing(row))));
         let unix = self.read_unix(|inode, _| owned.contains(&inode))?;
         if !unix.is_empty() {
-            // Where the kernel does not tell, each counts as a client.
+            // Where the kernel does not name the peers, each connection counts as a client.
             let peers = unix_peers::read().unwrap_or_default();
             let is_client = |inode| !peers.get(&inode).is_some_and(is_envoys);
             found.extend(unix.into_iter().map(|inode| (inode, is_client(inode))));
         }
-        // One that a reading misses, as others open and close, stays what it was.
+        // A reading can miss a socket as others open and close. Such a socket stays what it was.
         for (inode, is_client) in found.into_iter().filter(|(inode, _)| owned.contains(inode)) {
             if is_client {
                 self.clients.insert(inode);
@@ -126,8 +129,8 @@ impl Connections {
         Ok(self.clients.len())
     }
 
-    /// The most connections that it can have, where its descriptors cannot be read. Once it has
-    /// been replaced, those that come later are its child's.
+    /// The most connections that Envoy can have, for where its descriptors cannot be read.
+    /// Connections that come after Envoy has been replaced are its child's.
     pub fn count_at_most(&mut self, is_replaced: bool) -> io::Result<usize> {
         let tcp = self.read_tcp(|row| row.inode != 0)?.0.into_iter();
         let tcp = tcp.filter(|row| self.is_noted(row.local)).map(|row| row.inode);
@@ -140,7 +143,8 @@ impl Connections {
         Ok(all.len())
     }
 
-    /// Whether a connection to `address`, as `/clusters` writes it, comes to one of its listeners.
+    /// Whether a connection to `address`, as `/clusters` writes it, comes to one of Envoy's
+    /// listeners.
     pub fn listens_on(&self, address: &str) -> bool {
         // A listener on every address gets only what is sent to this machine.
         let is_own = |to: SocketAddr| {
@@ -151,7 +155,7 @@ impl Connections {
 
     /// The `wanted` connections that a listener has accepted, and the other wanted ones.
     fn read_tcp(&self, wanted: impl Fn(&TcpRow) -> bool) -> io::Result<(Vec<TcpRow>, Vec<TcpRow>)> {
-        // Its successor's listeners count too, since they were its own.
+        // The listeners of Envoy's child count too, since they were this Envoy's before.
         let (mut listening, mut rows) = (self.noted.addresses.clone(), Vec::new());
         for row in sockets::tcp_tables(self.pid)?.into_iter().flatten() {
             if self.is_admin(row.local) {
@@ -178,7 +182,8 @@ impl Connections {
         bindings(local).any(|to| self.noted.addresses.contains(&to))
     }
 
-    /// The port alone does not tell: a gateway in host mode serves on it too, at another IP.
+    /// Compares the IP as well as the port, since a gateway in host mode can serve on the admin
+    /// port's number at another IP.
     fn is_admin(&self, local: SocketAddr) -> bool {
         self.admin.socket_addr().is_some_and(|admin| bindings(local).any(|to| to == admin))
     }

@@ -12,7 +12,7 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::dependencies::Dependencies;
 use crate::model::envoy::{RestartCause, RestartError};
 
-/// How long the parent's report holds, while its child starts.
+/// How long the parent's report stays valid while its child starts.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
 
 /// An Envoy, and what its configuration depends on.
@@ -21,7 +21,7 @@ pub struct Side {
     pub dependencies: Dependencies,
 }
 
-/// Whether a child on `bootstrap` can replace `parent`, which has run for `age`.
+/// Checks that a child on `bootstrap` can replace `parent`, which has run for `age`.
 pub async fn check_start(
     launcher: &Launcher,
     parent: Side,
@@ -30,7 +30,7 @@ pub async fn check_start(
     cause: RestartCause,
 ) -> Result<(), RestartError> {
     let (process, pid) = (&parent.process, parent.process.pid());
-    process.domain.check_layout().map_err(RestartError::Unsupported)?;
+    process.domain.check_layout().map_err(|error| RestartError::Unsupported(error.to_string()))?;
     let room = async {
         room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))
     };
@@ -39,8 +39,9 @@ pub async fn check_start(
     };
     let (room, loss, is_same_program) = tokio::join!(room, loss, launcher.is_run_by(pid));
     room?;
-    // Envoy's check takes as long as the restart. It is left out only where the parent shows that
-    // it would pass: the same program, on the same bootstrap, with no file to lose.
+    // Envoy's validation takes as long as the restart itself. The keeper skips it only where the
+    // parent shows that it would pass: the program and the bootstrap are the same, and name no file
+    // that could have changed.
     let Dependencies { files, unknown, has_sds, .. } = &*bootstrap.dependencies;
     let is_same = matches!(cause, RestartCause::Token | RestartCause::TemplateToken);
     let may_read_files = !files.is_empty() || !unknown.is_empty() || *has_sds;
@@ -54,7 +55,7 @@ pub async fn check_start(
     loss.map_or(Ok(()), |loss| Err(RestartError::WouldLose(loss)))
 }
 
-/// What a new Envoy would not have of `parent`'s, as a clause.
+/// What `parent` has that a new Envoy would lose. The text is a clause.
 async fn loss(
     parent: &Side,
     age: Duration,
@@ -76,28 +77,30 @@ async fn loss(
     loss.or(drained).or(file)
 }
 
-/// What `child` still lacks, besides Consul's configuration, as a noun phrase.
+/// What `child` still needs before it may take over, besides Consul's configuration. The text is a
+/// noun phrase.
 pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) -> Option<String> {
     let is_old = |report: &Report| report.at.elapsed() > REPORT_LIFE;
     if parent.process.last_report.borrow().as_ref().is_none_or(is_old) {
         // If the parent can no longer be asked, its last report has to do.
         let _ = parent.report().await;
     }
-    let theirs = parent.process.last_report.borrow().clone();
+    let parents_report = parent.process.last_report.borrow().clone();
     if let Some(Report { ejected: Some(host), .. }) =
-        theirs.as_ref().filter(|report| cause.is_optional() && !is_old(report))
+        parents_report.as_ref().filter(|report| cause.is_optional() && !is_old(report))
     {
         return Some(format!("the ejection of {host}"));
     }
     if !child.dependencies.dns_hosts.is_empty() || child.dependencies.has_sds {
-        let own = match Report::read(&child.process.admin, &child.dependencies).await {
+        let missing = match Report::read(&child.process.admin, &child.dependencies).await {
             Ok(report) => report.missing,
             Err(error) => return Some(format!("an admin port that says what it has ({error})")),
         };
-        // What the parent lacks too is not asked of the child. If the parent does not say, all is.
-        let excused = theirs.map(|report| report.missing).unwrap_or_default();
-        if let Some(lacking) = own.difference(&excused).next() {
-            return Some(lacking.clone());
+        // The child need not have what the parent is missing too. Without a report from the parent,
+        // the child must have everything.
+        let parent_misses = parents_report.map(|report| report.missing).unwrap_or_default();
+        if let Some(first) = missing.difference(&parent_misses).next() {
+            return Some(first.clone());
         }
     }
     let (parent, child) = (&parent.process, child.process.pid());

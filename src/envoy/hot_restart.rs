@@ -1,10 +1,10 @@
-//! All that rests on Envoy's undocumented hot-restart behaviour. The restart tests pin it on
-//! Envoy 1.36 to 1.40.
+//! This file has all that rests on Envoy's undocumented hot-restart behaviour. The restart tests
+//! pin that behaviour on Envoy 1.36 to 1.40.
 //!
 //! Left alone, a new Envoy ends its parent after a fixed time, connections or not, and ending the
-//! parent earlier aborts the child. That order is a SIGTERM which the parent sends to itself. So
-//! every Envoy runs with SIGTERM blocked and gives the order at once: the child is then free of
-//! its parent, which drains until the keeper sends SIGINT.
+//! parent earlier aborts the child. The child's order to end is a SIGTERM which the parent sends to
+//! itself. So every Envoy runs with SIGTERM blocked, and a child gives the order at once. The child
+//! is then free of its parent, which drains until the keeper sends SIGINT.
 
 use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
@@ -15,30 +15,31 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 use std::process::Command;
 
+use anyhow::{Result, anyhow, bail};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::task::JoinSet;
 
-use crate::sys::process::pending_signals;
+use crate::sys::procfs::pending_signals;
 
 const SHM: &str = "/dev/shm";
-/// The layouts of shared memory that are known: that of x86-64, and that of arm64, whose mutexes
-/// are larger. Both end in the flags.
+/// The keeper knows two layouts of shared memory: that of x86-64, and that of arm64, whose mutexes
+/// are larger. Both layouts end in the flags.
 const KNOWN_VERSIONS: [&str; 2] = ["11.104", "11.120"];
 
 /// Envoy crashes without room in `/dev/shm`, unless hot restart is switched off.
-pub fn check_shared_memory() -> Result<(), String> {
+pub fn check_shared_memory() -> Result<()> {
     tempfile::tempfile_in(SHM)
         .and_then(|mut file| file.write_all(&[0]))
-        .map_err(|error| format!("{SHM} cannot be written ({}); mount a tmpfs there", error.kind()))
+        .map_err(|error| anyhow!("{SHM} cannot be written ({}); mount a tmpfs there", error.kind()))
 }
 
-/// Why hot restarts cannot be used with an Envoy of this `--hot-restart-version`, if they cannot.
-pub fn check_version(version: &str) -> Result<(), String> {
+/// Checks that the keeper can hot-restart an Envoy with this `--hot-restart-version`.
+pub fn check_version(version: &str) -> Result<()> {
     if KNOWN_VERSIONS.contains(&version) {
         return Ok(());
     }
     let known = KNOWN_VERSIONS.join(" and ");
-    Err(format!("Envoy's hot-restart version is {version}, and the keeper knows only {known}"))
+    bail!("Envoy's hot-restart version is {version}, and the keeper knows only {known}")
 }
 
 /// The signals that every Envoy runs with blocked.
@@ -58,7 +59,7 @@ pub struct RestartDomain {
 }
 
 impl RestartDomain {
-    /// Draws the id itself, since Envoy could report its own choice only through a file.
+    /// Chooses the base id here, since Envoy could report its own choice only through a file.
     pub fn new() -> Self {
         let mut ids = std::iter::repeat_with(|| fastrand::u32(1000..200_000_000));
         let base_id = ids.find(|id| !shared_memory(*id).exists()).expect("an endless iterator");
@@ -84,17 +85,17 @@ impl RestartDomain {
         command.args(["--parent-shutdown-time-s", "0", "--drain-strategy", "immediate"]);
     }
 
-    /// Why the running Envoy's shared memory rules hot restarts out, if it does.
-    pub fn check_layout(&self) -> Result<(), String> {
+    /// Checks that the running Envoy's shared memory allows a hot restart.
+    pub fn check_layout(&self) -> Result<()> {
         match self.open().and_then(|file| version_of(&file)) {
             Ok(version) => check_version(&version),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                Err(format!("Envoy has no shared memory in {SHM}"))
+                bail!("Envoy has no shared memory in {SHM}")
             }
             Err(error) if error.kind() == io::ErrorKind::ReadOnlyFilesystem => {
-                Err(format!("{SHM} has turned read-only"))
+                bail!("{SHM} has turned read-only")
             }
-            // A lack of descriptors passes, and will show when the child is started.
+            // A shortage of descriptors is brief, or else shows when the child is started.
             Err(_) => Ok(()),
         }
     }
@@ -111,8 +112,8 @@ impl RestartDomain {
         OpenOptions::new().read(true).write(true).open(shared_memory(self.base_id))
     }
 
-    /// Takes the socket of a child that died, until the next one starts. A parent that owes it a
-    /// reply tries once a second, and aborts if ten tries find nobody there.
+    /// Binds the socket of a child that died, until the next child starts. A parent that owes the
+    /// dead child a reply tries once a second, and aborts if ten tries find nobody there.
     pub fn hold_child_socket(&self, epoch: u32) -> io::Result<()> {
         let name = format!("envoy_domain_socket_child_{}", self.base_id * 10 + epoch % 3);
         // Envoy binds the whole address, padding included.
@@ -128,13 +129,13 @@ impl RestartDomain {
 }
 
 impl Drop for RestartDomain {
-    /// Envoy never removes the file. There is none where hot restart is off.
+    /// Removes the shared memory, which Envoy never does. There is none where hot restart is off.
     fn drop(&mut self) {
         let _ = fs::remove_file(shared_memory(self.base_id));
     }
 }
 
-/// As `--hot-restart-version` prints it. The file begins with its size and its version.
+/// The version as `--hot-restart-version` prints it. The file begins with its size and its version.
 fn version_of(shared_memory: &File) -> io::Result<String> {
     Ok(format!("{}.{}", word(shared_memory, 8)?, word(shared_memory, 0)?))
 }

@@ -53,7 +53,7 @@ impl Log {
         Ok(())
     }
 
-    /// Replaces each filter that dies or is stopped. Returns once the log has ended.
+    /// Replaces each filter that dies or is stopped, until Envoy's log has ended.
     pub async fn keep_filtered(&self) {
         loop {
             let filter = self.filter.borrow().clone();
@@ -78,7 +78,7 @@ impl Log {
         }
     }
 
-    /// Makes room in the pipe, while there is no process to be had.
+    /// Drops some of the log to make room in the pipe, while no filter can be started.
     fn discard(&self) {
         let mut waiting = [PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN)];
         if poll(&mut waiting, PollTimeout::ZERO) == Ok(1) {

@@ -35,31 +35,32 @@ use crate::sys::process::{Child, ExitStatus, Reaper};
 
 /// How long an Envoy that is ended gets to flush its logs.
 const FLUSH: Duration = Duration::from_millis(500);
-/// How far apart the two looks at its threads are. An idle worker wakes several times in this.
-const PROGRESS_SPAN: Duration = Duration::from_secs(1);
+/// The time between two readings of Envoy's threads. An idle worker wakes several times in it.
+const THREADS_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A running Envoy. Dropping it kills it.
+/// A running Envoy, which is killed when this value is dropped.
 pub struct EnvoyProcess {
     child: Child,
-    /// Absent for an Envoy that an older keeper started.
+    /// An Envoy that an older keeper started has no log filter that this keeper knows of.
     log: Option<Log>,
     epoch: u32,
     pub(super) domain: Rc<RestartDomain>,
     parent: Weak<Self>,
-    /// Where its admin API listens.
+    /// Where this Envoy's admin API listens.
     admin_address: Address,
     pub(super) admin: Admin,
     pub(super) clients: Clients,
     pings: Mutex<Pings>,
-    /// As of the last round, since the state is saved during one too.
+    /// The pings as they were after the last round. The state can be saved during a round, when
+    /// `pings` is locked.
     saved_pings: Cell<SavedPings>,
     /// An Envoy that an older keeper started has no listener for pings.
     has_ping_listener: Cell<bool>,
     pub(super) last_report: RefCell<Option<Report>>,
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
-    /// Its threads as they were when they may have got stuck.
-    suspect_threads: Cell<Option<Threads>>,
+    /// Envoy's threads as they were before they may have got stuck.
+    threads_at_last_run: Cell<Option<Threads>>,
     cgroups: Cgroups,
     oom_kills_before: u64,
 }
@@ -89,12 +90,14 @@ impl EnvoyProcess {
             launcher.command(bootstrap, rendering, hot_restart::blocked_signals()).await?;
         domain.prepare(&mut command, epoch).await;
         // Envoy would crash without shared memory, which may have been lost since the last start.
-        let lost =
-            (launcher.hot_restart && parent.is_none()).then(hot_restart::check_shared_memory);
-        let lost = lost.and_then(Result::err).inspect(|cause| {
-            tracing::warn!("Envoy starts without hot restarts: {cause}");
-        });
-        command.args((!launcher.hot_restart || lost.is_some()).then_some("--disable-hot-restart"));
+        if !launcher.hot_restart {
+            command.arg("--disable-hot-restart");
+        } else if parent.is_none()
+            && let Err(error) = hot_restart::check_shared_memory()
+        {
+            tracing::warn!("Envoy starts without hot restarts: {error}");
+            command.arg("--disable-hot-restart");
+        }
         let (pipe, stderr) = io::pipe()?;
         command.stderr(stderr);
         if let Some(parent) = &parent {
@@ -117,8 +120,8 @@ impl EnvoyProcess {
         })
     }
 
-    /// Takes charge of an Envoy that an earlier keeper in this process started. `None` if it has
-    /// ended meanwhile.
+    /// Takes charge of an Envoy that an earlier keeper in this process started. The result is
+    /// `None` if that Envoy has ended meanwhile.
     pub fn restore(
         saved: SavedProcess,
         mut descriptor: impl FnMut(i32) -> Option<OwnedFd>,
@@ -128,7 +131,7 @@ impl EnvoyProcess {
     ) -> Option<Self> {
         let ProcessInfo { pid, epoch, admin } = saved.info;
         let child = reaper.adopt(pid, Some(descriptor(saved.lifeline)?))?;
-        // That keeper may have ended in the middle of `kill_unless_serving`.
+        // The earlier keeper may have ended in the middle of `kill_unless_serving`.
         child.signal(Signal::SIGCONT);
         let parent = parent.map(Rc::downgrade).unwrap_or_default();
         let log =
@@ -177,7 +180,7 @@ impl EnvoyProcess {
             domain,
             parent: Weak::new(),
             admin_address,
-            suspect_threads: Cell::default(),
+            threads_at_last_run: Cell::default(),
             has_ping_listener: false.into(),
             last_report: RefCell::default(),
             shows_handover: Cell::new(false),
@@ -186,8 +189,8 @@ impl EnvoyProcess {
         }
     }
 
-    /// A child that may take over is no longer the one to kill if memory runs out.
-    pub fn spare(&self) {
+    /// Once a child may take over, the kernel must no longer kill it first if memory runs out.
+    pub fn protect_from_oom_kill(&self) {
         self.child.set_expendable(false);
     }
 
@@ -199,7 +202,8 @@ impl EnvoyProcess {
         self.child.pid
     }
 
-    /// For an Envoy with no child, which may still owe a dead one a reply.
+    /// Binds the socket of this Envoy's dead child, since this Envoy may still owe that child a
+    /// reply.
     pub fn hold_child_socket(&self) {
         if let Err(error) = self.domain.hold_child_socket(self.epoch + 1) {
             tracing::warn!("cannot take the socket of a failed Envoy: {error}");
@@ -223,12 +227,12 @@ impl EnvoyProcess {
             parent.hold_child_socket();
         }
         if !has_log_ended {
-            // Its last words should come before the keeper's.
+            // Envoy's last lines should come before the keeper's line about its end.
             let _ = timeout(FLUSH / 2, log).await;
         }
-        let is_starved = exit == ExitStatus::Signal(Signal::SIGKILL)
+        let is_oom_killed = exit == ExitStatus::Signal(Signal::SIGKILL)
             && self.cgroups.oom_kills() > self.oom_kills_before;
-        let message = match is_starved.then(|| self.cgroups.memory_limit()).flatten() {
+        let message = match is_oom_killed.then(|| self.cgroups.memory_limit()).flatten() {
             Some(limit) => {
                 format!("{exit} at the memory limit of {} MiB; raise the limit", limit.most >> 20)
             }
@@ -237,7 +241,7 @@ impl EnvoyProcess {
         ExitInfo { status: exit.status(), message }
     }
 
-    /// Returns the answer, if the command is a question.
+    /// Carries out `command`, and returns the answer if the command is a question.
     pub async fn execute(&self, command: EnvoyCommand) -> Option<EnvoyEvent> {
         match command {
             EnvoyCommand::Kill => self.child.signal(Signal::SIGKILL),
@@ -258,7 +262,7 @@ impl EnvoyProcess {
             }
             EnvoyCommand::PingWorkers => return Some(EnvoyEvent::Workers(self.ping().await)),
             EnvoyCommand::CheckProgress => {
-                return Some(EnvoyEvent::Progress(self.progress().await));
+                return Some(EnvoyEvent::Progress(self.do_threads_run().await));
             }
             EnvoyCommand::ObserveHandover => {
                 return Some(EnvoyEvent::Handover(self.observe().await));
@@ -274,7 +278,7 @@ impl EnvoyProcess {
         None
     }
 
-    /// Stops it before looking, so that it cannot take over between the look and the kill.
+    /// Stops Envoy before looking at it, so that it cannot take over between the look and the kill.
     async fn kill_unless_serving(&self) {
         self.child.signal(Signal::SIGSTOP);
         let mut is_safe = false;
@@ -300,7 +304,7 @@ impl EnvoyProcess {
         report.filter(|report| *report != WorkersReport::Closed || self.has_ping_listener.get())
     }
 
-    /// Whether someone has drained its listeners.
+    /// Whether someone has drained this Envoy's listeners through the admin port.
     pub(super) async fn is_drained(&self, bootstrap: &Bootstrap) -> bool {
         match self.ping().await {
             Some(WorkersReport::Draining) => !bootstrap.ends_keep_alive,
@@ -308,15 +312,16 @@ impl EnvoyProcess {
         }
     }
 
-    /// Looks back to the last sign of progress, as a throttled worker shows too little in one span.
-    async fn progress(&self) -> Option<bool> {
-        let before = match self.suspect_threads.take() {
+    /// Whether Envoy's threads still run. They are compared with the last reading that showed them
+    /// running, since a throttled worker does too little in one interval.
+    async fn do_threads_run(&self) -> Option<bool> {
+        let before = match self.threads_at_last_run.take() {
             Some(threads) => threads,
             None => self.threads().await?,
         };
-        sleep(PROGRESS_SPAN).await;
-        let verdict = self.threads().await?.made_progress(&before);
-        self.suspect_threads.set((verdict != Some(true)).then_some(before));
+        sleep(THREADS_INTERVAL).await;
+        let verdict = self.threads().await?.has_run_since(&before);
+        self.threads_at_last_run.set((verdict != Some(true)).then_some(before));
         verdict
     }
 

@@ -1,29 +1,31 @@
 //! Whether a second Envoy has room to grow as large as the serving one, under every limit.
 //!
 //! A child starts its workers and gets its clients only after the handover has begun. A limit that
-//! it meets then costs requests, so each is checked before it starts, and again before that moment.
+//! the child meets then costs requests. So each limit is checked before the child starts, and again
+//! before the handover.
 
 use std::sync::RwLock;
-use std::{fs, io, thread};
+use std::{io, thread};
 
-use super::threads::read_proc;
-use crate::sys::cgroup::{Cgroups, value};
+use crate::sys::cgroup::Cgroups;
+use crate::sys::procfs::{self, descriptors, limit, read_proc, value};
 
 const MIB: u64 = 1024 * 1024;
-/// Envoy's code is page cache, which the kernel can drop, but not without stalling it.
+/// Envoy's code is in the page cache. The kernel can drop it from there, but Envoy then stalls.
 const ROOM_FOR_CODE: u64 = 24 * MIB;
-/// What must be left once both Envoys have their configuration, for traffic and for the keeper.
+/// This much memory must be left for traffic and for the keeper, once both Envoys have their
+/// configuration.
 const MEMORY_RESERVE: u64 = 16 * MIB;
-/// For the threads that either Envoy or the keeper starts only when it needs them.
-const SPARE_TASKS: u64 = 3;
-/// For the process that filters a new Envoy's log.
+/// Envoy and the keeper start a few threads only when they need them.
+const TASK_RESERVE: u64 = 3;
+/// The process that filters a new Envoy's log needs this many tasks.
 const LOG_FILTER_TASKS: u64 = 2;
-/// A child holds a few more than its parent, until the handover is over.
-const SPARE_DESCRIPTORS: u64 = 4;
-/// As large as the stacks of Envoy's threads usually are.
+/// A child holds a few more descriptors than its parent, until the handover is over.
+const DESCRIPTOR_RESERVE: u64 = 4;
+/// The stacks of Envoy's threads are usually this large.
 const STACK: usize = 8 * MIB as usize;
 
-/// A limit that leaves a second Envoy too little. It prints as a noun phrase.
+/// A limit that leaves too little room for a second Envoy. The message is a noun phrase.
 #[derive(Debug, thiserror::Error)]
 #[error("room under {limit} ({detail})")]
 pub struct NoRoom {
@@ -42,13 +44,13 @@ struct Usage {
 }
 
 impl NoRoom {
-    /// For an Envoy that has not been started.
+    /// The cause and the remedy, for a second Envoy that has not been started.
     pub fn advice(&self) -> String {
         format!("a second Envoy has no {self}; raise the limit, or use --rotation in-place")
     }
 }
 
-/// `child` is `None` before it has been started.
+/// Checks every limit. `child` is `None` until the second Envoy has been started.
 pub async fn check(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
     let checked = read_proc(move || Ok(check_now(parent, child))).await;
     checked.unwrap_or_else(|| {
@@ -57,23 +59,23 @@ pub async fn check(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
 }
 
 fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
-    let (wanted, has) = (Usage::of(parent), child.map(Usage::of).unwrap_or_default());
+    let (wanted, used) = (Usage::of(parent), child.map(Usage::of).unwrap_or_default());
     let (memory, tasks) = match child {
         None => (memory_to_start(wanted.heap), wanted.tasks + LOG_FILTER_TASKS),
         Some(_) => (
-            wanted.heap.saturating_sub(has.heap).max(MEMORY_RESERVE),
-            wanted.tasks.saturating_sub(has.tasks),
+            wanted.heap.saturating_sub(used.heap).max(MEMORY_RESERVE),
+            wanted.tasks.saturating_sub(used.tasks),
         ),
     };
-    // Read each time, since a process can be moved to another group.
+    // The cgroups are read at each check, since a process can be moved to another group.
     let cgroups = Cgroups::own();
     check_memory(&cgroups, memory)?;
     check_process_limits(&wanted, parent, child)?;
     check_open_files(wanted.descriptors)?;
-    check_tasks(&cgroups, tasks + SPARE_TASKS)
+    check_tasks(&cgroups, tasks + TASK_RESERVE)
 }
 
-/// For an Envoy whose heap grows to `heap`, and a quarter more.
+/// The memory that a new Envoy needs if its heap grows to `heap`, and by a quarter more.
 pub fn memory_to_start(heap: u64) -> u64 {
     heap + heap / 4 + ROOM_FOR_CODE
 }
@@ -84,19 +86,19 @@ pub fn check_memory(cgroups: &Cgroups, needed: u64) -> Result<(), NoRoom> {
         let name = format!("the memory limit of {} MiB", limit.most / MIB);
         fits(&name, needed, limit.free / MIB, "MiB")?;
     }
-    let available = value(&read("meminfo"), "MemAvailable:");
+    let available = value(&procfs::text("meminfo"), "MemAvailable:");
     available.map_or(Ok(()), |kib| fits("this machine's memory", needed, kib / 1024, "MiB"))
 }
 
-/// Each process has these limits to itself, and a child inherits the keeper's.
+/// Checks the limits that each process has to itself. A child inherits the keeper's.
 fn check_process_limits(wanted: &Usage, parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
-    let limits = read(&child.map_or("self/limits".into(), |pid| format!("{pid}/limits")));
+    let limits = procfs::text(&child.map_or("self/limits".into(), |pid| format!("{pid}/limits")));
     if let Some((soft, hard)) = limit(&limits, "Max open files") {
         // A recent Envoy raises its soft limit to the hard one, which the parent shows.
-        let parents = limit(&read(&format!("{parent}/limits")), "Max open files");
+        let parents = limit(&procfs::text(&format!("{parent}/limits")), "Max open files");
         let will_raise = child.is_none() && parents.is_some_and(|(soft, hard)| soft == hard);
         let most = if will_raise { hard } else { soft };
-        let needed = wanted.descriptors + SPARE_DESCRIPTORS;
+        let needed = wanted.descriptors + DESCRIPTOR_RESERVE;
         fits("the limit on open files", needed, most, "descriptors")?;
     }
     for (row, name, needed) in [
@@ -110,7 +112,7 @@ fn check_process_limits(wanted: &Usage, parent: u32, child: Option<u32>) -> Resu
 }
 
 fn check_open_files(needed: u64) -> Result<(), NoRoom> {
-    let counts = read("sys/fs/file-nr");
+    let counts = procfs::text("sys/fs/file-nr");
     let counts: Vec<u64> = counts.split_whitespace().filter_map(|word| word.parse().ok()).collect();
     let [open, _, most] = counts[..] else { return Ok(()) };
     fits("this machine's limit on open files", needed, most.saturating_sub(open), "descriptors")
@@ -127,7 +129,7 @@ fn check_tasks(cgroups: &Cgroups, needed: u64) -> Result<(), NoRoom> {
     })
 }
 
-/// Has `count` threads exist at once, for a moment.
+/// Starts `count` threads, and ends them once all of them exist.
 fn start_threads(count: u64) -> io::Result<()> {
     let gate = RwLock::new(());
     let closed = gate.write();
@@ -144,8 +146,8 @@ fn start_threads(count: u64) -> io::Result<()> {
 /// Whether a running Envoy has used up its descriptors, and so cannot accept.
 pub async fn is_out_of_descriptors(pid: u32) -> bool {
     let look = move || {
-        let most = limit(&read(&format!("{pid}/limits")), "Max open files");
-        Ok(most.is_some_and(|(soft, _)| descriptors(pid) + SPARE_DESCRIPTORS > soft))
+        let most = limit(&procfs::text(&format!("{pid}/limits")), "Max open files");
+        Ok(most.is_some_and(|(soft, _)| descriptors(pid) + DESCRIPTOR_RESERVE > soft))
     };
     read_proc(look).await.unwrap_or(false)
 }
@@ -158,29 +160,9 @@ fn fits(limit: &str, needed: u64, free: u64, unit: &str) -> Result<(), NoRoom> {
     Err(NoRoom { limit: limit.into(), detail })
 }
 
-/// The soft and the hard limit in a row of `/proc/PID/limits`.
-fn limit(limits: &str, row: &str) -> Option<(u64, u64)> {
-    let words = limits.lines().find_map(|line| line.strip_prefix(row))?.split_whitespace();
-    let mut numbers = words.map(|word| word.parse().unwrap_or(u64::MAX));
-    numbers.next().zip(numbers.next())
-}
-
-fn descriptors(pid: u32) -> u64 {
-    // From Linux 6.2 the folder's size is the count, also where the folder cannot be listed.
-    let folder = format!("/proc/{pid}/fd");
-    match fs::metadata(&folder).map_or(0, |folder| folder.len()) {
-        0 => fs::read_dir(&folder).map_or(0, |entries| entries.count() as u64),
-        count => count,
-    }
-}
-
-fn read(name: &str) -> String {
-    fs::read_to_string(format!("/proc/{name}")).unwrap_or_default()
-}
-
 impl Usage {
     fn of(pid: u32) -> Self {
-        let status = read(&format!("{pid}/status"));
+        let status = procfs::text(&format!("{pid}/status"));
         let figure = |key| value(&status, key).unwrap_or(0);
         Self {
             tasks: figure("Threads:"),

@@ -13,19 +13,20 @@ const UNIX_CONNECTED: &str = "03";
 
 pub type Inodes = HashSet<u64>;
 
-/// One TCP socket. Its inode is 0 until a process has accepted it.
+/// One TCP socket, whose inode is 0 until a process has accepted it.
 pub struct TcpRow {
     pub local: SocketAddr,
     pub remote: SocketAddr,
     pub listens: bool,
-    /// Whether neither end has begun to close it.
+    /// Whether neither end has begun to close the connection.
     pub is_established: bool,
     /// Whether the other end has finished sending, and this one has not.
     pub is_half_closed: bool,
     pub inode: u64,
 }
 
-/// The sockets that `pid` holds. It is refused if the program has a file capability.
+/// The sockets that `pid` holds. The kernel refuses to show them if the program has a file
+/// capability.
 pub fn owned(pid: u32) -> io::Result<Inodes> {
     let mut inodes = Inodes::new();
     for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
@@ -34,17 +35,20 @@ pub fn owned(pid: u32) -> io::Result<Inodes> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
             target => target?,
         };
-        let inode = target.to_str().and_then(|it| it.strip_prefix("socket:[")?.strip_suffix(']'));
+        let inode =
+            target.to_str().and_then(|text| text.strip_prefix("socket:[")?.strip_suffix(']'));
         inodes.extend(inode.and_then(|inode| inode.parse::<u64>().ok()));
     }
     Ok(inodes)
 }
 
-/// The tables of IPv4 and IPv6. Each has its listeners first, and is read only as far as needed.
+/// The tables of IPv4 and IPv6. Each table has its listeners first, and is read only as far as
+/// needed.
 pub fn tcp_tables(pid: u32) -> io::Result<Vec<impl Iterator<Item = TcpRow> + use<>>> {
     let mut tables = vec![table(pid, "tcp")?];
     match table(pid, "tcp6") {
-        // There is none where IPv6 is off. Any other failure must not pass for "no connection".
+        // The second table is absent where IPv6 is off. Any other failure must not pass for "no
+        // connection".
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         table => tables.push(table?),
     }
@@ -65,12 +69,12 @@ pub fn accepted_unix(pid: u32) -> io::Result<impl Iterator<Item = (u64, String)>
 
 fn table(pid: u32, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
     let table = BufReader::new(File::open(format!("/proc/{pid}/net/{name}"))?);
-    // A busy namespace has far more of these than of all others, and no process owns them.
+    // On a busy namespace most sockets are in TIME_WAIT, and no process owns those.
     let lines = table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
     Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
 }
 
-/// Tells by the state's column, without parsing the row.
+/// Whether a row is in TIME_WAIT. Only the state's column is read, since parsing every row is slow.
 fn is_time_wait(line: &[u8]) -> bool {
     // After the row's number come two addresses, which are longer in `tcp6`.
     let Some(colon) = line.iter().position(|byte| *byte == b':') else { return false };

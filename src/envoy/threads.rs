@@ -1,25 +1,16 @@
-//! What `/proc` shows of an Envoy's threads. It tells a busy Envoy from a frozen one.
+//! Tells a busy Envoy from a frozen one, by what `/proc` shows of its threads.
 //!
 //! The main thread takes updates and answers pings, and the workers carry the traffic.
 
 use std::collections::HashMap;
-use std::time::Duration;
 use std::{fs, io};
 
-use crate::sys::blocking::Workers;
+use crate::sys::procfs::{Stat, read_proc, value};
 
-/// So much CPU time with next to none in the kernel shows that a thread does no I/O.
+/// A thread that uses this much CPU time, with next to none in the kernel, does no I/O.
 const SPINNING_TICKS: u64 = 10;
 /// A running worker with less CPU time than this has had no fair chance to answer a ping.
 const STARVED_TICKS: u64 = 25;
-
-/// Reads `/proc` off the loop's thread.
-pub async fn read_proc<T: Send + 'static>(
-    read: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Option<T> {
-    static READERS: Workers = Workers::new(3);
-    READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
-}
 
 /// An Envoy's threads at one moment, by their ids.
 pub struct Threads(HashMap<u32, Thread>);
@@ -27,9 +18,9 @@ pub struct Threads(HashMap<u32, Thread>);
 struct Thread {
     is_worker: bool,
     is_main: bool,
-    /// As `ps` shows it.
+    /// The letter that `ps` shows for the thread's state.
     state: char,
-    /// Whether it sleeps in its event loop. `None` where the kernel does not tell.
+    /// Whether the thread sleeps in its event loop, or `None` where the kernel does not tell.
     waits_for_events: Option<bool>,
     sleeps: u64,
     user_ticks: u64,
@@ -53,7 +44,7 @@ impl Threads {
         Ok(Self(threads))
     }
 
-    /// Workers start only as an Envoy begins to serve.
+    /// Counts the workers, which start only as an Envoy begins to serve.
     pub fn workers(&self) -> usize {
         self.0.values().filter(|thread| thread.is_worker).count()
     }
@@ -87,9 +78,10 @@ impl Threads {
         self.0.values().all(Thread::is_stopped)
     }
 
-    /// Whether a worker has run its event loop since `before`. Until there are workers, whether the
-    /// main thread has done anything at all. `None` if they got too little CPU to tell.
-    pub fn made_progress(&self, before: &Self) -> Option<bool> {
+    /// Whether a worker has run its event loop since `before`. Until there are workers, any
+    /// activity of the main thread counts. The result is `None` if the threads got too little CPU
+    /// time to tell.
+    pub fn has_run_since(&self, before: &Self) -> Option<bool> {
         let has_workers = self.workers() > 0;
         let judged =
             self.0.iter().filter(|(_, now)| if has_workers { now.is_worker } else { now.is_main });
@@ -109,18 +101,16 @@ impl Threads {
 
 impl Thread {
     fn parse(is_main: bool, stat: &str, status: &str, wchan: &str) -> Option<Self> {
-        let (name, rest) = stat.split_once(" (")?.1.rsplit_once(") ")?;
-        let fields: Vec<&str> = rest.split(' ').collect();
-        let sleeps = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        let Stat { name, state, user_ticks, kernel_ticks, .. } = Stat::parse(stat)?;
         Some(Self {
             is_worker: name.starts_with("wrk:"),
             is_main,
-            state: fields.first()?.chars().next()?,
+            state,
             waits_for_events: (wchan.len() > 1)
                 .then(|| wchan.contains("ep_poll") || wchan.contains("epoll")),
-            sleeps: sleeps?.trim().parse().ok()?,
-            user_ticks: fields.get(11)?.parse().ok()?,
-            kernel_ticks: fields.get(12)?.parse().ok()?,
+            sleeps: value(status, "voluntary_ctxt_switches:")?,
+            user_ticks,
+            kernel_ticks,
         })
     }
 
@@ -128,13 +118,14 @@ impl Thread {
         matches!(self.state, 'T' | 't')
     }
 
-    /// A thread is stuck if it stays blocked, or spins without I/O. One that is saturated is not.
+    /// A thread is stuck if it stays blocked, or spins without I/O. A saturated thread is not
+    /// stuck.
     fn runs_its_loop(&self, then: &Self) -> Option<bool> {
         let user = self.user_ticks.saturating_sub(then.user_ticks);
         let kernel = self.kernel_ticks.saturating_sub(then.kernel_ticks);
         match self.state {
             _ if self.waits_for_events == Some(true) || self.sleeps != then.sleeps => Some(true),
-            // Interrupts are charged to it too: a stray tick, and about one in a hundred.
+            // Interrupts are charged to the thread too: a stray tick, and about one in a hundred.
             'R' if kernel > 1 + user / 50 => Some(true),
             'R' if user < SPINNING_TICKS => None,
             _ => Some(false),

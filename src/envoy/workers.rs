@@ -1,7 +1,8 @@
 //! Pings Envoy's workers through a listener of the keeper's own.
 //!
-//! That listener spreads connections evenly, so each worker gets one. It answers by itself and has
-//! no access log. It counts as inbound, so it also shows a drain that someone else has begun.
+//! The keeper's listener spreads connections evenly, so each worker gets one. The listener answers
+//! by itself and has no access log. Envoy counts it as inbound, so its answers also show a drain
+//! that someone else has begun.
 
 use std::io;
 use std::time::Duration;
@@ -17,9 +18,9 @@ use crate::model::saved::SavedPings;
 
 const SOCKET_PREFIX: &str = "@envoy_keeper_workers_";
 const REQUEST: &[u8] = b"GET / HTTP/1.1\r\nhost: envoy-keeper\r\n\r\n";
-/// How long a round waits for the answers. One that comes later counts in the next round.
-const PATIENCE: Duration = Duration::from_secs(1);
-/// It bounds the pings of a round, however often the keeper has started again.
+/// How long a round waits for the answers. An answer that comes later counts in the next round.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// This limit bounds the pings of a round, however often the keeper has started again.
 const MAX_UNANSWERED: usize = 16;
 
 /// The pings to one Envoy.
@@ -28,7 +29,7 @@ pub struct Pings {
     socket: String,
     workers: usize,
     open: Vec<Ping>,
-    /// Those of earlier keepers.
+    /// The pings that earlier keepers in this process left unanswered.
     earlier: SavedPings,
     /// Envoy's threads at the last round that counted as missed.
     last_missed: Option<Threads>,
@@ -36,11 +37,12 @@ pub struct Pings {
     was_full: bool,
 }
 
-/// One connection. It is kept until Envoy has closed it, since it counts for its worker until then.
+/// One connection to the listener. A ping is kept until Envoy has closed it, since Envoy counts it
+/// for its worker until then.
 struct Ping {
     stream: UnixStream,
     stage: Stage,
-    /// The rounds since its worker last did something with it.
+    /// The number of rounds since a worker last did something with this connection.
     missed: u32,
 }
 
@@ -49,11 +51,11 @@ enum Stage {
     Asked,
     Answered,
     Closed,
-    /// Closed with no answer.
+    /// Envoy closed the connection with no answer.
     Rejected,
 }
 
-/// The abstract socket of that listener, as Envoy writes it.
+/// The abstract socket of the listener for pings, as Envoy writes it.
 pub fn socket_name(base_id: u32, epoch: u32) -> String {
     format!("{SOCKET_PREFIX}{base_id}_{epoch}")
 }
@@ -80,19 +82,20 @@ impl Pings {
         let missed = || self.open.iter().map(|ping| ping.missed);
         let unanswered = self.earlier.unanswered + missed().filter(|count| *count > 0).count();
         SavedPings {
-            // One count stands for all that are unanswered, so it is the lowest.
+            // One count stands for all unanswered pings, so the lowest is saved.
             missed: missed().filter(|count| *count > 0).min().unwrap_or(self.earlier.missed),
             unanswered: unanswered.min(MAX_UNANSWERED),
         }
     }
 
-    /// Pings every worker that has no ping waiting. `None` if the keeper itself could not.
+    /// Pings every worker that has no ping waiting. The result is `None` if the keeper itself could
+    /// not send the pings.
     pub async fn round(&mut self) -> Option<WorkersReport> {
         if self.workers == 0 {
             self.workers = Threads::of(self.pid).await?.workers();
         }
         self.open.retain(|ping| matches!(ping.stage, Stage::Asked | Stage::Answered));
-        // A stuck worker gets none until the others have as many as it counts already.
+        // A stuck worker gets a new ping only once the others have as many connections as it has.
         let (wanted, missed) = (self.workers * (1 + self.earlier.unanswered), self.earlier.missed);
         while self.open.len() <= wanted {
             match Ping::send(&self.socket, missed).await {
@@ -114,14 +117,15 @@ impl Pings {
         if std::mem::replace(&mut self.was_full, is_full) && is_full {
             return Some(WorkersReport::NotAccepting);
         }
-        self.judge(is_any_answered).await
+        self.count_missed(is_any_answered).await
     }
 
-    /// Tells whether an answer asked the client to leave.
+    /// Reads the answers, and tells whether one of them asked the client to leave.
     async fn read_answers(&mut self) -> bool {
         self.open.iter_mut().for_each(|ping| ping.missed += 1);
-        let (deadline, mut is_draining) = (Instant::now() + PATIENCE, false);
-        // All stay open until all have been given to a worker, or one worker could get them all.
+        let (deadline, mut is_draining) = (Instant::now() + ANSWER_TIMEOUT, false);
+        // The pings stay open until each has reached a worker. Otherwise one worker could get them
+        // all.
         for ping in self.open.iter_mut().filter(|ping| ping.stage == Stage::Asked) {
             if let Some(head) = ping.read(deadline).await {
                 is_draining |= head.contains("connection: close");
@@ -139,8 +143,9 @@ impl Pings {
         is_draining
     }
 
-    /// Looks at the threads for a reason, other than a stuck worker, why a ping was missed.
-    async fn judge(&mut self, is_any_answered: bool) -> Option<WorkersReport> {
+    /// Reports the missed pings. A round does not count if Envoy's threads show that the cause is
+    /// not a stuck worker.
+    async fn count_missed(&mut self, is_any_answered: bool) -> Option<WorkersReport> {
         let before = self.last_missed.take();
         if self.open.iter().any(|ping| ping.missed > 0) {
             let now = Threads::of(self.pid).await?;
@@ -161,7 +166,7 @@ impl Pings {
         Some(WorkersReport::Missed { least: missed().min()?, most: missed().max()? })
     }
 
-    /// As of the last round.
+    /// Whether a worker was stuck at the last round.
     pub fn has_stuck_worker(&self) -> bool {
         self.open.iter().any(|ping| ping.missed >= MISSED_UNTIL_STUCK)
     }
@@ -178,12 +183,12 @@ fn is_closed(error: &io::Error) -> bool {
 impl Ping {
     async fn send(socket: &str, missed: u32) -> io::Result<Self> {
         let mut stream = UnixStream::connect(socket).await?;
-        // If Envoy has closed it already, reading shows that.
+        // If Envoy has closed the connection already, the next read shows that.
         let _ = stream.write_all(REQUEST).await;
         Ok(Self { stream, stage: Stage::Asked, missed })
     }
 
-    /// What Envoy sends before `deadline`, which is nothing once it has closed the connection.
+    /// What Envoy sends before `deadline`. The text is empty once Envoy has closed the connection.
     async fn read(&mut self, deadline: Instant) -> Option<String> {
         let mut bytes = [0; 512];
         let length = timeout_at(deadline, self.stream.read(&mut bytes)).await.ok()?.unwrap_or(0);

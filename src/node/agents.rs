@@ -1,12 +1,9 @@
 //! The running Nomad and Consul agents, and every text that each can have taken a token from.
 
-use std::fs::{self, File};
-use std::io;
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use nix::errno::Errno;
-use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2, readlinkat};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::folder::pinned;
@@ -16,9 +13,9 @@ use crate::model::file::FileError;
 use crate::model::text::one_line;
 use crate::model::token::Token;
 use crate::sys::file::{self, changed_at};
+use crate::sys::root::Root;
 
 const MAX_FILE: u64 = 16 * 1024 * 1024;
-const MAX_LINKS: u32 = 40;
 const ENVIRONMENT: &str = "its environment";
 const ARGUMENTS: &str = "its arguments";
 
@@ -227,7 +224,7 @@ impl<'a> Reader<'a> {
             let inner = path.join(name);
             let is_read = self.takes_any_file
                 || inner.extension().is_some_and(|ending| ending == "hcl" || ending == "json");
-            let metadata = self.open(&inner, OFlag::empty()).and_then(|file| file.metadata());
+            let metadata = self.root().locate(&inner).and_then(|file| file.metadata());
             if is_read && !metadata.is_ok_and(|metadata| metadata.is_dir()) {
                 self.add_one(&inner);
             }
@@ -238,7 +235,7 @@ impl<'a> Reader<'a> {
     fn add_one(&mut self, path: &Path) -> Vec<PathBuf> {
         let (name, mut names) = (one_line(&path.to_string_lossy()), Vec::new());
         let mut read = || -> Result<Source, FileError> {
-            let (opened, mut text) = (self.open(path, OFlag::empty())?, String::new());
+            let (opened, mut text) = (self.root().locate(path)?, String::new());
             let mut read_until = self.agent.began;
             if opened.metadata()?.is_dir() {
                 for entry in fs::read_dir(pinned(&opened))? {
@@ -254,7 +251,7 @@ impl<'a> Reader<'a> {
                     text = format!("{text}\n{plain}");
                 }
             }
-            let changed = changed_at(&opened.metadata()?).max(self.rerouted_at(path)?);
+            let changed = changed_at(&opened.metadata()?).max(self.root().last_change(path)?);
             let changed = (changed > read_until + 2 * TICK).then_some(changed);
             Ok(Source { name: name.clone(), text: text.into(), changed })
         };
@@ -266,38 +263,8 @@ impl<'a> Reader<'a> {
         names
     }
 
-    /// When `path` last came to lead elsewhere, by a new link or by a folder that was renamed.
-    fn rerouted_at(&self, path: &Path) -> io::Result<SystemTime> {
-        let (mut latest, mut paths) = (SystemTime::UNIX_EPOCH, vec![path.to_owned()]);
-        for _ in 0..MAX_LINKS {
-            let Some(path) = paths.pop() else { return Ok(latest) };
-            for (part, folder) in path.ancestors().zip(path.ancestors().skip(1)) {
-                let opened = self.open(part, OFlag::O_NOFOLLOW)?;
-                let metadata = opened.metadata()?;
-                if metadata.is_symlink() {
-                    paths.push(folder.join(readlinkat(&opened, "")?));
-                }
-                // A new entry changes both of a folder's times, and a new name only one.
-                if metadata.is_symlink() || changed_at(&metadata) != metadata.modified()? {
-                    latest = latest.max(changed_at(&metadata));
-                }
-            }
-        }
-        Err(Errno::ELOOP.into())
-    }
-
-    /// A handle that opens nothing. Links lead where they do for the agent, also in a container.
-    fn open(&self, path: &Path, flags: OFlag) -> io::Result<File> {
-        let (root, flags) = (self.process.path("root"), flags | OFlag::O_PATH | OFlag::O_CLOEXEC);
-        let how = OpenHow::new().flags(flags).resolve(ResolveFlag::RESOLVE_IN_ROOT);
-        let opened = match openat2(File::open(&root)?, path, how) {
-            // Before Linux 5.6.
-            Err(Errno::ENOSYS | Errno::EPERM) => {
-                let inside = root.join(path.strip_prefix("/").unwrap_or(path));
-                nix::fcntl::open(&inside, flags, nix::sys::stat::Mode::empty())
-            }
-            opened => opened,
-        };
-        Ok(opened?.into())
+    /// Links lead where they do for the agent, also in a container.
+    fn root(&self) -> Root {
+        Root::Of(self.process.pid)
     }
 }

@@ -9,6 +9,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use super::socket::Place;
 use crate::model::env::Env;
+use crate::sys::procfs::Stat;
 
 /// The unit of a process's start time. It is the same on every architecture.
 pub const TICK: Duration = Duration::from_millis(10);
@@ -165,8 +166,7 @@ fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
 }
 
 fn started(stat: &Path) -> Option<SystemTime> {
-    let stat = fs::read_to_string(stat).ok()?;
-    let ticks: u64 = stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
+    let ticks = Stat::parse(&fs::read_to_string(stat).ok()?)?.start_ticks;
     let now = SystemTime::now();
     let uptime = Duration::from(clock_gettime(ClockId::CLOCK_BOOTTIME).ok()?);
     Some(now - uptime + TICK.mul_f64(ticks as f64))

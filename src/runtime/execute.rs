@@ -245,7 +245,7 @@ impl Adapters {
             })),
             Action::AllowHandover(child) => {
                 if let Some(process) = shared.process(child) {
-                    process.spare();
+                    process.protect_from_oom_kill();
                 }
                 shared.relay.allow_handover(child);
             }

@@ -108,7 +108,11 @@ impl Host {
 }
 
 pub fn no_hot_restart(config: &Common) -> Option<String> {
-    config.settings.no_hot_restart.clone().or_else(|| check_shared_memory().err())
+    config
+        .settings
+        .no_hot_restart
+        .clone()
+        .or_else(|| check_shared_memory().err().map(|error| error.to_string()))
 }
 
 pub fn launcher(

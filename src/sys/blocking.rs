@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::sync::locked;
 
-/// More than all [`Workers`] together can use, so that no kind of work waits for another.
+/// All [`Workers`] together use fewer threads than this, so no kind of work waits for another.
 pub const MAX_THREADS: usize = 64;
 
 /// A few threads for one kind of work, so that a hung mount cannot use up those of another.
@@ -23,7 +23,8 @@ impl Workers {
         Self { threads, permits: Mutex::new(BTreeMap::new()) }
     }
 
-    /// Gives up waiting after `limit`. Work that hangs keeps its thread until it returns.
+    /// Runs `work`, and gives up waiting after `limit`. Work that hangs keeps its thread until it
+    /// returns.
     pub async fn run<T: Send + 'static>(
         &self,
         limit: Duration,
@@ -32,7 +33,7 @@ impl Workers {
         self.run_for(String::new(), limit, work).await
     }
 
-    /// As [`Self::run`], but each `subject`, such as a host's name, has threads of its own.
+    /// Works like [`Self::run`], but each `subject`, such as a host's name, has threads of its own.
     pub async fn run_for<T: Send + 'static>(
         &self,
         subject: String,

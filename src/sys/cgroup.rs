@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// v1 writes "no limit" as a number near the largest.
+use super::procfs::{self, value};
+
+/// Cgroup v1 writes "no limit" as a number near the largest.
 const UNLIMITED: u64 = 1 << 60;
 
 /// The keeper's cgroup and those above it, each of which can have a limit. In v1 each controller
@@ -23,8 +25,7 @@ pub struct Limit {
 
 impl Cgroups {
     pub fn own() -> Self {
-        let read = |path| fs::read_to_string(path).unwrap_or_default();
-        Self::new(&read("/proc/self/cgroup"), &read("/proc/self/mountinfo"))
+        Self::new(&procfs::text("self/cgroup"), &procfs::text("self/mountinfo"))
     }
 
     fn new(memberships: &str, mounts: &str) -> Self {
@@ -88,14 +89,6 @@ impl Cgroups {
 fn least(group: &Path, names: &[&str]) -> Option<u64> {
     let number = |name| fs::read_to_string(group.join(name)).ok()?.trim().parse().ok();
     names.iter().filter_map(number).filter(|number| *number < UNLIMITED).min()
-}
-
-/// The number behind `key`, in a file of lines that each have a key and a value.
-pub fn value(table: &str, key: &str) -> Option<u64> {
-    table.lines().find_map(|line| {
-        let mut words = line.split_whitespace();
-        (words.next()? == key).then(|| words.next()?.parse().ok())?
-    })
 }
 
 #[cfg(test)]

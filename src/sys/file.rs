@@ -10,18 +10,19 @@ use crate::model::file::FileError;
 use crate::model::token::Token;
 use crate::model::token_file::{self, TokenFileError};
 
-/// The tokens in a file, best first. There is at least one.
+/// Reads the tokens in a file, best first. A file with no token is an error.
 pub fn read_tokens(path: &Path) -> Result<Vec<Token>, TokenFileError> {
     token_file::parse(&read(path, token_file::MAX_FILE)?)
 }
 
-/// Unlike the time of modification, this one cannot be set back, as `cp -p` and `rsync` do.
+/// A file's ctime. Unlike the time of modification, the ctime cannot be set back by `cp -p` or
+/// `rsync`.
 pub fn changed_at(metadata: &Metadata) -> SystemTime {
     let (seconds, nanoseconds) = (metadata.ctime().max(0), metadata.ctime_nsec());
     SystemTime::UNIX_EPOCH + Duration::new(seconds.cast_unsigned(), nanoseconds as u32)
 }
 
-/// A regular file of at most `limit` bytes.
+/// Reads a regular file of at most `limit` bytes.
 pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
     let metadata = fs::metadata(path)?;
     if !metadata.is_file() {
@@ -29,7 +30,7 @@ pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>, FileError> {
     }
     let mut bytes = Vec::new();
     if metadata.len() <= limit {
-        // The path can become a FIFO, or grow, after the look above.
+        // The file can become a FIFO, or grow, after its metadata has been read.
         let file = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path)?;
         bytes.reserve_exact(metadata.len() as usize + 1);
         file.take(limit + 1).read_to_end(&mut bytes)?;

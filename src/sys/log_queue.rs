@@ -21,7 +21,7 @@ pub struct LogQueue(Arc<(Mutex<Lines>, Condvar)>);
 #[derive(Default)]
 struct Lines {
     queued: VecDeque<Vec<u8>>,
-    /// The size of those, and of the one that is being written.
+    /// The size of the queued lines, and of the line that is being written.
     bytes: usize,
     dropped: u64,
 }
@@ -31,7 +31,8 @@ impl LogQueue {
     pub fn start(on_dropped: impl Fn(u64) + Send + 'static) -> io::Result<Self> {
         let queue = Self::default();
         let writer = queue.clone();
-        // It starts before the keeper blocks its signals, and must never be given one.
+        // The writer's thread starts before the keeper blocks its signals, and must never receive
+        // one.
         let write = move || {
             let mut blocked = SigSet::all();
             CRASHES.into_iter().for_each(|crash| blocked.remove(crash));
@@ -41,11 +42,12 @@ impl LogQueue {
         Ok(queue)
     }
 
-    /// Waits for room for `patience` at most, and not at all once lines are being dropped.
-    pub fn push(&self, line: Vec<u8>, patience: Duration) {
+    /// Queues a line. The call waits up to `timeout` for room, and not at all once lines are being
+    /// dropped.
+    pub fn push(&self, line: Vec<u8>, timeout: Duration) {
         let (lines, changed) = &*self.0;
         let is_full = |lines: &mut Lines| lines.bytes >= MAX_QUEUED && lines.dropped == 0;
-        let waited = changed.wait_timeout_while(locked(lines), patience, is_full);
+        let waited = changed.wait_timeout_while(locked(lines), timeout, is_full);
         let (mut lines, _) = waited.unwrap_or_else(PoisonError::into_inner);
         if lines.bytes >= MAX_QUEUED {
             lines.dropped += 1;
@@ -68,7 +70,7 @@ impl LogQueue {
             let waited = changed.wait_while(locked(lines), |lines| lines.queued.is_empty());
             let line = waited.unwrap_or_else(PoisonError::into_inner).queued.pop_front();
             let line = line.unwrap_or_default();
-            // With nowhere to write, there is nowhere to say so either.
+            // A failure to write to standard error cannot be reported anywhere.
             let _ = io::stderr().write_all(&line);
             let mut lines = locked(lines);
             lines.bytes -= line.len();

@@ -6,14 +6,14 @@ use std::os::unix::fs::FileExt;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-/// A file that never touches a disk.
+/// Makes a file that never touches a disk.
 pub fn memfd(name: &str, content: &[u8]) -> io::Result<File> {
     let mut file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC)?);
     file.write_all(content)?;
     Ok(file)
 }
 
-/// All of a file, wherever its offset stands.
+/// Reads all of a file, wherever its offset stands.
 pub fn contents(file: &File) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; file.metadata()?.len() as usize];
     file.read_exact_at(&mut bytes, 0)?;
@@ -30,8 +30,8 @@ pub fn trim_heap() {
     }
 }
 
-/// Has large buffers go back to the system when they are freed. Left alone, glibc keeps as much as
-/// the largest xDS message or bootstrap ever took, in a heap for each thread.
+/// Makes large buffers go back to the system when they are freed. Left alone, glibc keeps as much
+/// memory as the largest xDS message or bootstrap ever took, in a heap for each thread.
 #[allow(unsafe_code)]
 pub fn return_freed_memory() {
     #[cfg(target_env = "gnu")]

@@ -1,4 +1,5 @@
-//! Starts, signals and reaps every child. One owner, because `waitpid(-1)` takes all statuses.
+//! Starts, signals and reaps every child. The children have one owner, because `waitpid(-1)` takes
+//! the status of any of them.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -22,11 +23,11 @@ use tokio::sync::watch;
 use super::blocking::timed_out;
 use super::sync::locked;
 
-/// Missing from the `libc` crate's bindings for glibc.
+/// The `libc` crate's bindings for glibc do not have this constant.
 const F_SETSIG: libc::c_int = 10;
 const MAX_STDERR: u64 = 64 * 1024;
 
-/// How a process ended. It prints as a predicate.
+/// How a process ended. The text is a predicate, such as "exited with status 1".
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ExitStatus {
     Code(u8),
@@ -34,7 +35,7 @@ pub enum ExitStatus {
 }
 
 impl ExitStatus {
-    /// As a shell would report it.
+    /// The exit status as a shell would report it.
     pub fn status(self) -> u8 {
         match self {
             Self::Code(code) => code,
@@ -54,7 +55,8 @@ impl fmt::Display for ExitStatus {
 
 /// The children that have not been reaped yet.
 ///
-/// Spawning, signalling and reaping all hold this lock, so a pid is never used after its reaping.
+/// Spawning, signalling and reaping all hold this lock, so a pid is never used after its process
+/// has been reaped.
 #[derive(Clone, Default)]
 pub struct Reaper(Arc<Mutex<Children>>);
 
@@ -71,7 +73,7 @@ impl Reaper {
         let mut signals = Signals::new([libc::SIGCHLD])?;
         let reaper = self.clone();
         let reap_for_ever = move || {
-            // It can be blocked from the start, as after a crash in its handler.
+            // SIGCHLD can be blocked from the start, as after a crash in its handler.
             let _ = SigSet::from(Signal::SIGCHLD).thread_unblock();
             reaper.reap();
             signals.forever().for_each(|_| reaper.reap());
@@ -92,7 +94,8 @@ impl Reaper {
                     }
                     Ok(WaitStatus::Exited(pid, code)) => (pid, ExitStatus::Code(code as u8)),
                     Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ExitStatus::Signal(signal)),
-                    // A death by real-time signal: reaped, but nix cannot name it or its pid.
+                    // A child that a real-time signal killed has been reaped, but nix names neither
+                    // the signal nor the pid.
                     Err(Errno::EINVAL) => {
                         let gone = children.keys().find(|pid| kill(**pid, None).is_err());
                         let Some(pid) = gone else { continue };
@@ -139,7 +142,7 @@ impl Reaper {
         Ok(self.track(&mut children, pid, None))
     }
 
-    /// Takes charge of a child from before an exec. It must come before [`Self::start`].
+    /// Takes charge of a child from before an exec. This call must come before [`Self::start`].
     pub fn adopt(&self, pid: u32, lifeline: Option<OwnedFd>) -> Option<Child> {
         let is_left = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), is_left).ok()?;
@@ -189,14 +192,6 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command_blocking(program, SigSet::empty())
 }
 
-/// The signals that wait for a process which blocks them. Some sandboxes do not show them.
-pub fn pending_signals(pid: u32) -> Option<Vec<Signal>> {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
-    let mask = u64::from_str_radix(mask.trim(), 16).ok()?;
-    Some(Signal::iterator().filter(|signal| mask & (1 << (*signal as u32 - 1)) != 0).collect())
-}
-
 /// Reads to the end, so that the writer never blocks, and keeps the first `limit` bytes.
 async fn head(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
@@ -212,7 +207,7 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// A running child. If it has a lifeline, dropping it kills its process group.
+/// A running child. If the child has a lifeline, dropping this value kills its process group.
 pub struct Child {
     pub pid: u32,
     exit: watch::Receiver<Option<ExitStatus>>,
@@ -225,8 +220,8 @@ impl Child {
         self.lifeline.as_ref().map(AsRawFd::as_raw_fd)
     }
 
-    /// Whether the kernel is to kill this one first if memory runs out. Left to itself it takes the
-    /// largest, which is the serving Envoy.
+    /// Sets whether the kernel kills this child first if memory runs out. Left to itself the kernel
+    /// takes the largest process, which is the serving Envoy.
     pub fn set_expendable(&self, is_expendable: bool) {
         let score =
             if is_expendable { Ok(b"1000".into()) } else { fs::read("/proc/self/oom_score_adj") };
@@ -239,7 +234,7 @@ impl Child {
         }
     }
 
-    /// Has it killed as soon as it is stopped, for a process that others wait for.
+    /// Has the reaper kill this child as soon as it is stopped, since other processes wait for it.
     pub fn kill_if_stopped(&self) {
         if let Some(child) = locked(&self.reaper.0).get_mut(&Pid::from_raw(self.pid.cast_signed()))
         {
@@ -250,7 +245,7 @@ impl Child {
     pub fn signal(&self, signal: Signal) {
         let _unreaped = locked(&self.reaper.0);
         if self.exit.borrow().is_none() {
-            // It can only fail for a process that has just ended.
+            // The call can fail only for a process that has just ended.
             let _ = killpg(Pid::from_raw(self.pid.cast_signed()), signal);
         }
     }

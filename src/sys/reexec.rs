@@ -26,19 +26,20 @@ use super::memory::{contents, memfd};
 use super::signals::{CRASHES, STOP_REQUESTED, TAKEN};
 use super::sync::locked;
 
-/// Holds `PID:FD`. The pid keeps a child that inherits it from taking it for its own.
+/// This variable holds `PID:FD`. The pid keeps a child that inherits the variable from taking the
+/// state for its own.
 pub const VARIABLE: &str = "ENVOY_KEEPER_STATE";
-/// A longer streak makes no difference, and is as soon forgotten.
+/// The streak of crashes is capped here, since a longer one would not lengthen the pause.
 const MAX_STREAK: i32 = 13;
 const EXEC_RETRY: Duration = Duration::from_secs(1);
 
 static PLAN: OnceLock<Plan> = OnceLock::new();
-/// The descriptors that the last keeper left. They stay open until this one has saved its own state,
-/// so that no failure before then can close an Envoy's lifeline.
+/// The descriptors that the last keeper left. Each stays open until this keeper has saved its own
+/// state, so that no failure before then can close an Envoy's lifeline.
 static INHERITED: Mutex<Vec<OwnedFd>> = Mutex::new(Vec::new());
 
-/// The start of the state's memfd: 32-bit words in the machine's byte order. The JSON follows it.
-/// This layout is part of the saved state's format.
+/// The start of the state's memfd, in 32-bit words of the machine's byte order. The JSON follows
+/// the header. This layout is part of the saved state's format.
 #[derive(Clone, Copy)]
 struct Header([i32; Self::WORDS]);
 
@@ -52,11 +53,11 @@ impl Header {
     /// How many starts have failed or crashed lately.
     const STREAK: usize = 3;
     const TAKEN_SIGNALS: usize = 4;
-    /// How many have done so since a stop signal came.
+    /// How many starts have failed or crashed since a stop signal came.
     const STREAK_WHILE_STOPPING: usize = 5;
     /// Whether the last keeper failed to start, and so the crash has been counted already.
     const IS_RETRY: usize = 6;
-    /// From here on, the descriptors to keep. The rest is -1.
+    /// The descriptors to keep begin at this word. The unused words are -1.
     const DESCRIPTORS: usize = 8;
 
     fn bytes(&self) -> [u8; Self::SIZE] {
@@ -76,7 +77,7 @@ impl Header {
 
 /// What the keeper before this one left behind.
 pub struct Inheritance {
-    /// The signal that it crashed by. `None` after an upgrade.
+    /// The signal by which the last keeper crashed, or `None` after an upgrade.
     pub crash: Option<Signal>,
     pub crashes: u32,
     /// How many starts have failed or crashed, less one for each [`note_stable`].
@@ -88,13 +89,13 @@ pub struct Inheritance {
 /// The exec, ready to be made.
 struct Plan {
     pid: u32,
-    /// It always has this number. Each save puts another memfd behind it.
+    /// The state's descriptor always has the same number. Each save puts another memfd behind it.
     state: File,
     arguments: Strings,
     variables: Strings,
 }
 
-/// A list of C strings as `execve` takes it. It is never freed.
+/// A list of C strings as `execve` takes it. The strings are never freed.
 struct Strings(Vec<usize>);
 
 impl Strings {
@@ -111,7 +112,7 @@ impl Strings {
 
 /// Takes over from the keeper that this process was until its exec, if it was one.
 ///
-/// It must come before anything is opened, or a number that has gone stale could be taken for one
+/// This call must come before anything is opened. Otherwise a stale number could be taken for one
 /// of this keeper's own descriptors.
 pub fn inherit() -> Option<Inheritance> {
     let value = env::var(VARIABLE).ok()?;
@@ -144,7 +145,7 @@ pub fn inherit() -> Option<Inheritance> {
 
 /// A copy of a descriptor that the last keeper left. If none can be made, this keeper starts again.
 pub fn inherited<T: From<OwnedFd>>(fd: RawFd) -> Option<T> {
-    let copy = locked(&INHERITED).iter().find(|it| it.as_raw_fd() == fd)?.try_clone();
+    let copy = locked(&INHERITED).iter().find(|inherited| inherited.as_raw_fd() == fd)?.try_clone();
     Some(copy.unwrap_or_else(|_| retry()).into())
 }
 
@@ -180,7 +181,7 @@ pub fn saved_json() -> io::Result<Vec<u8>> {
     Ok(contents(&PLAN.get().ok_or(Errno::ENOENT)?.state)?.split_off(Header::SIZE))
 }
 
-/// Takes one off the streak of crashes. Tells whether any is left.
+/// Takes one off the streak of crashes, and tells whether any is left.
 pub fn note_stable() -> bool {
     let lower = |plan: &Plan| {
         let streak = Header::read(&plan.state)?.0[Header::STREAK].clamp(1, MAX_STREAK) - 1;
@@ -199,7 +200,8 @@ pub fn retry() -> ! {
     std::process::abort()
 }
 
-/// Runs `program` in this keeper's place. It returns only if that fails, with all as it was.
+/// Runs `program` in this keeper's place. The call returns only if the exec fails, and nothing has
+/// changed then.
 pub fn upgrade(program: &Path) -> io::Error {
     match (PLAN.get(), CString::new(program.as_os_str().as_encoded_bytes())) {
         (Some(plan), Ok(program)) => plan.exec(&program, 0),
@@ -215,7 +217,7 @@ fn arm(state: File) -> io::Result<()> {
     let (arguments, variables) =
         (Strings::new(env::args_os()), Strings::new(variables.chain([own.into()])));
     PLAN.get_or_init(|| Plan { pid, state, arguments, variables });
-    // On the alternate stack, which is all that is left after an overflow of the usual one.
+    // The handler runs on the alternate stack, which is all that is left after a stack overflow.
     let action = SigAction::new(
         SigHandler::Handler(on_crash),
         SaFlags::SA_ONSTACK,
@@ -234,14 +236,14 @@ extern "C" fn on_crash(signal: c_int) {
         Some(plan) if thread == pid => plan.exec_self(signal),
         Some(_) => {
             // The exec is left to the main thread, which started the Envoys. If that thread ended,
-            // each would get a SIGTERM that looks like a finished handover.
+            // each Envoy would get a SIGTERM that looks like a finished handover.
             // SAFETY: tgkill takes only numbers.
             unsafe { libc::syscall(libc::SYS_tgkill, pid, pid, signal) };
             loop {
                 nix::unistd::pause();
             }
         }
-        // A child between its fork and its own exec.
+        // The process is a child between its fork and its own exec.
         None => {}
     }
     // SAFETY: _exit runs no handler and no destructor.
@@ -253,7 +255,8 @@ impl Plan {
         self.state.write_all_at(&value.to_ne_bytes(), word as u64 * 4)
     }
 
-    /// An exec can fail for lack of memory, and to give up would end Envoy.
+    /// Tries until the exec works. An exec can fail for lack of memory, and giving up would end
+    /// Envoy.
     fn exec_self(&self, signal: c_int) -> ! {
         loop {
             self.exec(c"/proc/self/exe", signal);
@@ -261,7 +264,7 @@ impl Plan {
         }
     }
 
-    /// It is called from a signal handler, so it must not allocate or lock.
+    /// A signal handler calls this function, so it must not allocate or lock.
     fn exec(&self, program: &CStr, signal: c_int) -> io::Error {
         let Ok(mut header) = Header::read(&self.state) else { return Errno::EIO.into() };
         // A crash that comes from here on waits for the next keeper's handler.
@@ -273,7 +276,7 @@ impl Plan {
         let _ = self.state.write_all_at(&header.bytes(), 0);
         let set_flags = |flags: c_int| {
             for fd in header.descriptors().chain([self.state.as_raw_fd()]) {
-                // SAFETY: it changes only a flag, and fails harmlessly for a closed descriptor.
+                // SAFETY: fcntl changes only a flag, and fails harmlessly for a closed descriptor.
                 unsafe { libc::fcntl(fd, libc::F_SETFD, flags) };
             }
         };

@@ -1,8 +1,8 @@
 //! The signals that command the keeper.
 //!
-//! They stay blocked in every thread, and the loop takes them one at a time. So one that has not
-//! been taken waits in the kernel through any exec, and one that has is noted for the next keeper
-//! until it has been dealt with.
+//! The signals stay blocked in every thread, and the loop takes them one at a time. A signal that
+//! has not been taken waits in the kernel through any exec. A signal that has been taken is noted
+//! for the next keeper until it has been dealt with.
 
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
@@ -12,6 +12,8 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+
+use super::procfs::pending_signals;
 
 const STOPS: [Signal; 2] = [Signal::SIGTERM, Signal::SIGINT];
 pub const CRASHES: [Signal; 5] =
@@ -26,7 +28,7 @@ pub(super) static TAKEN: AtomicI32 = AtomicI32::new(0);
 pub struct Signals(AsyncFd<SignalFd>);
 
 impl Signals {
-    /// Blocks them in this thread, and so in those that it starts from now on.
+    /// Blocks `signals` in this thread, and so in the threads that it starts from now on.
     #[allow(unsafe_code)]
     pub fn new(signals: impl IntoIterator<Item = Signal>) -> io::Result<Self> {
         let set = SigSet::from_iter(signals);
@@ -43,7 +45,7 @@ impl Signals {
 }
 
 fn take(file: &SignalFd) -> io::Result<Signal> {
-    // A crash that someone sends must not come between the taking and the note.
+    // A crash signal from outside must not come between taking a signal and noting it.
     let crashes = SigSet::from_iter(CRASHES);
     crashes.thread_block()?;
     let taken = file.read_signal().map(|info| Signal::try_from(info?.ssi_signo.cast_signed()).ok());
@@ -82,6 +84,6 @@ pub fn is_stop_requested() -> bool {
 }
 
 fn is_stop_pending() -> bool {
-    let pending = super::process::pending_signals(std::process::id()).unwrap_or_default();
+    let pending = pending_signals(std::process::id()).unwrap_or_default();
     STOPS.iter().any(|stop| pending.contains(stop))
 }

@@ -1,4 +1,4 @@
-//! Locks.
+//! Locks a mutex without regard to poisoning.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -12,16 +12,18 @@ use std::{fs, io, thread};
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
+use super::root::Root;
 use super::sync::locked;
 
-/// Behind inotify, for network file systems and for writers that keep the file open.
+/// Files are polled even with inotify, which misses network file systems and writers that keep the
+/// file open.
 const SLOW_POLL: Duration = Duration::from_secs(2);
 const FAST_POLL: Duration = Duration::from_millis(200);
-/// Nomad leaves a file empty for a third of a second as it rewrites it, which is no news.
+/// A fault is reported only after this time, since Nomad leaves a file empty for a third of a
+/// second as it rewrites it.
 const SETTLE: Duration = Duration::from_millis(600);
 /// How long the keeper's start waits for the first reading of the files.
 const FIRST_READING: Duration = Duration::from_secs(5);
-const MAX_LINKS: u32 = 16;
 
 /// A file to watch, and how to read it.
 pub struct Watched<T> {
@@ -34,7 +36,7 @@ pub struct Watched<T> {
 
 /// An `Err` is a state that a writer may be passing through, so it is reported only if it lasts.
 type Reader<T> = Box<dyn Fn(&Path) -> Result<T, T> + Send>;
-/// Device, inode, length and time of change.
+/// A file's device, inode, length and time of change.
 type FileVersion = (u64, u64, u64, i64, i64);
 
 impl<T> Watched<T> {
@@ -65,18 +67,20 @@ impl<T> Watched<T> {
         }
     }
 
-    /// Reports every writing, for ever. `arm` tells whether `touches` will show them all.
+    /// Reports every write to the file, for ever. `arm` tells whether `touches` will show every
+    /// write.
     fn follow(&mut self, arm: impl Fn(&Path) -> bool, touches: &Receiver<()>, report: impl Fn(T)) {
         let (mut written, mut is_armed, mut changed) = (false, false, true);
         loop {
-            // Armed before reading, so that no write falls between the two, and only after a
-            // change: watching a folder costs the more, the more keepers watch it.
+            // The watch is armed before the file is read, so that no write falls between the two.
+            // Arming happens only after a change, since watching a folder costs more as more
+            // keepers watch it.
             if changed || !is_armed {
                 is_armed = arm(&self.path);
             }
             self.look(written).into_iter().for_each(&report);
-            let is_calm = is_armed && self.faulty_since.is_none();
-            written = touches.recv_timeout(if is_calm { SLOW_POLL } else { FAST_POLL }).is_ok();
+            let is_settled = is_armed && self.faulty_since.is_none();
+            written = touches.recv_timeout(if is_settled { SLOW_POLL } else { FAST_POLL }).is_ok();
             changed = written || version_of(&self.path) != self.version;
         }
     }
@@ -98,20 +102,21 @@ pub fn watch<T: Send + 'static>(
     }
     let (wakers, touches): (Vec<_>, Vec<_>) = files.iter().map(|_| mpsc::sync_channel(1)).unzip();
     let watcher = Watcher::start(wakers)?;
-    let (hand_in, readings) = mpsc::sync_channel(0);
+    let (first_reading, readings) = mpsc::sync_channel(0);
     for (index, (mut file, touches)) in files.into_iter().zip(touches).enumerate() {
-        let (watcher, hand_in, report) = (watcher.clone(), hand_in.clone(), report.clone());
+        let (watcher, first_reading, report) =
+            (watcher.clone(), first_reading.clone(), report.clone());
         thread::Builder::new().name("file".into()).spawn(move || {
             file.has_changed();
             let (Ok(first) | Err(first)) = (file.read)(&file.path);
-            if let Err(mpsc::SendError((_, late))) = hand_in.send((index, first)) {
+            if let Err(mpsc::SendError((_, late))) = first_reading.send((index, first)) {
                 report(late);
             }
-            drop(hand_in);
+            drop(first_reading);
             file.follow(|path| watcher.arm(index, path), &touches, report);
         })?;
     }
-    drop(hand_in);
+    drop(first_reading);
     let end = Instant::now() + FIRST_READING;
     let next = || readings.recv_timeout(end.saturating_duration_since(Instant::now())).ok();
     let mut first: Vec<(usize, T)> = std::iter::from_fn(next).collect();
@@ -122,7 +127,7 @@ pub fn watch<T: Send + 'static>(
 /// Wakes a file's thread when one of its names is touched. A user has few inotify instances, so
 /// all files share one.
 struct Watcher {
-    /// Absent where those instances are used up.
+    /// There is no instance where the user's limit has been reached.
     inotify: Option<Inotify>,
     triggers: Mutex<Vec<Trigger>>,
     wakers: Vec<SyncSender<()>>,
@@ -130,7 +135,7 @@ struct Watcher {
 
 struct Trigger {
     watch: WatchDescriptor,
-    /// The entry of a watched folder, or none for the file itself.
+    /// The name of an entry in a watched folder, or `None` for the file itself.
     name: Option<OsString>,
     file: usize,
 }
@@ -149,25 +154,28 @@ impl Watcher {
     fn wake_files(&self) {
         while let Some(inotify) = &self.inotify {
             for event in inotify.read_events().unwrap_or_default() {
-                let hit = |it: &&Trigger| it.watch == event.wd && it.name == event.name;
+                let hit =
+                    |trigger: &&Trigger| trigger.watch == event.wd && trigger.name == event.name;
                 for trigger in locked(&self.triggers).iter().filter(hit) {
-                    // One wake-up that is waiting does for both.
+                    // If a wake-up is waiting already, it covers this event too.
                     let _ = self.wakers[trigger.file].try_send(());
                 }
             }
         }
     }
 
-    /// Watches a file and every name on the way to it. False if polling must stand in.
+    /// Watches a file and every name on the way to it. The result is false if polling must stand
+    /// in.
     fn arm(&self, file: usize, path: &Path) -> bool {
         let Some(inotify) = &self.inotify else { return false };
+        let Ok(steps) = Root::Own.steps(path) else { return false };
         let renamed = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
         let (mut fresh, mut is_complete) = (Vec::new(), true);
         let mut add = |path: &Path, flags, name| match inotify.add_watch(path, flags) {
             Ok(watch) => fresh.push(Trigger { watch, name, file }),
             Err(error) => is_complete &= error != nix::Error::ENOSPC,
         };
-        for step in steps(path, MAX_LINKS) {
+        for step in steps {
             if let (Some(folder), Some(name)) = (step.parent(), step.file_name()) {
                 add(folder, renamed, Some(name.to_owned()));
             }
@@ -179,23 +187,9 @@ impl Watcher {
         let old: Vec<Trigger> = triggers.extract_if(.., |trigger| trigger.file == file).collect();
         triggers.extend(fresh);
         for old in old.iter().filter(|old| triggers.iter().all(|kept| kept.watch != old.watch)) {
-            // It fails if the kernel has dropped the watch along with its file.
+            // The call fails if the kernel has dropped the watch along with its file.
             let _ = inotify.rm_watch(old.watch);
         }
         is_complete
     }
-}
-
-/// Every path that is looked up on the way to `path`, through at most `links` links.
-fn steps(path: &Path, links: u32) -> Vec<PathBuf> {
-    let path = std::path::absolute(path).unwrap_or_default();
-    let mut found: Vec<PathBuf> = path.ancestors().map(Path::to_owned).collect();
-    let link = path.ancestors().find_map(|step| {
-        let target = step.parent()?.join(fs::read_link(step).ok()?);
-        Some(target.join(path.strip_prefix(step).ok()?).components().collect::<PathBuf>())
-    });
-    if let Some(target) = link.filter(|_| links > 0) {
-        found.extend(steps(&target, links - 1));
-    }
-    found
 }
