@@ -132,7 +132,8 @@ impl Doctor<'_> {
                 self.note("bootstrap", Err(error.to_string()), warn_if(login_may_help));
             })
             .ok()?;
-        let mut checked = self.config.grpc.check(&loaded.bootstrap);
+        let mut checked =
+            self.config.grpc.check(&loaded.bootstrap).map_err(|error| error.to_string());
         if checked.is_ok() && has_envoy {
             checked = self.launcher.validate(&loaded.bootstrap).await;
         }

@@ -4,18 +4,21 @@
 
 use std::path::PathBuf;
 
+use anyhow::bail;
+
 use super::{ConfigError, nomad};
 use crate::cli::options::{ConsulOptions, GrpcOptions};
 use crate::model::address::{Address, SchemeAddress};
 use crate::model::bootstrap::{Bootstrap, Security};
 use crate::model::consul::HttpConfig;
 use crate::model::env::Env;
-use crate::model::tls::{Identity, Target, Tls, Trust};
+use crate::model::tls::{ClientCertificate, DataSource, Identity, Target, Tls, Trust};
+use crate::net::tls::UnsupportedCheck;
 use crate::supervisor::settings::BootstrapKind;
 
 /// How to reach Consul's gRPC port.
 pub struct GrpcConfig {
-    /// Where there are none, the bootstrap's count.
+    /// The addresses from flags or variables. If there are none, the bootstrap's are used.
     addresses: Vec<SchemeAddress>,
     pub grpc_ca: Option<PathBuf>,
     pub ca: Option<PathBuf>,
@@ -74,7 +77,7 @@ impl GrpcConfig {
                 bootstrap.consul.iter().map(|address| nomad::resolve_socket(address, &self.env));
             resolved.map(|address| SchemeAddress { address, tls: None }).collect()
         };
-        // `--ca-file` alone may be meant for HTTP, so it leaves the bootstrap's word be.
+        // `--ca-file` alone may be meant for HTTP, so it does not turn on TLS for a plain bootstrap.
         let asks_for_tls = bootstrap.security != Security::Plain
             || self.has_own_ca()
             || self.ca.is_some() && self.has_addresses();
@@ -85,30 +88,36 @@ impl GrpcConfig {
         addresses.into_iter().map(target).collect()
     }
 
+    /// The bootstrap's settings, with whatever the flags put in their place.
     fn tls(&self, address: &Address, security: &Security) -> Tls {
-        let identity = self.identity.clone();
-        match (&self.grpc_ca, security) {
-            // Envoy checks no name here, and agents' certificates rarely carry their address.
-            (None, Security::Tls(trust)) => {
-                Tls { trust: trust.clone(), name: self.name.clone(), identity }
-            }
-            _ => named_tls(
-                address,
-                self.grpc_ca.clone().or(self.ca.clone()),
-                self.name.clone(),
-                identity,
-            ),
+        let name = self.name.as_deref().unwrap_or(address.host());
+        let by_flags = Tls::named(trust_in(self.grpc_ca.clone().or(self.ca.clone())), name);
+        let Security::Tls { tls: given, auto_host_sni } = security else {
+            return with_identity(by_flags, self.identity.clone());
+        };
+        let mut tls = Tls::clone(given);
+        // `--ca-file` may be meant for HTTP, so the bootstrap's own checks come before it.
+        let has_checks = matches!(tls.trust, Trust::Bootstrap(_));
+        let trusts_by_flags = self.has_own_ca() || self.ca.is_some() && !has_checks;
+        if trusts_by_flags {
+            (tls.trust, tls.name) = (by_flags.trust, by_flags.name);
+        } else {
+            // Envoy does not check the host, and agents' certificates rarely carry their address.
+            tls.name.clone_from(&self.name);
         }
+        let has_no_sni = tls.sni.is_none() && (trusts_by_flags || self.has_addresses());
+        if self.name.is_some() || *auto_host_sni || has_no_sni {
+            tls.sni = by_flags.sni;
+        }
+        with_identity(tls, self.identity.clone())
     }
 
-    /// Whether the keeper can check Consul's certificate as this bootstrap would have Envoy do.
-    pub fn check(&self, bootstrap: &Bootstrap) -> Result<(), String> {
-        if bootstrap.security == Security::Custom && !self.has_own_ca() && self.ca.is_none() {
-            return Err(
-                "the bootstrap checks Consul's certificate in a way that the keeper cannot \
-                        repeat; give --grpc-ca-file and --tls-server-name"
-                    .into(),
-            );
+    /// Fails if the keeper cannot check Consul's certificate as this bootstrap would have Envoy do.
+    pub fn check(&self, bootstrap: &Bootstrap) -> anyhow::Result<()> {
+        for tls in self.targets_of(bootstrap).into_iter().filter_map(|target| target.tls) {
+            if let Trust::Unsupported(setting) = tls.trust {
+                bail!(UnsupportedCheck(setting));
+            }
         }
         Ok(())
     }
@@ -122,7 +131,7 @@ impl GrpcConfig {
     }
 }
 
-/// The HTTP address where no option gives one. Without a need for it, none is guessed.
+/// The HTTP address where no option gives one. The usual one is guessed only if one is needed.
 pub fn default_http(allocation_socket: Option<PathBuf>, is_needed: bool) -> Option<Address> {
     let local = is_needed.then(|| Address::Tcp { host: "127.0.0.1".into(), port: 8500 });
     allocation_socket.map(Address::Unix).or(local)
@@ -140,7 +149,8 @@ pub fn parse_http(
         (None, Some(text)) => address("CONSUL_HTTP_ADDR", text, env, errors)?,
         (None, None) => SchemeAddress { address: default?, tls: None },
     };
-    let mut secure = named_tls(&address, ca(options, env), server_name(options, env), identity);
+    let name = server_name(options, env).unwrap_or_else(|| address.host().into());
+    let mut secure = with_identity(Tls::named(trust_in(ca(options, env)), &name), identity);
     let is_off =
         |name, words: &[&str]| env.get(name).map(|value| words.contains(&&*value.to_lowercase()));
     if is_off("CONSUL_HTTP_SSL_VERIFY", &["0", "f", "false"]) == Some(true) {
@@ -156,15 +166,13 @@ pub fn parse_http(
     })
 }
 
-/// TLS that checks the server's name: the one that is given, or else its host.
-fn named_tls(
-    address: &Address,
-    ca: Option<PathBuf>,
-    name: Option<String>,
-    identity: Option<Identity>,
-) -> Tls {
-    let name = name.unwrap_or_else(|| address.host().to_owned());
-    Tls { trust: ca.map_or(Trust::System, Trust::Path), name: Some(name), identity }
+fn trust_in(ca: Option<PathBuf>) -> Trust {
+    ca.map_or(Trust::System, Trust::Path)
+}
+
+/// The client certificate of the flags, if they give one, takes the place of any other.
+fn with_identity(tls: Tls, identity: Option<Identity>) -> Tls {
+    Tls { client: identity.map_or(tls.client, ClientCertificate::Pem), ..tls }
 }
 
 fn address(
@@ -190,7 +198,10 @@ fn server_name(options: &ConsulOptions, env: &Env) -> Option<String> {
 fn identity(options: &ConsulOptions, env: &Env) -> Result<Option<Identity>, ConfigError> {
     let certificate = path(&options.client_cert, &["CONSUL_CLIENT_CERT"], env);
     match (certificate, path(&options.client_key, &["CONSUL_CLIENT_KEY"], env)) {
-        (Some(certificate), Some(key)) => Ok(Some(Identity { certificate, key })),
+        (Some(certificate), Some(key)) => Ok(Some(Identity {
+            certificate: DataSource::File(certificate),
+            key: DataSource::File(key),
+        })),
         (None, None) => Ok(None),
         _ => Err(ConfigError::Unpaired("--client-cert", "--client-key")),
     }

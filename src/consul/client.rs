@@ -59,18 +59,19 @@ impl Consul {
         }
     }
 
-    /// `secret` is kept out of the error's text.
+    /// Sends a request, and keeps `secret` out of the text of any error.
     pub(super) async fn send(
         &self,
         mut call: Call<'_>,
         secret: Option<&Token>,
     ) -> Result<Reply, ConsulError> {
-        let mut reply = call.send().await.map_err(ConsulError::Unreachable)?;
+        let unreachable = |error: anyhow::Error| ConsulError::Unreachable(format!("{error:#}"));
+        let mut reply = call.send().await.map_err(unreachable)?;
         // Consul's community edition refuses these parameters, even set to `default`.
         let is_default = |pair: &(&str, &str)| matches!(pair, ("ns" | "partition", "default"));
         if reply.status == StatusCode::BAD_REQUEST && call.query.iter().any(is_default) {
             call.query.retain(|pair| !is_default(pair));
-            reply = call.send().await.map_err(ConsulError::Unreachable)?;
+            reply = call.send().await.map_err(unreachable)?;
         }
         if !reply.status.is_success() {
             let message = sanitize(&String::from_utf8_lossy(&reply.body), secret);

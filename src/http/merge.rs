@@ -90,8 +90,7 @@ impl Merger {
 
     async fn open_app(&self) -> Option<reqwest::Response> {
         let MetricsUrl { address, is_https, path, query } = self.app.as_ref()?;
-        let name = Some(address.host().into());
-        let tls = is_https.then_some(Tls { trust: Trust::System, name, identity: None });
+        let tls = is_https.then(|| Tls::named(Trust::System, address.host()));
         let path: Vec<&str> = path.iter().map(String::as_str).collect();
         let query = query.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
         open(Call { tls: tls.as_ref(), query, ..Call::get(address, &path, APP_TIMEOUT) }).await

@@ -2,14 +2,16 @@
 
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, bail};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
-use reqwest::header::{HeaderMap, HeaderValue};
+use reqwest::header::{HOST, HeaderMap, HeaderValue};
 use reqwest::{Client, Method, StatusCode, Url, redirect};
+use rustls::pki_types::ServerName;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::dial::{CONNECT_TIMEOUT, SocketPath, resolve_name};
-use super::tls::load_config;
+use super::tls::{failure, load_config, sni};
 use crate::model::address::Address;
 use crate::model::text::root_cause;
 use crate::model::tls::Tls;
@@ -23,7 +25,7 @@ pub struct Call<'a> {
     pub address: &'a Address,
     pub tls: Option<&'a Tls>,
     pub method: Method,
-    /// Each segment is escaped, so that an ID stays one segment.
+    /// The segments of the path. Each is escaped, so that an ID stays one segment.
     pub path: Vec<&'a str>,
     pub query: Vec<(&'a str, &'a str)>,
     pub token: Option<&'a Token>,
@@ -57,13 +59,13 @@ impl<'a> Call<'a> {
         }
     }
 
-    pub async fn send(&self) -> Result<Reply, String> {
+    pub async fn send(&self) -> Result<Reply> {
         let mut response = self.open().await?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(|error| self.failed(&error))? {
             if body.len() + chunk.len() > self.max_body {
                 let limit = self.max_body / 1024;
-                return Err(format!("{}: the answer is larger than {limit} KiB", self.address));
+                bail!("{}: the answer is larger than {limit} KiB", self.address);
             }
             body.extend_from_slice(&chunk);
         }
@@ -72,11 +74,11 @@ impl<'a> Call<'a> {
     }
 
     /// Sends the request, and leaves the body to be read.
-    pub async fn open(&self) -> Result<reqwest::Response, String> {
+    pub async fn open(&self) -> Result<reqwest::Response> {
         // A proxy or a redirect would carry the token somewhere else.
         let client = Client::builder()
             .no_proxy()
-            .dns_resolver(Resolver)
+            .dns_resolver(Resolver(self.address.host().into()))
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
             .timeout(self.timeout);
@@ -91,13 +93,24 @@ impl<'a> Call<'a> {
                 (client.unix_socket(socket.path.clone()), "localhost".into(), Some(socket))
             }
         };
-        let url = Url::parse(&format!("{scheme}://{authority}"));
+        // reqwest sends the URL's host as SNI, so the URL has that name, and `Resolver` the true host.
+        let url = match (self.tls.map(sni), self.address) {
+            (Some(ServerName::DnsName(name)), Address::Tcp { port, .. }) => {
+                format!("https://{}:{port}", name.as_ref())
+            }
+            (Some(ServerName::DnsName(name)), Address::Unix(_)) => {
+                format!("https://{}", name.as_ref())
+            }
+            _ => format!("{scheme}://{authority}"),
+        };
+        let url = Url::parse(&url);
         let mut url = url.map_err(|error| self.failed(&error))?;
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.clear().extend(&self.path);
         }
         let client = client.build().map_err(|error| self.failed(&error))?;
-        let mut request = client.request(self.method.clone(), url).query(&self.query);
+        let mut request =
+            client.request(self.method.clone(), url).query(&self.query).header(HOST, authority);
         if let Some(token) = self.token {
             request = request.header(token::HEADER, token_header(token));
         }
@@ -111,20 +124,20 @@ impl<'a> Call<'a> {
         request.send().await.map_err(|error| self.failed(&error))
     }
 
-    fn failed(&self, error: &dyn std::error::Error) -> String {
-        format!("{}: {}", self.address, root_cause(error))
+    fn failed(&self, error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
+        let cause = self.tls.map_or_else(|| root_cause(error), |tls| failure::describe(error, tls));
+        anyhow!("{}: {cause}", self.address)
     }
 }
 
-/// reqwest's own would start a thread for each lookup, without a bound.
-struct Resolver;
+/// Looks up one host, whatever name it is asked for. The resolver that comes with reqwest would
+/// start a thread for each lookup, without a bound.
+struct Resolver(String);
 
 impl Resolve for Resolver {
-    fn resolve(&self, name: Name) -> Resolving {
-        Box::pin(async move {
-            let found = resolve_name(name.as_str().into(), 0).await?;
-            Ok(Box::new(found.into_iter()) as Addrs)
-        })
+    fn resolve(&self, _: Name) -> Resolving {
+        let host = self.0.clone();
+        Box::pin(async move { Ok(Box::new(resolve_name(host, 0).await?.into_iter()) as Addrs) })
     }
 }
 

@@ -15,10 +15,10 @@ use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
 use crate::model::bootstrap::BootstrapError;
 use crate::model::saved::SavedState;
-use crate::model::tls::{Tls, Trust};
+use crate::model::tls::DataSource;
 use crate::net::dial::{SocketPath, look_up};
 use crate::net::redirect::is_redirected;
-use crate::net::tls::{read_config, server_name};
+use crate::net::tls::{check_ca, check_identity, check_name};
 use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
 use crate::sys::reexec;
@@ -50,7 +50,9 @@ impl Host {
         }
         if let Some(BootstrapConfig::File { path, is_nomads }) = bootstrap {
             match read_file(path, *is_nomads) {
-                Ok(loaded) => host.errors.extend(config.grpc.check(&loaded.bootstrap).err()),
+                Ok(loaded) => host.errors.extend(
+                    config.grpc.check(&loaded.bootstrap).err().map(|error| error.to_string()),
+                ),
                 Err(BootstrapError::Invalid(error)) => {
                     host.errors.push(format!("the bootstrap {error}"));
                 }
@@ -154,19 +156,21 @@ pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
 /// Files that are absent or empty may yet be written, so only the others can be at fault.
 pub fn check_certificates(grpc: &GrpcConfig) -> Vec<String> {
     let is_written = |path: &Path| path.metadata().is_ok_and(|file| file.len() > 0);
-    let mut checks = Vec::new();
+    let is_ready =
+        |source: &DataSource| matches!(source, DataSource::File(path) if is_written(path));
+    let mut errors = Vec::new();
     for (flag, ca) in [("--ca-file", &grpc.ca), ("--grpc-ca-file", &grpc.grpc_ca)] {
-        checks
-            .extend(ca.clone().filter(|ca| is_written(ca)).map(|ca| (flag, Trust::Path(ca), None)));
+        if let Some(Err(error)) = ca.as_deref().filter(|ca| is_written(ca)).map(check_ca) {
+            errors.push(format!("{flag}: {error}"));
+        }
     }
     let identity =
-        grpc.identity.clone().filter(|it| is_written(&it.certificate) && is_written(&it.key));
-    checks.extend(identity.map(|identity| ("--client-cert", Trust::Anyone, Some(identity))));
-    let unreadable = checks.into_iter().filter_map(|(flag, trust, identity)| {
-        Some(format!("{flag}: {}", read_config(&Tls { trust, name: None, identity }).err()?))
-    });
-    let bad_name = grpc.name.as_deref().and_then(|name| server_name(name).err());
-    unreadable
-        .chain(bad_name.map(|error| format!("--tls-server-name {error}; correct it")))
-        .collect()
+        grpc.identity.as_ref().filter(|pair| is_ready(&pair.certificate) && is_ready(&pair.key));
+    if let Some(Err(error)) = identity.map(check_identity) {
+        errors.push(format!("--client-cert: {error}"));
+    }
+    if let Some(Err(error)) = grpc.name.as_deref().map(check_name) {
+        errors.push(format!("--tls-server-name {error}; correct it"));
+    }
+    errors
 }

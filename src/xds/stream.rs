@@ -165,12 +165,12 @@ impl AdsStream {
         let (responses, to_consul) = connection.open(headers, token.as_ref())?;
         let has_alternatives = connection.has_alternatives;
         let unanswered = async {
-            sleep(dialer.patience()).await;
+            sleep(dialer.answer_timeout()).await;
             // Consul is silent on a proxy that is not registered, so this is no failure.
             if self.is_answered.get() || !has_alternatives {
                 pending::<()>().await;
             } else {
-                dialer.rotate_on_silence();
+                dialer.move_on_after_timeout();
             }
         };
         let result = tokio::select! {
@@ -180,7 +180,7 @@ impl AdsStream {
             () = unanswered => Ok(()),
             error = connection.keepalive() => Err(error),
         };
-        result.inspect_err(|error| dialer.rotate_on_error(error))
+        result.inspect_err(|error| dialer.move_on_after_error(error))
     }
 
     async fn pass_responses(

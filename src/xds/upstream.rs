@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, PingPong, RecvStream, SendStream};
@@ -22,7 +23,7 @@ use crate::model::tls::{Target, Tls};
 use crate::model::token::{self, Token};
 use crate::net::dial::{self, CONNECT_TIMEOUT, Io};
 use crate::net::http::token_header;
-use crate::net::tls::{load_config, server_name};
+use crate::net::tls::{failure, load_config, sni};
 
 /// Consul hangs up on pings that come much more often.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
@@ -32,26 +33,29 @@ const WINDOW: u32 = 1024 * 1024;
 /// Consul holds an API gateway's fresh stream for up to 30 s, while a backend has no endpoints.
 pub const LONGEST_HOLD: Duration = Duration::from_secs(35);
 /// How long one of several addresses may at first leave a stream unanswered.
-const FIRST_PATIENCE: Duration = Duration::from_secs(15);
+const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 /// How long a probe's connection is kept for the stream that follows it.
-const SPARE_LIFE: Duration = Duration::from_millis(500);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Makes connections, and remembers which address to try first.
 #[derive(Default)]
 pub struct Dialer {
     first: Cell<usize>,
-    has_met_silence: Cell<bool>,
-    spare: Rc<RefCell<Option<Spare>>>,
+    has_timed_out: Cell<bool>,
+    idle: Rc<RefCell<Option<IdleConnection>>>,
 }
 
 /// A connection that a probe has left, and the targets that it was made for.
-type Spare = (Vec<Target>, Connection);
+struct IdleConnection {
+    targets: Vec<Target>,
+    connection: Connection,
+}
 
 impl Dialer {
     /// Resolves the names again, and tries each of their addresses until one speaks HTTP/2.
     pub async fn dial(&self, targets: &[Target]) -> Result<Connection, StreamError> {
-        if let Some((_, spare)) = self.spare.take().filter(|(made_for, _)| made_for == targets) {
-            return Ok(spare);
+        if let Some(idle) = self.idle.take().filter(|idle| idle.targets == targets) {
+            return Ok(idle.connection);
         }
         let mut errors = Vec::new();
         let mut routes = Vec::new();
@@ -75,102 +79,89 @@ impl Dialer {
                     self.first.set(index);
                     return Ok(Connection { has_alternatives: routes.len() > 1, ..connection });
                 }
-                Err(error) => errors.push(format!("{address}: {error}")),
+                Err(error) => errors.push(format!("{address}: {error:#}")),
             }
         }
         Err(StreamError::Transport(errors.join("; ")))
     }
 
-    /// Offers `connection` to the next stream. That saves a handshake, and leads the stream to the
+    /// Offers `connection` to the next stream. Reuse saves a handshake, and leads the stream to the
     /// very server that has just accepted its token.
     pub fn keep(&self, targets: &[Target], connection: Connection) {
-        self.spare.replace(Some((targets.to_vec(), connection)));
-        let spare = self.spare.clone();
+        self.idle.replace(Some(IdleConnection { targets: targets.to_vec(), connection }));
+        let idle = self.idle.clone();
         spawn_local(async move {
-            sleep(SPARE_LIFE).await;
-            spare.take();
+            sleep(IDLE_TIMEOUT).await;
+            idle.take();
         });
     }
 
     /// How long a stream may go unanswered before another address is tried. Every address may be
     /// holding streams, so only the first is left early.
-    pub fn patience(&self) -> Duration {
-        if self.has_met_silence.get() { LONGEST_HOLD } else { FIRST_PATIENCE }
+    pub fn answer_timeout(&self) -> Duration {
+        if self.has_timed_out.get() { LONGEST_HOLD } else { FIRST_ANSWER_TIMEOUT }
     }
 
-    pub fn rotate_on_silence(&self) {
-        self.has_met_silence.set(true);
-        self.rotate();
+    pub fn move_on_after_timeout(&self) {
+        self.has_timed_out.set(true);
+        self.move_on();
     }
 
     /// Makes the next stream start at another address.
-    fn rotate(&self) {
+    fn move_on(&self) {
         self.first.set(self.first.get() + 1);
     }
 
     /// Moves on to another address, unless it was the token that failed.
-    pub fn rotate_on_error(&self, error: &StreamError) {
+    pub fn move_on_after_error(&self, error: &StreamError) {
         if !error.is_auth_failure() {
-            self.rotate();
+            self.move_on();
         }
     }
 }
 
-async fn connect(target: &Target, address: &Address) -> Result<Connection, String> {
-    let connector = match &target.tls {
-        Some(tls) => Some(connector(tls).await.map_err(|error| format!("TLS failed: {error}"))?),
+async fn connect(target: &Target, address: &Address) -> Result<Connection> {
+    let secured = match &target.tls {
+        Some(tls) => Some((tls, connector(tls).await.context("TLS failed")?)),
         None => None,
     };
     let attempt = async {
-        let io = dial::connect(address).await.map_err(|error| root_cause(&error))?;
-        match connector.zip(target.tls.as_ref()) {
-            Some((connector, tls)) => {
-                let name = server_name(tls.name.as_deref().unwrap_or(target.address.host()))?;
-                let secured =
-                    connector.connect(name, io).await.map_err(|error| tls_failure(&error))?;
-                start_http2(Box::new(secured), address, true).await
-            }
-            None => start_http2(io, address, false).await,
+        let mut io = dial::connect(address).await?;
+        if let Some((tls, connector)) = secured {
+            let handshake = connector.connect(sni(tls), io).await;
+            io = Box::new(handshake.map_err(|error| anyhow!(failure::describe(&error, tls)))?);
         }
+        start_http2(io, address, target.tls.is_some()).await.with_context(|| match &target.tls {
+            Some(tls) => failure::hung_up(tls),
+            None => "the connection closed at once; Consul is down, or it expects TLS".into(),
+        })
     };
-    timeout(CONNECT_TIMEOUT, attempt).await.unwrap_or_else(|_| Err("no answer in 5s".into()))
+    match timeout(CONNECT_TIMEOUT, attempt).await {
+        Ok(connection) => connection,
+        Err(_) => bail!("no answer in {}s", CONNECT_TIMEOUT.as_secs()),
+    }
 }
 
-async fn connector(tls: &Tls) -> Result<TlsConnector, String> {
+async fn connector(tls: &Tls) -> Result<TlsConnector> {
     let mut config = load_config(tls).await?;
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Arc::new(config).into())
 }
 
-fn tls_failure(error: &std::io::Error) -> String {
-    match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-        // The token must never fall back to clear text, so the choice is the operator's.
-        Some(rustls::Error::InvalidMessage(_)) => {
-            "TLS failed, as the port is plain; if that is intended, write the address with http://"
-                .into()
-        }
-        _ => format!("TLS failed: {}", root_cause(error)),
-    }
-}
-
-async fn start_http2(io: Box<dyn Io>, address: &Address, tls: bool) -> Result<Connection, String> {
-    let hint = if tls {
-        "TLS failed: the server hung up; it may want a client certificate"
-    } else {
-        "the connection closed at once; Consul is down, or it expects TLS"
-    };
+/// Returns `None` if the server hangs up, or does not speak HTTP/2.
+async fn start_http2(io: Box<dyn Io>, address: &Address, tls: bool) -> Option<Connection> {
     let (sender, mut connection) = h2::client::Builder::new()
         .initial_window_size(WINDOW)
         .initial_connection_window_size(WINDOW)
         .handshake(io)
         .await
-        .map_err(|_| hint)?;
-    let mut pings = connection.ping_pong().ok_or("no pings on this connection")?;
+        .ok()?;
+    let mut pings = connection.ping_pong()?;
     let mut task = JoinSet::new();
     task.spawn(connection);
     // Nomad's socket accepts even while Consul is down, so only an answer shows a connection.
-    pings.ping(Ping::opaque()).await.map_err(|_| hint)?;
-    Ok(Connection {
+    pings.ping(Ping::opaque()).await.ok()?;
+    Some(Connection {
         address: address.clone(),
         has_alternatives: false,
         tls,
@@ -211,7 +202,7 @@ impl Connection {
         Ok((Responses { head, body: None, unreleased: 0, token: token.cloned() }, requests))
     }
 
-    /// Returns once the connection has gone silent. An idle stream that answers pings never does.
+    /// Returns once the connection has gone silent. An idle connection that answers pings is not silent.
     pub async fn keepalive(&mut self) -> StreamError {
         loop {
             sleep(KEEPALIVE_INTERVAL).await;
@@ -225,8 +216,14 @@ impl Connection {
     }
 }
 
+/// The text of an `h2::Error` can hold a dump of bytes, so only its kind is shown.
 fn lost(error: h2::Error) -> StreamError {
-    StreamError::Transport(format!("the connection was lost: {}", root_cause(&error)))
+    let cause = match (error.get_io(), error.reason()) {
+        (Some(error), _) => error.kind().to_string(),
+        (None, None | Some(h2::Reason::NO_ERROR)) => "it was closed".into(),
+        (None, Some(reason)) => reason.description().into(),
+    };
+    StreamError::Transport(format!("the connection was lost: {cause}"))
 }
 
 /// Consul's half of a stream.
@@ -259,7 +256,7 @@ impl Responses {
                 self.body.insert(body)
             }
         };
-        // It can only fail once the stream is gone, which the reading below reports.
+        // Releasing fails only once the stream is gone, which the reading below reports.
         let _ = body.flow_control().release_capacity(std::mem::take(&mut self.unreleased));
         while let Some(chunk) = body.data().await.transpose().map_err(lost)? {
             if !chunk.is_empty() {

@@ -3,6 +3,7 @@
 mod allocation;
 mod built;
 mod busy;
+mod certificates;
 mod clients;
 mod commands;
 mod crashes;

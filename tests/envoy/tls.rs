@@ -36,7 +36,7 @@ fn a_server_that_the_ca_did_not_sign_never_gets_the_token() {
         Gateway::tcp(&lab.xds, lab.at(8600), Ca::named("theirs").server("localhost", None));
     write_tls_bootstrap(&lab, socket_address(lab.at(8600)), Ca::named("ours").pem());
     let keeper = lab.keeper().args(BRISK).spawn();
-    keeper.await_condition("consul_unreachable", "TLS failed: invalid peer certificate");
+    keeper.await_condition("consul_unreachable", "is not signed by a CA in the bootstrap");
     soon("it has tried several times", || impostor.accepted() > 3);
     assert!(lab.xds.streams().is_empty());
 }

@@ -6,7 +6,6 @@ use super::build::{BuildParams, GrpcPort};
 use super::render::Rendering;
 use super::*;
 use crate::model::env::Env;
-use crate::model::tls::Trust;
 
 fn adopt(document: Value) -> Result<(Bootstrap, Option<Token>), ParseError> {
     parse(document.to_string().as_bytes())
@@ -111,29 +110,6 @@ fn what_is_not_understood_is_kept_and_a_repeated_token_is_renewed() {
 fn a_short_token_is_not_mistaken_for_a_name() {
     let (bootstrap, _) = adopt(stock("web")).unwrap();
     assert_eq!(rendered(&bootstrap, Some("next"))["node"]["cluster"], "web");
-}
-
-#[test]
-fn tls_checks_that_cannot_be_repeated_are_not_dropped_in_silence() {
-    let security = |checks: Value| {
-        let mut document = stock("");
-        document.pointer_mut(AGENT).unwrap()["transport_socket"] =
-            json!({"typed_config": {"common_tls_context": {"validation_context": checks}}});
-        adopt(document).unwrap().0.security
-    };
-    let ca = json!({"inline_string": "PEM"});
-    assert_eq!(security(json!({"trusted_ca": ca})), Security::Tls(Trust::Inline("PEM".into())));
-    assert_eq!(
-        security(json!({"trusted_ca": ca, "match_typed_subject_alt_names": []})),
-        Security::Custom
-    );
-}
-
-#[test]
-fn any_other_transport_counts_as_tls() {
-    let mut document = stock("");
-    document.pointer_mut(AGENT).unwrap()["transport_socket_matches"] = json!([{}]);
-    assert_eq!(adopt(document).unwrap().0.security, Security::Custom);
 }
 
 #[test]

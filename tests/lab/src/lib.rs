@@ -15,6 +15,7 @@ pub mod pki;
 pub mod process;
 pub mod sample;
 pub mod sidecars;
+pub mod tls_server;
 pub mod traffic;
 pub mod xds;
 
