@@ -16,12 +16,12 @@ use crate::net::http::Call;
 /// The most questions that Consul takes in one request.
 const MAX_AUTHORIZATIONS: usize = 64;
 
-/// What Consul says of a token that it knows. With ACLs off, it says nothing.
+/// What Consul says of a token that it knows. With ACLs off, every field is empty.
 #[derive(Clone, Default)]
 pub struct TokenInfo {
     pub accessor_id: Option<String>,
     pub created: Option<SystemTime>,
-    /// Whether a login made it for one workload: Nomad's for a service, or a keeper's.
+    /// Whether a login made the token for one workload: Nomad's login for a service, or a keeper's.
     pub is_workloads: bool,
 }
 
@@ -39,7 +39,7 @@ struct AclToken {
     secret: String,
     #[serde(rename = "AccessorID")]
     accessor_id: Option<String>,
-    /// After a login, it quotes that login's `Meta`.
+    /// After a login, the description quotes that login's `Meta`.
     description: Option<String>,
     auth_method: Option<String>,
     policies: Option<Vec<IgnoredAny>>,
@@ -92,7 +92,8 @@ impl Consul {
         }
     }
 
-    /// `None` if Consul does not know the token. Without a token, it describes the agent's default.
+    /// Describes `token`, or without one the agent's default token. The result is `None` if Consul
+    /// does not know the token.
     pub async fn describe(&self, token: Option<&Token>) -> Result<Option<TokenInfo>, ConsulError> {
         match self.get::<AclToken>(&["acl", "token", "self"], &[("stale", "")], token).await {
             Ok(found) => Ok(Some(found.into())),
@@ -102,13 +103,13 @@ impl Consul {
         }
     }
 
-    /// The AccessorID of every token. It needs `acl:read`.
+    /// Lists the AccessorID of every token, which needs `acl:read`.
     pub async fn accessor_ids(&self, token: Option<&Token>) -> Result<Vec<String>, ConsulError> {
         let all: Vec<AclToken> = self.get(&["acl", "tokens"], &[("stale", "")], token).await?;
         Ok(all.into_iter().filter_map(|listed| listed.accessor_id).collect())
     }
 
-    /// Those of the named services that `token` may not register. Asking changes nothing.
+    /// The services among `names` that `token` may not register. Asking changes nothing.
     pub async fn unwritable(
         &self,
         names: &[&str],
@@ -137,7 +138,8 @@ impl From<AclToken> for TokenInfo {
         Self {
             accessor_id: token.accessor_id.as_deref().map(one_line),
             created: token.create_time.map(SystemTime::from),
-            is_workloads: is_for_a_service && token.auth_method.is_some_and(|it| !it.is_empty()),
+            is_workloads: is_for_a_service
+                && token.auth_method.is_some_and(|method| !method.is_empty()),
         }
     }
 }

@@ -87,7 +87,7 @@ impl Consul {
         }
     }
 
-    /// It needs `agent:read`.
+    /// Reads the agent's configuration, which needs `agent:read`.
     pub async fn agent_config(&self, token: Option<&Token>) -> Result<AgentConfig, ConsulError> {
         Ok(self.get::<AgentSelf>(&["agent", "self"], &[], token).await?.config)
     }
@@ -130,8 +130,9 @@ impl Consul {
         let listed: Vec<Check> =
             self.get(&["health", "node", node], &[("stale", "")], token).await?;
         // A check that is not listed may only be hidden from this token.
-        let differs =
-            |own: &Check| listed.iter().any(|it| it.id == own.id && it.status != own.status);
+        let differs = |own: &Check| {
+            listed.iter().any(|check| check.id == own.id && check.status != own.status)
+        };
         Ok(!checks.iter().any(differs))
     }
 
@@ -172,7 +173,7 @@ impl Consul {
         Ok((registered, hash.map(|hash| QueryCursor { id, hash: hash.to_owned() })))
     }
 
-    /// Matches the service's ID as Consul does, or else its name.
+    /// Finds the sidecar of a service by that service's ID, as Consul does, or else by its name.
     async fn sidecar_of(
         &self,
         name: &str,
@@ -188,7 +189,7 @@ impl Consul {
             match ids[..] {
                 [] => {}
                 [id] => return Ok(id.to_owned()),
-                // During a deployment, the old one and the new one overlap.
+                // During a deployment, the old sidecar and the new one overlap.
                 _ => {
                     let message =
                         one_line(&format!("{name} has several sidecars ({})", ids.join(", ")));

@@ -1,13 +1,14 @@
 //! Reads which token holds each registration, from the agent's data folder. No API shows that.
 //!
-//! The files are no public format. They are never written, and one that is not understood is an
-//! error rather than a guess.
+//! The files are not a public format. The keeper never writes them, and reports a file that it does
+//! not understand instead of guessing.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
+use anyhow::{Context, anyhow, bail};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -20,7 +21,7 @@ use crate::sys::file;
 const MAX_FILE: u64 = 4 * 1024 * 1024;
 const UNKNOWN_FORM: &str = "is not in a form that the keeper knows; check that it is whole";
 pub const OWN_TOKENS_FILE: &str = "acl-tokens.json";
-/// The keys of that file.
+/// The keys of [`OWN_TOKENS_FILE`].
 const OWN_TOKENS: [&str; 7] = [
     "default",
     "agent",
@@ -35,7 +36,7 @@ const OWN_TOKENS: [&str; 7] = [
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key {
     pub id: String,
-    /// `None` is the default one.
+    /// `None` stands for the default namespace.
     pub namespace: Option<String>,
 }
 
@@ -130,15 +131,13 @@ impl Key {
 }
 
 impl Registrations {
-    pub fn read(data_dir: &Path) -> Result<Self, String> {
+    pub fn read(data_dir: &Path) -> anyhow::Result<Self> {
         let name = data_dir.display();
         fs::read_dir(data_dir).map_err(|error| {
-            format!("cannot read {name}: {error}; run as root, or correct --consul-data-dir")
+            anyhow!("cannot read {name}: {error}; run as root, or correct --consul-data-dir")
         })?;
         if !["node-id", "serf", "services"].iter().any(|entry| data_dir.join(entry).exists()) {
-            return Err(format!(
-                "{name} is not a Consul agent's data folder; correct --consul-data-dir"
-            ));
+            bail!("{name} is not a Consul agent's data folder; correct --consul-data-dir");
         }
         let (mut services, mut other_checks) = (BTreeMap::new(), Vec::new());
         let mut unreadable = read_all(&data_dir.join("services"), |saved, file, written| {
@@ -186,12 +185,12 @@ impl SavedService {
         }
     }
 
-    /// Its own token and those of its checks.
+    /// The service's own token, and the tokens of its checks.
     pub fn tokens(&self) -> impl Iterator<Item = &Token> {
         self.token.iter().chain(self.checks.iter().filter_map(|check| check.token.as_ref()))
     }
 
-    /// Whether nobody has registered it since it was read.
+    /// Whether nobody has registered the service again since its file was read.
     pub fn is_unchanged(&self) -> bool {
         modified(&self.file).is_ok_and(|written| written == self.written)
     }
@@ -213,15 +212,15 @@ impl ServiceBody {
 }
 
 /// The tokens that the agent was given through its API, where it saves them.
-pub fn read_own_tokens(data_dir: &Path) -> Result<Vec<Token>, String> {
+pub fn read_own_tokens(data_dir: &Path) -> anyhow::Result<Vec<Token>> {
     let path = data_dir.join(OWN_TOKENS_FILE);
     let saved = match file::read(&path, MAX_FILE) {
         Ok(bytes) => serde_json::from_slice::<BTreeMap<String, String>>(&bytes).ok(),
         Err(FileError::Missing) => return Ok(Vec::new()),
-        Err(error) => return Err(format!("{} {error}", path.display())),
+        Err(error) => bail!("{} {error}", path.display()),
     };
     let saved = saved.filter(|saved| saved.keys().all(|key| OWN_TOKENS.contains(&key.as_str())));
-    let saved = saved.ok_or_else(|| format!("{} {UNKNOWN_FORM}", path.display()))?;
+    let saved = saved.with_context(|| format!("{} {UNKNOWN_FORM}", path.display()))?;
     Ok(saved.values().filter_map(|secret| Token::new(secret)).collect())
 }
 
@@ -245,7 +244,7 @@ fn read_all<T: DeserializeOwned>(
         Vec::new()
     });
     // A file is written under another name first, `state` holds the results of checks, and
-    // `configs` the central defaults. None of them has a token of its own.
+    // `configs` holds the central defaults. None of these entries has a token of its own.
     paths.retain(|path| {
         path.extension().is_none_or(|ending| ending != "tmp")
             && !path.ends_with("state")
@@ -253,13 +252,13 @@ fn read_all<T: DeserializeOwned>(
     });
     paths.sort_unstable_by(|one, other| one.as_os_str().cmp(other.as_os_str()));
     for path in paths {
-        // The time comes first, so that it is never later than what was read.
+        // The time is taken before the file is read, so that it is never later than the content.
         let read = modified(&path).and_then(|at| Ok((file::read(&path, MAX_FILE)?, at)));
         let name = || one_line(&path.to_string_lossy());
         match read.map(|(bytes, written)| (serde_json::from_slice(&bytes), written)) {
             Ok((Ok(content), written)) => take(content, path, written),
             Ok((Err(_), _)) => unreadable.push(format!("{} {UNKNOWN_FORM}", name())),
-            // It has been deregistered meanwhile.
+            // The service or the check has been deregistered meanwhile.
             Err(FileError::Missing) => {}
             Err(error) => unreadable.push(format!("{} {error}", name())),
         }

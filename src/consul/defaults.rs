@@ -1,7 +1,8 @@
 //! Takes Consul's central defaults out of a proxy's registration.
 //!
-//! The agent shows a proxy with `proxy-defaults` and `service-defaults` merged in. Written back so,
-//! they would become the proxy's own values, which no later edit of the defaults could change.
+//! The agent shows a proxy with `proxy-defaults` and `service-defaults` merged in. If the keeper
+//! wrote that back, the defaults would become the proxy's own values, which no later edit of the
+//! defaults could change.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +24,7 @@ const PROXY_KEYS: [(&str, &str); 5] = [
     ("LocalRequestTimeoutMs", "local_request_timeout_ms"),
     ("BalanceInboundConnections", "balance_inbound_connections"),
 ];
-/// The fields of its `UpstreamConfig` that become keys of an upstream's `Config`.
+/// The fields of `UpstreamConfig` in `service-defaults` that become keys of an upstream's `Config`.
 const UPSTREAM_KEYS: [(&str, &str); 7] = [
     ("Protocol", "protocol"),
     ("ConnectTimeoutMs", "connect_timeout_ms"),
@@ -34,17 +35,17 @@ const UPSTREAM_KEYS: [(&str, &str); 7] = [
     ("BalanceOutboundConnections", "balance_outbound_connections"),
 ];
 
-/// The config entries that bear on one proxy. One that does not exist is null.
+/// The config entries that bear on one proxy. An entry that does not exist is null.
 #[derive(Default, PartialEq)]
 pub struct CentralDefaults {
     global: Value,
     service: Value,
-    /// The `service-defaults` of its upstreams, by name.
+    /// The `service-defaults` of the proxy's upstreams, by name.
     upstreams: BTreeMap<String, Value>,
 }
 
 impl CentralDefaults {
-    /// `registered` is the proxy as the agent shows it.
+    /// Reads the entries for `registered`, which is the proxy as the agent shows it.
     pub async fn read(
         consul: &Consul,
         registered: &Value,
@@ -62,7 +63,7 @@ impl CentralDefaults {
         for upstream in items(proxy.get("Upstreams")).filter(|upstream| is_service(upstream)) {
             let Some(name) = text(&upstream["DestinationName"]) else { continue };
             let there = consul.in_namespace(
-                text(&upstream["DestinationNamespace"]).filter(|it| *it != "default"),
+                text(&upstream["DestinationNamespace"]).filter(|namespace| *namespace != "default"),
             );
             upstreams.insert(name.to_owned(), entry(there, "service-defaults", name).await?);
         }
@@ -107,7 +108,7 @@ impl CentralDefaults {
         defaults
     }
 
-    /// The defaults of one upstream, in its shape. Later layers win.
+    /// The defaults of one upstream, in the shape of an upstream. Later layers win.
     fn of_upstream(&self, name: &str, proxys_gateway_mode: &Value) -> Value {
         let protocol = json!({"protocol": self.global["Config"]["protocol"]});
         let mut defaults = json!({"Config": protocol, "MeshGateway": proxys_gateway_mode});

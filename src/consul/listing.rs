@@ -17,7 +17,7 @@ pub struct Listing {
     pub services: Vec<ListedService>,
     pub checks: Vec<ListedCheck>,
     /// Whether the agent counts as many of each as it has shown to this token.
-    pub is_whole: bool,
+    pub is_complete: bool,
     /// Whether the agent saves the tokens that `consul acl set-agent-token` gives it.
     pub saves_tokens: bool,
 }
@@ -32,7 +32,7 @@ pub struct ListedService {
 pub struct ListedCheck {
     pub key: Key,
     pub service_id: String,
-    /// Whether it is a TCP check that passes, so that something listens.
+    /// Whether the check is a TCP check that passes, which shows that something listens.
     pub connects: bool,
 }
 
@@ -55,14 +55,15 @@ struct Namespace {
 }
 
 impl Consul {
-    /// It needs `agent:read`, and is whole with `service:read` and `node:read` on everything.
+    /// Lists the services and the checks. The token needs `agent:read`, and for a complete list
+    /// also `service:read` and `node:read` on everything.
     pub async fn listing(&self, token: Option<&Token>) -> Result<Listing, ConsulError> {
         let agent: Value = self.get(&["agent", "self"], &[], token).await?;
-        // Only Consul Enterprise answers this. The count below shows any namespace that is missed.
+        // Only Consul Enterprise lists namespaces. The count below shows if a namespace is missed.
         let namespaces: Vec<Namespace> =
             self.get(&["namespaces"], &[], token).await.unwrap_or_default();
         let mut scopes: Vec<Consul> =
-            namespaces.iter().map(|it| self.in_namespace(Some(&it.name))).collect();
+            namespaces.iter().map(|namespace| self.in_namespace(Some(&namespace.name))).collect();
         if scopes.is_empty() {
             scopes.push(self.clone());
         }
@@ -70,7 +71,7 @@ impl Consul {
         let persistence =
             [&config["ACLEnableTokenPersistence"], &config["ACLTokens"]["EnablePersistence"]];
         let saves_tokens = persistence.contains(&&Value::Bool(true));
-        let mut listing = Listing { saves_tokens, is_whole: true, ..Listing::default() };
+        let mut listing = Listing { saves_tokens, is_complete: true, ..Listing::default() };
         for scope in scopes {
             for service in scope.list::<ServiceBody>("services", token, &mut listing).await? {
                 let (name, is_proxy) = (service.name(), service.is_proxy());
@@ -84,9 +85,10 @@ impl Consul {
                 });
             }
         }
-        // Older agents do not say that they have filtered a list, but all of them count.
+        // Older agents do not say that they have filtered a list, but every agent counts its
+        // services and checks.
         let count = |what: &str| agent["Stats"]["agent"][what].as_str()?.parse::<usize>().ok();
-        listing.is_whole &= count("services") == Some(listing.services.len())
+        listing.is_complete &= count("services") == Some(listing.services.len())
             && count("checks") == Some(listing.checks.len());
         Ok(listing)
     }
@@ -98,7 +100,7 @@ impl Consul {
         listing: &mut Listing,
     ) -> Result<Vec<T>, ConsulError> {
         let reply = self.send(self.call(&["agent", what], token), token).await?;
-        listing.is_whole &= !reply.headers.contains_key("x-consul-results-filtered-by-acls");
+        listing.is_complete &= !reply.headers.contains_key("x-consul-results-filtered-by-acls");
         Ok(self.parse::<BTreeMap<String, T>>(&reply)?.into_values().collect())
     }
 }

@@ -1,7 +1,8 @@
 //! Marks a service, so that Nomad registers it again with its proxy and its checks.
 //!
-//! Nomad then drops whatever it does not know of. So a service that would lose something gets no
-//! mark, and one that comes to have something to lose has its mark taken back.
+//! When Nomad registers a service again, it drops whatever it does not know of. So a service that
+//! would lose something gets no mark, and a mark is taken back if its service comes to have
+//! something to lose.
 
 use serde_json::Value;
 
@@ -14,11 +15,11 @@ use crate::model::text::one_line;
 /// Nomad registers a service again when it differs from the job, which wipes this key of `Meta`.
 pub(super) const META_KEY: &str = "envoy-keeper-resync";
 
-/// Who has marked a service. Each waits for its own mark to go.
+/// Who has marked a service. A keeper and a `node` command each wait for their own mark to go.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mark {
     Keepers,
-    /// A `node` command's.
+    /// The mark of a `node` command.
     Nodes,
 }
 
@@ -35,7 +36,8 @@ impl Mark {
     }
 }
 
-/// What a service would lose with this check, and the remedy. `None` if Nomad brings it back.
+/// What a service with this check would lose by a mark, and the remedy. The result is `None` if
+/// Nomad brings the check back.
 pub fn loss_of(check_id: &str, service_id: &str) -> Option<String> {
     if is_nomads_check(check_id, service_id) {
         None
@@ -48,15 +50,15 @@ pub fn loss_of(check_id: &str, service_id: &str) -> Option<String> {
 }
 
 impl Registrar<'_> {
-    /// Fails with [`ConsulError::NotAttempted`] if the service would lose something.
+    /// Marks the service, or fails with [`ConsulError::NotAttempted`] if it would lose something.
     pub async fn mark(&self, service_id: &str, mark: Mark) -> Result<(), ConsulError> {
         let service = self.require(service_id).await?;
         self.guard(service_id, &service).await?;
         self.write_mark(service_id, Some(mark)).await
     }
 
-    /// Tells whether the service is still marked. If it would now lose something, this takes the
-    /// mark back, and fails with [`ConsulError::NotAttempted`].
+    /// Tells whether the service is still marked. If the service would now lose something, the call
+    /// takes the mark back, and fails with [`ConsulError::NotAttempted`].
     pub async fn keep_mark(&self, service_id: &str) -> Result<bool, ConsulError> {
         let service = self.require(service_id).await?;
         self.guard(service_id, &service).await?;
@@ -92,11 +94,13 @@ impl Registrar<'_> {
         Ok(None)
     }
 
-    /// Reads the service afresh, to leave a job's stop the least room to come before the write.
+    /// Reads the service again just before the write, so that a job's stop has little time to come
+    /// between the two.
     async fn write_mark(&self, service_id: &str, mark: Option<Mark>) -> Result<(), ConsulError> {
         let mut service = self.require(service_id).await?;
         if service["Proxy"].is_object() {
-            // A gateway. Should Nomad stay away, it must not be left with pinned defaults.
+            // The service is a gateway. Writing the central defaults back would pin them until
+            // Nomad registers the gateway again.
             let defaults = CentralDefaults::read(self.consul, &service, self.token).await?;
             service = self.require(service_id).await?;
             defaults.remove_from(&mut service["Proxy"], &Value::Null);

@@ -40,13 +40,22 @@ struct CatalogProxy {
 /// What it takes to write a proxy back as it was first registered.
 struct Unmerged {
     defaults: CentralDefaults,
-    /// Its own `EnvoyExtensions`, or why they are not known.
-    extensions: Result<Vec<Value>, String>,
+    /// The proxy's own `EnvoyExtensions`, or why they are not known.
+    extensions: Result<Vec<Value>, UnknownExtensions>,
+}
+
+/// Why a proxy's own `EnvoyExtensions` are not known.
+#[derive(Debug, Clone, thiserror::Error)]
+enum UnknownExtensions {
+    #[error("the catalog does not show whether it has EnvoyExtensions")]
+    NotInCatalog,
+    #[error("proxies with its ID have different EnvoyExtensions on different nodes")]
+    Ambiguous,
 }
 
 impl Registrar<'_> {
-    /// Registers a proxy and its service again. `own` is the `Proxy` that was last written, and
-    /// keeps a value from passing for a default when the defaults come to equal it.
+    /// Registers a proxy and its service again. `own` is the `Proxy` that was last written. A value
+    /// in `own` stays the proxy's even if the defaults come to equal it.
     pub async fn take_over(
         &self,
         proxy_id: &str,
@@ -60,7 +69,8 @@ impl Registrar<'_> {
                 "it cannot be written back whole: {loss}"
             )));
         }
-        // Each write follows its own reading, to leave a job's stop the least room to come between.
+        // Each write comes just after its own read, so that a job's stop has little time to come
+        // between the two.
         let mut parent_id = None;
         if let Some(id) =
             proxy["Proxy"]["DestinationServiceID"].as_str().filter(|id| !id.is_empty())
@@ -80,7 +90,7 @@ impl Registrar<'_> {
         defaults.remove_from(&mut written["Proxy"], own);
         self.put(written.clone()).await?;
         if written != merged && self.has_lost(&before, &merged, &defaults).await? {
-            // This agent merges no defaults, so those values were the proxy's own.
+            // The agent merges no defaults, so the values that were removed were the proxy's own.
             written = merged;
             self.put(written.clone()).await?;
         }
@@ -90,10 +100,14 @@ impl Registrar<'_> {
         }
         let ids: Vec<&str> = parent_id.as_deref().into_iter().chain([proxy_id]).collect();
         let has_checks = !self.consul.checks(&ids, self.token).await?.is_empty();
-        Ok(Takeover { parent_id, has_checks, loss: extensions.err() })
+        Ok(Takeover {
+            parent_id,
+            has_checks,
+            loss: extensions.err().map(|cause| cause.to_string()),
+        })
     }
 
-    /// Whether the proxy now lacks a value of `before`, although the defaults are as they were.
+    /// Whether the proxy has lost a value of `before`, although the defaults are as they were.
     async fn has_lost(
         &self,
         before: &Value,
@@ -110,19 +124,17 @@ impl Registrar<'_> {
         // The agent leaves `EnvoyExtensions` out, but the catalog shows them.
         let instances = self.in_catalog(proxy).await?.into_iter();
         let mut found: Vec<Vec<Value>> = instances
-            .map(|entry| entry.proxy.and_then(|it| it.extensions).unwrap_or_default())
+            .map(|entry| entry.proxy.and_then(|proxy| proxy.extensions).unwrap_or_default())
             .collect();
         found.dedup();
         let extensions = match &found[..] {
             [only] => Ok(only
                 .iter()
-                .filter(|it| defaults.extensions().all(|other| other != *it))
+                .filter(|extension| defaults.extensions().all(|other| other != *extension))
                 .cloned()
                 .collect()),
-            [] => Err("the catalog does not show whether it has EnvoyExtensions".into()),
-            _ => {
-                Err("proxies with its ID have different EnvoyExtensions on different nodes".into())
-            }
+            [] => Err(UnknownExtensions::NotInCatalog),
+            _ => Err(UnknownExtensions::Ambiguous),
         };
         Ok(Unmerged { defaults, extensions })
     }
@@ -137,7 +149,7 @@ impl Registrar<'_> {
     }
 
     /// The service's tags in the catalog, if `EnableTagOverride` has let them differ from the
-    /// agent's. The agent learns of them within minutes, and until then any write undoes them.
+    /// agent's. The agent learns of such tags within minutes, and until then any write undoes them.
     pub(super) async fn overriding_tags(
         &self,
         service: &Value,
@@ -215,13 +227,21 @@ fn without_central_upstreams(mut service: Value) -> Value {
     service
 }
 
-/// Turns what the agent says of a service into what it takes. Its checks are left as they are.
+/// Turns what the agent says of a service into the body of a PUT, which refuses unknown fields. The
+/// service's checks are left as they are.
 fn definition(mut service: Value) -> Value {
+    // For older clients the agent repeats the default of `Ports` as `Port`, but a PUT takes only one
+    // of the two fields.
+    let is_port_repeated = items(service.get("Ports"))
+        .any(|port| port["Default"] == true && port["Port"] == service["Port"]);
     if let Some(fields) = service.as_object_mut() {
         let name = fields.remove("Service").unwrap_or_default();
         fields.insert("Name".into(), name);
         for key in ["ContentHash", "Datacenter", "PeerName", "CreateIndex", "ModifyIndex"] {
             fields.remove(key);
+        }
+        if is_port_repeated {
+            fields.remove("Port");
         }
     }
     service

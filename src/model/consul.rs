@@ -98,7 +98,7 @@ pub enum RegistrationResult {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Takeover {
     pub parent_id: Option<String>,
-    /// Whether the service or its proxy has checks. They stay on the old token.
+    /// Whether the service or its proxy has checks, which stay on the old token.
     pub has_checks: bool,
     /// What may not have been written back whole.
     pub loss: Option<String>,

@@ -34,7 +34,7 @@ pub struct Agent {
 pub struct Source {
     pub name: String,
     pub text: SecretString,
-    /// When it changed, if that was after the agent had read it.
+    /// When the source changed, if that was after the agent had read it.
     pub changed: Option<SystemTime>,
 }
 
@@ -42,10 +42,11 @@ pub struct Source {
 #[derive(Clone)]
 pub struct Nomad {
     pub agent: Agent,
-    /// Its token for each Consul cluster.
+    /// The agent's token for each Consul cluster.
     pub tokens: Vec<NomadToken>,
     pub is_client: bool,
-    /// Whether it is in this network namespace. One in another counts as another node's.
+    /// Whether the agent is in this network namespace. An agent in another one counts as another
+    /// node's.
     pub is_local: bool,
     pub alloc_dir: Option<PathBuf>,
 }
@@ -53,7 +54,7 @@ pub struct Nomad {
 #[derive(Clone)]
 pub struct NomadToken {
     pub token: Token,
-    /// The name of its source.
+    /// The name of the [`Source`] that has this token.
     pub source: String,
 }
 
@@ -64,7 +65,8 @@ impl NomadToken {
 }
 
 impl Agent {
-    /// `made` is when the agent made its data folder, which it may have done among its files.
+    /// Reads a Consul agent's sources. `made` is when the agent made its data folder, which may lie
+    /// inside its configuration folder.
     pub fn consul(process: &Process, made: Option<SystemTime>) -> Option<Self> {
         let mut reader = Reader::new(process)?;
         reader.own_change = made;
@@ -97,7 +99,7 @@ impl Agent {
         let mut found = Vec::new();
         for source in &self.sources {
             let secrets = paths.iter().flat_map(|path| values(source.text.expose_secret(), path));
-            found.extend(secrets.filter_map(|it| Some((&*source.name, Token::new(&it)?))));
+            found.extend(secrets.filter_map(|secret| Some((&*source.name, Token::new(&secret)?))));
         }
         found.retain(|(_, token)| !token.expose().contains('\\'));
         found.dedup();
@@ -114,7 +116,8 @@ impl Agent {
         let separates = |next: char| next.is_whitespace() || "\"'\\".contains(next);
         let texts = self.sources.iter().map(|source| source.text.expose_secret());
         texts.flat_map(|text| text.split(separates)).any(|word| {
-            word.strip_suffix(token.expose()).is_some_and(|it| it.is_empty() || it.ends_with('='))
+            word.strip_suffix(token.expose())
+                .is_some_and(|start| start.is_empty() || start.ends_with('='))
         })
     }
 }
@@ -135,11 +138,12 @@ impl Nomad {
         let is_client = setting("client.enabled").pop().is_some_and(|(value, _)| value == "true")
             || !process.flag("client").is_empty();
         let alloc_dir = process.flag("alloc-dir").pop().map(PathBuf::from);
-        let alloc_dir = alloc_dir.or(setting("client.alloc_dir").pop().map(|(it, _)| it.into()));
+        let alloc_dir =
+            alloc_dir.or(setting("client.alloc_dir").pop().map(|(path, _)| path.into()));
         let has_clusters = setting("consul.name").iter().any(|(name, _)| name != "default");
         let configured = setting("consul.token");
 
-        // Each of these beats those before it.
+        // Each source of a token below overrides the sources before it.
         let from_env = |secret: &str| (secret.to_owned(), ENVIRONMENT.to_owned());
         let mut found = Vec::from_iter(env.get("CONSUL_HTTP_TOKEN").map(from_env));
         if let Some(path) = env.get("CONSUL_HTTP_TOKEN_FILE") {
@@ -149,7 +153,9 @@ impl Nomad {
         }
         found.extend(env.get("CONSUL_HTTP_TOKEN_default").map(from_env));
         found.extend(configured);
-        found.extend(process.flag("consul-token").pop().map(|it| (it.into(), ARGUMENTS.into())));
+        found.extend(
+            process.flag("consul-token").pop().map(|secret| (secret.into(), ARGUMENTS.into())),
+        );
         if has_clusters {
             let of_clusters = env.starting_with("CONSUL_HTTP_TOKEN_").map(from_env);
             found.extend(of_clusters.filter(|(value, _)| !value.starts_with('/')));
@@ -163,7 +169,7 @@ impl Nomad {
         Some(Self { tokens: tokens.collect(), is_client, is_local, alloc_dir, agent: reader.agent })
     }
 
-    /// A file that may have given it another token than the one that stands there now.
+    /// A file that may have given Nomad another token than the one that the file holds now.
     pub fn changed_token_file(&self) -> Option<&str> {
         let holds = |source: &&Source| {
             self.tokens.iter().any(|own| source.text.expose_secret().contains(own.token.expose()))
@@ -176,7 +182,8 @@ impl Nomad {
         self.tokens.iter().any(|own| own.token == *token)
     }
 
-    /// Its one token. Of several, some are for another cluster, and must not go to this Consul.
+    /// Nomad's token, if it has just one. Of several tokens some are for another cluster, and must
+    /// not go to this Consul.
     pub fn token(&self) -> Option<&Token> {
         match &self.tokens[..] {
             [only] => Some(&only.token),
@@ -231,7 +238,8 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// Returns a folder's names. A folder is a source too: a file may have been taken out of it.
+    /// Adds one source, and returns its entries if it is a folder. A folder is a source too, since
+    /// a file may have been taken out of it.
     fn add_one(&mut self, path: &Path) -> Vec<PathBuf> {
         let (name, mut names) = (one_line(&path.to_string_lossy()), Vec::new());
         let mut read = || -> Result<Source, FileError> {

@@ -16,7 +16,7 @@ use crate::sys::file;
 
 /// Where the unit's instances have their sockets.
 const RUNTIME_FOLDER: &str = "/run/envoy-keeper";
-/// More than a group has proxies. It keeps a task from flooding the survey with sockets.
+/// No group has this many proxies. The limit keeps a task from flooding a command with sockets.
 const MAX_SOCKETS: usize = 64;
 
 /// A bootstrap that Nomad has written for a proxy's task.
@@ -58,7 +58,7 @@ impl Allocations {
             let entry = secrets.entry("envoy_bootstrap.json").ok()?;
             entry.metadata().ok().filter(|metadata| metadata.is_file())?;
             let loaded = Bootstrap::parse(&file::read(&pinned(&entry), MAX_SIZE).ok()?).ok()?;
-            // Taken after the reading, so that it is never older than what was read.
+            // The time is taken after the file is read, so that it is never older than the content.
             let written = entry.metadata().ok()?.modified().ok()?;
             Some(TaskBootstrap {
                 task,
@@ -83,6 +83,11 @@ pub fn unit_sockets() -> Vec<KeeperSocket> {
         ))
     };
     units.names().unwrap_or_default().into_iter().filter_map(socket).collect()
+}
+
+/// An allocation's ID as Nomad shows it.
+pub fn short(allocation: &str) -> &str {
+    allocation.get(..8).unwrap_or(allocation)
 }
 
 fn open_socket(folder: &Folder, name: &str) -> io::Result<File> {

@@ -1,22 +1,25 @@
-//! What `node doctor` finds: all that would spoil a rotation of Nomad's token. It does no I/O.
+//! Finds all that would spoil a rotation of Nomad's token, for `node doctor`. This file does no
+//! I/O.
 
 use super::agents::Nomad;
+use super::allocations::short;
 use super::inventory::{Inventory, Proxy, Subject, TokenKind, name_of};
 use super::marks::Schedule;
-use super::short;
-use super::streams::{Runner, keeper_of, runner};
+use super::streams::{Runner, START_UP, keeper_of, runner};
 use super::{remedies, verdict};
 use crate::model::consul::ConsulError;
 use crate::model::finding::{Finding, Mark};
+use crate::model::health::Reason;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads, passes_on_token};
 use crate::model::proxy::nomad_allocation;
+use crate::model::status::Status;
 use crate::model::text::one_line;
 use crate::model::token::Token;
 
-/// What only the doctor asks.
+/// The facts that only the doctor needs, and that an inventory does not have.
 pub struct Answers {
     pub nomad_version: Option<[u32; 3]>,
-    /// The services that Nomad's token may not register. `None` if that token is not known.
+    /// The services that Nomad's token may not register, or `None` if that token is not known.
     pub unwritable: Option<Result<Vec<String>, ConsulError>>,
 }
 
@@ -32,18 +35,14 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
             report.nomad(client, answers.nomad_version);
             report.sidecars(client, answers.nomad_version);
         }
-        None => report.note(
-            Mark::Fail,
-            "nomad",
-            "no client is seen to run; start it, and run this on its host as root",
-        ),
+        None => report.note(Mark::Fail, "nomad", remedies::NOMAD_IS_DOWN),
     }
     report.folders();
     report.rights(answers.unwritable.as_ref());
     inventory.proxies().for_each(|proxy| report.proxy(&proxy));
     report.registrations();
     if let Some(token) = inventory.client.as_ref().and_then(Nomad::token) {
-        report.sharers(token);
+        report.other_holders(token);
     }
     report.findings
 }
@@ -92,15 +91,18 @@ impl Report<'_> {
         }
     }
 
-    /// Whether the proxies will get Nomad's next token. Each keeper has a line of its own.
+    /// Notes whether the proxies will get Nomad's next token. A keeper that will not also gets a
+    /// line of its own.
     fn sidecars(&mut self, client: &Nomad, version: Option<[u32; 3]>) {
         let Some(version) = version else { return };
         let is_in_environment = client.tokens.iter().any(|own| own.is_in_environment());
-        let keepers = self.inventory.keepers.iter().filter_map(|it| it.status.as_ref().ok());
-        let lacks: Vec<bool> = keepers.map(gets_no_token).collect();
+        let keepers =
+            self.inventory.keepers.iter().filter_map(|keeper| keeper.status.as_ref().ok());
+        let (without_token, with_token): (Vec<_>, Vec<_>) =
+            keepers.partition(|status| gets_no_token(status));
         if passes_on_token(version, is_in_environment) {
             self.note(Mark::Ok, "sidecars", "this Nomad puts its token in their bootstraps");
-        } else if !lacks.is_empty() && !lacks.contains(&true) {
+        } else if without_token.is_empty() && !with_token.is_empty() {
             self.note(Mark::Ok, "sidecars", "each keeper has a source other than Nomad's token");
         } else {
             let or = if passes_on_token(version, true) {
@@ -109,24 +111,27 @@ impl Report<'_> {
                 ""
             };
             let detail = format!("without a workload identity, {NEEDS_TOKEN_FILE}{or}");
-            self.note(if lacks.is_empty() { Mark::Warn } else { Mark::Fail }, "sidecars", detail);
+            let result = if without_token.is_empty() { Mark::Warn } else { Mark::Fail };
+            self.note(result, "sidecars", detail);
         }
     }
 
     fn folders(&mut self) {
         let inventory = self.inventory;
-        for gap in &inventory.gaps {
-            let subject = match gap.subject {
+        for problem in &inventory.problems {
+            let subject = match problem.subject {
                 Subject::Api => "consul",
                 Subject::Registrations | Subject::ConsulsTokens => "consul data",
                 Subject::Allocations | Subject::Processes => "nomad data",
             };
-            self.note(Mark::Fail, subject, &gap.detail);
+            self.note(Mark::Fail, subject, &problem.detail);
         }
-        let has_gap = |subject| inventory.gaps.iter().any(|gap| gap.subject == subject);
-        if !has_gap(Subject::Allocations) {
+        let has_problem =
+            |subject| inventory.problems.iter().any(|problem| problem.subject == subject);
+        if !has_problem(Subject::Allocations) {
             let (folder, count) = (inventory.alloc_dir.display(), inventory.allocations.len());
-            let mut ids = inventory.nomads_services().filter_map(|it| nomad_allocation(&it.key.id));
+            let mut ids =
+                inventory.nomads_services().filter_map(|service| nomad_allocation(&service.key.id));
             match ids.find(|id| !inventory.allocations.contains_key(*id)).map(short) {
                 Some(id) => {
                     let detail =
@@ -145,13 +150,13 @@ impl Report<'_> {
                 "no agent is seen to use {folder}; run as root, and check --consul-data-dir"
             );
             self.note(Mark::Fail, "consul data", detail);
-        } else if !has_gap(Subject::Registrations) {
+        } else if !has_problem(Subject::Registrations) {
             self.note(Mark::Ok, "consul data", format!("services in {folder}: {count}"));
         }
     }
 
     fn rights(&mut self, unwritable: Option<&Result<Vec<String>, ConsulError>>) {
-        match self.inventory.listing.as_ref().map(|listing| listing.is_whole) {
+        match self.inventory.listing.as_ref().map(|listing| listing.is_complete) {
             Some(true) => {
                 self.note(Mark::Ok, "acl", "this command's token can list all on the agent");
             }
@@ -183,38 +188,21 @@ impl Report<'_> {
 
     fn proxy(&mut self, proxy: &Proxy) {
         let (inventory, name) = (self.inventory, proxy.describe());
-        let status = keeper_of(inventory, proxy).and_then(|keeper| keeper.status.as_ref().ok());
-        let (result, detail) = match (status, nomad_allocation(&proxy.key.id)) {
-            (Some(status), _) if gets_no_token(status) => (Mark::Fail, NEEDS_TOKEN_FILE.into()),
-            (Some(status), _) if status.health.is_critical() => {
-                (Mark::Fail, one_line(&status.health.detail))
+        let finding = match (keeper_of(inventory, proxy), nomad_allocation(&proxy.key.id)) {
+            (Some(keeper), _) => keeper.status.as_ref().ok().and_then(keepers_fault),
+            (None, None) => {
+                Some((Mark::Warn, "it has no keeper; run it under the keeper's unit".into()))
             }
-            (Some(_), _) => return,
-            (None, None) => (Mark::Warn, "it has no keeper; run it under the keeper's unit".into()),
-            // The line for the folder says so.
-            (None, Some(allocation)) if !inventory.allocations.contains_key(allocation) => return,
-            (None, Some(allocation)) => {
-                let stop = format!("`nomad alloc stop {}`", one_line(short(allocation)));
-                match runner(inventory, proxy, allocation) {
-                    Runner::Nothing => (Mark::Warn, "nothing runs it now; look again later".into()),
-                    Runner::SilentKeeper(error) => {
-                        (Mark::Fail, format!("its keeper does not answer ({error}); run {stop}"))
-                    }
-                    Runner::BareEnvoy(..) | Runner::Unknown { .. } => {
-                        let token =
-                            inventory.bootstrap_of(&proxy.key.id).and_then(|it| it.token.as_ref());
-                        let is_own = token.is_some_and(|it| inventory.lookups.is_workloads(it));
-                        let detail =
-                            format!("it has no keeper; give it the keeper's image, and run {stop}");
-                        (if is_own { Mark::Warn } else { Mark::Fail }, detail)
-                    }
-                }
-            }
+            // The line about Nomad's data folder covers an allocation that is not in that folder.
+            (None, Some(allocation)) if !inventory.allocations.contains_key(allocation) => None,
+            (None, Some(allocation)) => Some(without_keeper(inventory, proxy, allocation)),
         };
-        self.note(result, "proxy", format!("{name}: {detail}"));
+        if let Some((result, detail)) = finding {
+            self.note(result, "proxy", format!("{name}: {detail}"));
+        }
     }
 
-    /// What is on an earlier token already, and what a mark would have to leave behind.
+    /// Notes each service that is on an earlier token already, or that could not take a mark.
     fn registrations(&mut self) {
         let inventory = self.inventory;
         for stale in remedies::stale(inventory, &Schedule::default()) {
@@ -223,37 +211,77 @@ impl Report<'_> {
         }
         for service in inventory.nomads_services() {
             let is_own =
-                service.token.as_ref().is_some_and(|it| inventory.lookups.is_workloads(it));
+                service.token.as_ref().is_some_and(|token| inventory.lookups.is_workloads(token));
             if let Some(loss) = inventory.loss(service).filter(|_| !is_own) {
                 self.note(Mark::Fail, "service", format!("{}: {loss}", name_of(service)));
             }
         }
     }
 
-    /// Whatever holds the client's token too, and does not follow it to the next.
-    fn sharers(&mut self, token: &Token) {
+    /// Notes whatever else has the client's token, and would not follow Nomad to the next one.
+    fn other_holders(&mut self, token: &Token) {
         let inventory = self.inventory;
         let nomads = inventory.other_nomads.iter().map(|nomad| ("Nomad", &nomad.agent));
         let agents = nomads.chain(inventory.consul.iter().map(|agent| ("Consul", agent)));
-        let mut sharers: Vec<String> = agents
+        let mut other_holders: Vec<String> = agents
             .filter_map(|(program, agent)| {
                 let source = &agent.source_with(token.expose())?.name;
                 Some(format!("{program} (pid {}), in {source},", agent.pid))
             })
             .collect();
-        if sharers.is_empty() && verdict::is_consuls_own(inventory, token) {
-            sharers.push("Consul, by `consul acl set-agent-token`,".into());
+        if other_holders.is_empty() && verdict::is_consuls_own(inventory, token) {
+            other_holders.push("Consul, by `consul acl set-agent-token`,".into());
         }
         let (saved, is_on) =
             (&inventory.registrations, |own: &Option<Token>| own.as_ref() == Some(token));
-        let services =
-            saved.services.values().filter(|it| is_on(&it.token) && !is_nomads(&it.key.id));
-        sharers.extend(services.map(|service| format!("service {}", name_of(service))));
-        let checks = saved.checks().filter(|it| is_on(&it.token) && !is_nomads(&it.service_id));
-        sharers.extend(checks.map(|check| format!("check {}", one_line(&check.key.id))));
-        for sharer in sharers {
-            let detail = format!("{sharer} has Nomad's token too; give it a token of its own");
+        let services = saved
+            .services
+            .values()
+            .filter(|service| is_on(&service.token) && !is_nomads(&service.key.id));
+        other_holders.extend(services.map(|service| format!("service {}", name_of(service))));
+        let checks =
+            saved.checks().filter(|check| is_on(&check.token) && !is_nomads(&check.service_id));
+        other_holders.extend(checks.map(|check| format!("check {}", one_line(&check.key.id))));
+        for holder in other_holders {
+            let detail = format!("{holder} has Nomad's token too; give it a token of its own");
             self.note(Mark::Fail, "token", detail);
+        }
+    }
+}
+
+/// What a keeper's own status shows to be wrong, if anything.
+fn keepers_fault(status: &Status) -> Option<(Mark, String)> {
+    let detail = one_line(&status.health.detail);
+    // A node with jobs often has a proxy that has just started. Only a long start is a fault.
+    let is_new =
+        status.health.reason == Reason::Starting && status.uptime_seconds < START_UP.as_secs();
+    if gets_no_token(status) {
+        Some((Mark::Fail, NEEDS_TOKEN_FILE.into()))
+    } else if is_new {
+        Some((Mark::Warn, format!("it is still starting, so look again in a minute. {detail}")))
+    } else {
+        status.health.is_critical().then_some((Mark::Fail, detail))
+    }
+}
+
+/// What is wrong with one of Nomad's proxies that no keeper is seen to run.
+fn without_keeper(inventory: &Inventory, proxy: &Proxy, allocation: &str) -> (Mark, String) {
+    let stop = format!("`nomad alloc stop {}`", one_line(short(allocation)));
+    // A keeper that waits for its token or its bootstrap answers, but has no Envoy yet.
+    let waiting = inventory.keepers.iter().find(|keeper| keeper.runs(&proxy.key.id));
+    let fault = waiting.and_then(|keeper| keepers_fault(keeper.status.as_ref().ok()?));
+    match (runner(inventory, proxy, allocation), fault) {
+        (Runner::Nothing, _) => (Mark::Warn, "nothing runs it now; look again later".into()),
+        (Runner::SilentKeeper(error), _) => {
+            (Mark::Fail, format!("its keeper does not answer ({error}); run {stop}"))
+        }
+        (Runner::Unknown { .. }, Some(fault)) => fault,
+        (Runner::BareEnvoy(..) | Runner::Unknown { .. }, _) => {
+            let bootstrap = inventory.bootstrap_of(&proxy.key.id);
+            let token = bootstrap.and_then(|bootstrap| bootstrap.token.as_ref());
+            let is_workloads = token.is_some_and(|token| inventory.lookups.is_workloads(token));
+            let detail = format!("it has no keeper; give it the keeper's image, and run {stop}");
+            (if is_workloads { Mark::Warn } else { Mark::Fail }, detail)
         }
     }
 }

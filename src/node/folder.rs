@@ -20,7 +20,7 @@ pub fn pinned(file: &File) -> PathBuf {
 }
 
 impl Folder {
-    /// Opens a folder that the operator has named. It may be behind links.
+    /// Opens a folder that the operator has named. The path may lead through links.
     pub fn open(path: &Path) -> io::Result<Self> {
         OpenOptions::new().read(true).custom_flags(O_DIRECTORY).open(path).map(Self)
     }
@@ -29,7 +29,7 @@ impl Folder {
         self.open_inside(name, O_DIRECTORY).map(Self)
     }
 
-    /// A handle to an entry of any kind, which opens nothing. For a link, it is the link's.
+    /// A handle to an entry of any kind, which opens nothing. A link is not followed.
     pub fn entry(&self, name: &str) -> io::Result<File> {
         self.open_inside(name, O_PATH)
     }

@@ -7,11 +7,10 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::agents::{Agent, Nomad};
-use super::allocations::TaskBootstrap;
+use super::allocations::{TaskBootstrap, short};
 use super::keepers::Keeper;
 use super::lookups::Lookups;
 use super::processes::Tasks;
-use super::short;
 use crate::consul::data_dir::{Key, Registrations, SavedService};
 use crate::consul::listing::Listing;
 use crate::consul::mark::loss_of;
@@ -20,7 +19,8 @@ use crate::model::proxy::{nomad_allocation, nomad_service};
 use crate::model::text::one_line;
 use crate::model::token::Token;
 
-/// Whatever was not looked at is `None` or empty here, and so proves nothing.
+/// What one look at the node has shown. Whatever was not looked at is `None` or empty here, and so
+/// proves nothing.
 #[derive(Default)]
 pub struct Inventory {
     pub taken: Option<SystemTime>,
@@ -31,7 +31,7 @@ pub struct Inventory {
     /// Tokens that the client was seen to run on, and that something still holds.
     pub nomads_tokens: Vec<Token>,
     pub lookups: Lookups,
-    pub gaps: Vec<Gap>,
+    pub problems: Vec<Problem>,
 
     /// The Nomad client whose allocations these are.
     pub client: Option<Nomad>,
@@ -44,7 +44,7 @@ pub struct Inventory {
     pub registrations: Registrations,
     pub listing: Option<Listing>,
     pub consul: Option<Agent>,
-    /// Those in `acl-tokens.json`.
+    /// The tokens that the agent has saved in `acl-tokens.json`.
     pub consuls_tokens: Vec<Token>,
     /// The AccessorID of the token that the agent uses for requests that have none.
     pub default_accessor_id: Option<String>,
@@ -58,11 +58,11 @@ pub struct Inventory {
 
 /// Something that could not be seen.
 #[derive(Clone, PartialEq)]
-pub struct Gap {
+pub struct Problem {
     pub subject: Subject,
     /// The cause and the remedy.
     pub detail: String,
-    /// Whether it can pass with nobody's help, as an outage does.
+    /// Whether the problem can go away with nobody's help, as an outage does.
     pub may_clear: bool,
 }
 
@@ -79,12 +79,12 @@ pub enum Subject {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TokenKind {
-    /// The one that Nomad runs on.
+    /// The token that Nomad runs on.
     Current,
     Workload,
-    /// Somebody else's, or one that Consul could not be asked about.
+    /// Somebody else's token, or a token that Consul could not be asked about.
     Other,
-    /// One that Nomad ran on before.
+    /// A token that Nomad ran on before.
     Superseded,
     Dead,
 }
@@ -101,13 +101,21 @@ impl Inventory {
         self.client.is_some() || self.has_nomad_state || self.nomads_services().next().is_some()
     }
 
-    /// What Nomad registers as a whole, each with its sidecar and its checks.
-    pub fn nomads_services(&self) -> impl Iterator<Item = &SavedService> {
-        let all = self.registrations.services.values();
-        all.filter(|it| is_nomads(&it.key.id) && !(it.is_proxy && is_sidecar(&it.key.id)))
+    /// Whether Nomad ought to run here, and no client is seen.
+    pub fn is_nomad_down(&self) -> bool {
+        self.client.is_none() && self.has_nomad()
     }
 
-    /// Those of the client that have no workload token.
+    /// Nomad's services without their sidecars. Nomad registers each together with its sidecar and
+    /// its checks.
+    pub fn nomads_services(&self) -> impl Iterator<Item = &SavedService> {
+        let all = self.registrations.services.values();
+        all.filter(|service| {
+            is_nomads(&service.key.id) && !(service.is_proxy && is_sidecar(&service.key.id))
+        })
+    }
+
+    /// The Nomad client's services that have no workload token.
     pub fn on_agent_tokens(&self) -> impl Iterator<Item = &SavedService> {
         self.nomads_services().filter(|service| {
             !service.key.id.starts_with("_nomad-server-")
@@ -115,7 +123,7 @@ impl Inventory {
         })
     }
 
-    /// The one of [`Self::nomads_services`] that `service` is, or is the sidecar of.
+    /// The entry of [`Self::nomads_services`] that is `service`, or has `service` as its sidecar.
     pub fn parent_of<'a>(&'a self, service: &'a SavedService) -> Option<&'a SavedService> {
         let id = if service.is_proxy { nomad_service(&service.key.id) } else { &service.key.id };
         self.registrations.services.get(&service.key.with_id(id)).filter(|_| is_nomads(id))
@@ -160,7 +168,10 @@ impl Inventory {
         service: &'a SavedService,
     ) -> impl Iterator<Item = &'a Token> {
         self.with_sidecar(service).flat_map(|part| {
-            let own = part.checks.iter().filter(|it| loss_of(&it.key.id, &it.service_id).is_none());
+            let own = part
+                .checks
+                .iter()
+                .filter(|check| loss_of(&check.key.id, &check.service_id).is_none());
             part.token.iter().chain(own.filter_map(|check| check.token.as_ref()))
         })
     }
@@ -176,7 +187,7 @@ impl Inventory {
             }
     }
 
-    /// `earlier` is what [`Self::earlier_tokens`] gives.
+    /// The kind of a registration's token. `earlier` is what [`Self::earlier_tokens`] gives.
     pub fn kind_of(
         &self,
         token: Option<&Token>,
@@ -185,7 +196,8 @@ impl Inventory {
     ) -> TokenKind {
         let Some(token) = token else { return TokenKind::Other };
         let owner = service.map_or(self.client.as_ref(), |service| self.owner_of(service));
-        let current = owner.map_or(self.next_token.as_ref() == Some(token), |it| it.runs_on(token));
+        let current =
+            owner.map_or(self.next_token.as_ref() == Some(token), |nomad| nomad.runs_on(token));
         if self.lookups.is_dead(token) {
             TokenKind::Dead
         } else if current {
@@ -206,7 +218,8 @@ impl Inventory {
             let kind = |token| self.kind_of(token, Some(service), &earlier);
             let of_checks = service.checks.iter().map(|check| check.token.as_ref());
             let stale = of_checks.filter(|token| kind(*token) >= TokenKind::Superseded);
-            let worst = stale.chain([service.token.as_ref()]).max_by_key(|it| kind(*it)).flatten();
+            let worst =
+                stale.chain([service.token.as_ref()]).max_by_key(|token| kind(*token)).flatten();
             (service, kind(worst), worst)
         });
         services.collect()
@@ -218,13 +231,17 @@ impl Inventory {
         all.filter(|(_, token)| self.lookups.is_dead(token)).collect()
     }
 
-    /// Those that came through the API, and those from the agent's configuration.
+    /// The proxies that came through the agent's API, and those from its configuration.
     pub fn proxies(&self) -> impl Iterator<Item = Proxy<'_>> {
         let saved = &self.registrations.services;
         let listed = self.listing.iter().flat_map(|listing| &listing.services);
-        let configured = listed.filter(|it| it.is_proxy && !saved.contains_key(&it.key));
-        let saved = saved.values().filter(|it| it.is_proxy).map(|it| (&it.key, &it.name));
-        let all = saved.chain(configured.map(|it| (&it.key, &it.name)));
+        let configured =
+            listed.filter(|service| service.is_proxy && !saved.contains_key(&service.key));
+        let saved = saved
+            .values()
+            .filter(|service| service.is_proxy)
+            .map(|service| (&service.key, &service.name));
+        let all = saved.chain(configured.map(|service| (&service.key, &service.name)));
         all.map(|(key, name)| Proxy { key, name })
     }
 
@@ -257,7 +274,7 @@ impl Proxy<'_> {
     }
 }
 
-/// A service as an operator would look for it.
+/// The name by which an operator would look for a service.
 pub fn name_of(service: &SavedService) -> String {
     describe(&service.key, &service.name, service.is_proxy)
 }

@@ -9,7 +9,7 @@ use crate::model::status::Status;
 /// One keeper's socket, and what came of asking it for its status.
 pub struct Keeper {
     pub place: Place,
-    /// Whether the process that answered has an Envoy of that task as its child.
+    /// Whether the process that answered has an Envoy of the same task as its child.
     pub has_envoy: bool,
     pub status: Result<Status, SocketError>,
 }
@@ -21,19 +21,21 @@ impl Keeper {
             let pid = answer.as_ref().ok().and_then(|answer| answer.pid);
             let unknown =
                 |_| SocketError::Unanswered("its socket does not answer as a keeper".into());
-            let status = answer.and_then(|it| serde_json::from_slice(&it.body).map_err(unknown));
+            let status =
+                answer.and_then(|answer| serde_json::from_slice(&answer.body).map_err(unknown));
             Self { has_envoy: pid.is_some_and(|pid| is_keeper(pid, &place)), place, status }
         });
         keepers.collect()
     }
 
-    /// Whether it says that it runs this proxy. That counts only in its own allocation.
+    /// Whether this keeper says that it runs the proxy. A keeper's answer counts only for proxies
+    /// in its own allocation, so one task cannot speak for another.
     pub fn runs(&self, proxy_id: &str) -> bool {
         self.place.allocation.as_deref() == nomad_allocation(proxy_id)
             && self.status.as_ref().is_ok_and(|status| status.proxy_id.as_deref() == Some(proxy_id))
     }
 
-    /// Whether it gave no answer, and its task is named after this proxy's service.
+    /// Whether this keeper gave no answer, and its task is named after the proxy's service.
     pub fn may_run(&self, proxy_id: &str, service: &str) -> bool {
         self.place.allocation.as_deref() == nomad_allocation(proxy_id)
             && self.status.is_err()

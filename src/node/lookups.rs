@@ -1,27 +1,29 @@
-//! What Consul has said of each token on the node. It is asked again only now and then.
+//! Remembers what Consul has said of each token on the node, and asks again only now and then.
 
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
-use super::in_turns;
+use super::requests::{in_batches, until};
 use crate::consul::acl::TokenInfo;
 use crate::consul::client::Consul;
 use crate::model::consul::ConsulError;
 use crate::model::token::Token;
 
 const RECHECK_AFTER: Duration = Duration::from_secs(2);
-/// There is one for each service, and they die only by mistake.
+/// Workload tokens are asked about rarely, since each service has one, and they die only by
+/// mistake.
 const RECHECK_WORKLOADS_AFTER: Duration = Duration::from_secs(60);
-/// The most that one look asks about again, so that a large node is no burden on the servers.
+/// One look asks again about at most this many tokens, so that a large node is no burden on the
+/// servers.
 const MAX_RECHECKS: usize = 64;
 
 /// What is known of one token.
 #[derive(Clone)]
 pub struct Lookup {
     pub is_dead: bool,
-    /// From the last time that Consul knew it.
+    /// What Consul said of the token when it last knew it.
     pub info: TokenInfo,
     pub asked: Instant,
 }
@@ -30,7 +32,8 @@ pub struct Lookup {
 pub struct Lookups(pub HashMap<Token, Lookup>);
 
 impl Lookups {
-    /// Forgets all but `tokens`, and asks about those that are new or due. Returns one failure.
+    /// Forgets all but `tokens`, and asks about the tokens that are new or due. If several requests
+    /// fail, one of their errors is returned.
     pub async fn refresh(
         &mut self,
         consul: &Consul,
@@ -48,10 +51,10 @@ impl Lookups {
         let asked = due.into_iter().take(MAX_RECHECKS).map(|(token, _)| token).chain(new);
         let requests = asked.map(|token| {
             let (consul, token) = (consul.clone(), token.clone());
-            async move { (by(deadline, consul.describe(Some(&token))).await, token) }
+            async move { (until(deadline, consul.describe(Some(&token))).await, token) }
         });
         let mut outcome = Ok(());
-        for (answer, token) in in_turns(requests).await {
+        for (answer, token) in in_batches(requests).await {
             match answer {
                 Ok(found) => {
                     let is_dead = found.is_none();
@@ -73,7 +76,7 @@ impl Lookups {
         self.0.get(token).is_some_and(|lookup| lookup.is_dead)
     }
 
-    /// `None` if Consul could not be asked.
+    /// What Consul said of a token, or `None` if Consul could not be asked.
     pub fn info(&self, token: &Token) -> Option<&TokenInfo> {
         self.0.get(token).map(|lookup| &lookup.info)
     }
@@ -85,16 +88,4 @@ impl Lookups {
     pub fn is_workloads(&self, token: &Token) -> bool {
         self.info(token).is_some_and(|info| info.is_workloads)
     }
-}
-
-/// Gives up on a request to Consul at `deadline`.
-pub async fn by<T>(
-    deadline: Instant,
-    request: impl Future<Output = Result<T, ConsulError>>,
-) -> Result<T, ConsulError> {
-    let late = || ConsulError::Unreachable("the agent does not answer in time".into());
-    if Instant::now() >= deadline {
-        return Err(late());
-    }
-    timeout_at(deadline, request).await.unwrap_or_else(|_| Err(late()))
 }

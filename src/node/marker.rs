@@ -1,11 +1,10 @@
-//! Sets marks and takes them back. This is all the writing that the `node` commands do.
+//! Sets marks and takes them back. The `node` commands write to Consul only through this file.
 
 use std::time::{Duration, Instant};
 
-use super::in_turns;
 use super::inventory::Inventory;
-use super::lookups::by;
 use super::marks::{Schedule, Step};
+use super::requests::{in_batches, until};
 use crate::consul::client::Consul;
 use crate::consul::data_dir::{Key, SavedService};
 use crate::consul::mark::Mark;
@@ -13,7 +12,7 @@ use crate::consul::registration::Registrar;
 use crate::model::consul::ConsulError;
 use crate::model::token::Token;
 
-/// How long one round may take. What is left then comes in the next.
+/// How long one round may take. The services that are left then come in the next round.
 const ROUND_TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Carries out what `schedule` asks for now, and returns how many services it has marked.
@@ -38,8 +37,11 @@ pub async fn unmark(
     inventory: &Inventory,
     chosen: impl Fn(&Key) -> bool,
 ) -> usize {
-    let marked = inventory.nomads_services().filter(|it| it.mark == Some(Mark::Nodes));
-    let steps = marked.filter(|it| chosen(&it.key)).map(|it| (Step::Unmark, it)).collect();
+    let marked = inventory.nomads_services().filter(|service| service.mark == Some(Mark::Nodes));
+    let steps = marked
+        .filter(|service| chosen(&service.key))
+        .map(|service| (Step::Unmark, service))
+        .collect();
     let results = take_all(consul, inventory, steps).await;
     let stays = |result| !matches!(result, Ok(()) | Err(ConsulError::NotRegistered));
     results.into_iter().filter_map(|(.., result)| stays(result).then_some(())).count()
@@ -55,15 +57,16 @@ async fn take_all(
         let consul = consul.in_namespace(service.key.namespace.as_deref());
         let (tokens, service) = (writers(inventory, service), service.clone());
         async move {
-            let result = by(deadline, take(&consul, step, &service, &tokens)).await;
+            let result = until(deadline, take(&consul, step, &service, &tokens)).await;
             (service.key, step, result)
         }
     });
-    in_turns(requests).await
+    in_batches(requests).await
 }
 
-/// The tokens to write with, best first. A write with the service's own moves it nowhere, so
-/// that only Nomad does, and a mark that is taken back leaves all as it was.
+/// The tokens to write with, best first. The service's own token comes first, since a write with it
+/// leaves the service on that token. Only Nomad then moves the service, and a mark that is taken
+/// back changes nothing.
 fn writers(inventory: &Inventory, service: &SavedService) -> Vec<Option<Token>> {
     let nomads = inventory.owner_of(service).and_then(|nomad| nomad.token());
     let all = [service.token.as_ref(), nomads, inventory.token.as_ref()].into_iter();
@@ -81,7 +84,7 @@ async fn take(
     service: &SavedService,
     tokens: &[Option<Token>],
 ) -> Result<(), ConsulError> {
-    // If Nomad has just moved it, a write with its earlier token would move it back.
+    // If Nomad has just moved the service, a write with the earlier token would move it back.
     if !service.is_unchanged() {
         return Err(ConsulError::NotRegistered);
     }

@@ -1,4 +1,4 @@
-//! Decides which of Nomad's services to mark, and which marks to take back. It does no I/O.
+//! Decides which of Nomad's services to mark, and which marks to take back. This file does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -10,17 +10,17 @@ use crate::consul::mark::Mark;
 use crate::model::consul::ConsulError;
 use crate::model::token::Token;
 
-/// Nomad syncs every 30 s, so this allows for two misses.
+/// Nomad syncs every 30 s, so a mark is given up after two missed syncs.
 pub const GIVE_UP_AFTER: Duration = Duration::from_secs(75);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
-/// An outage of Consul is no failure of one service's, so the pause for it does not grow.
+/// An outage of Consul is not the fault of one service, so the pause for an outage does not grow.
 const OUTAGE_PAUSE: Duration = Duration::from_secs(2);
 
 /// Why one of Nomad's services gets no mark.
 #[derive(Debug, PartialEq)]
 pub enum Obstacle {
-    /// Nomad would register it with that very token.
+    /// Nomad would register the service with the old token again.
     NomadRunsOnIt,
     WorkloadToken,
     NomadsTokenIsDead,
@@ -51,14 +51,14 @@ pub fn due<'a>(inventory: &'a Inventory, old: &[Token]) -> Vec<&'a SavedService>
     services.filter(|service| obstacle(inventory, service, old).is_none()).collect()
 }
 
-/// Whether the client has registered anything since its start, or has nothing to register with
-/// its own token.
+/// Whether the Nomad client has registered anything since its start, or has nothing to register
+/// with its own token.
 pub fn has_synced(inventory: &Inventory, client: &Nomad) -> bool {
     let mut services = inventory.on_agent_tokens().peekable();
     let is_new = |token: &Option<Token>, written| {
         written > client.agent.began && token.as_ref().is_none_or(|token| client.runs_on(token))
     };
-    // Others rewrite a service, but only Nomad writes its checks.
+    // A mark rewrites a service too, but only Nomad writes the service's checks.
     services.peek().is_none()
         || services.any(|service| match &service.checks[..] {
             [] => service.mark.is_none() && is_new(&service.token, service.written),
@@ -69,13 +69,15 @@ pub fn has_synced(inventory: &Inventory, client: &Nomad) -> bool {
         })
 }
 
-/// A service to mark only so that Nomad shows that it syncs, where nothing else will show that.
-pub fn test_of_sync<'a>(inventory: &'a Inventory, old: &[Token]) -> Option<&'a SavedService> {
+/// A service to mark only to see that Nomad syncs, where nothing else would show that.
+pub fn mark_to_show_sync<'a>(inventory: &'a Inventory, old: &[Token]) -> Option<&'a SavedService> {
     let client = inventory.client.as_ref()?;
     let is_needed = !has_synced(inventory, client)
         && !old.iter().any(|token| client.runs_on(token))
         && due(inventory, old).is_empty();
-    inventory.on_agent_tokens().find(|it| is_needed && obstacle(inventory, it, old).is_none())
+    inventory
+        .on_agent_tokens()
+        .find(|service| is_needed && obstacle(inventory, service, old).is_none())
 }
 
 /// One request about a mark.
@@ -87,19 +89,19 @@ pub enum Step {
     Unmark,
 }
 
-/// How one service's marks have fared.
+/// The state of the tries to mark one service.
 struct Attempt {
     marked_at: Option<Instant>,
     /// Whether this process has set the mark.
     is_own: bool,
     pause: Duration,
     next: Instant,
-    problem: Option<Problem>,
+    failure: Option<MarkFailure>,
 }
 
 /// Why the last mark did not move a service.
 #[derive(Clone, PartialEq)]
-pub enum Problem {
+pub enum MarkFailure {
     Failed(ConsulError),
     Unanswered,
 }
@@ -108,7 +110,8 @@ pub enum Problem {
 #[derive(Default)]
 pub struct Schedule {
     attempts: BTreeMap<Key, Attempt>,
-    /// The client's pid, and the token to come. With a change of either, all is worth a new try.
+    /// The client's pid, and the token that it will start on. When either changes, every service is
+    /// tried again at once.
     nomad: (Option<u32>, Option<Token>),
 }
 
@@ -119,8 +122,10 @@ impl Schedule {
         due: &[&SavedService],
         now: Instant,
     ) -> Vec<(Step, &'a SavedService)> {
-        let nomad =
-            (inventory.client.as_ref().map(|it| it.agent.pid), inventory.next_token.clone());
+        let nomad = (
+            inventory.client.as_ref().map(|client| client.agent.pid),
+            inventory.next_token.clone(),
+        );
         if std::mem::replace(&mut self.nomad, nomad.clone()) != nomad {
             for attempt in self.attempts.values_mut() {
                 *attempt = Attempt { is_own: attempt.is_own, ..Attempt::new(now) };
@@ -148,7 +153,7 @@ impl Schedule {
         let Some(attempt) = self.attempts.get_mut(key) else { return };
         match result {
             Ok(()) if step == Step::Mark => {
-                (attempt.marked_at, attempt.problem) = (Some(now), None);
+                (attempt.marked_at, attempt.failure) = (Some(now), None);
             }
             Ok(()) | Err(ConsulError::NotRegistered) => {}
             Err(error) => {
@@ -157,20 +162,20 @@ impl Schedule {
                 } else {
                     attempt.back_off(now);
                 }
-                attempt.problem = Some(Problem::Failed(error));
+                attempt.failure = Some(MarkFailure::Failed(error));
             }
         }
     }
 
-    pub fn problem(&self, key: &Key) -> Option<&Problem> {
-        self.attempts.get(key)?.problem.as_ref()
+    pub fn failure(&self, key: &Key) -> Option<&MarkFailure> {
+        self.attempts.get(key)?.failure.as_ref()
     }
 
     pub fn is_own(&self, key: &Key) -> bool {
         self.attempts.get(key).is_some_and(|attempt| attempt.is_own)
     }
 
-    /// When there is next something to do, or to see.
+    /// When the next step is due, or the next mark is to be looked at.
     pub fn next(&self) -> Option<Instant> {
         self.attempts.values().map(|attempt| attempt.next).min()
     }
@@ -178,10 +183,10 @@ impl Schedule {
 
 impl Attempt {
     fn new(now: Instant) -> Self {
-        Self { marked_at: None, is_own: false, pause: FIRST_PAUSE, next: now, problem: None }
+        Self { marked_at: None, is_own: false, pause: FIRST_PAUSE, next: now, failure: None }
     }
 
-    /// For a service that is marked, or due.
+    /// The step to take now, for a service that is marked or due for a mark.
     fn step(
         &mut self,
         inventory: &Inventory,
@@ -204,10 +209,11 @@ impl Attempt {
         } else if now - since < GIVE_UP_AFTER {
             may_lose.then_some(Step::Guard)
         } else if mark == Mark::Nodes {
-            (self.pause, self.problem) = (self.pause.max(GIVE_UP_AFTER), Some(Problem::Unanswered));
+            (self.pause, self.failure) =
+                (self.pause.max(GIVE_UP_AFTER), Some(MarkFailure::Unanswered));
             Some(Step::Unmark)
         } else {
-            // A keeper's mark can stand for ever, and that keeper looks after it.
+            // A keeper's mark can stay for ever, since the keeper that set it looks after it.
             self.next = now + GIVE_UP_AFTER;
             may_lose.then_some(Step::Guard)
         }

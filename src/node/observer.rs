@@ -1,4 +1,5 @@
-//! Looks at the node. This is all the reading that the `node` commands do; it changes nothing.
+//! Looks at the node, and changes nothing. All that the `node` commands decide rests on what this
+//! file reads.
 
 use std::collections::HashSet;
 use std::fs;
@@ -12,10 +13,11 @@ use tokio::time::Instant;
 
 use super::agents::{Agent, Nomad};
 use super::allocations::{Allocations, unit_sockets};
-use super::inventory::{Gap, Inventory, Subject};
+use super::inventory::{Inventory, Problem, Subject};
 use super::keepers::Keeper;
-use super::lookups::{Lookups, by};
+use super::lookups::Lookups;
 use super::processes::{self, Process, Tasks};
+use super::requests::until;
 use super::socket::KeeperSocket;
 use crate::consul::client::Consul;
 use crate::consul::data_dir::{OWN_TOKENS_FILE, Registrations, read_own_tokens};
@@ -46,7 +48,8 @@ pub struct Observer {
     lookups: Lookups,
     /// Where the agent last said that its data folder is.
     consul_data_dir: Option<PathBuf>,
-    /// The client as it was first seen. Its files may since have been rewritten for its next start.
+    /// The Nomad client as it was first seen. The client's files may since have been rewritten for
+    /// its next start.
     client: Option<Nomad>,
     nomads_tokens: Vec<Token>,
 }
@@ -63,29 +66,27 @@ impl Observer {
         }
     }
 
-    /// Nomad's agents, the registrations and their tokens: all that it takes to set marks.
-    pub async fn glance(&mut self, token: Option<&Token>, named: &[Token]) -> Inventory {
-        let (mut inventory, _) = self.begin(token);
-        self.read_registrations(&mut inventory, named, None, Instant::now() + CONSUL_TIMEOUT).await;
+    /// Looks at the agents, the registrations and their tokens, but not at the proxies. Consul is
+    /// also asked about the `named` tokens.
+    pub async fn look_at_registrations(
+        &mut self,
+        token: Option<&Token>,
+        named: &[Token],
+    ) -> Inventory {
+        let (mut inventory, processes) = self.begin(token);
+        let deadline = Instant::now() + CONSUL_TIMEOUT;
+        self.read_registrations(&mut inventory, named, &processes, deadline).await;
         inventory
     }
 
-    /// As [`Self::glance`], and the registrations in Consul's configuration too.
-    pub async fn all_registrations(&mut self, token: Option<&Token>) -> Inventory {
-        let ((mut inventory, processes), deadline) =
-            (self.begin(token), Instant::now() + CONSUL_TIMEOUT);
-        self.read_registrations(&mut inventory, &[], Some(&processes), deadline).await;
-        inventory
-    }
-
-    /// Everything. Consul is also asked about the `named` tokens. Without `token`, it reads with
-    /// the first of those.
+    /// Looks at everything. Consul is also asked about the `named` tokens, and the first of them
+    /// stands in if there is no `token`.
     pub async fn look(&mut self, token: Option<&Token>, named: &[Token]) -> Inventory {
         let (mut inventory, processes) = self.begin(token.or(named.first()));
         let (sockets, deadline) = (self.sockets(&mut inventory), Instant::now() + CONSUL_TIMEOUT);
         let (keepers, ()) = tokio::join!(Keeper::ask_all(sockets), async {
             self.read_listing(&mut inventory, deadline).await;
-            self.read_registrations(&mut inventory, named, Some(&processes), deadline).await;
+            self.read_registrations(&mut inventory, named, &processes, deadline).await;
         });
         inventory.keepers = keepers;
         inventory.tasks = Tasks::among(&processes);
@@ -96,7 +97,8 @@ impl Observer {
         inventory
     }
 
-    /// The pid of the Nomad client. While the one that was last seen runs, this is cheap.
+    /// The pid of the Nomad client. The call is cheap while the client that was last seen still
+    /// runs.
     pub fn client_pid(&mut self) -> Option<u32> {
         let known = self.client.as_ref().and_then(|client| Process::read(client.agent.pid));
         if !known.is_some_and(|process| process.is_agent_of("nomad")) {
@@ -113,12 +115,14 @@ impl Observer {
         self.lookups.is_dead(token)
     }
 
-    /// What the client's own program says. Any task can call itself Nomad, so this runs only that
-    /// of a process which has the client's state open, and only as that process's user.
+    /// The version that the client's own program prints. Any task can call itself Nomad. So the
+    /// program is run only if its process has the client's state open, and only as that process's
+    /// user.
     pub async fn nomad_version(&self) -> Option<[u32; 3]> {
         static RUNNERS: Workers = Workers::new(1);
         let process = Process::read(self.client.as_ref()?.agent.pid);
-        let process = process.filter(|it| it.has_open(&self.node.nomad_data_dir.join(STATE)))?;
+        let process =
+            process.filter(|process| process.has_open(&self.node.nomad_data_dir.join(STATE)))?;
         let owner = fs::metadata(process.path("exe").parent()?).ok()?;
         let mut command = Command::new(process.path("exe"));
         command.arg("version").env_clear().uid(owner.uid()).gid(owner.gid());
@@ -129,20 +133,23 @@ impl Observer {
         Some([number()?, number()?, number()?])
     }
 
-    /// The keepers' sockets. If Nomad's allocations cannot be read, `inventory` gets the gap.
+    /// The keepers' sockets. If Nomad's allocations cannot be read, `inventory` gets a problem.
     pub fn sockets(&self, inventory: &mut Inventory) -> Vec<KeeperSocket> {
         let mut sockets = unit_sockets();
         match open_allocations(&inventory.alloc_dir) {
             Ok((all, ids)) => sockets.extend(ids.iter().flat_map(|id| all.sockets(id))),
-            Err(gap) => inventory.gaps.push(gap),
+            Err(problem) => inventory.problems.push(problem),
         }
         sockets
     }
 
     fn begin(&mut self, token: Option<&Token>) -> (Inventory, Vec<Process>) {
-        let mut gaps = Vec::new();
+        let mut problems = Vec::new();
         let processes = processes::all().unwrap_or_else(|error| {
-            gaps.push(lasting(Subject::Processes, format!("cannot read /proc: {error}; mount it")));
+            problems.push(permanent(
+                Subject::Processes,
+                format!("cannot read /proc: {error}; mount it"),
+            ));
             Vec::new()
         });
         let other_nomads = self.find_nomads(&processes);
@@ -154,7 +161,7 @@ impl Observer {
             taken: Some(SystemTime::now()),
             token: token.cloned(),
             next_token: self.next_token.clone().filter(|_| self.client.is_none()),
-            gaps,
+            problems,
             client: self.client.clone(),
             other_nomads,
             has_nomad_state: entries.any(|entry| entry.file_name() != "alloc"),
@@ -171,16 +178,17 @@ impl Observer {
         let mut nomads: Vec<(bool, Nomad)> = agents
             .filter_map(|process| Some((process.has_open(&state), Nomad::read(process)?)))
             .collect();
-        // A client that is starting has not opened its state yet, and `state_dir` can move that.
+        // A client that is starting has not opened its state yet, and `state_dir` can move the
+        // state elsewhere.
         let index = (nomads.iter().position(|(has_state, _)| *has_state))
             .or_else(|| nomads.iter().position(|(_, nomad)| nomad.is_client && nomad.is_local));
         let client = index.map(|index| nomads.remove(index).1);
-        let pid = |client: &Option<Nomad>| client.as_ref().map(|it| it.agent.pid);
+        let pid = |client: &Option<Nomad>| client.as_ref().map(|client| client.agent.pid);
         // In the moment of its start, a process can show its arguments and no environment.
-        let is_whole = (self.client.as_ref())
+        let is_complete = (self.client.as_ref())
             .is_some_and(|client| client.agent.unreadable.is_empty() && !client.tokens.is_empty());
-        if pid(&client) != pid(&self.client) || !is_whole {
-            let tokens = client.iter().flat_map(|client| &client.tokens).map(|it| &it.token);
+        if pid(&client) != pid(&self.client) || !is_complete {
+            let tokens = client.iter().flat_map(|client| &client.tokens).map(|own| &own.token);
             let new: Vec<Token> =
                 tokens.filter(|token| !self.nomads_tokens.contains(token)).cloned().collect();
             self.nomads_tokens.extend(new);
@@ -194,12 +202,12 @@ impl Observer {
         let both = async {
             let mut listing = consul.listing(token).await?;
             // A service may have come or gone between the count and the list.
-            if !listing.is_whole {
+            if !listing.is_complete {
                 listing = consul.listing(token).await?;
             }
             Ok((listing, consul.describe(None).await?))
         };
-        match by(deadline, both).await {
+        match until(deadline, both).await {
             Ok((listing, default)) => {
                 inventory.listing = Some(listing);
                 inventory.default_accessor_id = default.and_then(|info| info.accessor_id);
@@ -208,18 +216,18 @@ impl Observer {
         }
     }
 
-    /// With `processes`, it reads the configuration of the Consul agent among them.
+    /// Reads the agent's data folder, and the configuration of the Consul agent among `processes`.
     async fn read_registrations(
         &mut self,
         inventory: &mut Inventory,
         named: &[Token],
-        processes: Option<&[Process]>,
+        processes: &[Process],
         deadline: Instant,
     ) {
         match self.find_consul_data_dir(inventory.token.as_ref(), deadline).await {
             Ok(folder) if folder.as_os_str().is_empty() => {
                 let detail = "the Consul agent has no data folder, as with -dev; give it one";
-                inventory.gaps.push(lasting(Subject::Registrations, detail.into()));
+                inventory.problems.push(permanent(Subject::Registrations, detail.into()));
             }
             Ok(folder) => {
                 let unreadable = match Registrations::read(&folder) {
@@ -228,20 +236,22 @@ impl Observer {
                         inventory.consul_data_dir = Some(folder);
                         inventory.registrations.unreadable.clone()
                     }
-                    Err(error) => vec![error],
+                    Err(error) => vec![format!("{error:#}")],
                 };
-                let gaps = unreadable.into_iter().map(|it| lasting(Subject::Registrations, it));
-                inventory.gaps.extend(gaps);
+                let problems =
+                    unreadable.into_iter().map(|detail| permanent(Subject::Registrations, detail));
+                inventory.problems.extend(problems);
             }
             Err(error) => inventory.note_failure(&error),
         }
-        processes.inspect(|processes| read_consul(inventory, processes));
+        read_consul(inventory, processes);
         let configured = inventory.consul.iter().flat_map(Agent::registration_tokens);
         let configured: Vec<Token> = configured.map(|(_, token)| token).collect();
         let mut tokens: HashSet<&Token> = inventory.registrations.tokens().collect();
         let client = inventory.client.as_ref();
-        self.nomads_tokens
-            .retain(|token| tokens.contains(token) || client.is_some_and(|it| it.runs_on(token)));
+        self.nomads_tokens.retain(|token| {
+            tokens.contains(token) || client.is_some_and(|client| client.runs_on(token))
+        });
         tokens.extend(named.iter().chain(&inventory.token).chain(&inventory.next_token));
         tokens.extend(configured.iter().chain(client.and_then(Nomad::token)));
         if let Err(error) = self.lookups.refresh(&self.node.consul, &tokens, deadline).await {
@@ -259,7 +269,7 @@ impl Observer {
         if let Some(folder) = &self.node.consul_data_dir {
             return Ok(folder.clone());
         }
-        match by(deadline, self.node.consul.agent_config(token)).await {
+        match until(deadline, self.node.consul.agent_config(token)).await {
             Ok(agent) => Ok(self.consul_data_dir.insert(agent.data_dir.into()).clone()),
             // The registrations matter most just when the token has died.
             Err(error) => self.consul_data_dir.clone().ok_or(error),
@@ -268,7 +278,7 @@ impl Observer {
 }
 
 impl Inventory {
-    /// One line does for all the requests that fail.
+    /// Notes a failed request. One problem stands for all the requests that fail.
     fn note_failure(&mut self, error: &ConsulError) {
         let is_refused = error.has_status(403);
         let remedy = if is_refused {
@@ -276,9 +286,9 @@ impl Inventory {
         } else {
             "check the agent, and --http-addr"
         };
-        if !self.gaps.iter().any(|gap| gap.subject == Subject::Api) {
+        if !self.problems.iter().any(|problem| problem.subject == Subject::Api) {
             let detail = format!("{error}; {remedy}");
-            self.gaps.push(Gap { subject: Subject::Api, detail, may_clear: !is_refused });
+            self.problems.push(Problem { subject: Subject::Api, detail, may_clear: !is_refused });
         }
     }
 }
@@ -287,7 +297,9 @@ impl Inventory {
 fn read_consul(inventory: &mut Inventory, processes: &[Process]) {
     let Some(folder) = &inventory.consul_data_dir else { return };
     let snapshot = folder.join("serf/local.snapshot");
-    let process = processes.iter().find(|it| it.is_agent_of("consul") && it.has_open(&snapshot));
+    let process = processes
+        .iter()
+        .find(|process| process.is_agent_of("consul") && process.has_open(&snapshot));
     let made = fs::metadata(folder.join("node-id")).and_then(|file| file.modified()).ok();
     inventory.consul = process.and_then(|process| Agent::consul(process, made));
     // The agent writes these files itself, and reads tokens from them.
@@ -295,7 +307,7 @@ fn read_consul(inventory: &mut Inventory, processes: &[Process]) {
     match read_own_tokens(folder) {
         Ok(tokens) => inventory.consuls_tokens = tokens,
         Err(error) => {
-            inventory.gaps.push(lasting(Subject::ConsulsTokens, error));
+            inventory.problems.push(permanent(Subject::ConsulsTokens, format!("{error:#}")));
             own_files.push(OWN_TOKENS_FILE);
         }
     }
@@ -304,17 +316,17 @@ fn read_consul(inventory: &mut Inventory, processes: &[Process]) {
     }
 }
 
-fn open_allocations(folder: &Path) -> Result<(Allocations, Vec<String>), Gap> {
+fn open_allocations(folder: &Path) -> Result<(Allocations, Vec<String>), Problem> {
     let opened = Allocations::open(folder).and_then(|all| all.ids().map(|ids| (all, ids)));
     opened.map_err(|error| {
         let remedy = "run as root, or correct --nomad-data-dir or --nomad-alloc-dir";
-        lasting(
+        permanent(
             Subject::Allocations,
             format!("cannot read {}: {error}; {remedy}", folder.display()),
         )
     })
 }
 
-fn lasting(subject: Subject, detail: String) -> Gap {
-    Gap { subject, detail, may_clear: false }
+fn permanent(subject: Subject, detail: String) -> Problem {
+    Problem { subject, detail, may_clear: false }
 }

@@ -11,7 +11,7 @@ use super::socket::Place;
 use crate::model::env::Env;
 use crate::sys::procfs::Stat;
 
-/// The unit of a process's start time. It is the same on every architecture.
+/// The unit of a process's start time, which is the same on every architecture.
 pub const TICK: Duration = Duration::from_millis(10);
 
 /// One process, and its arguments.
@@ -23,11 +23,11 @@ pub struct Process {
 /// A process of one of Nomad's tasks.
 pub struct TaskProcess {
     pub place: Place,
-    /// At the earliest.
+    /// The earliest time at which the process can have started.
     pub started: SystemTime,
-    /// Whether it is an Envoy or a keeper.
+    /// Whether the process is an Envoy or a keeper.
     pub is_proxy: bool,
-    /// Whether it is an Envoy that reads Nomad's bootstrap itself.
+    /// Whether the process is an Envoy that reads Nomad's bootstrap itself.
     pub is_bare_envoy: bool,
 }
 
@@ -35,8 +35,8 @@ pub struct TaskProcess {
 #[derive(Default)]
 pub struct Tasks {
     pub processes: Vec<TaskProcess>,
-    /// Whether no Envoy and no keeper hides which task it belongs to.
-    pub is_whole: bool,
+    /// Whether every Envoy and every keeper shows which task it belongs to.
+    pub is_complete: bool,
 }
 
 /// Every process but the kernel's own.
@@ -60,9 +60,11 @@ impl Process {
         self.arguments[0].rsplit('/').next().unwrap_or_default()
     }
 
-    /// Whether it is `nomad agent` or `consul agent`. The program's name may have a version too.
+    /// Whether this process is `nomad agent` or `consul agent`. The program's name may have a
+    /// version too.
     pub fn is_agent_of(&self, program: &str) -> bool {
-        self.program().starts_with(program) && self.arguments.get(1).is_some_and(|it| it == "agent")
+        self.program().starts_with(program)
+            && self.arguments.get(1).is_some_and(|word| word == "agent")
     }
 
     /// The values of a flag of Go's: `-name value` or `-name=value`, with one dash or two.
@@ -87,15 +89,15 @@ impl Process {
         started(&self.path("stat"))
     }
 
-    /// When a Go program began, which a wrapper script can put well after its process's start.
-    /// Its second thread is as old as that.
+    /// When a Go program began to run. A wrapper script can put that well after the start of the
+    /// process, but the program's second thread is as old as the program.
     pub fn began(&self) -> Option<SystemTime> {
         let threads = fs::read_dir(self.path("task")).ok()?.flatten();
         let others = threads.filter(|thread| thread.file_name() != *self.pid.to_string());
         others.filter_map(|thread| started(&thread.path().join("stat"))).min().or(self.started())
     }
 
-    /// Whether it has the file at `path` open, by whatever name it knows the folder.
+    /// Whether this process has the file at `path` open, by whatever name it knows the folder.
     pub fn has_open(&self, path: &Path) -> bool {
         let (Some(wanted), Some(name)) = (identity(path), path.file_name()) else { return false };
         fs::read_dir(self.path("fd")).into_iter().flatten().flatten().any(|descriptor| {
@@ -104,7 +106,7 @@ impl Process {
         })
     }
 
-    /// Whether its loopback address is this command's, or may be.
+    /// Whether this process may be in the same network namespace as this command.
     pub fn shares_network(&self) -> bool {
         identity(self.path("ns/net")).is_none_or(|own| identity("/proc/self/ns/net") == Some(own))
     }
@@ -112,16 +114,20 @@ impl Process {
 
 impl Tasks {
     pub fn among(processes: &[Process]) -> Self {
-        let mut tasks = Self { processes: Vec::new(), is_whole: true };
+        let mut tasks = Self { processes: Vec::new(), is_complete: true };
         for process in processes {
             let is_proxy = process.program().starts_with("envoy");
             let variables = process.variables();
             let place = variables.as_deref().ok().and_then(place);
             let is_bare_envoy = is_proxy
                 && !process.program().starts_with("envoy-keeper")
-                && process.arguments.iter().any(|it| it.ends_with("envoy_bootstrap.json"));
-            let is_hidden = variables.is_err_and(|it| it.kind() == io::ErrorKind::PermissionDenied);
-            tasks.is_whole &= !(is_proxy && is_hidden || is_bare_envoy && place.is_none());
+                && process
+                    .arguments
+                    .iter()
+                    .any(|argument| argument.ends_with("envoy_bootstrap.json"));
+            let is_hidden =
+                variables.is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied);
+            tasks.is_complete &= !(is_proxy && is_hidden || is_bare_envoy && place.is_none());
             if let Some(place) = place
                 && let Some(started) = process.started()
             {

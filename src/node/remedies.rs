@@ -2,7 +2,7 @@
 
 use super::agents::Nomad;
 use super::inventory::{Inventory, TokenKind, name_of};
-use super::marks::{self, Obstacle, Problem, Schedule};
+use super::marks::{self, MarkFailure, Obstacle, Schedule};
 use crate::consul::data_dir::SavedService;
 use crate::model::consul::ConsulError;
 use crate::model::json::label;
@@ -11,16 +11,18 @@ use crate::model::text::one_line;
 use crate::model::token::Token;
 
 pub const RESTART_NOMAD: &str = "restart Nomad with the new token";
+pub const NOMAD_IS_DOWN: &str =
+    "no client is seen to run; start it, and run this on its host as root";
 pub const BY_HAND: &str = "Nomad did not register it; register it again with another token";
 
 /// A service, or a check of the node, that is on a dead or a superseded token.
 pub struct Stale<'a> {
-    /// Its ID, or the file of Consul's that defines it.
+    /// The ID of the service or the check, or the name of the Consul file that defines it.
     pub id: &'a str,
     pub name: String,
     pub kind: TokenKind,
     pub token: Token,
-    /// `None` if a mark is all that it takes.
+    /// The remedy is `None` if a mark is all that it takes.
     pub remedy: Option<String>,
 }
 
@@ -37,7 +39,8 @@ pub fn stale<'a>(inventory: &'a Inventory, schedule: &Schedule) -> Vec<Stale<'a>
         inventory.services_by_token().into_iter().filter_map(|(service, kind, token)| {
             let token = token.filter(|_| kind >= TokenKind::Superseded)?;
             let (remedy, may_clear) = remedy(inventory, service, token, schedule);
-            let has_failed = inventory.parent_of(service).and_then(|it| schedule.problem(&it.key));
+            let has_failed =
+                inventory.parent_of(service).and_then(|parent| schedule.failure(&parent.key));
             let remedy = (!may_clear || has_failed.is_some()).then_some(remedy);
             let (id, token) = (&service.key.id, token.clone());
             Some(Stale { id, name: name_of(service), kind, token, remedy })
@@ -75,49 +78,50 @@ pub fn remedy(
     old: &Token,
     schedule: &Schedule,
 ) -> (String, bool) {
-    let lasting = |remedy: &str| (remedy.to_owned(), false);
+    let permanent = |remedy: &str| (remedy.to_owned(), false);
     let Some(parent) = inventory.parent_of(service) else {
-        return lasting(if is_nomads(&service.key.id) {
+        return permanent(if is_nomads(&service.key.id) {
             "its service is gone; remove it with `consul services deregister`"
         } else {
             BY_HAND
         });
     };
     if !inventory.nomads_tokens_of(parent).any(|token| token == old) {
-        return lasting(
+        return permanent(
             "Nomad did not register one of its checks; register that with another token",
         );
     }
-    // Until something is on that file's token, nothing shows that Nomad has read it.
+    // Until a registration is on the token in Nomad's file, nothing shows that Nomad has read that
+    // file.
     let is_unread =
         |nomad: &&Nomad| !inventory.registrations.tokens().any(|token| nomad.runs_on(token));
     if let Some(file) =
         inventory.owner_of(parent).filter(is_unread).and_then(Nomad::changed_token_file)
     {
-        return lasting(&format!("{file} has changed since Nomad read it; restart Nomad"));
+        return permanent(&format!("{file} has changed since Nomad read it; restart Nomad"));
     }
     let obstacle = marks::obstacle(inventory, parent, std::slice::from_ref(old));
-    match (obstacle, schedule.problem(&parent.key)) {
-        (Some(Obstacle::NomadRunsOnIt), _) => lasting(RESTART_NOMAD),
+    match (obstacle, schedule.failure(&parent.key)) {
+        (Some(Obstacle::NomadRunsOnIt), _) => permanent(RESTART_NOMAD),
         (Some(Obstacle::WorkloadToken), _) => {
-            lasting("that is its workload token; replace it with `nomad alloc stop`")
+            permanent("that is its workload token; replace it with `nomad alloc stop`")
         }
-        (Some(Obstacle::NomadsTokenIsDead), _) => lasting("restart Nomad with a live token"),
+        (Some(Obstacle::NomadsTokenIsDead), _) => permanent("restart Nomad with a live token"),
         (Some(Obstacle::Loss(loss)), _) => (loss, false),
-        (None, Some(Problem::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),
-        (None, Some(Problem::Failed(error))) if marks::is_outage(error) => {
+        (None, Some(MarkFailure::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),
+        (None, Some(MarkFailure::Failed(error))) if marks::is_outage(error) => {
             (format!("cannot ask Nomad for it: {error}; check the agent"), true)
         }
-        (None, Some(Problem::Failed(error))) if error.has_status(403) => lasting(&format!(
+        (None, Some(MarkFailure::Failed(error))) if error.has_status(403) => permanent(&format!(
             "cannot ask Nomad for it: {error}; give --token-file a token with service:write"
         )),
-        (None, Some(Problem::Failed(error))) => lasting(&format!(
+        (None, Some(MarkFailure::Failed(error))) => permanent(&format!(
             "cannot ask Nomad for it: {error}; replace it with `nomad alloc stop`"
         )),
         (None, _) if inventory.owner_of(parent).is_none() => {
-            lasting("start Nomad with the new token")
+            permanent("start Nomad with the new token")
         }
-        (None, Some(Problem::Unanswered)) => lasting(
+        (None, Some(MarkFailure::Unanswered)) => permanent(
             "Nomad does not register it again; read Nomad's log, or replace it with `nomad alloc stop`",
         ),
         (None, None) => ("Nomad registers it again within 30 s of a mark".into(), true),

@@ -1,7 +1,7 @@
 //! Picks plain settings out of an agent's configuration, in HCL or in JSON.
 //!
-//! It tells where Nomad's token and folders are likely to be. No proof rests on it: that a token
-//! is absent is shown by a search of the whole text.
+//! The settings tell where Nomad's token and folders are likely to be. No proof rests on them,
+//! since a search of the whole text is what shows that a token is absent.
 
 /// The values of `wanted`, a path such as `consul.token`, in their order.
 pub fn values(text: &str, wanted: &str) -> Vec<String> {
@@ -54,8 +54,9 @@ pub fn without_escapes(text: &str) -> String {
             Some('U') => (1, 9, 16),
             _ => (0, 3, 8),
         };
-        let number = part.get(start..end).and_then(|it| u32::from_str_radix(it, radix).ok());
-        match number.and_then(char::from_u32).filter(|it| !"\"\\".contains(*it)) {
+        let number =
+            part.get(start..end).and_then(|digits| u32::from_str_radix(digits, radix).ok());
+        match number.and_then(char::from_u32).filter(|character| !"\"\\".contains(*character)) {
             Some(character) => plain.extend([character].into_iter().chain(part[end..].chars())),
             None => plain.extend(["\\", part]),
         }
@@ -64,7 +65,7 @@ pub fn without_escapes(text: &str) -> String {
 }
 
 enum Piece<'a> {
-    /// Bare, or without its quotes.
+    /// A bare word, or a quoted one without its quotes.
     Word(&'a str),
     Sign(char),
 }

@@ -19,7 +19,7 @@ use crate::sys::blocking::timed_out;
 const TIMEOUT: Duration = Duration::from_millis(1500);
 const MAX_ANSWER: usize = 256 * 1024;
 
-/// What may be a keeper's socket.
+/// An entry that has the name of a keeper's socket.
 pub struct KeeperSocket {
     place: Place,
     entry: io::Result<File>,
@@ -28,7 +28,7 @@ pub struct KeeperSocket {
 /// Where a keeper runs.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {
-    /// `None` under systemd.
+    /// A keeper under systemd has no allocation.
     pub allocation: Option<String>,
     /// The task, or the unit's instance.
     pub task: String,
@@ -43,7 +43,7 @@ pub struct Answer {
 /// Why a socket gave no answer.
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
-    /// Its keeper has ended.
+    /// The socket's keeper has ended.
     #[error("nothing listens on its socket")]
     Closed,
     #[error("{0}")]

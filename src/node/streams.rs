@@ -5,14 +5,13 @@
 
 use std::time::Duration;
 
-use super::allocations::TaskBootstrap;
+use super::allocations::{TaskBootstrap, short};
+use super::holder::{Holder, HolderKind};
 use super::inventory::{Inventory, Proxy, Subject};
 use super::keepers::Keeper;
 use super::processes::TaskProcess;
 use super::remedies::RESTART_NOMAD;
-use super::short;
 use super::socket::{Place, SocketError};
-use super::verdict::{Holder, HolderKind};
 use crate::config::nomad::ProxyTask;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
 use crate::model::proxy::nomad_allocation;
@@ -21,15 +20,15 @@ use crate::model::status::{ActiveToken, Status, StreamState};
 use crate::model::text::one_line;
 use crate::model::token::Token;
 
-/// How long a task may take until its keeper answers.
-const START_UP: Duration = Duration::from_secs(60);
+/// How long a task may take to start, until its keeper answers and serves.
+pub const START_UP: Duration = Duration::from_secs(60);
 
 /// What runs one of Nomad's proxies, where no keeper answers for it.
 pub enum Runner<'a> {
     /// The oldest Envoy that has read this bootstrap itself.
     BareEnvoy(&'a TaskProcess, &'a TaskBootstrap),
     SilentKeeper(&'a SocketError),
-    /// Something else runs, or may.
+    /// Something other than a keeper or a bare Envoy runs the proxy, or may do so.
     Unknown {
         is_starting: bool,
     },
@@ -37,9 +36,10 @@ pub enum Runner<'a> {
 }
 
 pub fn holders(inventory: &Inventory, old: &Token) -> Vec<Holder> {
-    let unkept = inventory.proxies().filter(|proxy| keeper_of(inventory, proxy).is_none());
-    let mut holders: Vec<_> = unkept.filter_map(|it| without_keeper(inventory, &it, old)).collect();
-    holders.extend(inventory.keepers.iter().filter_map(|it| of_keeper(inventory, it, old)));
+    let bare = inventory.proxies().filter(|proxy| keeper_of(inventory, proxy).is_none());
+    let mut holders: Vec<_> =
+        bare.filter_map(|proxy| without_keeper(inventory, &proxy, old)).collect();
+    holders.extend(inventory.keepers.iter().filter_map(|keeper| of_keeper(inventory, keeper, old)));
     holders
 }
 
@@ -62,7 +62,10 @@ pub fn runner<'a>(inventory: &'a Inventory, proxy: &Proxy, allocation: &str) -> 
             }
     };
     let processes: Vec<_> = inventory.tasks.processes.iter().filter(is_its_task).collect();
-    let bare = processes.iter().filter(|it| it.is_bare_envoy).min_by_key(|it| it.started);
+    let bare = processes
+        .iter()
+        .filter(|process| process.is_bare_envoy)
+        .min_by_key(|process| process.started);
     if let Some((envoy, bootstrap)) = bare.zip(bootstrap) {
         return Runner::BareEnvoy(envoy, bootstrap);
     }
@@ -73,12 +76,12 @@ pub fn runner<'a>(inventory: &'a Inventory, proxy: &Proxy, allocation: &str) -> 
     // A task in a virtual machine has no process here, but Consul's check still reaches it.
     let mut checks = inventory.listing.iter().flat_map(|listing| &listing.checks);
     let is_reached = checks.any(|check| check.service_id == *id && check.connects);
-    let can_see = inventory.client.is_some() && inventory.tasks.is_whole;
+    let can_see = inventory.client.is_some() && inventory.tasks.is_complete;
     if processes.is_empty() && can_see && !is_reached {
         return Runner::Nothing;
     }
-    let age = |it: &&TaskProcess| inventory.taken?.duration_since(it.started).ok();
-    let is_young = processes.iter().all(|it| age(it).is_none_or(|age| age < START_UP));
+    let age = |process: &&TaskProcess| inventory.taken?.duration_since(process.started).ok();
+    let is_young = processes.iter().all(|process| age(process).is_none_or(|age| age < START_UP));
     Runner::Unknown { is_starting: can_see && is_young }
 }
 
@@ -92,7 +95,8 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<H
         return Some(unknown(detail.into()));
     };
     if !inventory.allocations.contains_key(allocation) {
-        let is_explained = inventory.gaps.iter().any(|gap| gap.subject == Subject::Allocations);
+        let is_explained =
+            inventory.problems.iter().any(|problem| problem.subject == Subject::Allocations);
         let folder = inventory.alloc_dir.display();
         let detail = format!("its allocation is not in {folder}; correct --nomad-alloc-dir");
         return (!is_explained).then(|| unknown(detail));
@@ -112,9 +116,11 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<H
                 "its Envoy has no keeper, and may hold the token; {first}run `nomad alloc restart -task {} {short_id}`",
                 one_line(&bootstrap.task)
             );
-            // Where Nomad writes its own token now, it wrote its earlier one before.
-            let is_nomads =
-                token.zip(inventory.client.as_ref()).is_some_and(|(it, by)| by.runs_on(it));
+            // A Nomad that writes its own token into the bootstrap now also wrote its earlier token
+            // there before.
+            let is_nomads = token
+                .zip(inventory.client.as_ref())
+                .is_some_and(|(token, client)| client.runs_on(token));
             Some(if is_as_read || is_nomads { stream(detail) } else { unknown(detail) })
         }
         Runner::SilentKeeper(error) => Some(
@@ -134,9 +140,13 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<H
 
 /// Whether Nomad has yet to write the proxy's bootstrap again, as it does after each start.
 fn awaits_bootstrap(inventory: &Inventory, proxy_id: &str) -> bool {
-    inventory.client.as_ref().filter(|_| nomad_allocation(proxy_id).is_some()).is_some_and(|it| {
-        inventory.bootstrap_of(proxy_id).is_none_or(|bootstrap| bootstrap.written < it.agent.began)
-    })
+    inventory.client.as_ref().filter(|_| nomad_allocation(proxy_id).is_some()).is_some_and(
+        |client| {
+            inventory
+                .bootstrap_of(proxy_id)
+                .is_none_or(|bootstrap| bootstrap.written < client.agent.began)
+        },
+    )
 }
 
 fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Holder> {
@@ -145,8 +155,10 @@ fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Hold
     let status = match &keeper.status {
         Ok(status) => status,
         Err(SocketError::Closed) => return None,
-        // The proxy's own line covers it.
-        Err(_) if inventory.proxies().any(|it| keeper.may_run(&it.key.id, it.name)) => return None,
+        // The line for the proxy covers this keeper.
+        Err(_) if inventory.proxies().any(|proxy| keeper.may_run(&proxy.key.id, proxy.name)) => {
+            return None;
+        }
         Err(error) => {
             let detail = format!(
                 "{error}; remove it if it is no keeper's socket, or else restart that task"

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant, SystemTime};
 
 use super::agents::{Agent, Nomad, NomadToken, Source};
 use super::allocations::TaskBootstrap;
+use super::holder::HolderKind;
 use super::inventory::{Inventory, TokenKind};
 use super::lookups::Lookup;
 use super::marks::{self, GIVE_UP_AFTER, Schedule, Step};
 use super::processes::TaskProcess;
 use super::socket::Place;
-use super::verdict::{self, HolderKind};
+use super::verdict;
 use crate::consul::acl::TokenInfo;
 use crate::consul::data_dir::{Key, SavedCheck, SavedService};
 use crate::consul::listing::{ListedCheck, Listing};
@@ -78,7 +79,7 @@ fn node() -> Inventory {
         }),
         consul: Some(agent("")),
         consul_data_dir: Some("data".into()),
-        listing: Some(Listing { is_whole: true, ..Listing::default() }),
+        listing: Some(Listing { is_complete: true, ..Listing::default() }),
         ..Inventory::default()
     };
     for name in ["old", "new", "workload", "dead"] {
@@ -97,7 +98,7 @@ fn node() -> Inventory {
         written: at(1001),
     };
     inventory.allocations.insert(ALLOCATION.into(), vec![bootstrap]);
-    inventory.tasks.is_whole = true;
+    inventory.tasks.is_complete = true;
     inventory
 }
 
@@ -131,9 +132,9 @@ fn each_piece_of_evidence_is_needed() {
         |all| all.lookups.0.get_mut(&token("new")).unwrap().is_dead = true,
         |all| all.consul = None,
         |all| all.listing = None,
-        |all| all.listing.as_mut().unwrap().is_whole = false,
+        |all| all.listing.as_mut().unwrap().is_complete = false,
         |all| all.allocations.clear(),
-        |all| all.tasks.is_whole = false,
+        |all| all.tasks.is_complete = false,
         |all| run_task(all, 1500, false),
         |all| {
             let (key, service_id) = (key("_nomad-check-1"), format!("{WEB}-sidecar-proxy"));
@@ -196,9 +197,9 @@ fn only_what_nomad_has_on_an_earlier_agent_token_is_due() {
 #[test]
 fn a_nomad_that_has_shown_no_sync_gets_one_mark_to_show_it() {
     let (mut inventory, old) = (node(), [token("old")]);
-    assert!(marks::test_of_sync(&inventory, &old).is_none());
+    assert!(marks::mark_to_show_sync(&inventory, &old).is_none());
     inventory.client.as_mut().unwrap().agent.began = at(1500);
-    assert_eq!(marks::test_of_sync(&inventory, &old).unwrap().key.id, WEB);
+    assert_eq!(marks::mark_to_show_sync(&inventory, &old).unwrap().key.id, WEB);
 }
 
 /// The seconds of one hour at which each step comes, if Nomad never answers.

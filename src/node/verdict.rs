@@ -1,78 +1,29 @@
-//! Proves, consumer by consumer, that nothing on the node holds a token. It does no I/O.
+//! Proves, consumer by consumer, that nothing on the node holds a token. This file does no I/O.
 //!
-//! A consumer is off the token only on the evidence that its function here names. Whatever lacks
-//! that evidence is a holder of the kind `unknown`.
+//! A consumer is off the token only on the evidence that its function here names. Without that
+//! evidence, the consumer is a holder of the kind `unknown`.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use serde::Serialize;
-
 use super::agents::{Agent, Nomad};
+use super::holder::{Holder, HolderKind};
 use super::inventory::{Inventory, Subject, name_of};
 use super::marks::{self, Schedule};
-use super::remedies::{BY_HAND, RESTART_NOMAD, remedy};
+use super::remedies::{BY_HAND, NOMAD_IS_DOWN, RESTART_NOMAD, remedy};
 use super::streams;
 use crate::consul::data_dir::Key;
 use crate::consul::mark::loss_of;
 use crate::model::nomad::is_nomads;
 use crate::model::proxy::nomad_service;
-use crate::model::text::one_line;
 use crate::model::token::Token;
 
 /// How far the clocks of this node and of Consul's servers may differ.
 const CLOCK_SKEW: Duration = Duration::from_secs(60);
 
-/// One reason why the token may not be deleted yet.
-#[derive(Clone, PartialEq, Serialize)]
-pub struct Holder {
-    pub kind: HolderKind,
-    /// The ID of the service or the check, or `consul` or `nomad`.
-    pub id: Option<String>,
-    pub name: String,
-    /// What was seen, and what to do.
-    pub detail: String,
-    /// Whether it can go with nobody's help.
-    #[serde(skip)]
-    pub may_clear: bool,
-}
-
-/// What holds the token.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum HolderKind {
-    Stream,
-    Service,
-    Check,
-    Agent,
-    Unknown,
-}
-
-impl Holder {
-    pub fn new(kind: HolderKind, id: Option<&str>, name: &str, detail: impl Into<String>) -> Self {
-        let (id, name) = (id.map(one_line), one_line(name));
-        Self { kind, id, name, detail: detail.into(), may_clear: false }
-    }
-
-    pub fn unknown(id: Option<&str>, name: &str, detail: impl Into<String>) -> Self {
-        Self::new(HolderKind::Unknown, id, name, detail)
-    }
-
-    pub(super) fn clearing_if(self, may_clear: bool) -> Self {
-        Self { may_clear, ..self }
-    }
-
-    /// The operator can vouch for what is unknown, and never against what was seen. A service's ID
-    /// covers its sidecar.
-    pub fn is_waived_by(&self, ignored: &[String]) -> bool {
-        let is_named = |id: &str| ignored.iter().any(|it| it == id || it == nomad_service(id));
-        self.kind == HolderKind::Unknown && self.id.as_deref().is_some_and(is_named)
-    }
-}
-
 /// All that holds `old`, or may. `schedule` only adds why a mark has not worked.
 pub fn holders(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec<Holder> {
-    let mut holders = gaps(inventory);
+    let mut holders = problems(inventory);
     holders.extend(nomad(inventory, old));
     holders.extend(consul(inventory, old));
     holders.extend(registrations(inventory, old, schedule));
@@ -82,25 +33,26 @@ pub fn holders(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec<H
 }
 
 /// What keeps the node from showing which of its tokens are earlier ones of Nomad's.
-pub fn doubts(inventory: &Inventory) -> Vec<Holder> {
-    let mut holders = gaps(inventory);
+pub fn unknowns(inventory: &Inventory) -> Vec<Holder> {
+    let mut holders = problems(inventory);
     match &inventory.client {
-        Some(client) => holders.extend(doubt_of_token(inventory, client)),
+        Some(client) => holders.extend(unknown_token(inventory, client)),
         None if inventory.has_nomad() => holders.push(nomad_is_down()),
         None => {}
     }
     holders
 }
 
-fn gaps(inventory: &Inventory) -> Vec<Holder> {
-    let holders = inventory.gaps.iter().map(|gap| {
-        let id = (gap.subject == Subject::ConsulsTokens).then_some("consul");
-        Holder::unknown(id, gap.subject.name(), &gap.detail).clearing_if(gap.may_clear)
+fn problems(inventory: &Inventory) -> Vec<Holder> {
+    let holders = inventory.problems.iter().map(|problem| {
+        let id = (problem.subject == Subject::ConsulsTokens).then_some("consul");
+        Holder::unknown(id, problem.subject.name(), &problem.detail).clearing_if(problem.may_clear)
     });
     holders.collect()
 }
 
-/// Nomad runs, its token is seen to be another, and it has synced with Consul since its start.
+/// Nomad is off the token if it runs, its token is seen to be another, and it has synced with
+/// Consul since its start.
 fn nomad(inventory: &Inventory, old: &Token) -> Vec<Holder> {
     let search = |nomad: &Nomad| in_sources(inventory, &nomad.agent, "Nomad", RESTART_NOMAD, old);
     let others = inventory.other_nomads.iter().filter_map(|nomad| {
@@ -111,12 +63,12 @@ fn nomad(inventory: &Inventory, old: &Token) -> Vec<Holder> {
     match &inventory.client {
         Some(_) if holders.iter().any(|holder| holder.kind == HolderKind::Agent) => {}
         Some(client) => {
-            holders.extend(doubt_of_token(inventory, client).or_else(|| {
+            holders.extend(unknown_token(inventory, client).or_else(|| {
                 let detail =
                     "it has registered nothing since its start; if this lasts, read its log";
                 let old = std::slice::from_ref(old);
                 let is_asked = !marks::due(inventory, old).is_empty()
-                    || marks::test_of_sync(inventory, old).is_some();
+                    || marks::mark_to_show_sync(inventory, old).is_some();
                 (!marks::has_synced(inventory, client))
                     .then(|| Holder::unknown(Some("nomad"), "Nomad", detail).clearing_if(is_asked))
             }));
@@ -128,11 +80,10 @@ fn nomad(inventory: &Inventory, old: &Token) -> Vec<Holder> {
 }
 
 fn nomad_is_down() -> Holder {
-    let detail = "no client is seen to run; start it, and run this on its host as root";
-    Holder::unknown(Some("nomad"), "Nomad", detail)
+    Holder::unknown(Some("nomad"), "Nomad", NOMAD_IS_DOWN)
 }
 
-fn doubt_of_token(inventory: &Inventory, client: &Nomad) -> Option<Holder> {
+fn unknown_token(inventory: &Inventory, client: &Nomad) -> Option<Holder> {
     let uses_default = || inventory.nomads_services().any(|service| service.token.is_none());
     let detail = match client.token() {
         Some(own) if inventory.lookups.is_dead(own) => {
@@ -146,11 +97,14 @@ fn doubt_of_token(inventory: &Inventory, client: &Nomad) -> Option<Holder> {
     Some(Holder::unknown(Some("nomad"), "Nomad", detail))
 }
 
-/// The secret is in none of the places that the running agent took its tokens from.
+/// Consul is off the token if the secret is in none of the places that the running agent took its
+/// tokens from.
 fn consul(inventory: &Inventory, old: &Token) -> Option<Holder> {
     let remedy = "replace it there, and restart Consul";
-    let configured =
-        inventory.consul.as_ref().and_then(|it| in_sources(inventory, it, "Consul", remedy, old));
+    let configured = inventory
+        .consul
+        .as_ref()
+        .and_then(|agent| in_sources(inventory, agent, "Consul", remedy, old));
     if configured.as_ref().is_some_and(|holder| holder.kind == HolderKind::Agent) {
         configured
     } else if is_consuls_own(inventory, old) {
@@ -160,8 +114,8 @@ fn consul(inventory: &Inventory, old: &Token) -> Option<Holder> {
     } else if inventory.consul.is_none() {
         let detail = "no agent is seen to use that data folder, so its configuration cannot be \
                       read; run this on its host as root, and check --consul-data-dir";
-        // Without the folder, a gap says all that there is to say.
-        let is_explained = inventory.consul_data_dir.is_none() && !inventory.gaps.is_empty();
+        // Without the data folder, one of the inventory's problems already gives the cause.
+        let is_explained = inventory.consul_data_dir.is_none() && !inventory.problems.is_empty();
         (!is_explained).then(|| Holder::unknown(Some("consul"), "Consul", detail))
     } else {
         configured
@@ -175,7 +129,7 @@ pub(super) fn is_consuls_own(inventory: &Inventory, token: &Token) -> bool {
         || inventory.consuls_tokens.contains(token)
 }
 
-/// Searches an agent's sources. One that has changed since the agent read it proves nothing,
+/// Searches an agent's sources. A source that has changed since the agent read it proves nothing,
 /// unless the token is younger than that change.
 fn in_sources(
     inventory: &Inventory,
@@ -200,7 +154,7 @@ fn in_sources(
     Some(Holder::unknown(Some(&id), &name, detail))
 }
 
-/// The saved token of each service and check is another.
+/// A service or a check is off the token if its saved token is another.
 fn registrations(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec<Holder> {
     let is_old = |token: &Option<Token>| token.as_ref() == Some(old);
     let mut holders = Vec::new();
@@ -226,7 +180,7 @@ fn registrations(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec
             }
         }
     }
-    for check in inventory.registrations.other_checks.iter().filter(|it| is_old(&it.token)) {
+    for check in inventory.registrations.other_checks.iter().filter(|check| is_old(&check.token)) {
         let owner = if check.service_id.is_empty() { "the node" } else { &check.service_id };
         let name = format!("{} of {owner}", check.key.id);
         holders.push(Holder::new(HolderKind::Check, Some(&check.key.id), &name, BY_HAND));
@@ -234,23 +188,24 @@ fn registrations(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec
     holders
 }
 
-/// The agent's list is whole, and all in it that is not saved comes from its configuration, for
-/// which [`consul`] answers.
+/// Checks that the agent's list is complete, and that each entry which is not in the data folder
+/// comes from the agent's configuration. [`consul`] searches that configuration.
 fn unsaved(inventory: &Inventory) -> Vec<Holder> {
     let listing = inventory.listing.as_ref().filter(|_| inventory.consul_data_dir.is_some());
     let Some(listing) = listing else {
         let unseen = Holder::unknown(None, Subject::Registrations.name(), "they were not read");
-        return Vec::from_iter(inventory.gaps.is_empty().then_some(unseen));
+        return Vec::from_iter(inventory.problems.is_empty().then_some(unseen));
     };
     let mut holders = Vec::new();
-    if !listing.is_whole {
+    if !listing.is_complete {
         let detail = "the agent has services or checks that it does not list; give --token-file a \
                       token with service:read and node:read on everything, in every namespace";
         holders.push(Holder::unknown(None, Subject::Registrations.name(), detail));
     }
     let saved = &inventory.registrations;
     let saved_checks: BTreeSet<&Key> = saved.checks().map(|check| &check.key).collect();
-    let services = listing.services.iter().filter(|it| !saved.services.contains_key(&it.key));
+    let services =
+        listing.services.iter().filter(|service| !saved.services.contains_key(&service.key));
     let services: BTreeSet<&str> = services.map(|service| service.key.id.as_str()).collect();
     let checks = listing.checks.iter().filter(|check| {
         !saved_checks.contains(&check.key) && !services.contains(check.service_id.as_str())
@@ -263,8 +218,8 @@ fn unsaved(inventory: &Inventory) -> Vec<Holder> {
             })
     };
     let checks = checks.filter(|check| !may_be_configured(&check.key.id));
-    let checks =
-        checks.map(|it| if it.service_id.is_empty() { &it.key.id } else { &it.service_id });
+    let checks = checks
+        .map(|check| if check.service_id.is_empty() { &check.key.id } else { &check.service_id });
     let services = services.iter().copied().filter(|id| !may_be_configured(id));
     let detail = "it is in neither the agent's data folder nor its configuration, so its token \
                   cannot be seen; register it again with another token";
@@ -273,19 +228,23 @@ fn unsaved(inventory: &Inventory) -> Vec<Holder> {
     holders
 }
 
-/// Whether a token that was not seen is truly not there. If not, a gap says why, which no
-/// `--ignore` waives.
+/// Whether a token that was not seen is truly not there. If not, the inventory has a problem that
+/// says why, and that no `--ignore` covers.
 pub fn sees_all_tokens(inventory: &Inventory) -> bool {
-    gaps(inventory).iter().all(|gap| gap.id.is_some())
+    problems(inventory).iter().all(|problem| problem.id.is_some())
 }
 
 /// Whether something on the node is seen to hold exactly this token.
 pub fn is_held(inventory: &Inventory, token: &Token) -> bool {
-    let nomads = inventory.client.iter().chain(&inventory.other_nomads).map(|it| &it.agent);
+    let nomads = inventory.client.iter().chain(&inventory.other_nomads).map(|nomad| &nomad.agent);
     let statuses = inventory.keepers.iter().filter_map(|keeper| keeper.status.as_ref().ok());
     let mut active = statuses.filter_map(|status| status.active_token.as_ref());
     inventory.registrations.tokens().chain(&inventory.consuls_tokens).any(|held| held == token)
-        || inventory.allocations.values().flatten().any(|it| it.token.as_ref() == Some(token))
+        || inventory
+            .allocations
+            .values()
+            .flatten()
+            .any(|bootstrap| bootstrap.token.as_ref() == Some(token))
         || active.any(|active| active.sha256 == token.to_string())
         || nomads.chain(&inventory.consul).any(|agent| agent.has_value(token))
 }

@@ -1,8 +1,9 @@
-//! `node doctor`: tests what a rotation of Nomad's token needs, a line each. It changes nothing.
+//! `node doctor` tests what a rotation of Nomad's token needs, prints a line for each test, and
+//! changes nothing.
 
 use std::collections::BTreeSet;
 
-use super::BadTokenFile;
+use super::token_source::BadTokenFile;
 use crate::commands::say;
 use crate::model::exit;
 use crate::model::finding::{Finding, Mark};
@@ -41,9 +42,10 @@ async fn ask(observer: &Observer, inventory: &Inventory) -> Answers {
         names.extend(sidecar.map(|_| format!("{}-sidecar-proxy", service.name)));
     }
     let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    let unwritable = match nomads_token.filter(|it| inventory.lookups.accessor_id(it).is_some()) {
-        Some(token) => Some(observer.node.consul.unwritable(&names, token).await),
-        None => None,
-    };
+    let unwritable =
+        match nomads_token.filter(|token| inventory.lookups.accessor_id(token).is_some()) {
+            Some(token) => Some(observer.node.consul.unwritable(&names, token).await),
+            None => None,
+        };
     Answers { nomad_version: observer.nomad_version().await, unwritable }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use hyper::{StatusCode, Uri};
 use tokio::sync::Mutex;
 
-use super::TokenSource;
+use super::token_source::TokenSource;
 use crate::commands::say;
 use crate::config::listen::Listen;
 use crate::http::exposition::{CLASSIC_TEXT, classic, escape};
@@ -31,7 +31,7 @@ pub async fn metrics(
     env: &Env,
 ) -> u8 {
     let (inventory, sockets) = look(&mut observer, &source).await;
-    inventory.gaps.iter().for_each(|gap| eprintln!("{}", gap.detail));
+    inventory.problems.iter().for_each(|problem| eprintln!("{}", problem.detail));
     let Some(listen) = listen else {
         say(gather(inventory, sockets).await.trim_end());
         return 0;
@@ -42,7 +42,7 @@ pub async fn metrics(
     0
 }
 
-/// Says why, if it cannot.
+/// Binds `address`, and prints the cause if that fails.
 pub fn listen_on(address: &str, env: &Env) -> Option<Listener> {
     let listen = Listen::parse("--listen", Some(address), env).map_err(|error| error.to_string());
     let listener =
@@ -64,16 +64,17 @@ pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: To
 }
 
 async fn look(observer: &mut Observer, source: &TokenSource) -> (Inventory, Vec<KeeperSocket>) {
-    let token = source.reader(observer);
-    let mut inventory = observer.all_registrations(token.as_ref()).await;
+    let token = source.unattended_token(observer);
+    let mut inventory = observer.look_at_registrations(token.as_ref(), &[]).await;
     let sockets = observer.sockets(&mut inventory);
     (inventory, sockets)
 }
 
 /// The node's own series. Counts that could not be taken are absent, and never zero.
 fn registrations(inventory: &Inventory) -> Vec<Family> {
-    let is_whole = inventory.gaps.iter().all(|gap| gap.subject == Subject::Allocations);
-    let up = format!("{UP}{{source=\"consul\"}} {}\n", u8::from(is_whole));
+    let is_complete =
+        inventory.problems.iter().all(|problem| problem.subject == Subject::Allocations);
+    let up = format!("{UP}{{source=\"consul\"}} {}\n", u8::from(is_complete));
     let services = inventory.services_by_token();
     let configured = inventory.dead_in_configuration().len();
     let count = |wanted: TokenKind| {
@@ -87,7 +88,7 @@ fn registrations(inventory: &Inventory) -> Vec<Family> {
 }
 
 async fn gather(inventory: Inventory, sockets: Vec<KeeperSocket>) -> String {
-    // The lines of each family, which must stand together, beginning with its type.
+    // The lines of a family must stand together, and begin with its type.
     let mut families: BTreeMap<String, String> = BTreeMap::new();
     let mut add = |Family { name, kind, lines }| {
         let head = format!("# TYPE {name} {kind}\n");
@@ -122,8 +123,8 @@ impl Family {
     }
 }
 
-/// Adds `labels` to each sample. `None` if anything is not as a keeper writes it, since one bad
-/// line would spoil the scrape of the whole node.
+/// Adds `labels` to each sample. The result is `None` if anything is not as a keeper writes it,
+/// since one bad line would spoil the scrape of the whole node.
 fn relabel(text: &str, labels: &str) -> Option<Vec<Family>> {
     let mut families: Vec<Family> = Vec::new();
     for line in text.lines().filter(|line| !line.starts_with("# HELP ")) {
@@ -174,5 +175,6 @@ fn are_labels(text: &str) -> bool {
         seen.push(name);
         rest = after.strip_prefix(',').unwrap_or(after);
     }
-    rest.is_empty() && !plain.contains(|it: char| it == '\\' || it.is_control())
+    rest.is_empty()
+        && !plain.contains(|character: char| character == '\\' || character.is_control())
 }

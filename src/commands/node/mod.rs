@@ -1,9 +1,11 @@
-//! `node`: the commands that look at all of this machine. They loop and print; `node/` decides.
+//! The `node` commands, which look at all of this machine. The files here loop and print, and
+//! `src/node/` decides.
 
 mod doctor;
 mod metrics;
 mod release;
 mod status;
+mod token_source;
 mod watch;
 
 use std::path::PathBuf;
@@ -13,29 +15,13 @@ use std::sync::atomic::AtomicBool;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
+use self::token_source::TokenSource;
 use crate::cli::node::{NodeCommand, NodeOptions};
 use crate::config::{self, ConfigError};
 use crate::consul::client::Consul;
 use crate::model::env::Env;
 use crate::model::exit;
-use crate::model::text::without_secrets;
-use crate::model::token::Token;
-use crate::model::token_file::TokenFileError;
 use crate::node::observer::{Node, Observer};
-use crate::sys::file::read_tokens;
-
-/// Where a command gets its token for Consul.
-#[derive(Clone)]
-struct TokenSource {
-    file: Option<PathBuf>,
-    /// `CONSUL_HTTP_TOKEN`, where there is no file.
-    variable: Option<Token>,
-}
-
-/// A token file that gives no token.
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("--token-file {} {}", without_secrets(&.0.to_string_lossy()), .1)]
-struct BadTokenFile(PathBuf, TokenFileError);
 
 pub async fn execute(command: NodeCommand, env: &Env) -> u8 {
     let (NodeCommand::Status { node, .. }
@@ -51,12 +37,13 @@ pub async fn execute(command: NodeCommand, env: &Env) -> u8 {
             return if is_doctor { exit::CONFIG } else { exit::USAGE };
         }
     };
-    // Each keeper takes a descriptor or two. With too few, some show as unanswering.
+    // Each keeper takes a descriptor or two. With too few descriptors, some keepers would show as
+    // unanswering.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     match (command, source.read()) {
         (NodeCommand::Watch { listen, .. }, _) => {
-            watch::watch(observer, source, listen.as_deref(), env).await
+            watch::watch(observer, source, listen.as_deref(), env, &stop_flag()).await
         }
         (NodeCommand::Doctor { json, .. }, token) => doctor::doctor(observer, token, json).await,
         (_, Err(error)) => {
@@ -67,7 +54,7 @@ pub async fn execute(command: NodeCommand, env: &Env) -> u8 {
             status::status(&observer.look(token.as_ref(), &[]).await, json)
         }
         (NodeCommand::Release { release, .. }, Ok(token)) => {
-            release::release(observer, token, &release).await
+            release::release(observer, token, &release, &stop_flag()).await
         }
         (NodeCommand::Metrics { listen, .. }, Ok(_)) => {
             metrics::metrics(observer, source, listen.as_deref(), env).await
@@ -92,29 +79,12 @@ fn parse(options: &NodeOptions, env: &Env) -> Result<(Node, TokenSource), Vec<Co
     Ok((node, TokenSource { file, variable }))
 }
 
-impl TokenSource {
-    fn read(&self) -> Result<Option<Token>, BadTokenFile> {
-        let Some(path) = &self.file else { return Ok(self.variable.clone()) };
-        let tokens = read_tokens(path).map_err(|error| BadTokenFile(path.clone(), error))?;
-        Ok(tokens.into_iter().next())
-    }
-
-    /// For the commands that run unattended: the source's token, or without a live one, Nomad's.
-    fn reader(&self, observer: &mut Observer) -> Option<Token> {
-        let own = self.read().ok().flatten().filter(|token| !observer.is_dead(token));
-        own.or_else(|| {
-            observer.client_pid();
-            observer.client()?.token().cloned()
-        })
-    }
-}
-
 /// A flag that a stop signal raises, so that marks can be taken back. A second signal ends the
 /// process at once.
 fn stop_flag() -> Arc<AtomicBool> {
     let flag = Arc::<AtomicBool>::default();
     for signal in [SIGINT, SIGTERM] {
-        // These fail only for a signal that cannot be caught.
+        // Registering fails only for a signal that cannot be caught.
         let _ = signal_hook::flag::register_conditional_default(signal, flag.clone());
         let _ = signal_hook::flag::register(signal, flag.clone());
     }

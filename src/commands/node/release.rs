@@ -1,6 +1,6 @@
 //! `node release`: moves the node off a token, and says when that token may be deleted.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -11,19 +11,21 @@ use crate::commands::say;
 use crate::model::json::label;
 use crate::model::text::without_secrets;
 use crate::model::token::Token;
+use crate::node::holder::{Holder, HolderKind};
 use crate::node::inventory::Inventory;
 use crate::node::marker;
 use crate::node::marks::{self, Schedule};
 use crate::node::observer::Observer;
-use crate::node::verdict::{self, Holder, HolderKind};
+use crate::node::verdict;
 use crate::sys::file::read_tokens;
 
 const POLL: Duration = Duration::from_millis(500);
-/// One look is no snapshot: something can start between its parts. So it takes two in a row.
+/// A verdict of "safe" takes two clean looks in a row, since something can start between the parts
+/// of one look.
 const CLEAN_LOOKS: u32 = 2;
-/// How long all holders must look lasting before the command gives up on them.
+/// The command gives up once it has seen for this long that no holder can go away by itself.
 const SETTLE: Duration = Duration::from_secs(2);
-/// The same while Nomad is down, which a restart explains.
+/// The command waits longer while Nomad is down, since Nomad may only be restarting.
 const NOMADS_RESTART: Duration = Duration::from_secs(15);
 
 /// The verdict on one token.
@@ -46,14 +48,19 @@ struct Report {
 }
 
 /// The tokens that are judged.
-struct Old {
+struct OldTokens {
     tokens: Vec<Token>,
-    /// Those from `--old-token-file` that neither Consul nor the node has shown to be tokens.
+    /// The entries of `--old-token-file` that neither Consul nor the node has shown to be tokens.
     unseen: Vec<Token>,
     file: Option<String>,
 }
 
-pub async fn release(mut observer: Observer, token: Option<Token>, options: &ReleaseOptions) -> u8 {
+pub async fn release(
+    mut observer: Observer,
+    token: Option<Token>,
+    options: &ReleaseOptions,
+    stop: &AtomicBool,
+) -> u8 {
     let deadline = Instant::now() + options.timeout;
     let file = options.old_token_file.as_ref().map(|path| without_secrets(&path.to_string_lossy()));
     let tokens = match options.old_token_file.as_deref().map(read_tokens).transpose() {
@@ -63,49 +70,51 @@ pub async fn release(mut observer: Observer, token: Option<Token>, options: &Rel
             return Report { holders: vec![holder], ..Report::default() }.print(options.json);
         }
     };
-    let mut old = Old { unseen: tokens.clone(), tokens, file };
-    let (stop, mut schedule) = (super::stop_flag(), Schedule::default());
-    let (mut clean, mut last_count, mut hopeful_at) = (0, 0, Instant::now());
+    let mut old = OldTokens { unseen: tokens.clone(), tokens, file };
+    let mut schedule = Schedule::default();
+    let (mut clean, mut last_count, mut clearing_at) = (0, 0, Instant::now());
     let mut has_marked = false;
     let report = loop {
         let inventory = observer.look(token.as_ref(), &old.tokens).await;
         old.update(&inventory);
-        if let Some(slip) = old.slip(&observer, &inventory).await {
-            break slip;
+        if let Some(wrong_file) = old.wrong_file(&observer, &inventory).await {
+            break wrong_file;
         }
         let report = Report::of(&inventory, &old, &schedule, &options.ignore);
         clean = if report.holders.is_empty() { clean + 1 } else { 0 };
         if report.holders.iter().any(|holder| holder.may_clear) || clean > 0 {
-            hopeful_at = Instant::now();
+            clearing_at = Instant::now();
         }
-        let is_down = inventory.has_nomad() && inventory.client.is_none();
-        let patience = if is_down { NOMADS_RESTART } else { SETTLE };
-        let is_over = Instant::now() >= deadline.min(hopeful_at + patience) || stop.load(Relaxed);
+        let wait = if inventory.is_nomad_down() { NOMADS_RESTART } else { SETTLE };
+        let is_over = Instant::now() >= deadline.min(clearing_at + wait) || stop.load(Relaxed);
         if clean == CLEAN_LOOKS || clean == 0 && is_over {
             break report;
         }
         let count = report.holders.len();
-        if let Some(first) = report.holders.iter().find(|it| it.may_clear && count != last_count) {
+        if let Some(first) =
+            report.holders.iter().find(|holder| holder.may_clear && count != last_count)
+        {
             eprintln!("waiting for {count} holders, such as {} {}", label(first.kind), first.name);
         }
         last_count = count;
         let mut due = marks::due(&inventory, &old.tokens);
         if clean == 0 && !old.tokens.is_empty() {
-            due.extend(marks::test_of_sync(&inventory, &old.tokens));
+            due.extend(marks::mark_to_show_sync(&inventory, &old.tokens));
         }
         has_marked |= !due.is_empty();
         marker::mark(&observer.node.consul, &inventory, &due, &mut schedule).await;
         sleep(POLL).await;
     };
     if has_marked {
-        // Nobody would see to it that a mark which stayed costs its service nothing.
-        let inventory = observer.glance(token.as_ref(), &[]).await;
+        // The marks are taken back, since nobody would watch whether they come to cost a service
+        // something.
+        let inventory = observer.look_at_registrations(token.as_ref(), &[]).await;
         marker::unmark(&observer.node.consul, &inventory, |key| schedule.is_own(key)).await;
     }
     report.print(options.json)
 }
 
-impl Old {
+impl OldTokens {
     fn update(&mut self, inventory: &Inventory) {
         let is_known = |token| inventory.lookups.accessor_id(token).is_some();
         self.unseen = (self.unseen.iter())
@@ -120,13 +129,14 @@ impl Old {
     }
 
     /// The report for a file that may hold something other than the token that was meant.
-    async fn slip(&self, observer: &Observer, inventory: &Inventory) -> Option<Report> {
+    async fn wrong_file(&self, observer: &Observer, inventory: &Inventory) -> Option<Report> {
         let file = self.file.as_ref()?;
         let is_accessor_id = |ids: &[String]| {
             self.tokens.iter().any(|token| ids.iter().any(|id| id == token.expose()))
         };
         let lookups = inventory.lookups.0.values();
-        let mut ids: Vec<String> = lookups.filter_map(|it| it.info.accessor_id.clone()).collect();
+        let mut ids: Vec<String> =
+            lookups.filter_map(|lookup| lookup.info.accessor_id.clone()).collect();
         let is_unseen = !self.unseen.is_empty() && verdict::sees_all_tokens(inventory);
         if is_unseen {
             // A request for the one ID would put what may be a secret into a URL.
@@ -170,18 +180,18 @@ impl Verdict {
 }
 
 impl Report {
-    fn of(inventory: &Inventory, old: &Old, schedule: &Schedule, ignored: &[String]) -> Self {
+    fn of(inventory: &Inventory, old: &OldTokens, schedule: &Schedule, ignored: &[String]) -> Self {
         let mut unchecked = verdict::unchecked(inventory);
-        let mut unwaived = |mut holders: Vec<Holder>| {
-            for waived in holders.extract_if(.., |holder| holder.is_waived_by(ignored)) {
-                let line = format!("{}, by --ignore", waived.name);
+        let mut without_ignored = |mut holders: Vec<Holder>| {
+            for holder in holders.extract_if(.., |holder| holder.is_ignored_by(ignored)) {
+                let line = format!("{}, by --ignore", holder.name);
                 if !unchecked.contains(&line) {
                     unchecked.push(line);
                 }
             }
             holders
         };
-        let mut judge = |token| unwaived(verdict::holders(inventory, token, schedule));
+        let mut judge = |token| without_ignored(verdict::holders(inventory, token, schedule));
         let verdicts: Vec<_> =
             old.tokens.iter().map(|token| Verdict::of(inventory, token, judge(token))).collect();
         let mut holders = Vec::new();
@@ -190,7 +200,7 @@ impl Report {
             holders.extend(new.cloned().collect::<Vec<_>>());
         }
         if verdicts.is_empty() {
-            holders = unwaived(verdict::doubts(inventory));
+            holders = without_ignored(verdict::unknowns(inventory));
             return Self { holders, ..Self::default() };
         }
         Self { verdicts, holders, checked: verdict::checked(inventory), unchecked }
@@ -229,7 +239,7 @@ impl Report {
 }
 
 fn print_holder(Holder { kind, id, name, detail, .. }: &Holder) {
-    let waiver = id.as_ref().filter(|_| *kind == HolderKind::Unknown);
-    let waiver = waiver.map(|id| format!(" (if you know that it is off the token: --ignore {id})"));
-    say(format!("{:<8} {name}: {detail}{}", label(kind), waiver.unwrap_or_default()));
+    let hint = id.as_ref().filter(|_| *kind == HolderKind::Unknown);
+    let hint = hint.map(|id| format!(" (if you know that it is off the token: --ignore {id})"));
+    say(format!("{:<8} {name}: {detail}{}", label(kind), hint.unwrap_or_default()));
 }

@@ -8,11 +8,12 @@ use crate::model::json::label;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
 use crate::model::proxy::nomad_allocation;
 use crate::model::text::one_line;
+use crate::node::allocations::short;
 use crate::node::inventory::{Inventory, Proxy, TokenKind};
 use crate::node::keepers::{Keeper, service_of};
 use crate::node::marks::Schedule;
+use crate::node::remedies::{self, NOMAD_IS_DOWN};
 use crate::node::socket::SocketError;
-use crate::node::{remedies, short};
 
 /// One proxy. `docs/node.md` describes the fields.
 #[derive(Default, Serialize)]
@@ -29,7 +30,7 @@ struct Row {
     envoy_version: Option<String>,
     stream_token: Option<String>,
     registration_token: Option<String>,
-    /// `None` if Consul could not be asked.
+    /// This field is `None` if Consul could not be asked.
     registration_token_dead: Option<bool>,
     #[serde(skip)]
     is_unwell: bool,
@@ -37,7 +38,7 @@ struct Row {
 
 /// A service, or a check of the node, on a dead or a superseded token.
 #[derive(Serialize)]
-struct Stale {
+struct StaleRow {
     id: String,
     name: String,
     token: TokenKind,
@@ -52,14 +53,19 @@ pub fn status(inventory: &Inventory, as_json: bool) -> u8 {
         (&one.service, &one.allocation).cmp(&(&other.service, &other.allocation))
     });
     let stale = stale(inventory);
-    let problems: Vec<&String> = inventory.gaps.iter().map(|gap| &gap.detail).collect();
+    let mut problems: Vec<String> =
+        inventory.problems.iter().map(|problem| problem.detail.clone()).collect();
+    if inventory.is_nomad_down() {
+        // Without Nomad's token, a superseded token cannot be told from the current one.
+        problems.push(format!("Nomad: {NOMAD_IS_DOWN}"));
+    }
     if as_json {
         let all =
             serde_json::json!({"proxies": rows, "registrations": stale, "problems": problems});
         say(format!("{all:#}"));
     } else {
         print_table(&rows);
-        let lines = stale.iter().map(|it| format!("{}: {}", it.name, it.detail));
+        let lines = stale.iter().map(|stale| format!("{}: {}", stale.name, stale.detail));
         print_notes(lines.collect());
         print_notes(problems.iter().map(|problem| format!("unknown: {problem}")).collect());
     }
@@ -67,9 +73,9 @@ pub fn status(inventory: &Inventory, as_json: bool) -> u8 {
     if is_well { 0 } else { 2 }
 }
 
-fn stale(inventory: &Inventory) -> Vec<Stale> {
+fn stale(inventory: &Inventory) -> Vec<StaleRow> {
     let lines = remedies::stale(inventory, &Schedule::default()).into_iter();
-    let line = |stale: remedies::Stale| Stale {
+    let line = |stale: remedies::Stale| StaleRow {
         detail: stale.advice(),
         id: one_line(stale.id),
         token: stale.kind,
@@ -84,7 +90,8 @@ fn rows(inventory: &Inventory) -> Vec<Row> {
     let mut rows = Vec::new();
     for proxy in inventory.proxies() {
         let id = &proxy.key.id;
-        let found = unmatched.iter().position(|it| it.runs(id) || it.may_run(id, proxy.name));
+        let found =
+            unmatched.iter().position(|keeper| keeper.runs(id) || keeper.may_run(id, proxy.name));
         let row =
             found.map_or_else(Row::without_keeper, |index| Row::of(unmatched.swap_remove(index)));
         rows.push(row.registered_as(&proxy, inventory));
@@ -95,7 +102,7 @@ fn rows(inventory: &Inventory) -> Vec<Row> {
     rows
 }
 
-/// Nomad's bootstraps then show which proxies there are.
+/// The rows for when Consul cannot be read. Nomad's bootstraps then show which proxies there are.
 fn rows_without_consul(inventory: &Inventory) -> Vec<Row> {
     let mut rows: Vec<Row> = inventory.keepers.iter().map(Row::of).collect();
     for (id, bootstraps) in &inventory.allocations {
@@ -152,8 +159,11 @@ impl Row {
     }
 
     fn registered_as(self, proxy: &Proxy, inventory: &Inventory) -> Self {
-        let token =
-            inventory.registrations.services.get(proxy.key).and_then(|it| it.token.as_ref());
+        let token = inventory
+            .registrations
+            .services
+            .get(proxy.key)
+            .and_then(|service| service.token.as_ref());
         let asked = token.filter(|token| inventory.lookups.info(token).is_some());
         Self {
             service: proxy.name.to_owned(),
