@@ -17,7 +17,7 @@ fn an_agent_that_has_lost_its_servers_shows_with_consuls_words() {
     within(secs(60), "Consul's words show", || {
         keeper.get("/health").1.contains("No known Consul servers")
     });
-    assert!(keeper.has_health(200, "consul_unreachable"));
+    keeper.await_health(200, "consul_unreachable");
     let _server =
         Consul::server(elsewhere, &lab.path("server-again"), json!({"retry_join": [lab.ip]}));
     keeper.await_health_within(secs(60), 200, "ok");

@@ -71,8 +71,8 @@ fn tokens_of_one_minute_are_renewed_in_time_and_none_is_left_behind() {
 #[test]
 fn a_deleted_login_token_is_replaced_without_touching_other_tokens() {
     let (lab, consul, _) = setup("");
-    let spare = consul.token();
-    lab.write("token", &spare);
+    let other = consul.token();
+    lab.write("token", &other);
     let mut keeper = launch(&lab).start();
     let load = lab.load();
     for _ in 0..3 {
@@ -85,10 +85,10 @@ fn a_deleted_login_token_is_replaced_without_touching_other_tokens() {
     }
     load.assert_nothing_lost();
     assert_eq!(logins(&keeper, "succeeded"), 4.0);
-    assert!(lab.xds.streams().iter().all(|stream| stream.tokens != [spare.as_str()]));
+    assert!(lab.xds.streams().iter().all(|stream| stream.tokens != [other.as_str()]));
     keeper.signal(Signal::SIGTERM);
     keeper.process.exit_code(SOON);
-    assert!(consul.knows(&spare) && consul.logins(METHOD).is_empty());
+    assert!(consul.knows(&other) && consul.logins(METHOD).is_empty());
 }
 
 #[test]
@@ -105,7 +105,9 @@ fn while_login_fails_the_token_stays_the_cause_shows_and_retries_back_off() {
     let (load, first) = (lab.load(), only_login(&consul));
     let shows = |cause: &str| {
         within(secs(100), cause, || {
-            keeper.status()["sources"][0]["problem"].as_str().is_some_and(|it| it.contains(cause))
+            keeper.status()["sources"][0]["problem"]
+                .as_str()
+                .is_some_and(|problem| problem.contains(cause))
         });
         assert_eq!(keeper.status()["active_token"]["sha256"], fingerprint(&first));
     };

@@ -62,3 +62,45 @@ fn a_takeover_keeps_checks_maintenance_mode_and_the_catalogs_tags() {
     });
     assert_eq!(checks(), 4);
 }
+
+/// Consul 1.8 has no `Ports`, so the test answers in the place of an agent that shows both `Port`
+/// and `Ports` of a service. Such an agent refuses a registration that has both.
+#[test]
+fn a_mark_and_a_takeover_write_only_the_ports_of_a_multi_port_service() {
+    let ports =
+        json!([{"Name": "admin", "Port": 81}, {"Name": "http", "Port": 80, "Default": true}]);
+    for (mode, is_marked) in [("auto", true), ("always", false)] {
+        let id = if is_marked { SERVICE } else { "web" };
+        let (lab, proxy_id) = (Lab::new(), format!("{id}-sidecar-proxy"));
+        let service = json!({"ID": id, "Service": "web", "Port": 80, "Ports": ports});
+        let proxy = json!({"ID": proxy_id, "Service": "web-sidecar-proxy", "Kind": "connect-proxy",
+            "Port": 21000, "Proxy": {"DestinationServiceID": id}});
+        let agent = canned::Server::start(lab.at(8500), move |path| match path {
+            "/v1/status/leader" => Some(json!("leader")),
+            "/v1/agent/checks" | "/v1/agent/service/register" => Some(json!({})),
+            "/v1/catalog/service/web-sidecar-proxy" => Some(json!([{"ServiceID": proxy["ID"]}])),
+            _ => {
+                let wanted = path.strip_prefix("/v1/agent/service/")?;
+                [&service, &proxy].into_iter().find(|found| found["ID"] == wanted).cloned()
+            }
+        });
+        lab.xds.edit(|mesh| mesh.proxies = [(proxy_id.clone(), lab.layout)].into());
+        lab.write_bootstrap("", |bootstrap| bootstrap["node"]["id"] = json!(proxy_id));
+        lab.write("token", FIRST);
+        let _keeper =
+            lab.keeper().args(crate::http(&lab)).args(format!("--reregister {mode}")).start();
+        lab.xds.grant("the-next-token");
+        lab.write("token", "the-next-token");
+        let await_written = |id: &str| {
+            await_some(&format!("{id} is registered again"), SOON, || {
+                agent.bodies().into_iter().find(|body| body["ID"] == id)
+            })
+        };
+        let written = await_written(id);
+        assert_eq!((written.get("Port"), &written["Ports"]), (None, &ports));
+        assert_eq!(written["Meta"]["envoy-keeper-resync"].is_string(), is_marked);
+        if !is_marked {
+            assert_eq!(await_written(&proxy_id)["Port"], 21000);
+        }
+    }
+}

@@ -46,7 +46,7 @@ fn carry_mutual_tls_through_rotations_and_a_new_root(mode: &str) {
     let root = mesh.consul.get("connect/ca/roots")["ActiveRootID"].clone();
     let key = json!({"PrivateKey": pki::ec_key(), "LeafCertTTL": "72h"});
     mesh.consul.put("connect/ca/configuration", json!({"Provider": "consul", "Config": key}));
-    assert_ne!(mesh.consul.get("connect/ca/roots")["ActiveRootID"], root);
+    soon("Consul has a new root", || mesh.consul.get("connect/ca/roots")["ActiveRootID"] != root);
     for (lab, before) in mesh.labs().iter().zip(leaves) {
         within(secs(90), "a leaf of the new root arrives", || {
             serials(lab).iter().any(|serial| !before.contains(serial))
@@ -85,21 +85,25 @@ fn a_terminating_gateway_whose_service_has_a_host_name_still_hot_restarts() {
         json!({"Name": "exit", "Kind": "terminating-gateway", "Address": lab.ip, "Port": 8443});
     mesh.consul.register(&mesh.token, gateway);
     mesh.register_service(&mesh.web, "web", &["billing"]);
-    lab.xds.edit(|it| it.bridge = Some(mesh.consul.grpc()));
+    lab.xds.edit(|stand_in| stand_in.bridge = Some(mesh.consul.grpc()));
     lab.write("token", &mesh.token);
     lab.write_bootstrap("", |bootstrap| {
         bootstrap["node"] = json!({"id": "exit", "cluster": "exit"});
     });
     let _sidecar = mesh.keeper(&mesh.web).start();
     let keeper = mesh.keeper(&lab).args("--gateway terminating").start();
-    soon("requests pass", || Connection::open(mesh.tcp()).and_then(|mut it| it.request()).is_ok());
+    soon("requests pass", || {
+        Connection::open(mesh.tcp()).and_then(|mut open| open.request()).is_ok()
+    });
     assert!(lab.admin("/clusters").unwrap().contains("::hostname::localhost"));
 
     let (load, old) = (Load::without_keep_alive(mesh.tcp()), keeper.envoy());
     lab.write("token", mesh.consul.token());
     keeper.await_successor(old);
     keeper.await_one_generation();
-    let status = keeper.status();
-    assert!(status["in_place_because"].is_null() && status["leaf_expires_in_seconds"].is_u64());
+    soon("the new Envoy's leaf has been read", || {
+        keeper.status()["leaf_expires_in_seconds"].is_u64()
+    });
+    assert!(keeper.status()["in_place_because"].is_null());
     load.assert_nothing_lost();
 }

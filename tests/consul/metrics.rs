@@ -64,7 +64,7 @@ fn prometheus_finds_the_keeper_and_answers_every_query_of_the_dashboard() {
         within(3 * SOON, query, || {
             let request = traffic::client().get(format!("http://{}/api/v1/query", lab.at(9090)));
             let answer =
-                request.query(&[("query", query)]).send().and_then(|it| it.json::<Value>());
+                request.query(&[("query", query)]).send().and_then(|answer| answer.json::<Value>());
             answer.is_ok_and(|answer| answer["data"]["result"][0].is_object())
         });
     };

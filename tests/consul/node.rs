@@ -117,7 +117,7 @@ fn status_shows_a_dead_registration_token_and_waits_for_no_hung_socket() {
     assert!(start.elapsed() < secs(6), "{:?}", start.elapsed());
     println!("500 sockets: {:?}", start.elapsed());
     let count = |status: &str| {
-        answer["proxies"].as_array().unwrap().iter().filter(|it| it["status"] == status).count()
+        answer["proxies"].as_array().unwrap().iter().filter(|row| row["status"] == status).count()
     };
     assert_eq!((count("passing"), count("unanswering")), (1, 499));
 }

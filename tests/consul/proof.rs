@@ -20,7 +20,10 @@ fn release(lab: &Lab, flags: &str) -> (i32, String) {
 fn assert_says(lab: &Lab, flags: &str, expected: i32, words: &[&str]) {
     let (status, said) = release(lab, flags);
     let old = fs::read_to_string(lab.path("old.token")).unwrap();
-    assert!(status == expected && words.iter().all(|it| said.contains(it)), "{words:?}: {said}");
+    assert!(
+        status == expected && words.iter().all(|word| said.contains(word)),
+        "{words:?}: {said}"
+    );
     assert!(!said.contains(&old), "the token was printed");
 }
 

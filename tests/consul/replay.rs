@@ -47,7 +47,7 @@ fn serves_by_replay(
             soon("it has replayed", || keeper.metric("replays_total") == Some(kills.into()));
         }
         soon("mutual TLS works again", || mesh.carry_traffic());
-        assert_eq!(mesh.labs().map(dynamic_config), before);
+        soon("each Envoy has what it had before", || mesh.labs().map(dynamic_config) == before);
     }
     for keeper in &keepers {
         within(3 * SOON, "health tells the truth", || {

@@ -34,7 +34,10 @@ fn a_sidecar_is_waited_for_and_its_changes_are_followed() {
 
     lab.register(&consul, &token, json!({"envoy_ready_bind_addr": lab.at(9101)}));
     let second = keeper.await_successor(first);
-    assert_eq!(traffic::get(&format!("http://{}/ready", lab.at(9101))).unwrap().0, 200);
+    soon("the new listener answers", || {
+        traffic::get(&format!("http://{}/ready", lab.at(9101)))
+            .is_some_and(|(status, _)| status == 200)
+    });
 
     lab.register(&consul, &token, json!({"envoy_bootstrap_json_tpl": "{}"}));
     let detail = keeper.await_health(200, "restart_pending");
@@ -108,7 +111,7 @@ fn every_supported_setting_takes_effect() {
         assert_eq!([get(9102, "/config_dump").0, get(9103, "/config_dump").0], [404, 404]);
         for (sink, mark) in sinks.iter().zip(["envoy.", "|#", "extra."]) {
             let mut packet = [0; 4096];
-            sink.set_read_timeout(Some(secs(3))).unwrap();
+            sink.set_read_timeout(Some(SOON)).unwrap();
             let length = sink.recv(&mut packet).unwrap();
             assert!(String::from_utf8_lossy(&packet[..length]).contains(mark));
         }
@@ -128,11 +131,11 @@ fn blocking_queries_run_their_full_length() {
         .start();
     let envoy = keeper.envoy();
     within(secs(60), "Consul has ended two waits", || {
-        way.lifetimes().iter().filter(|it| **it >= secs(15)).count() >= 2
+        way.lifetimes().iter().filter(|lifetime| **lifetime >= secs(15)).count() >= 2
     });
     assert!(!keeper.log().contains("keeping the last bootstrap"));
     assert!(
-        way.lifetimes().iter().all(|it| *it < secs(5) || *it >= secs(15)),
+        way.lifetimes().iter().all(|lifetime| *lifetime < secs(5) || *lifetime >= secs(15)),
         "none was cut short"
     );
     lab.register(&consul, &token, json!({"envoy_stats_tags": ["late"]}));

@@ -3,22 +3,24 @@
 use std::fs;
 use std::process::Command;
 
-use lab::nomad::Cluster;
+use lab::nomad::{Cluster, await_output};
 use lab::*;
 
 use crate::node::{self, run, unchanged_job};
 
+/// Waits until every line of the doctor's is `ok`, and returns the lines.
 #[track_caller]
-fn assert_fit(cluster: &Cluster) {
-    let (status, said) = cluster.node("doctor");
-    assert!(status == 0 && said.lines().all(|line| line.starts_with("ok ")), "{said}");
+fn await_fit(cluster: &Cluster) -> String {
+    cluster.await_node("doctor", |status, said| {
+        status == 0 && said.lines().all(|line| line.starts_with("ok "))
+    })
 }
 
 #[track_caller]
-fn assert_fails(cluster: &Cluster, line: &str, words: &[&str]) {
-    let (status, said) = cluster.node(line);
-    let says = |line: &str| line.starts_with("FAIL") && words.iter().all(|it| line.contains(it));
-    assert!(status == 78 && said.lines().any(says), "{words:?}: {said}");
+fn await_failure(cluster: &Cluster, line: &str, words: &[&str]) {
+    let says =
+        |line: &str| line.starts_with("FAIL") && words.iter().all(|word| line.contains(word));
+    cluster.await_node(line, |status, said| status == 78 && said.lines().any(says));
 }
 
 /// Replaces the job's allocation with one of `job`.
@@ -35,10 +37,10 @@ fn replace(cluster: &Cluster, job: &str) {
 fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mended() {
     let mut cluster = Cluster::durable();
     run(&cluster, &node::with_plain_service(&crate::job(&cluster, &crate::bare_envoy(), ""), ""));
-    assert_fails(&cluster, "doctor", &["the proxy of web in", "no keeper", "nomad alloc stop"]);
+    await_failure(&cluster, "doctor", &["the proxy of web in", "no keeper", "nomad alloc stop"]);
     replace(&cluster, &unchanged_job(&cluster, "", ""));
     let before = cluster.consul.saved();
-    assert_fit(&cluster);
+    await_fit(&cluster);
     let report: Value = serde_json::from_str(&cluster.node("doctor --json").1).unwrap();
     assert_eq!((&report["ok"], &report["findings"][0]["result"]), (&json!(true), &json!("ok")));
     assert!(
@@ -48,35 +50,44 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
 
     let (api, file) = (cluster.consul.clone(), cluster.path("weak.token"));
     fs::write(&file, api.token_with(r#"agent_prefix "" { policy = "read" }"#)).unwrap();
-    assert_fails(&cluster, &format!("doctor --token-file {}", file.display()), &["service:read"]);
-    assert_fails(&cluster, "doctor --token-file /absent", &["--token-file /absent"]);
-    assert_fails(&cluster, "doctor --consul-data-dir /usr", &["--consul-data-dir"]);
-    assert_fails(&cluster, "doctor --nomad-alloc-dir /usr", &["--nomad-alloc-dir"]);
+    await_failure(&cluster, &format!("doctor --token-file {}", file.display()), &["service:read"]);
+    await_failure(&cluster, "doctor --token-file /absent", &["--token-file /absent"]);
+    await_failure(&cluster, "doctor --consul-data-dir /usr", &["--consul-data-dir"]);
+    await_failure(&cluster, "doctor --nomad-alloc-dir /usr", &["--nomad-alloc-dir"]);
     api.set_maintenance(&cluster.service_id(), true);
-    assert_fails(&cluster, "doctor", &["web in", "maintenance"]);
+    await_failure(&cluster, "doctor", &["web in", "maintenance"]);
     api.set_maintenance(&cluster.service_id(), false);
     api.register(&cluster.token, json!({"Name": "by-hand"}));
-    assert_fails(&cluster, "doctor", &["by-hand", "a token of its own"]);
+    await_failure(&cluster, "doctor", &["by-hand", "a token of its own"]);
     api.register(&api.token(), json!({"Name": "by-hand"}));
     cluster.consul.configure(&json!({"acl": {"tokens": {"default": cluster.token}}}));
     cluster.consul.restart();
-    assert_fails(&cluster, "doctor", &["Consul", "3.json", "a token of its own"]);
+    await_failure(&cluster, "doctor", &["Consul", "3.json", "a token of its own"]);
     cluster.consul.configure(&json!({}));
     cluster.consul.restart();
-    soon("the keeper is well again", || cluster.node("doctor").0 == 0);
-    assert_fit(&cluster);
+    await_fit(&cluster);
 
-    let reads =
-        ["agent", "node", "service"].map(|it| format!(r#"{it}_prefix "" {{ policy = "read" }}"#));
+    let reads = ["agent", "node", "service"]
+        .map(|kind| format!(r#"{kind}_prefix "" {{ policy = "read" }}"#));
     cluster.token = api.token_with(&reads.join("\n"));
     cluster.restart_client();
-    assert_fails(
+    await_failure(
         &cluster,
         "doctor",
         &["may not register plain, web, web-sidecar-proxy", "service:write"],
     );
+    let path = format!("acl/token/{}", api.accessor_id(&cluster.token));
+    api.put(&path, json!({"Policies": [{"Name": "mesh"}]}));
+    let is_writable = |said: &str| said.contains("Nomad's token may register its services");
+    cluster.await_node("doctor", |_, said| is_writable(said));
+
+    // The services are still on the first token, for which the doctor advises `node watch`.
+    cluster.write_token_file();
     cluster.stop_client();
-    assert_fails(&cluster, "doctor", &["no client"]);
+    await_failure(&cluster, "doctor", &["no client", "start it"]);
+    let _watch = cluster.watch();
+    cluster.start_client();
+    await_fit(&cluster);
 }
 
 #[test]
@@ -103,15 +114,15 @@ fn after_an_upgrade_to_nomad_1_11_3_everything_names_the_agent_token_file() {
     let old = cluster.rotate_agent_token();
     let (status, said) = node::release(&cluster, &old, "90s");
     assert!(status == 1 && said.contains(FLAG) && !said.contains("restart Nomad"), "{said}");
-    assert_fails(&cluster, "doctor", &["the proxy of web in", FLAG]);
-    for said in [cluster.node("status").1, in_task(&cluster, "status"), in_task(&cluster, "doctor")]
-    {
-        assert!(said.contains(FLAG), "{said}");
+    await_failure(&cluster, "doctor", &["the proxy of web in", FLAG]);
+    cluster.await_node("status", |_, said| said.contains(FLAG));
+    for line in ["status", "doctor"] {
+        await_output(line, || (0, in_task(&cluster, line)), |_, said| said.contains(FLAG));
     }
 
     let options = format!("{FLAG} {}", cluster.token_file().display());
     replace(&cluster, &unchanged_job(&cluster, &options, ""));
-    assert_fit(&cluster);
+    await_fit(&cluster);
     let (status, said) = node::release(&cluster, &old, "60s");
     assert_eq!(status, 0, "{said}");
     cluster.consul.revoke(&old);

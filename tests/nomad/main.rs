@@ -10,7 +10,7 @@ mod watch;
 use std::fs;
 use std::net::SocketAddr;
 
-use lab::nomad::{Cluster, NODE};
+use lab::nomad::{Cluster, NODE, await_output};
 use lab::traffic::Load;
 use lab::xds::Code;
 use lab::*;
@@ -48,6 +48,7 @@ fn run_keeper(cluster: &Cluster, options: &str, identity: &str) -> SocketAddr {
         envoy.display()
     );
     let proxy = run_job(cluster, &command, identity);
+    cluster.await_keeper();
     cluster.keeper().await_health(200, "ok");
     within(secs(60), "the instance is in the mesh", || cluster.is_in_mesh());
     proxy
@@ -65,8 +66,11 @@ fn bare_envoy_freezes_when_the_agents_token_is_rotated() {
     let proxy = run_job(&cluster, &bare_envoy(), "");
     cluster.assert_updates_arrive();
     let old = cluster.rotate_agent_token();
-    let (status, said) = node::release(&cluster, &old, "0s");
-    assert!(status == 1 && said.contains("its Envoy has no keeper"), "{said}");
+    let release = || node::release(&cluster, &old, "0s");
+    await_output("release", release, |status, said| {
+        assert_eq!(status, 1, "{said}");
+        said.contains("its Envoy has no keeper")
+    });
     assert!(cluster.node("status").1.contains("no keeper"));
     cluster.consul.revoke(&old);
     let edition = cluster.xds.publish();
@@ -96,11 +100,14 @@ fn the_keeper_carries_stream_and_registration_through_a_rotation() {
         let proxy_moved =
             cluster.consul.registration_token(&format!("{id}-sidecar-proxy")).as_ref()
                 == Some(&cluster.token);
-        proxy_moved && keeper.status()["registration"]["state"] == "untouched"
+        let registration = &keeper.status()["registration"];
+        proxy_moved
+            && registration["state"] == "untouched"
+            && registration["renewed_seconds_ago"].is_u64()
     });
-    assert!(keeper.status()["registration"]["renewed_seconds_ago"].is_u64());
     cluster.consul.revoke(&old);
     cluster.assert_updates_arrive();
+    keeper.await_health(200, "ok");
     throughout(secs(3), "all is well", || cluster.is_in_mesh() && keeper.has_health(200, "ok"));
     load.assert_nothing_lost();
     assert_eq!((cluster.restarts(), &keeper.generations()[0]["epoch"]), (0, &json!(1)));

@@ -22,9 +22,9 @@ pub fn release(cluster: &Cluster, old: &str, timeout: &str) -> (i32, String) {
 pub fn await_proxies(cluster: &Cluster, count: usize) -> Vec<SocketAddr> {
     await_some("all proxies serve", secs(120), || {
         let services = cluster.consul.get("agent/services");
-        let proxies = services.as_object()?.values().filter(|it| it["Kind"].is_string());
+        let proxies = services.as_object()?.values().filter(|service| service["Kind"].is_string());
         let proxies: Vec<SocketAddr> =
-            proxies.map(|it| (NODE, it["Port"].as_u64().unwrap() as u16).into()).collect();
+            proxies.map(|proxy| (NODE, proxy["Port"].as_u64().unwrap() as u16).into()).collect();
         let all_serve = proxies.iter().all(|proxy| traffic::edition(*proxy).is_some());
         (proxies.len() == count && all_serve).then_some(proxies)
     })
@@ -64,12 +64,15 @@ pub fn workload_identity(cluster: &Cluster) -> &'static str {
     "identity {\n aud = [\"consul.io\"]\n ttl = \"1h\"\n }"
 }
 
-/// Runs a job, and waits until the catalog has both its services as healthy.
+/// Runs a job, and waits until both its services are healthy in the catalog, and its keeper is too.
 #[track_caller]
 pub fn run(cluster: &Cluster, job: &str) -> SocketAddr {
     cluster.submit(job);
     let proxy = cluster.await_serving();
     within(secs(60), "both services pass", || passing(cluster) == [true; 2]);
+    if job.contains(keeper::program().to_str().unwrap()) {
+        cluster.await_keeper();
+    }
     proxy
 }
 
@@ -115,11 +118,10 @@ fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
     run(&cluster, &unchanged_job(&cluster, "", ""));
     let count = |cluster: &Cluster, kind: &str, count: usize| {
         let series = format!("envoy_keeper_node_registrations{{token=\"{kind}\"}} {count}\n");
-        let page = cluster.node("metrics").1;
-        assert!(page.contains(&series), "no {series} in {page}");
+        cluster.await_node("metrics", |_, page| page.contains(&series));
     };
     count(&cluster, "current", 3);
-    assert_eq!(cluster.node("status").0, 0);
+    cluster.await_node("status", |status, _| status == 0);
     let (status, said) = cluster.node("release");
     assert!(status == 0 && !said.contains("safe"), "{said}");
 
@@ -133,9 +135,8 @@ fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
     cluster.consul.register(&old, plain);
     for kind in ["superseded", "dead"] {
         count(&cluster, kind, 3);
-        let (status, said) = cluster.node("status");
-        let line = said.lines().find(|line| line.starts_with("plain in ")).unwrap_or_default();
-        assert!(status == 2 && line.contains(kind), "{said}");
+        let names_plain = |line: &str| line.starts_with("plain in ") && line.contains(kind);
+        cluster.await_node("status", |status, said| status == 2 && said.lines().any(names_plain));
         if kind == "superseded" {
             cluster.consul.revoke(&old);
         }
@@ -144,7 +145,7 @@ fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
     let report: Value = serde_json::from_str(&said[..=said.rfind('}').unwrap()]).unwrap();
     assert_eq!((status, &report["tokens"]), (0, &json!([keeper::fingerprint(&old)])), "{said}");
     assert!(!cluster.consul.has_saved(&old) && !cluster.consul.has_marks());
-    assert_eq!(cluster.node("status").0, 0);
+    cluster.await_node("status", |status, _| status == 0);
     assert_failing_checks_arrive(&cluster);
     assert_eq!(cluster.consul.tags("plain"), json!(["leader"]));
 }
@@ -171,6 +172,8 @@ fn nomad_is_proven_wherever_it_has_its_token_and_its_allocations() {
     cluster.stop_client();
     let (status, said) = release(&cluster, &old, "0s");
     assert!(status == 1 && said.contains("no client is seen to run"), "{said}");
+    let (status, said) = cluster.node("status");
+    assert!(status == 2 && said.contains("Nomad: no client is seen to run"), "{said}");
     cluster.variables.push(("CONSUL_HTTP_TOKEN_other".into(), old.clone()));
     cluster.start_client();
     assert_held(&cluster, &old, "", "its environment; restart Nomad");

@@ -10,7 +10,7 @@ use lab::*;
 
 use crate::node;
 
-/// Between them, these have every place. `NODE_SEEDS=FIRST-LAST` names others.
+/// Between them, these seeds have every place. `NODE_SEEDS=FIRST-LAST` names others.
 const SEEDS: [u64; 3] = [1, 10, 26];
 const AT_ONCE: usize = 3;
 
@@ -52,7 +52,8 @@ fn plan(seed: u64) -> (Vec<Place>, bool) {
     random.shuffle(&mut places);
     // A bare Envoy can be restarted on the new token only once Nomad has it.
     if let Some(bare) = places.iter().position(|place| *place == BareEnvoy)
-        && let Some(nomad) = places.iter().position(|place| *place == Nomad).filter(|it| *it > bare)
+        && let Some(nomad) =
+            places.iter().position(|place| *place == Nomad).filter(|index| *index > bare)
     {
         places.swap(bare, nomad);
     }
@@ -161,7 +162,7 @@ impl Node {
 
     fn assert_everything_works(&self) {
         let (cluster, consul) = (&self.cluster, &self.cluster.consul);
-        // After a restart of Consul it is critical, and the whole node with it.
+        // After a restart of Consul this check is critical, and the whole node with it.
         consul.put("agent/check/pass/node-check", Value::Null);
         soon("DNS answers", || dns_has("consul"));
         cluster.submit(NEXT_JOB.replace("@BUSYBOX@", tool("busybox").to_str().unwrap()).as_str());
@@ -208,7 +209,7 @@ fn judge(seed: u64) {
     let (places, has_workload_identity) = plan(seed);
     println!("seed {seed}: {places:?}, workload identity: {has_workload_identity}");
     let mut node = Node::build(places, has_workload_identity);
-    // An operator may vouch for the configured service out of habit, and must come to no harm.
+    // An operator may ignore the configured service out of habit, and must come to no harm.
     let flags = ["--ignore configured --ignore configured-check", "--json"][seed as usize % 2];
     loop {
         // With the token still in a place, there is no need to wait for all that can move.
@@ -260,7 +261,7 @@ fn after_safe_the_token_can_be_deleted_and_everything_still_works() {
         };
         let running: Vec<_> = batch.iter().map(start).collect();
         failed.extend(
-            running.into_iter().filter_map(|(seed, it)| it.join().is_err().then_some(seed)),
+            running.into_iter().filter_map(|(seed, thread)| thread.join().is_err().then_some(seed)),
         );
     }
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");

@@ -80,7 +80,7 @@ fn three_leases_are_replaced_and_revoked_under_traffic_with_nobody_there() {
         leases.len() > 3 && !cluster.consul.knows(&leases[2])
     });
     within(secs(40), "nothing is on them", || {
-        !leases[..3].iter().any(|it| cluster.consul.has_saved(it))
+        !leases[..3].iter().any(|lease| cluster.consul.has_saved(lease))
     });
     assert!(!leases[..3].iter().any(|token| cluster.consul.knows(token)));
     node::assert_new_endpoints_arrive(&cluster);

@@ -35,8 +35,7 @@ fn a_rotation_needs_nobody_and_loses_no_request() {
     let job = node::with_upstream(&unchanged_job(&cluster, options, ""));
     let load = Load::start(run(&cluster, &job));
     let (watch, before) = (cluster.watch(), last_write(&cluster));
-    let (status, said) = cluster.node("doctor");
-    assert_eq!(status, 0, "{said}");
+    cluster.await_node("doctor", |status, _| status == 0);
     cluster.restart_client();
     throughout(secs(2), "nothing is written while nothing is due", || {
         last_write(&cluster) == before
@@ -44,8 +43,9 @@ fn a_rotation_needs_nobody_and_loses_no_request() {
 
     let old = cluster.rotate_agent_token();
     await_off(&cluster, &old);
-    let counts = ["current", "superseded", "dead"].map(|kind| watch.count(kind));
-    assert_eq!(counts, [Some(3), Some(0), Some(0)]);
+    soon("the metrics count all three services as current", || {
+        ["current", "superseded", "dead"].map(|kind| watch.count(kind)) == [3, 0, 0].map(Some)
+    });
     let (status, said) = node::release(&cluster, &old, "60s");
     assert_eq!(status, 0, "{said}");
     cluster.consul.revoke(&old);
@@ -60,13 +60,17 @@ fn a_rotation_needs_nobody_and_loses_no_request() {
 fn it_keeps_going_through_outages_bad_token_files_and_its_own_end() {
     let mut cluster = Cluster::durable();
     let load = Load::start(run(&cluster, &unchanged_job(&cluster, "", "")));
+    let dead = cluster.consul.token();
+    cluster.consul.revoke(&dead);
     cluster.consul.stop();
+    cluster.consul.configure(&json!({"service": {"name": "configured", "token": dead}}));
     fs::write(cluster.token_file(), "").unwrap();
     let mut watch = cluster.watch();
     cluster.consul.start();
+    within(SYNC, "the log names the dead token in Consul's configuration", || {
+        watch.process.log().contains("3.json: it is on the dead token")
+    });
 
-    let dead = cluster.consul.token();
-    cluster.consul.revoke(&dead);
     for content in ["", &dead] {
         let old = std::mem::replace(&mut cluster.token, cluster.consul.token());
         fs::write(cluster.token_file(), content).unwrap();
@@ -121,7 +125,9 @@ fn a_service_that_would_lose_something_is_left_alone_and_named() {
     assert!(status == 1 && line.contains("maintenance"), "{said}");
     soon("the log names it", || watch.process.log().contains("maintenance"));
     assert!(has_check(&format!("_service_maintenance:{web}")) && !cluster.is_in_mesh());
-    assert_eq!(watch.count("superseded"), Some(2));
+    soon("the service and its sidecar count as superseded", || {
+        watch.count("superseded") == Some(2)
+    });
 
     // Now its sidecar has a check that Nomad does not know, and the other has tags of the catalog's.
     let check = json!({"Name": "mine", "TTL": "1h", "ServiceID": format!("{web}-sidecar-proxy")});

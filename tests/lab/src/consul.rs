@@ -121,7 +121,7 @@ impl Consul {
         let settings = json!({"retry_join": [server.address.ip()]});
         let consul = Self::agent(Command::new(tool("consul")), ip, dir, &[], settings);
         soon("the agent has a leader", || {
-            consul.get("status/leader").as_str().is_some_and(|it| !it.is_empty())
+            consul.get("status/leader").as_str().is_some_and(|leader| !leader.is_empty())
         });
         consul
     }
@@ -222,7 +222,11 @@ impl Api {
     pub fn saved(&self) -> Vec<String> {
         let folders = ["services", "checks"].map(|name| fs::read_dir(self.data.join(name)));
         let files = folders.into_iter().flatten().flatten().flatten();
-        files.filter_map(|file| fs::read_to_string(file.path()).ok()).collect()
+        // The agent writes each file under a name that ends in `.tmp` first.
+        let paths = files.map(|file| file.path()).filter(|path| path.extension().is_none());
+        let mut texts: Vec<_> = paths.filter_map(|path| fs::read_to_string(path).ok()).collect();
+        texts.sort();
+        texts
     }
 
     pub fn has_saved(&self, text: &str) -> bool {
@@ -270,7 +274,7 @@ impl Api {
             .as_array()
             .unwrap()
             .iter()
-            .filter_map(|it| read(it)["SecretID"].as_str().map(String::from))
+            .filter_map(|token| read(token)["SecretID"].as_str().map(String::from))
             .collect()
     }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -40,6 +41,24 @@ impl Watch {
     pub fn end(mut self, signal: Signal) -> Option<i32> {
         process::signal(self.pid, signal);
         self.process.exit_code(secs(60))
+    }
+}
+
+/// Repeats a command whose answer is only eventually as expected. A failure shows the last answer.
+#[track_caller]
+pub fn await_output(
+    name: &str,
+    run: impl Fn() -> (i32, String),
+    is_expected: impl Fn(i32, &str) -> bool,
+) -> String {
+    let start = Instant::now();
+    loop {
+        let (status, said) = run();
+        if is_expected(status, &said) {
+            return said;
+        }
+        assert!(start.elapsed() < secs(60), "{name} still exits {status}, and says:\n{said}");
+        std::thread::sleep(Duration::from_millis(200));
     }
 }
 
@@ -199,6 +218,12 @@ impl Cluster {
         let (status, (out, err)) = process::outcome(command.env("CONSUL_HTTP_TOKEN", &self.token));
         assert!(!out.contains(&self.token) && !err.contains(&self.token), "a token was printed");
         (status, out + &err)
+    }
+
+    /// Runs `node …` until its status and its output pass `is_expected`, and returns that output.
+    #[track_caller]
+    pub fn await_node(&self, line: &str, is_expected: impl Fn(i32, &str) -> bool) -> String {
+        await_output(line, || self.node(line), is_expected)
     }
 
     fn node_command(&self, line: &str) -> Command {
@@ -390,6 +415,15 @@ impl Cluster {
 
     pub fn keeper(&self) -> Routes {
         Routes(self.port("keeper"))
+    }
+
+    /// Waits until the sidecar's keeper is healthy, which it is a moment after Envoy serves.
+    #[track_caller]
+    pub fn await_keeper(&self) {
+        let health = format!("http://{}/health", self.port("keeper"));
+        within(secs(60), "the keeper is healthy", || {
+            traffic::get(&health).is_some_and(|(status, _)| status == 200)
+        });
     }
 
     /// Waits until requests reach the application through the sidecar, and returns where they go.
