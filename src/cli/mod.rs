@@ -113,7 +113,9 @@ fn with_variable(arg: clap::Arg, env: &Env) -> clap::Arg {
     let name = |long: &str| format!("ENVOY_KEEPER_{}", long.to_uppercase().replace('-', "_"));
     let Some(value) = arg.get_long().and_then(|long| env.get(&name(long))) else { return arg };
     let values: Vec<&str> = match arg.get_action() {
-        ArgAction::Append => value.split(',').map(str::trim).filter(|it| !it.is_empty()).collect(),
+        ArgAction::Append => {
+            value.split(',').map(str::trim).filter(|item| !item.is_empty()).collect()
+        }
         _ => vec![value],
     };
     // clap refuses to hide the default of an option that takes no value.

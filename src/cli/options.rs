@@ -1,15 +1,18 @@
 //! The options of `run` and `doctor`, grouped as `--help` shows them.
+//!
+//! `-h` shows only the options that most people need. The others have `hide_short_help`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 
 use crate::model::proxy::Gateway;
 
-/// What `never` stands for: long enough, and still safe to add to the clock.
+/// The duration that `never` stands for. A century is long enough, and still safe to add to the clock.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 /// All options of `run` and `doctor`.
@@ -39,7 +42,7 @@ pub struct BootstrapOptions {
     #[arg(long, value_name = "FILE")]
     pub bootstrap: Option<PathBuf>,
     /// Shell command that prints a bootstrap; run for each new token, given in CONSUL_HTTP_TOKEN
-    #[arg(long, value_name = "CMD")]
+    #[arg(long, hide_short_help = true, value_name = "CMD")]
     pub bootstrap_command: Option<String>,
     /// Build the bootstrap for this service's sidecar from Consul's HTTP API
     #[arg(long, value_name = "NAME")]
@@ -48,11 +51,21 @@ pub struct BootstrapOptions {
     #[arg(long, value_name = "ID")]
     pub proxy_id: Option<String>,
     /// Envoy's admin address in a built bootstrap; port 0 takes any that is free
-    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:19000")]
+    #[arg(long, hide_short_help = true, value_name = "ADDR", default_value = "127.0.0.1:19000")]
     pub admin_bind: String,
     /// The proxy is a gateway of this kind [default: from Nomad's task name, or the registration]
     #[arg(long, value_name = "KIND", value_parser = gateway())]
     pub gateway: Option<Gateway>,
+}
+
+impl BootstrapOptions {
+    /// Whether one of these options says where the bootstrap comes from.
+    pub fn names_a_source(&self) -> bool {
+        self.bootstrap.is_some()
+            || self.bootstrap_command.is_some()
+            || self.sidecar_for.is_some()
+            || self.proxy_id.is_some()
+    }
 }
 
 /// Where tokens come from, and how they rotate.
@@ -71,16 +84,16 @@ pub struct TokenOptions {
     #[arg(long, value_name = "NAME")]
     pub auth_method: Option<String>,
     /// Consul Enterprise namespace of that auth method [default: as for --namespace]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub login_namespace: Option<String>,
     /// How Envoy gets a new token [default: hot-restart; in-place with Envoy's --disable-hot-restart]
-    #[arg(long, value_name = "MODE")]
+    #[arg(long, hide_short_help = true, value_name = "MODE")]
     pub rotation: Option<RotationOption>,
     /// When to renew the service's registration
-    #[arg(long, value_name = "WHEN", default_value = "auto")]
+    #[arg(long, hide_short_help = true, value_name = "WHEN", default_value = "auto")]
     pub reregister: ReregisterOption,
     /// How often Consul is made to recheck the token
-    #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = period)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "10s", value_parser = period)]
     pub recheck_interval: Duration,
 }
 
@@ -94,19 +107,19 @@ pub struct ConsulOptions {
     #[arg(long, value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
     /// Certificate to show to Consul [default: CONSUL_CLIENT_CERT]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub client_cert: Option<PathBuf>,
     /// Key of that certificate [default: CONSUL_CLIENT_KEY]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub client_key: Option<PathBuf>,
     /// Name that Consul's certificate must carry [default: CONSUL_TLS_SERVER_NAME]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub tls_server_name: Option<String>,
     /// Consul Enterprise namespace [default: CONSUL_NAMESPACE]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub namespace: Option<String>,
     /// Consul Enterprise partition [default: CONSUL_PARTITION]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub partition: Option<String>,
 }
 
@@ -117,19 +130,19 @@ pub struct GrpcOptions {
     #[arg(long, value_name = "ADDR")]
     pub grpc_addr: Vec<String>,
     /// CA for the gRPC port alone [default: CONSUL_GRPC_CACERT]
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, hide_short_help = true, value_name = "FILE")]
     pub grpc_ca_file: Option<PathBuf>,
     /// Most configuration to keep for an Envoy that starts without Consul; 0 is off
-    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
+    #[arg(long, hide_short_help = true, value_name = "SIZE", default_value = "16MiB", value_parser = size)]
     pub replay_limit: usize,
     /// Failures in a row to get configuration before exiting with 69; 0 is for ever
-    #[arg(long, value_name = "N", default_value = "0")]
+    #[arg(long, hide_short_help = true, value_name = "N", default_value = "0")]
     pub retry_attempts: u32,
     /// First pause before any retry
-    #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = period)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "250ms", value_parser = period)]
     pub retry_backoff: Duration,
     /// Longest pause before any retry
-    #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = period)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "15s", value_parser = period)]
     pub retry_max_backoff: Duration,
 }
 
@@ -140,19 +153,19 @@ pub struct EnvoyOptions {
     #[arg(long, value_name = "PATH", default_value = "envoy")]
     pub envoy: PathBuf,
     /// Longest that Envoy's main thread may be silent while its workers live
-    #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = period)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "10m", value_parser = period)]
     pub hang_timeout: Duration,
     /// Longest that a new Envoy may take to replace the serving one
-    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = period)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "2m", value_parser = period)]
     pub restart_timeout: Duration,
     /// Longest that a replaced Envoy keeps its connections
-    #[arg(long, value_name = "DURATION", default_value = "15m", value_parser = duration)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "15m", value_parser = duration)]
     pub drain_timeout: Duration,
     /// Least time that Envoy serves after a stop signal
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = duration)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "0s", value_parser = duration)]
     pub shutdown_delay: Duration,
     /// Most time that Envoy serves after a stop signal
-    #[arg(long, value_name = "DURATION", default_value = "4s", value_parser = duration)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "4s", value_parser = duration)]
     pub shutdown_timeout: Duration,
 }
 
@@ -163,28 +176,28 @@ pub struct HealthOptions {
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
     /// Unix socket to serve on too [default: in the allocation, or in the unit's runtime folder]
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, hide_short_help = true, value_name = "PATH")]
     pub socket: Option<PathBuf>,
     /// Serve the keeper's and Envoy's metrics together, at /stats/prometheus
-    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    #[arg(long, hide_short_help = true, value_parser = clap::builder::BoolishValueParser::new())]
     pub merge_metrics: bool,
     /// The application's metrics, to merge in too
-    #[arg(long, value_name = "URL")]
+    #[arg(long, hide_short_help = true, value_name = "URL")]
     pub app_metrics_url: Option<String>,
     /// How long denied permission or a stale registration is only a warning
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     pub auth_grace: Duration,
     /// How long an outage of Consul is only a warning
-    #[arg(long, value_name = "DURATION", default_value = "never", value_parser = duration)]
+    #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "never", value_parser = duration)]
     pub outage_grace: Duration,
     /// Listener without which Envoy is not ready; repeat it for more
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub require_listener: Vec<String>,
-    /// error, warn, info, debug or trace
+    /// How much the keeper logs: error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log_level: tracing::Level,
     /// Form of the keeper's own log
-    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    #[arg(long, hide_short_help = true, value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
 }
 
@@ -212,27 +225,27 @@ pub enum ReregisterOption {
 
 fn gateway() -> impl TypedValueParser<Value = Gateway> {
     let names = PossibleValuesParser::new(["ingress", "mesh", "terminating", "api"]);
-    names.try_map(|name| Gateway::from_name(&name).ok_or("no such kind"))
+    names.try_map(|name| Gateway::from_name(&name).context("no such kind"))
 }
 
-fn size(text: &str) -> Result<usize, &'static str> {
-    let size =
-        text.trim().parse::<bytesize::ByteSize>().map_err(|_| "write it like 16MiB, 500KB or 0")?;
+fn size(text: &str) -> Result<usize> {
+    let size = text.trim().parse::<bytesize::ByteSize>().ok();
+    let size = size.context("write it like 16MiB, 500KB or 0")?;
     Ok(size.as_u64().min(u32::MAX.into()) as usize)
 }
 
-pub fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration> {
     match text.trim() {
         "never" => Ok(NEVER),
         text => humantime::parse_duration(text)
             .map(|duration| duration.min(NEVER))
-            .map_err(|error| format!("{error}; write it like 250ms, 1h30m or never")),
+            .map_err(|error| anyhow!("{error}; write it like 250ms, 1h30m or never")),
     }
 }
 
-/// A duration that something repeats after, so zero would spin.
-fn period(text: &str) -> Result<Duration, String> {
-    Some(duration(text)?)
-        .filter(|it| it.as_millis() > 0)
-        .ok_or_else(|| "it must be at least 1ms".into())
+/// Parses the duration after which something repeats. Zero would make the keeper spin.
+fn period(text: &str) -> Result<Duration> {
+    let period = duration(text)?;
+    ensure!(period.as_millis() > 0, "it must be at least 1ms");
+    Ok(period)
 }

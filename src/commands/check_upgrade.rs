@@ -18,7 +18,7 @@ use crate::supervisor::Supervisor;
 use crate::sys::procfs::value;
 use crate::sys::reexec;
 
-/// `arguments` are those of the running keeper, without its name.
+/// Answers a running keeper. `arguments` are that keeper's own, without its name.
 pub fn check_upgrade(state: &Path, arguments: Vec<OsString>, env: &Env) -> u8 {
     match check(state, arguments, env) {
         Ok(()) => super::say(CAN_TAKE_OVER),
@@ -40,7 +40,7 @@ fn check(path: &Path, arguments: Vec<OsString>, env: &Env) -> Result<()> {
         bail!("only `run` can be taken over")
     };
     let config =
-        super::parse_config(&options, env).map_err(|mut unfit| unfit.errors.swap_remove(0))?;
+        super::parse_config(&options, env).map_err(|mut partial| partial.errors.swap_remove(0))?;
     let settings = config.common.settings;
     Supervisor::restore(&state, read_bootstraps(&state)?, settings, now(), Vec::new()).map(drop)
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -23,21 +24,17 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);
 
 pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
-    let Some(place) = Whereabouts::new(keeper, env) else { return exit::USAGE };
+    let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
     let end = Instant::now() + limit;
     loop {
         let left = end.saturating_duration_since(Instant::now());
-        let reason = match get::<Condition>(
-            &place.address(),
-            "ready",
-            left.clamp(2 * POLL, TIMEOUT),
-        )
-        .await
-        {
-            Ok(readiness) if !readiness.is_critical() => return 0,
-            Ok(readiness) => readiness.to_string(),
-            Err(error) => error,
-        };
+        let reason =
+            match get::<Condition>(&addresses.best(), "ready", left.clamp(2 * POLL, TIMEOUT)).await
+            {
+                Ok(readiness) if !readiness.is_critical() => return 0,
+                Ok(readiness) => readiness.to_string(),
+                Err(error) => error.to_string(),
+            };
         if Instant::now() >= end {
             eprintln!("not ready after {}: {reason}", humantime::format_duration(limit));
             return 1;
@@ -47,8 +44,8 @@ pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
 }
 
 pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
-    let Some(place) = Whereabouts::new(keeper, env) else { return exit::USAGE };
-    match get::<Condition>(&place.address(), "health", TIMEOUT).await {
+    let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
+    match get::<Condition>(&addresses.best(), "health", TIMEOUT).await {
         Ok(health) => {
             say(&health);
             // Consul's script checks take 1 for a warning, and Docker for a failure.
@@ -62,11 +59,11 @@ pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
 }
 
 pub async fn status(keeper: &KeeperOptions, env: &Env, json: bool) -> u8 {
-    let Some(place) = Whereabouts::new(keeper, env) else { return exit::USAGE };
+    let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
     let shown = if json {
-        get::<Value>(&place.address(), "status", TIMEOUT).await.map(|status| format!("{status:#}"))
+        get::<Value>(&addresses.best(), "status", TIMEOUT).await.map(|status| format!("{status:#}"))
     } else {
-        get(&place.address(), "status", TIMEOUT).await.map(|status| status_view::render(&status))
+        get(&addresses.best(), "status", TIMEOUT).await.map(|status| status_view::render(&status))
     };
     match &shown {
         Ok(text) => say(text),
@@ -76,28 +73,29 @@ pub async fn status(keeper: &KeeperOptions, env: &Env, json: bool) -> u8 {
 }
 
 /// Where this command's own keeper may be.
-struct Whereabouts {
+struct KeeperAddresses {
     socket: Option<Socket>,
     /// The allocation's folder of sockets, for a task that is not a proxy's and knows no port.
     shared_folder: Option<PathBuf>,
     port: Address,
 }
 
-impl Whereabouts {
+impl KeeperAddresses {
     fn new(keeper: &KeeperOptions, env: &Env) -> Option<Self> {
         let given = keeper.addr.as_deref().or(env.get("ENVOY_KEEPER_LISTEN"));
         let listen =
             Listen::parse("--addr", given, env).inspect_err(|error| eprintln!("{error}")).ok()?;
-        let is_bystander = listen.is_optional && nomad::proxy_task(env).is_none();
+        let is_other_task = listen.is_optional && nomad::proxy_task(env).is_none();
         Some(Self {
             socket: Socket::choose(keeper.socket.as_ref(), env).filter(|_| keeper.addr.is_none()),
-            shared_folder: nomad::shared_folder(env).filter(|_| is_bystander),
+            shared_folder: nomad::shared_folder(env).filter(|_| is_other_task),
             port: listen.address().reachable(),
         })
     }
 
-    /// A socket comes first: the default port may be another proxy's. It can appear at any time.
-    fn address(&self) -> Address {
+    /// A socket comes first, since the default port may be another proxy's. A socket can appear at
+    /// any time, so each call looks again.
+    fn best(&self) -> Address {
         let own = self.socket.as_ref().filter(|socket| !socket.is_optional || socket.path.exists());
         let own = own.map(|socket| socket.path.clone());
         own.or_else(|| self.only_socket()).map_or_else(|| self.port.clone(), Address::Unix)
@@ -115,10 +113,10 @@ pub(super) async fn get<T: DeserializeOwned>(
     address: &Address,
     route: &str,
     timeout: Duration,
-) -> Result<T, String> {
+) -> Result<T> {
     let reply = Call::get(address, &[route], timeout).send().await;
     let reply = reply
-        .map_err(|error| format!("no answer from {error}; start the keeper, or set --addr"))?;
+        .map_err(|error| anyhow!("no answer from {error}; start the keeper, or set --addr"))?;
     serde_json::from_slice(&reply.body)
-        .map_err(|_| format!("{address} does not answer as a keeper; check --addr"))
+        .map_err(|_| anyhow!("{address} does not answer as a keeper; check --addr"))
 }

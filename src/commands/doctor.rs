@@ -1,12 +1,15 @@
-//! `doctor`: tests what `run` needs, a line each. It writes nothing, so it does not log in.
+//! `doctor`: tests what `run` needs, a line each. The command writes nothing, so it does not log in.
+
+use anyhow::{Error, Result, anyhow};
 
 use super::{NO_HTTP, client, say};
 use crate::cli::options::Options;
 use crate::config::Common;
 use crate::config::bootstrap::BootstrapConfig;
+use crate::config::preflight::Preflight;
 use crate::config::sources::SourceConfig;
 use crate::consul::client::Consul;
-use crate::envoy::command::Launcher;
+use crate::envoy::command::{Launcher, check_version};
 use crate::envoy::{hot_restart, room};
 use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
 use crate::model::env::Env;
@@ -19,9 +22,9 @@ use crate::model::source::SourceKind;
 use crate::model::status::Status;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
-use crate::net::redirect::is_redirected;
 use crate::runtime::bootstrap::Loader;
-use crate::runtime::host;
+use crate::runtime::host::{self, Host};
+use crate::supervisor::settings::Settings;
 use crate::sys::cgroup::Cgroups;
 use crate::sys::file::read_tokens;
 use crate::sys::process::Reaper;
@@ -33,91 +36,118 @@ const SMALL_HEAP: u64 = 16 * 1024 * 1024;
 
 struct Doctor<'a> {
     config: &'a Common,
+    settings: Settings,
     launcher: Launcher,
+    /// The version of an Envoy that can be run.
     envoy_version: Option<String>,
+    /// The findings of the checks that `run` makes too. Each waits for its subject's turn.
+    preflight: Vec<Finding>,
     findings: Vec<Finding>,
     as_json: bool,
 }
 
 pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
-    let (config, source, errors) = match super::parse_config(options, env) {
-        Ok(config) => (config.common, Some(config.bootstrap), Vec::new()),
-        Err(unfit) => (unfit.common, unfit.bootstrap, unfit.errors),
-    };
+    let Preflight { common: config, source, findings: mut preflight, .. } =
+        super::preflight(options, env);
+    let mut host = Host::check(&config);
+    let settings = host.settings(&config);
+    preflight.append(&mut host.findings);
+    // The keeper's port must be free again, in case a keeper starts meanwhile.
+    drop(host);
     let reaper = Reaper::default();
     if let Err(error) = reaper.start() {
         eprintln!("cannot start: {error}");
         return exit::CONFIG;
     }
-    let launcher = host::launcher(&config, &config.settings, reaper, "@doctor".into());
-    let mut doctor =
-        Doctor { config: &config, launcher, envoy_version: None, findings: Vec::new(), as_json };
-    for error in
-        errors.iter().map(ToString::to_string).chain(host::check_certificates(&config.grpc))
-    {
-        doctor.note("options", Err(error), Mark::Fail);
-    }
-    let version = doctor.launcher.version().await;
-    let has_envoy = version.is_ok();
-    doctor.envoy_version = version.clone().ok();
-    doctor.note("envoy", version.map(|version| format!("version {version}")), Mark::Fail);
-    doctor.hot_restart(has_envoy).await;
-    if is_redirected() {
-        doctor.note("user", Err(REDIRECTED.into()), Mark::Fail);
+    let mut doctor = Doctor {
+        config: &config,
+        launcher: host::launcher(&config, &settings, reaper, "@doctor".into()),
+        settings,
+        envoy_version: None,
+        preflight,
+        findings: Vec::new(),
+        as_json,
+    };
+    doctor.report_preflight("options");
+    doctor.envoy().await;
+    doctor.hot_restart().await;
+    if doctor.settings.is_redirected {
+        doctor.report(Finding::new(Mark::Fail, "user", REDIRECTED));
     }
     let loaded = match &source {
-        Some(source) => doctor.bootstrap(source, has_envoy).await,
+        Some(source) => doctor.bootstrap(source).await,
         None => None,
     };
     doctor.tokens_and_xds(loaded.as_ref()).await;
     doctor.http(loaded.as_ref()).await;
     doctor.listen(loaded.as_ref()).await;
 
-    let has_failed = doctor.findings.iter().any(|finding| finding.result == Mark::Fail);
+    let has_failed = doctor.findings.iter().any(Finding::has_failed);
     if as_json {
         say(format!("{:#}", serde_json::json!({"ok": !has_failed, "findings": doctor.findings})));
     }
     if has_failed { exit::CONFIG } else { 0 }
 }
 
-/// How bad a failure is: only a warning if `run` may get past it.
-fn warn_if(is_passing: bool) -> Mark {
-    if is_passing { Mark::Warn } else { Mark::Fail }
-}
-
 impl Doctor<'_> {
-    fn note(&mut self, subject: &'static str, outcome: Result<String, String>, if_failed: Mark) {
-        let (result, detail) =
-            outcome.map_or_else(|error| (if_failed, error), |detail| (Mark::Ok, detail));
-        let finding = Finding { result, subject, detail };
+    fn report(&mut self, finding: Finding) {
         if !self.as_json {
             say(&finding);
         }
         self.findings.push(finding);
     }
 
-    async fn hot_restart(&mut self, has_envoy: bool) {
+    fn note(&mut self, subject: &'static str, outcome: Result<String>, if_failed: Mark) {
+        self.report(match outcome {
+            Ok(detail) => Finding::new(Mark::Ok, subject, detail),
+            Err(error) => Finding::new(if_failed, subject, format!("{error:#}")),
+        });
+    }
+
+    fn take_preflight(&mut self, subject: &str) -> Vec<Finding> {
+        self.preflight.extract_if(.., |finding| finding.subject == subject).collect()
+    }
+
+    /// Reports the preflight's faults on `subject`, and tells whether there was any.
+    fn report_preflight(&mut self, subject: &str) -> bool {
+        let faults = self.take_preflight(subject);
+        let has_any = !faults.is_empty();
+        faults.into_iter().for_each(|fault| self.report(fault));
+        has_any
+    }
+
+    async fn envoy(&mut self) {
+        if self.report_preflight("envoy") {
+            return;
+        }
+        let version = self.launcher.version().await;
+        let version = version.and_then(|version| check_version(&version).map(|()| version));
+        self.envoy_version = version.as_ref().ok().cloned();
+        self.note("envoy", version.map(|version| format!("version {version}")), Mark::Fail);
+    }
+
+    async fn hot_restart(&mut self) {
         let possible = async {
-            host::no_hot_restart(self.config).map_or(Ok(()), Err)?;
-            if has_envoy {
-                hot_restart::check_version(&self.launcher.hot_restart_version().await?)
-                    .map_err(|error| error.to_string())?;
+            if let Some(cause) = &self.settings.no_hot_restart {
+                return Err(anyhow!("{cause}"));
+            }
+            if self.envoy_version.is_some() {
+                let version = self.launcher.hot_restart_version().await?;
+                hot_restart::check_version(&version)?;
             }
             room::check_memory(&Cgroups::own(), room::memory_to_start(2 * SMALL_HEAP))
-                .map_err(|it| it.advice())
+                .map_err(|no_room| anyhow!(no_room.advice()))
         };
         let outcome = match possible.await {
             Ok(()) => Ok("there is shared memory, and room for it".into()),
-            Err(cause) => Err(format!("tokens will rotate in place: {cause}")),
+            Err(cause) => Err(cause.context("tokens will rotate in place")),
         };
         self.note("hot restart", outcome, Mark::Warn);
     }
 
-    async fn bootstrap(
-        &mut self,
-        source: &BootstrapConfig,
-        has_envoy: bool,
-    ) -> Option<LoadedBootstrap> {
+    /// Gets the bootstrap from its source, and has Envoy check it. That goes further than the
+    /// preflight, which reads only a file and does not mind one that is not written yet.
+    async fn bootstrap(&mut self, source: &BootstrapConfig) -> Option<LoadedBootstrap> {
         let loader = Loader::new(source, self.config, self.launcher.reaper.clone());
         let mut tokens =
             self.config.sources.iter().flat_map(|(_, source)| offered(source, None)).flatten();
@@ -125,25 +155,21 @@ impl Doctor<'_> {
         while let (Err(BootstrapError::Unauthorized(_)), Some(token)) = (&loaded, tokens.next()) {
             loaded = loader.load(Some(&token), None).await;
         }
-        let is_file = matches!(source, BootstrapConfig::File { .. });
-        let login_may_help = !is_file && self.config.login().is_some();
+        let is_fetched = matches!(source, BootstrapConfig::Command(_) | BootstrapConfig::Agent(_));
+        let login_may_help = is_fetched && self.config.login().is_some();
         let loaded = loaded
             .map_err(|error| {
-                self.note("bootstrap", Err(error.to_string()), warn_if(login_may_help));
+                self.note("bootstrap", Err(error.into()), Mark::warn_if(login_may_help));
             })
             .ok()?;
-        let mut checked =
-            self.config.grpc.check(&loaded.bootstrap).map_err(|error| error.to_string());
-        if checked.is_ok() && has_envoy {
+        let mut checked = self.config.grpc.check(&loaded.bootstrap);
+        if checked.is_ok() && self.envoy_version.is_some() {
             checked = self.launcher.validate(&loaded.bootstrap).await;
         }
-        self.note(
-            "bootstrap",
-            checked.map(|()| format!("for proxy {}", loaded.bootstrap.proxy.id)),
-            Mark::Fail,
-        );
-        if let Some(ignored) = loaded.ignored.clone() {
-            self.note("bootstrap", Err(ignored), Mark::Warn);
+        let outcome = checked.map(|()| format!("for proxy {}", loaded.bootstrap.proxy.id));
+        self.note("bootstrap", outcome, Mark::Fail);
+        if let Some(ignored) = &loaded.ignored {
+            self.report(Finding::new(Mark::Warn, "bootstrap", ignored));
         }
         Some(loaded)
     }
@@ -152,14 +178,14 @@ impl Doctor<'_> {
         let bootstrap = loaded.map(|loaded| &*loaded.bootstrap);
         let by_nomad = bootstrap.is_some_and(|bootstrap| bootstrap.proxy.is_registered_by_nomad());
         // Consul's most favourable answer to any token.
-        let mut best: Option<Result<(), String>> = None;
+        let mut best: Option<Result<()>> = None;
         let mut is_refused = false;
         for (source, config) in &self.config.sources {
             let name = &source.name;
             let tokens = match (config, offered(config, loaded)) {
                 (SourceConfig::Login(login), _) => {
                     let read = read_tokens(&login.jwt_file)
-                        .map_err(|error| format!("{} {error}", login.jwt_file.display()));
+                        .map_err(|error| anyhow!("{} {error}", login.jwt_file.display()));
                     let outcome =
                         read.map(|_| format!("{name}: the JWT can be read; no login was tried"));
                     self.note("token", outcome, Mark::Warn);
@@ -168,7 +194,7 @@ impl Doctor<'_> {
                 (_, Ok(tokens)) => tokens,
                 (_, Err(_)) if source.kind == SourceKind::NomadFile => continue,
                 (_, Err(error)) => {
-                    self.note("token", Err(format!("{name} {error}")), Mark::Warn);
+                    self.note("token", Err(anyhow!("{name} {error}")), Mark::Warn);
                     continue;
                 }
             };
@@ -182,7 +208,7 @@ impl Doctor<'_> {
                     Some(Ok(())) => Ok(format!("{name}: Consul accepts {token}")),
                     Some(Err(error)) if error.is_auth_failure() => {
                         is_refused = true;
-                        Err(format!("{name}: Consul refuses {token}: {}", advise(error, replace)))
+                        Err(anyhow!("{name}: Consul refuses {token}: {}", advise(error, replace)))
                     }
                     _ => Ok(format!("{name}: {token} can be read, but Consul could not be asked")),
                 };
@@ -193,14 +219,18 @@ impl Doctor<'_> {
             }
         }
         let Some(bootstrap) = bootstrap else {
-            return self.note("xds", Err("cannot be tried without a bootstrap".into()), Mark::Warn);
+            return self.note(
+                "xds",
+                Err(anyhow!("cannot be tried without a bootstrap")),
+                Mark::Warn,
+            );
         };
         let answer = match best {
             Some(answer) => answer,
             None => self.probe(bootstrap, None).await.map_err(|error| {
                 is_refused = error.is_auth_failure();
                 if is_refused && by_nomad {
-                    return format!("{error}; {NEEDS_TOKEN_FILE}");
+                    return anyhow!("{error}; {NEEDS_TOKEN_FILE}");
                 }
                 advise(&error, "supply a token")
             }),
@@ -209,7 +239,7 @@ impl Doctor<'_> {
         self.note(
             "xds",
             answer.map(|()| "Consul configures this proxy".into()),
-            warn_if(login_may_help),
+            Mark::warn_if(login_may_help),
         );
     }
 
@@ -221,45 +251,46 @@ impl Doctor<'_> {
 
     async fn http(&mut self, loaded: Option<&LoadedBootstrap>) {
         let Some(consul) = self.config.http.clone().map(Consul::new) else {
-            let by_nomad = loaded.is_some_and(|it| it.bootstrap.proxy.is_registered_by_nomad());
-            let outcome = if by_nomad { Ok(NEEDS_NO_HTTP.into()) } else { Err(NO_HTTP.into()) };
+            let by_nomad =
+                loaded.is_some_and(|loaded| loaded.bootstrap.proxy.is_registered_by_nomad());
+            let outcome = if by_nomad { Ok(NEEDS_NO_HTTP.into()) } else { Err(anyhow!(NO_HTTP)) };
             return self.note("http", outcome, Mark::Warn);
         };
         let outcome = match consul.no_leader().await {
             Ok(None) => Ok(format!("{} answers, and has a leader", consul.address())),
-            Ok(Some(message)) => Err(format!("{message}; check the Consul servers")),
-            Err(error) => Err(format!("{error}; check Consul and --http-addr")),
+            Ok(Some(message)) => Err(anyhow!("{message}; check the Consul servers")),
+            Err(error) => Err(anyhow!("{error}; check Consul and --http-addr")),
         };
-        self.note("http", outcome, warn_if(!self.config.needs_http));
+        self.note("http", outcome, Mark::warn_if(!self.config.needs_http));
     }
 
     async fn listen(&mut self, loaded: Option<&LoadedBootstrap>) {
         let Some(listen) = &self.config.listen else { return };
         let address = listen.address();
-        let mut outcome = host::bind(listen).map(|_| format!("{address} is free"));
-        if outcome.is_err()
-            && let Ok(holder) =
-                client::get::<Status>(&address.reachable(), "status", client::TIMEOUT).await
-            && loaded
-                .is_none_or(|loaded| holder.proxy_id.as_ref() == Some(&loaded.bootstrap.proxy.id))
-        {
-            outcome = Ok(format!("this proxy's keeper serves on {address}"));
-        }
-        self.note("listen", outcome, warn_if(listen.is_optional));
+        let Some(taken) = self.take_preflight("listen").pop() else {
+            return self.report(Finding::new(Mark::Ok, "listen", format!("{address} is free")));
+        };
+        let holder = client::get::<Status>(&address.reachable(), "status", client::TIMEOUT).await;
+        let is_own = holder.is_ok_and(|holder| {
+            loaded.is_none_or(|loaded| holder.proxy_id.as_ref() == Some(&loaded.bootstrap.proxy.id))
+        });
+        let detail = format!("this proxy's keeper serves on {address}");
+        self.report(if is_own { Finding::new(Mark::Ok, "listen", detail) } else { taken });
     }
 }
 
-/// `error`, and what to do about it. `replace` is what to do about a token that is dead.
-fn advise(error: &StreamError, replace: &str) -> String {
+/// Adds the remedy to Consul's refusal. `replace` is the remedy for a token that is dead.
+fn advise(error: &StreamError, replace: &str) -> Error {
     let remedy = match error.code() {
         Some(Code::UNAUTHENTICATED) => replace,
         Some(Code::PERMISSION_DENIED) => "it needs a token with service:write",
         Some(Code::INVALID_ARGUMENT) => "run an Envoy that this Consul supports",
         _ => "check Consul, --grpc-addr and the TLS flags",
     };
-    format!("{error}; {remedy}")
+    anyhow!("{error}; {remedy}")
 }
 
+/// The tokens that a source holds now. A login holds none, since `doctor` does not log in.
 fn offered(
     source: &SourceConfig,
     loaded: Option<&LoadedBootstrap>,

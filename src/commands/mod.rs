@@ -1,4 +1,4 @@
-//! The commands. Each returns its exit status.
+//! The commands. Each command returns its exit status.
 
 pub mod check_upgrade;
 pub mod client;
@@ -9,13 +9,26 @@ pub mod run;
 mod status_view;
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use crate::cli::options::Options;
-use crate::config::{Config, Unfit, nomad};
+use crate::config::preflight::Preflight;
+use crate::config::{Config, PartialConfig, nomad};
+use crate::model::bootstrap::MAX_SIZE;
 use crate::model::env::Env;
+use crate::sys::file;
 
-fn parse_config(options: &Options, env: &Env) -> Result<Config, Box<Unfit>> {
-    Config::parse(options, env, nomad::http_socket(env).filter(|socket| socket.exists()))
+fn parse_config(options: &Options, env: &Env) -> Result<Config, Box<PartialConfig>> {
+    Config::parse(options, env, allocation_socket(env))
+}
+
+/// Runs the preflight on this process's own files.
+fn preflight(options: &Options, env: &Env) -> Preflight {
+    Preflight::check(options, env, allocation_socket(env), &|path| file::read(path, MAX_SIZE))
+}
+
+fn allocation_socket(env: &Env) -> Option<PathBuf> {
+    nomad::http_socket(env).filter(|socket| socket.exists())
 }
 
 /// Prints a line, and does not mind a reader that has left, such as `head`.

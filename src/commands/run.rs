@@ -1,14 +1,18 @@
 //! `run`: check everything, say what will be missing, then supervise.
 
+use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
+use anyhow::{Result, anyhow, bail};
 use tracing::{error, info, warn};
 
 use crate::cli::options::{LogFormat, Options};
-use crate::config::Config;
 use crate::config::bootstrap::BootstrapConfig;
+use crate::config::preflight::Preflight;
+use crate::config::{Common, Config};
 use crate::model::env::Env;
 use crate::model::exit;
+use crate::model::finding::Finding;
 use crate::model::notice::Notice;
 use crate::model::saved::SavedState;
 use crate::model::status::RotationMode;
@@ -18,13 +22,14 @@ use crate::runtime::{self, Start, log};
 use crate::supervisor::settings::Reregister;
 use crate::sys::log_queue::LogQueue;
 use crate::sys::memory::forbid_core_dumps;
+use crate::sys::process;
 use crate::sys::reexec::{self, Inheritance};
 
 /// How long the last lines of the log may hold the exit up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
 const LIMITS: &str = "check the limits on threads and open files";
 
-/// `inherited` is there if this process was a keeper before, until a crash or an upgrade.
+/// Runs the keeper. `inherited` is what the keeper before it left, after a crash or an upgrade.
 pub async fn run(options: &Options, env: &Env, inherited: Option<Inheritance>) -> u8 {
     if let Some(inherited) = &inherited {
         let longest_stop =
@@ -46,14 +51,20 @@ pub async fn run(options: &Options, env: &Env, inherited: Option<Inheritance>) -
         }
     };
     abort_on_panic(log.clone());
-    let status =
-        supervise(options, env, log.clone(), inherited.as_ref()).await.unwrap_or_else(|errors| {
-            errors.iter().for_each(|message| error!("{message}"));
-            if inherited.is_some() {
-                runtime::start_again(&log);
-            }
-            exit::CONFIG
-        });
+    if let Err(error) = forbid_core_dumps() {
+        warn!("a core dump of the keeper would hold tokens and keys: {error}");
+    }
+    let outcome = match &inherited {
+        Some(inherited) => resume(options, env, log.clone(), inherited).await,
+        None => start(options, env, log.clone()).await,
+    };
+    let status = outcome.unwrap_or_else(|error| {
+        error!("{error:#}");
+        if inherited.is_some() {
+            runtime::start_again(&log);
+        }
+        exit::CONFIG
+    });
     log.flush(FLUSH_TIMEOUT);
     status
 }
@@ -67,50 +78,85 @@ fn abort_on_panic(log: LogQueue) {
     }));
 }
 
-async fn supervise(
+/// Checks everything, and supervises Envoy if nothing stands in the way.
+async fn start(options: &Options, env: &Env, log: LogQueue) -> Result<u8> {
+    let Preflight { common, source, mut findings, runs_bare } = super::preflight(options, env);
+    if let Some(cause) = runs_bare.as_ref().filter(|_| !common.envoy_args.only_prints_or_checks) {
+        warn!(
+            "Envoy runs without the keeper, so nothing rotates its token or serves its health: {cause}"
+        );
+        log.flush(FLUSH_TIMEOUT);
+    }
+    if runs_bare.is_some() || common.envoy_args.only_prints_or_checks {
+        return become_envoy(&common);
+    }
+    // The keeper waits for a bootstrap that is not written yet, and its health says so.
+    findings.retain(Finding::has_failed);
+    let mut host = Host::check(&common);
+    let has_failed = findings.iter().chain(&host.findings).any(Finding::has_failed);
+    if let Some(socket) = common.socket.as_ref().filter(|_| !has_failed) {
+        host.open_socket(socket);
+    }
+    findings.append(&mut host.findings);
+    findings.iter().for_each(log_finding);
+    let Some(bootstrap) = source.filter(|_| !findings.iter().any(Finding::has_failed)) else {
+        return Ok(exit::CONFIG);
+    };
+    let start = Start { log, saved: None, notice: None, own_crashes: 0 };
+    supervise(Config { bootstrap, common }, host, start).await
+}
+
+/// Goes on supervising the Envoys that the last keeper in this process left.
+async fn resume(
     options: &Options,
     env: &Env,
     log: LogQueue,
-    inherited: Option<&Inheritance>,
-) -> Result<u8, Vec<String>> {
-    if let Err(error) = forbid_core_dumps() {
-        warn!("a core dump of the keeper would hold tokens and keys: {error}");
-    }
-    let mut start = Start { log, saved: None, notice: None, own_crashes: 0 };
-    if let Some(inherited) = inherited {
-        start.notice =
-            Some(inherited.crash.map_or(Notice::Upgraded, |signal| Notice::KeeperCrashed {
-                signal: signal.as_str(),
-            }));
-        start.own_crashes = inherited.crashes;
-        start.saved = Some(SavedState::parse(&inherited.json).map_err(|it| vec![it.to_string()])?);
-    }
-    let config = super::parse_config(options, env).map_err(|unfit| {
-        let host = Host::check(&unfit.common, unfit.bootstrap.as_ref());
-        unfit.errors.iter().map(ToString::to_string).chain(host.errors).collect::<Vec<_>>()
-    })?;
-    let host = match &start.saved {
-        Some(state) => Host::inherited(&config.common, state),
-        None => Host::check(&config.common, Some(&config.bootstrap)),
+    inherited: &Inheritance,
+) -> Result<u8> {
+    let saved = SavedState::parse(&inherited.json)?;
+    let config =
+        super::parse_config(options, env).map_err(|mut partial| partial.errors.swap_remove(0))?;
+    let host = Host::inherited(&config.common, &saved);
+    let notice = match inherited.crash {
+        Some(signal) => Notice::KeeperCrashed { signal: signal.as_str() },
+        None => Notice::Upgraded,
     };
-    if !host.errors.is_empty() {
-        return Err(host.errors);
+    let start =
+        Start { log, saved: Some(saved), notice: Some(notice), own_crashes: inherited.crashes };
+    supervise(config, host, start).await
+}
+
+/// Replaces this process with Envoy, on the arguments as they were given. Only an error returns.
+fn become_envoy(config: &Common) -> Result<u8> {
+    let error = process::command(&config.envoy).args(&config.envoy_args.given).exec();
+    bail!("cannot run {}: {error}; check --envoy", config.envoy.display())
+}
+
+fn log_finding(finding: &Finding) {
+    match (finding.subject, finding.has_failed()) {
+        ("bootstrap", true) => error!("cannot use the bootstrap: {}", finding.detail),
+        (_, true) => error!("{}", finding.detail),
+        ("listen", false) => warn!("running without a health endpoint: {}", finding.detail),
+        (_, false) => warn!("{}", finding.detail),
     }
+}
+
+async fn supervise(config: Config, host: Host, start: Start) -> Result<u8> {
     if let Some(address) = host.listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
-    state_limits(&config, &host);
+    log_limits(&config, &host);
     let socket = config.common.socket.as_ref().map(|socket| socket.path.clone());
     let status = runtime::run(config, host, start).await;
-    let status = status.map_err(|error| vec![format!("cannot start: {error:#}; {LIMITS}")])?;
-    // It may be gone already, along with its folder.
+    let status = status.map_err(|error| anyhow!("cannot start: {error:#}; {LIMITS}"))?;
+    // The socket may be gone already, along with its folder.
     let _ = socket.map(std::fs::remove_file);
     Ok(status)
 }
 
-fn state_limits(config: &Config, host: &Host) {
-    host.warnings.iter().for_each(|message| warn!("{message}"));
-    let settings = host.settings(config);
+/// Says what the keeper will not be able to do with this configuration on this machine.
+fn log_limits(config: &Config, host: &Host) {
+    let settings = host.settings(&config.common);
     match (&settings.no_hot_restart, settings.rotation) {
         (Some(cause), RotationMode::HotRestart) => {
             warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}");
@@ -121,7 +167,7 @@ fn state_limits(config: &Config, host: &Host) {
         (None, _) => {}
     }
     // Under Nomad, the `node` commands renew the registration.
-    let by_nomad = matches!(config.bootstrap, BootstrapConfig::File { is_nomads: true, .. });
+    let by_nomad = matches!(&config.bootstrap, BootstrapConfig::File(file) if file.is_nomads);
     if !settings.has_http && settings.reregister != Reregister::Never && !by_nomad {
         warn!("{}", super::NO_HTTP);
     }

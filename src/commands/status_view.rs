@@ -24,8 +24,9 @@ pub fn render(status: &Status) -> String {
     section("Proxy", about);
 
     let mut tokens: Vec<String> = status.sources.iter().flat_map(source).collect();
-    let offered =
-        |sha256| status.sources.iter().flat_map(|it| &it.tokens).any(|it| it.sha256 == sha256);
+    let offered = |sha256| {
+        status.sources.iter().flat_map(|source| &source.tokens).any(|token| token.sha256 == sha256)
+    };
     if let Some(active) =
         status.active_token.as_ref().filter(|active| !offered(active.sha256.clone()))
     {

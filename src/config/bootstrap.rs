@@ -3,24 +3,35 @@
 use std::path::PathBuf;
 
 use super::envoy_args::EnvoyArgs;
-use super::{ConfigError, nomad};
+use super::error::ConfigError;
+use super::nomad;
 use crate::cli::options::BootstrapOptions;
 use crate::model::address::{Address, SchemeAddress};
+use crate::model::bootstrap::format::Format;
+use crate::model::bootstrap::overlay::Overlay;
+use crate::model::bootstrap::{BootstrapError, LoadedBootstrap, ParseError};
 use crate::model::consul::HttpConfig;
 use crate::model::env::Env;
+use crate::model::file::FileError;
 use crate::model::proxy::ProxySelector;
 use crate::supervisor::settings::BootstrapKind;
 
 /// The source of the bootstrap.
 #[derive(Clone)]
 pub enum BootstrapConfig {
-    /// `is_nomads` says that Nomad writes it.
-    File {
-        path: PathBuf,
-        is_nomads: bool,
-    },
+    File(BootstrapFile),
+    /// Envoy's `--config-yaml` holds the whole bootstrap.
+    ConfigYaml,
     Command(String),
     Agent(Box<AgentBootstrap>),
+}
+
+/// A file that holds the bootstrap.
+#[derive(Clone)]
+pub struct BootstrapFile {
+    pub path: PathBuf,
+    /// Whether Nomad writes the file.
+    pub is_nomads: bool,
 }
 
 /// A bootstrap that is built from the proxy's registration.
@@ -37,6 +48,37 @@ pub(super) enum Choice {
     Agent(ProxySelector),
 }
 
+impl BootstrapFile {
+    /// Makes a bootstrap of what reading the file gave.
+    pub fn parse(
+        &self,
+        content: Result<Vec<u8>, FileError>,
+        overlay: &Overlay,
+    ) -> Result<LoadedBootstrap, ParseError> {
+        overlay.apply(&Format::of(&self.path).to_json(&content?)?)
+    }
+
+    /// Names the file, and tells an error that waiting can mend from one that it cannot.
+    pub fn explain(&self, error: &ParseError) -> BootstrapError {
+        let name = self.path.display();
+        match error {
+            ParseError::Incomplete if self.is_nomads => BootstrapError::Transient(format!(
+                "{name} is empty or cut off; Nomad is writing it, so wait"
+            )),
+            ParseError::Unreadable(FileError::Missing) if self.is_nomads => {
+                BootstrapError::Transient(format!(
+                    "{name} does not exist; wait for Nomad to write it"
+                ))
+            }
+            ParseError::Incomplete | ParseError::Unreadable(FileError::Missing) => {
+                BootstrapError::Transient(format!("{name} {error}"))
+            }
+            _ => BootstrapError::Invalid(format!("{name} {error}")),
+        }
+    }
+}
+
+/// Takes the source from the keeper's flags, or else from Envoy's arguments, or else from variables.
 pub(super) fn choose(
     options: &BootstrapOptions,
     envoy_args: &EnvoyArgs,
@@ -46,11 +88,12 @@ pub(super) fn choose(
     let file = |path: PathBuf| {
         let is_nomads =
             nomad::bootstrap(env).is_some_and(|nomads| nomads.file_name() == path.file_name());
-        Choice::Complete(BootstrapConfig::File { path, is_nomads })
+        Choice::Complete(BootstrapConfig::File(BootstrapFile { path, is_nomads }))
     };
     let command = |script| Choice::Complete(BootstrapConfig::Command(script));
     let proxy = |id: &str| Choice::Agent(ProxySelector::ProxyId(id.into()));
     let sidecar = |name: &str| Choice::Agent(ProxySelector::SidecarFor(name.into()));
+    let config_yaml = || Choice::Complete(BootstrapConfig::ConfigYaml);
     let flags = [
         ("--bootstrap", options.bootstrap.clone().map(file)),
         ("--bootstrap-command", options.bootstrap_command.clone().map(command)),
@@ -63,9 +106,11 @@ pub(super) fn choose(
         return Some(choice);
     }
     let implied = (envoy_args.bootstrap.clone().map(file))
+        .or_else(|| envoy_args.overlay.alone().is_ok().then(config_yaml))
         .or_else(|| env.get("CONNECT_PROXY_ID").map(proxy))
         .or_else(|| env.get("CONNECT_SIDECAR_FOR").map(sidecar))
-        .or_else(|| nomad::bootstrap(env).map(file));
+        .or_else(|| nomad::bootstrap(env).map(file))
+        .or_else(|| envoy_args.has_config_yaml.then(config_yaml));
     errors.extend(implied.is_none().then_some(ConfigError::NoBootstrap));
     implied
 }
@@ -73,12 +118,15 @@ pub(super) fn choose(
 impl Choice {
     pub fn kind(&self) -> BootstrapKind {
         match self {
-            Self::Complete(BootstrapConfig::File { .. }) => BootstrapKind::File,
+            Self::Complete(BootstrapConfig::File(_) | BootstrapConfig::ConfigYaml) => {
+                BootstrapKind::File
+            }
             Self::Complete(BootstrapConfig::Command(_)) => BootstrapKind::Command,
             Self::Complete(BootstrapConfig::Agent(_)) | Self::Agent(_) => BootstrapKind::Agent,
         }
     }
 
+    /// Adds what a built bootstrap needs: the agent's HTTP API, and the admin address.
     pub fn finish(
         self,
         options: &BootstrapOptions,

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::bail;
 
-use super::{ConfigError, nomad};
+use super::error::ConfigError;
+use super::nomad;
 use crate::cli::options::{ConsulOptions, GrpcOptions};
 use crate::model::address::{Address, SchemeAddress};
 use crate::model::bootstrap::{Bootstrap, Security};

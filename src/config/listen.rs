@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{ConfigError, nomad};
+use super::error::ConfigError;
+use super::nomad;
 use crate::model::address::{Address, SchemeAddress};
 use crate::model::env::Env;
 use crate::model::proxy::socket_name;
@@ -11,41 +12,46 @@ use crate::model::proxy::socket_name;
 pub struct Listen {
     pub host: String,
     pub port: u16,
-    /// Nobody asked for this address, so nobody is counting on it.
+    /// Whether the keeper listens on every address, of IPv4 and of IPv6.
+    pub is_every_address: bool,
+    /// Whether the address is only the default, so that the keeper can do without it.
     pub is_optional: bool,
-    /// What to do if it is taken.
+    /// What to do if the port is taken.
     pub remedy: String,
 }
 
 impl Listen {
+    /// Takes the address from `flag`, or else Nomad's port, or else the default.
     pub fn parse(flag: &'static str, given: Option<&str>, env: &Env) -> Result<Self, ConfigError> {
-        let mut remedy = "choose another address with --listen".to_owned();
-        let (host, port, is_optional) = match (given.map(str::parse), nomad::keeper_port(env)) {
-            (
-                Some(Ok(SchemeAddress {
-                    address: Address::Tcp { host, port },
-                    tls: None | Some(false),
-                })),
-                _,
-            ) => (host, port, false),
-            (Some(_), _) => {
-                return Err(ConfigError::BadValue(
-                    flag,
-                    "is not an address; write it like 127.0.0.1:20400",
-                ));
-            }
-            (None, Some(port)) => {
-                if let Some(task) = nomad::proxy_task(env) {
-                    remedy = format!(
-                        "give this proxy a port of its own, labelled {}",
-                        task.port_label()
-                    );
-                }
-                ("0.0.0.0".into(), port, false)
-            }
-            (None, None) => ("127.0.0.1".into(), 20400, true),
+        let default = Self {
+            host: "127.0.0.1".into(),
+            port: 20400,
+            is_every_address: false,
+            is_optional: false,
+            remedy: "choose another address with --listen".into(),
         };
-        Ok(Self { host, port, is_optional, remedy })
+        if let Some(text) = given {
+            let Ok(SchemeAddress { address: Address::Tcp { host, port }, tls: None | Some(false) }) =
+                text.parse()
+            else {
+                let problem = "is not an address; write it like 127.0.0.1:20400";
+                return Err(ConfigError::BadValue(flag, problem));
+            };
+            return Ok(Self { host, port, is_every_address: text.starts_with(':'), ..default });
+        }
+        let Some(port) = nomad::keeper_port(env) else {
+            return Ok(Self { is_optional: true, ..default });
+        };
+        let remedy = nomad::proxy_task(env).map_or(default.remedy, |task| {
+            format!("give this proxy a port of its own, labelled {}", task.port_label())
+        });
+        Ok(Self {
+            host: "0.0.0.0".into(),
+            port,
+            is_every_address: true,
+            is_optional: false,
+            remedy,
+        })
     }
 
     pub fn address(&self) -> Address {
@@ -57,12 +63,12 @@ impl Listen {
 #[derive(Clone)]
 pub struct Socket {
     pub path: PathBuf,
-    /// Nobody asked for this path, so the keeper can do without it.
+    /// Whether the path is only the default, so that the keeper can do without it.
     pub is_optional: bool,
 }
 
 impl Socket {
-    /// As given, or else in the allocation, or in the unit's runtime folder.
+    /// Takes the path that is given, or else one in the allocation or in the unit's runtime folder.
     pub fn choose(given: Option<&PathBuf>, env: &Env) -> Option<Self> {
         let in_allocation =
             || Some(nomad::shared_folder(env)?.join(socket_name(env.get("NOMAD_TASK_NAME")?)));

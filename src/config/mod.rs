@@ -1,12 +1,14 @@
 //! Turns options and variables into a configuration, or into all of its errors at once.
 //!
-//! It does no I/O. What depends on the machine is checked afterwards, in `runtime::host`.
+//! This layer does no I/O. `runtime::host` checks afterwards what depends on the machine.
 
 pub mod bootstrap;
 pub mod consul;
 pub mod envoy_args;
+pub mod error;
 pub mod listen;
 pub mod nomad;
+pub mod preflight;
 pub mod sources;
 
 use std::path::PathBuf;
@@ -14,6 +16,7 @@ use std::path::PathBuf;
 use self::bootstrap::BootstrapConfig;
 use self::consul::GrpcConfig;
 use self::envoy_args::EnvoyArgs;
+use self::error::ConfigError;
 use self::listen::{Listen, Socket};
 use self::sources::{LoginConfig, SourceConfig};
 use crate::cli::options::{HealthOptions, Options, ReregisterOption, RotationOption};
@@ -27,26 +30,6 @@ use crate::supervisor::settings::{BootstrapKind, Reregister, Settings};
 const DISABLED: &str =
     "Envoy's arguments have --disable-hot-restart; set --rotation to override that";
 
-/// What is wrong with the options.
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum ConfigError {
-    #[error(
-        "there is no bootstrap; give --bootstrap, --sidecar-for, --proxy-id or --bootstrap-command"
-    )]
-    NoBootstrap,
-    #[error("{0} and {1} both name a bootstrap; keep one")]
-    TwoBootstraps(&'static str, &'static str),
-    #[error("{0} and {1} go together; give the other too")]
-    Unpaired(&'static str, &'static str),
-    /// A flag or a variable, and a predicate.
-    #[error("{0} {1}")]
-    BadValue(&'static str, &'static str),
-    #[error("with {0} Envoy would not serve; run envoy itself for that")]
-    EnvoyWouldNotServe(String),
-    #[error("Envoy does not take {0}=VALUE; write {0} VALUE")]
-    EnvoyFlagWithEquals(String),
-}
-
 /// All that `run` needs to know.
 pub struct Config {
     pub bootstrap: BootstrapConfig,
@@ -54,7 +37,7 @@ pub struct Config {
 }
 
 /// Options that have errors, and what could be made of the rest.
-pub struct Unfit {
+pub struct PartialConfig {
     pub errors: Vec<ConfigError>,
     pub bootstrap: Option<BootstrapConfig>,
     pub common: Common,
@@ -63,7 +46,7 @@ pub struct Unfit {
 /// The configuration apart from the bootstrap. A value that did not parse is left out.
 pub struct Common {
     pub settings: Settings,
-    /// Best first.
+    /// The token sources, best first.
     pub sources: Vec<(TokenSource, SourceConfig)>,
     pub envoy: PathBuf,
     pub envoy_args: EnvoyArgs,
@@ -85,7 +68,7 @@ impl Config {
         options: &Options,
         env: &Env,
         allocation_socket: Option<PathBuf>,
-    ) -> Result<Self, Box<Unfit>> {
+    ) -> Result<Self, Box<PartialConfig>> {
         let mut errors = Vec::new();
         let envoy_args = EnvoyArgs::parse(options.envoy_args.clone(), &mut errors);
         let choice = bootstrap::choose(&options.bootstrap, &envoy_args, env, &mut errors);
@@ -120,7 +103,7 @@ impl Config {
         };
         match bootstrap {
             Some(bootstrap) if errors.is_empty() => Ok(Self { bootstrap, common }),
-            bootstrap => Err(Box::new(Unfit { errors, bootstrap, common })),
+            bootstrap => Err(Box::new(PartialConfig { errors, bootstrap, common })),
         }
     }
 }
@@ -164,10 +147,7 @@ fn settings(
         gateway: options.bootstrap.gateway.or_else(|| nomad::proxy_task(env)?.gateway),
         rotation,
         no_hot_restart,
-        has_config_yaml: envoy_args
-            .passed
-            .iter()
-            .any(|argument| argument.as_encoded_bytes().starts_with(b"--config-yaml")),
+        has_config_yaml: envoy_args.has_config_yaml,
         is_redirected: false,
         reregister: match tokens.reregister {
             ReregisterOption::Auto => Reregister::Auto,

@@ -13,7 +13,7 @@ pub struct ProxyTask<'a> {
 }
 
 impl<'a> ProxyTask<'a> {
-    /// From a name such as `connect-proxy-web` or `connect-mesh-gateway`.
+    /// Reads a task name such as `connect-proxy-web` or `connect-mesh-gateway`.
     pub fn from_name(task: &'a str) -> Option<Self> {
         match task.strip_prefix("connect-")?.split_once('-')? {
             ("proxy", service) => Some(Self { service, gateway: None }),
@@ -43,7 +43,8 @@ pub fn bootstrap(env: &Env) -> Option<PathBuf> {
     secret("envoy_bootstrap.json", env)
 }
 
-/// The workload's own tokens. They are often absent, or unreadable to the task's user.
+/// The files with the workload's own tokens. These files are often absent, or unreadable to the
+/// task's user.
 pub fn token_files(env: &Env) -> impl Iterator<Item = PathBuf> {
     ["si_token", "consul_token"].into_iter().filter_map(|name| secret(name, env))
 }
@@ -58,7 +59,7 @@ pub fn resolve_socket(address: &Address, env: &Env) -> Address {
     address.clone()
 }
 
-/// Consul's HTTP socket. It exists only in a group with a Connect-native service.
+/// Consul's HTTP socket, which exists only in a group with a Connect-native service.
 pub fn http_socket(env: &Env) -> Option<PathBuf> {
     Some(shared_folder(env)?.join("consul_http.sock"))
 }

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::{ConfigError, nomad};
+use super::error::ConfigError;
+use super::nomad;
 use crate::cli::options::TokenOptions;
 use crate::model::env::Env;
 use crate::model::source::{SourceKind, TokenSource};
@@ -22,11 +23,11 @@ pub enum SourceConfig {
 pub struct LoginConfig {
     pub jwt_file: PathBuf,
     pub auth_method: String,
-    /// The auth method's, where that is not the service's.
+    /// The auth method's namespace, where that is not the service's.
     pub namespace: Option<String>,
 }
 
-/// Best first.
+/// The token sources that the options and the variables name, best first.
 pub(super) fn parse(
     options: &TokenOptions,
     bootstrap: BootstrapKind,

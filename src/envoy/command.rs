@@ -10,12 +10,16 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
+use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::SigSet;
 use nix::unistd::{AccessFlags, access};
+use tokio::time::timeout;
 
 use super::admin::version_number;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::bootstrap::render::Rendering;
+use crate::model::envoy::{ExitInfo, OLDEST_ENVOY};
+use crate::model::exit;
 use crate::model::text::{one_line, without_dump};
 use crate::model::token::Token;
 use crate::sys::blocking::Workers;
@@ -23,8 +27,10 @@ use crate::sys::memory::memfd;
 use crate::sys::process::{self, ExitStatus, Output, Reaper};
 
 const DEADLINE: Duration = Duration::from_secs(30);
-/// Variables that Envoy has no business with, by the start of their names.
-const WITHHELD: [&str; 8] = [
+/// The next Envoy waits while the version of one that has failed is asked for.
+const VERSION_AFTER_EXIT: Duration = Duration::from_secs(2);
+/// The variables that Envoy does not get, by the start of their names.
+const PRIVATE_VARIABLES: [&str; 8] = [
     "CONSUL_HTTP_TOKEN",
     "CONSUL_TOKEN",
     "CONSUL_HTTP_AUTH",
@@ -35,7 +41,8 @@ const WITHHELD: [&str; 8] = [
     "ENVOY_KEEPER_STATE",
 ];
 
-/// Envoy's file may be on a mount that hangs, and a large bootstrap is slow to write.
+/// The threads that prepare a start. Envoy's file may be on a mount that hangs, and a large
+/// bootstrap is slow to write.
 static PREPARERS: Workers = Workers::new(2);
 
 /// How Envoy is run here.
@@ -69,8 +76,9 @@ impl Launcher {
         let mut command = process::command_blocking(&self.program, blocked);
         command.args(["-c", &format!("/dev/fd/{}", file.as_raw_fd())]).args(&self.args);
         for (name, value) in env::vars_os() {
-            let withheld = WITHHELD.iter().any(|start| name.to_string_lossy().starts_with(start));
-            if withheld || token.as_ref().is_some_and(|token| value == token.expose()) {
+            let is_private =
+                PRIVATE_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start));
+            if is_private || token.as_ref().is_some_and(|token| value == token.expose()) {
                 command.env_remove(name);
             }
         }
@@ -78,40 +86,56 @@ impl Launcher {
     }
 
     /// Has Envoy check `bootstrap`, which does not disturb a running one.
-    pub async fn validate(&self, bootstrap: &Arc<Bootstrap>) -> Result<(), String> {
-        // Envoy quotes a bootstrap that it refuses, so this one has no real token.
+    pub async fn validate(&self, bootstrap: &Arc<Bootstrap>) -> Result<()> {
+        // Envoy quotes a bootstrap that it refuses, so this bootstrap has no real token.
         let rendering = Rendering { token: Token::new("placeholder"), ..Rendering::default() };
         let checked = async {
             let (mut command, file) = self.command(bootstrap, rendering, SigSet::empty()).await?;
             command.args(["--mode", "validate"]);
             self.reaper.output(command, Some(file.as_raw_fd()), 0, self.validation_timeout).await
         };
-        let Output { exit, stderr, .. } = checked.await.map_err(|error| self.failed(&error))?;
+        let Output { exit, stderr, .. } =
+            checked.await.map_err(|error| anyhow!(self.failed(&error)))?;
         if exit == ExitStatus::Code(0) {
             return Ok(());
         }
         let message = stderr.rsplit_once("[critical]").map_or(&*stderr, |(_, last)| last);
         let message = message.rsplit_once("': ").map_or(message, |(_, cause)| cause);
-        Err(format!("Envoy's check of the bootstrap {exit}: {}", one_line(&without_dump(message))))
+        bail!("Envoy's check of the bootstrap {exit}: {}", one_line(&without_dump(message)))
     }
 
-    /// Such as `1.40.2`.
-    pub async fn version(&self) -> Result<String, String> {
+    /// Asks Envoy for its version, such as `1.40.2`.
+    pub async fn version(&self) -> Result<String> {
         let text = self.print("--version").await?;
         let version = text.split_once("version:").and_then(|(_, build)| version_number(build));
-        version.ok_or_else(|| format!("{} is not Envoy; correct --envoy", self.program.display()))
+        version.with_context(|| format!("{} is not Envoy; correct --envoy", self.program.display()))
     }
 
-    /// Such as `11.104`.
-    pub async fn hot_restart_version(&self) -> Result<String, String> {
+    /// Adds to an Envoy's end that the program is too old, if that is so.
+    ///
+    /// Envoy exits with 1 on a field that it does not know. Its version is asked for only then,
+    /// since asking takes a third as long as a start.
+    pub async fn explain_exit(&self, ended: ExitInfo) -> ExitInfo {
+        if ended.status != 1 {
+            return ended;
+        }
+        let Ok(Ok(version)) = timeout(VERSION_AFTER_EXIT, self.version()).await else {
+            return ended;
+        };
+        let Err(error) = check_version(&version) else { return ended };
+        ExitInfo { status: exit::CONFIG, message: format!("{} ({error})", ended.message) }
+    }
+
+    /// Asks Envoy for its hot-restart version, such as `11.104`.
+    pub async fn hot_restart_version(&self) -> Result<String> {
         Ok(one_line(&self.print("--hot-restart-version").await?))
     }
 
-    async fn print(&self, flag: &str) -> Result<String, String> {
+    async fn print(&self, flag: &str) -> Result<String> {
         let mut command = process::command(&self.program);
         command.arg(flag);
         let output = self.reaper.output(command, None, 1024, DEADLINE).await;
-        let output = output.map_err(|error| self.failed(&error))?;
+        let output = output.map_err(|error| anyhow!(self.failed(&error)))?;
         Ok(String::from_utf8_lossy(&output.stdout).into_owned() + &output.stderr)
     }
 
@@ -129,6 +153,19 @@ impl Launcher {
     pub fn failed(&self, error: &io::Error) -> String {
         format!("cannot run {}: {error}; check --envoy", self.program.display())
     }
+}
+
+/// Refuses an Envoy that is known to be too old for the bootstrap that the keeper renders.
+pub fn check_version(version: &str) -> Result<()> {
+    let numbers: Vec<u32> = version.split('.').map_while(|number| number.parse().ok()).collect();
+    if numbers.first_chunk().is_some_and(|release| *release < OLDEST_ENVOY) {
+        let [major, minor] = OLDEST_ENVOY;
+        bail!(
+            "Envoy {version} is too old: the keeper needs Envoy {major}.{minor} or newer; \
+             upgrade Envoy, or name a newer one with --envoy"
+        );
+    }
+    Ok(())
 }
 
 /// The file that a shell would run for `program`.

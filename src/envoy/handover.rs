@@ -46,7 +46,10 @@ pub async fn check_start(
     let is_same = matches!(cause, RestartCause::Token | RestartCause::TemplateToken);
     let may_read_files = !files.is_empty() || !unknown.is_empty() || *has_sds;
     if !is_same || may_read_files || !is_same_program {
-        launcher.validate(bootstrap).await.map_err(RestartError::Invalid)?;
+        launcher
+            .validate(bootstrap)
+            .await
+            .map_err(|error| RestartError::Invalid(format!("{error:#}")))?;
     }
     if !cause.is_optional() {
         // The report is needed only at the handover, but the admin port is about to change hands.

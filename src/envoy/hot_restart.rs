@@ -132,6 +132,7 @@ impl Drop for RestartDomain {
     /// Removes the shared memory, which Envoy never does. There is none where hot restart is off.
     fn drop(&mut self) {
         let _ = fs::remove_file(shared_memory(self.base_id));
+        super::admin_address::remove_socket(self.base_id);
     }
 }
 

@@ -1,6 +1,7 @@
 //! The Envoy processes.
 
 pub mod admin;
+mod admin_address;
 mod clients;
 pub mod command;
 mod compare;

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::io;
-use std::net::TcpListener;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::pin::pin;
 use std::rc::{Rc, Weak};
@@ -14,6 +13,7 @@ use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::admin::Admin;
+use super::admin_address;
 use super::clients::Clients;
 use super::command::Launcher;
 use super::compare::Report;
@@ -77,11 +77,13 @@ impl EnvoyProcess {
             Some(parent) => (parent.domain.clone(), parent.epoch + 1),
             None => (Rc::new(RestartDomain::new()), 0),
         };
-        let (admin_address, admin_port) = choose_admin_port(&bootstrap.admin, parent.as_deref())?;
+        let parents_admin = parent.as_ref().map(|parent| &parent.admin_address);
+        let admin_address = admin_address::choose(bootstrap, parents_admin, domain.base_id)?;
         let rendering = Rendering {
             stream_token: token.clone().filter(|_| launcher.shares_token),
             token: token.clone(),
-            admin_port,
+            chosen_admin: (bootstrap.admin.as_ref() != Some(&admin_address))
+                .then(|| admin_address.clone()),
             is_child: parent.is_some(),
             workers_socket: Some(workers::socket_name(domain.base_id, epoch)),
             ..Rendering::default()
@@ -351,17 +353,4 @@ impl EnvoyProcess {
         let is_stuck = is_replaced && self.pings.lock().await.has_stuck_worker();
         self.clients.count(&self.admin, is_replaced, is_stuck).await
     }
-}
-
-/// The admin address, and its port if the bootstrap leaves that open. A child keeps its parent's.
-fn choose_admin_port(
-    given: &Address,
-    parent: Option<&EnvoyProcess>,
-) -> io::Result<(Address, Option<u16>)> {
-    let Address::Tcp { host, port: 0 } = given else { return Ok((given.clone(), None)) };
-    let port = match parent.map(|parent| &parent.admin_address) {
-        Some(Address::Tcp { host: parents, port }) if parents == host => *port,
-        _ => TcpListener::bind((host.as_str(), 0))?.local_addr()?.port(),
-    };
-    Ok((Address::Tcp { host: host.clone(), port }, Some(port)))
 }

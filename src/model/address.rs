@@ -28,7 +28,12 @@ impl Address {
         Self::Tcp { host, port: *port }
     }
 
-    /// `None` for a name or a unix socket.
+    /// Whether this is a port of `host`.
+    pub fn is_on(&self, host: &str) -> bool {
+        matches!(self, Self::Tcp { host: own, .. } if own == host)
+    }
+
+    /// The IP address and the port. A name or a unix socket has none.
     pub fn socket_addr(&self) -> Option<SocketAddr> {
         let Self::Tcp { host, port } = self else { return None };
         Some(SocketAddr::new(host.parse::<IpAddr>().ok()?.to_canonical(), *port))
@@ -67,7 +72,7 @@ pub struct SchemeAddress {
 }
 
 impl FromStr for SchemeAddress {
-    /// It does not quote the text, which may hold a password.
+    /// The error does not quote the text, which may hold a password.
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {

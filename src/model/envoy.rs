@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::address::Address;
 
+/// The major and minor version of the oldest Envoy that knows every field which the keeper renders.
+pub const OLDEST_ENVOY: [u32; 2] = [1, 26];
 /// How often Envoy's main thread and its workers are pinged.
 pub const PING_INTERVAL: Duration = Duration::from_secs(3);
 /// A worker that misses this many rounds of pings in a row is stuck, and not only saturated.

@@ -1,4 +1,4 @@
-//! What the `doctor` commands report.
+//! What the preflight and the `doctor` commands report.
 
 use std::fmt;
 
@@ -12,13 +12,31 @@ pub struct Finding {
     pub detail: String,
 }
 
+/// How good or bad a finding is.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mark {
     Ok,
-    /// Worth mending, but things can work without.
+    /// The fault is worth mending, but things can work without that.
     Warn,
     Fail,
+}
+
+impl Finding {
+    pub fn new(result: Mark, subject: &'static str, detail: impl Into<String>) -> Self {
+        Self { result, subject, detail: detail.into() }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.result == Mark::Fail
+    }
+}
+
+impl Mark {
+    /// The mark of a fault, which is only a warning if `run` can get past it.
+    pub fn warn_if(can_run: bool) -> Self {
+        if can_run { Self::Warn } else { Self::Fail }
+    }
 }
 
 impl fmt::Display for Finding {

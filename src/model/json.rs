@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::str::Chars;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -64,7 +65,7 @@ pub fn raw(value: &impl Serialize) -> Box<RawValue> {
     serde_json::value::to_raw_value(value).expect("JSON with strings for keys")
 }
 
-/// `None` if the text is too large, or nests too deeply.
+/// Parses text into a tree, unless the text is too large or nests too deeply.
 pub fn tree(text: &RawValue) -> Option<Value> {
     serde_json::from_str(Some(text.get()).filter(|text| text.len() <= MAX_TREE)?).ok()
 }
@@ -83,7 +84,45 @@ pub fn minify(text: &mut String) {
     });
 }
 
-/// `text` as it stands between the quotes of a JSON string.
+/// Rewrites what protobuf's parser takes beyond strict JSON: a comma before a closing bracket, a key
+/// without quotes, single quotes, and a line break or a tab in a string.
+pub fn to_strict(text: &str) -> String {
+    let is_word = |letter: &char| letter.is_ascii_alphanumeric() || "_$".contains(*letter);
+    let (mut strict, mut rest) = (String::with_capacity(text.len()), text.chars());
+    while let Some(character) = rest.next() {
+        match character {
+            '"' | '\'' => copy_string(character, &mut rest, &mut strict),
+            ',' if rest.as_str().trim_start().starts_with(['}', ']']) => {}
+            first if is_word(&first) => {
+                let after = rest.as_str().trim_start_matches(|letter| is_word(&letter));
+                let others = &rest.as_str()[..rest.as_str().len() - after.len()];
+                let quote = if after.trim_start().starts_with(':') { "\"" } else { "" };
+                strict += &format!("{quote}{first}{others}{quote}");
+                rest = after.chars();
+            }
+            other => strict.push(other),
+        }
+    }
+    strict
+}
+
+/// Copies a string that began with `quote` from `rest` to `strict`, in double quotes.
+fn copy_string(quote: char, rest: &mut Chars, strict: &mut String) {
+    strict.push('"');
+    while let Some(character) = rest.next() {
+        match character {
+            _ if character == quote => return strict.push('"'),
+            '\\' => match rest.next() {
+                Some('\'') => strict.push('\''),
+                escaped => strict.extend(['\\'].into_iter().chain(escaped)),
+            },
+            '"' | '\0'..' ' => *strict += &escape(&character.to_string()),
+            other => strict.push(other),
+        }
+    }
+}
+
+/// Writes `text` as it stands between the quotes of a JSON string.
 pub fn escape(text: &str) -> String {
     let quoted = Value::from(text).to_string();
     quoted[1..quoted.len() - 1].to_owned()
@@ -92,7 +131,11 @@ pub fn escape(text: &str) -> String {
 pub fn camel_case(snake: &str) -> String {
     let mut words = snake.split('_');
     let first = words.next().unwrap_or_default().to_owned();
-    words.fold(first, |key, word| key + &word[..1].to_uppercase() + &word[1..])
+    words.fold(first, |mut key, word| {
+        let mut letters = word.chars();
+        key.extend(letters.next().map(|first| first.to_ascii_uppercase()));
+        key + letters.as_str()
+    })
 }
 
 pub fn snake_case(key: &str) -> Cow<'_, str> {

@@ -25,6 +25,7 @@ pub mod tls;
 pub mod token;
 pub mod token_file;
 pub mod xds;
+pub mod yaml;
 
 /// The same cases of a property test on every run.
 #[cfg(test)]

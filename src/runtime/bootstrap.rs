@@ -2,19 +2,17 @@
 
 use std::cell::RefCell;
 use std::net::Ipv4Addr;
-use std::path::Path;
 use std::time::Duration;
 
 use crate::config::Common;
-use crate::config::bootstrap::{AgentBootstrap, BootstrapConfig};
+use crate::config::bootstrap::{AgentBootstrap, BootstrapConfig, BootstrapFile};
+use crate::config::envoy_args::config_yaml_error;
 use crate::consul::client::Consul;
 use crate::model::address::Address;
 use crate::model::bootstrap::build::{BuildParams, GrpcPort, build};
-use crate::model::bootstrap::{
-    Bootstrap, BootstrapError, LoadedBootstrap, MAX_SIZE, ParseError, QueryCursor,
-};
+use crate::model::bootstrap::overlay::Overlay;
+use crate::model::bootstrap::{BootstrapError, LoadedBootstrap, MAX_SIZE, QueryCursor};
 use crate::model::env::Env;
-use crate::model::file::FileError;
 use crate::model::grpc::StreamError;
 use crate::model::proxy::Gateway;
 use crate::model::token::{Token, sanitize};
@@ -29,6 +27,7 @@ const DEFAULT_GRPC_PORT: u16 = 8502;
 /// A source of bootstraps.
 pub struct Loader {
     source: BootstrapConfig,
+    overlay: Overlay,
     reaper: Reaper,
     env: Env,
     gateway: Option<Gateway>,
@@ -40,22 +39,18 @@ pub struct Loader {
     has_grpc_addresses: bool,
 }
 
-/// Reads and parses a bootstrap file. The call blocks.
-pub fn read_file(path: &Path, is_nomads: bool) -> Result<LoadedBootstrap, BootstrapError> {
-    let read = file::read(path, MAX_SIZE).map_err(ParseError::from);
-    let name = path.display();
-    read.and_then(|bytes| Bootstrap::parse(&bytes)).map_err(|error| match error {
-        ParseError::Incomplete if is_nomads => BootstrapError::Transient(format!(
-            "{name} is empty or cut off; Nomad is writing it, so wait"
-        )),
-        ParseError::Unreadable(FileError::Missing) if is_nomads => {
-            BootstrapError::Transient(format!("{name} does not exist; wait for Nomad to write it"))
-        }
-        ParseError::Incomplete | ParseError::Unreadable(FileError::Missing) => {
-            BootstrapError::Transient(format!("{name} {error}"))
-        }
-        _ => BootstrapError::Invalid(format!("{name} {error}")),
-    })
+/// Reads a bootstrap from its file. The call blocks.
+pub fn read_file(
+    source: &BootstrapFile,
+    overlay: &Overlay,
+) -> Result<LoadedBootstrap, BootstrapError> {
+    let content = file::read(&source.path, MAX_SIZE);
+    source.parse(content, overlay).map_err(|error| source.explain(&error))
+}
+
+/// Reads the bootstrap that Envoy's `--config-yaml` holds.
+pub fn read_config_yaml(overlay: &Overlay) -> Result<LoadedBootstrap, BootstrapError> {
+    overlay.alone().map_err(|error| BootstrapError::Invalid(config_yaml_error(&error)))
 }
 
 impl Loader {
@@ -64,6 +59,7 @@ impl Loader {
         let grpc_port = config.grpc.has_addresses().then(default_grpc_port);
         Self {
             source: source.clone(),
+            overlay: config.envoy_args.overlay.clone(),
             reaper,
             env: config.env.clone(),
             gateway: config.settings.gateway,
@@ -81,7 +77,8 @@ impl Loader {
         after: Option<QueryCursor>,
     ) -> Result<LoadedBootstrap, BootstrapError> {
         match &self.source {
-            BootstrapConfig::File { path, is_nomads } => read_file(path, *is_nomads),
+            BootstrapConfig::File(file) => read_file(file, &self.overlay),
+            BootstrapConfig::ConfigYaml => read_config_yaml(&self.overlay),
             BootstrapConfig::Command(script) => self.run_command(script, token).await,
             BootstrapConfig::Agent(agent) => self.build(agent, token, after).await,
         }
@@ -114,7 +111,8 @@ impl Loader {
                 "printed more than 16 MiB; it should print only the bootstrap".into(),
             ));
         }
-        let parsed = PARSERS.run(COMMAND_TIMEOUT, move || Bootstrap::parse(&output.stdout)).await;
+        let overlay = self.overlay.clone();
+        let parsed = PARSERS.run(COMMAND_TIMEOUT, move || overlay.apply(&output.stdout)).await;
         let parsed = parsed.map_err(|error| BootstrapError::Transient(error.to_string()))?;
         let mut loaded =
             parsed.map_err(|error| invalid(format!("printed a bootstrap that {error}")))?;
@@ -141,11 +139,16 @@ impl Loader {
             BootstrapError::Invalid("--admin-bind cannot be resolved; give an IP".into())
         })?;
         let grpc = self.grpc_port(&consul, token).await?;
-        let params = BuildParams { admin, grpc, gateway: self.gateway, env: &self.env };
-        Ok(LoadedBootstrap {
-            cursor,
-            ..build(registered, &params).map_err(BootstrapError::Invalid)?
-        })
+        let params = BuildParams {
+            admin,
+            grpc,
+            gateway: self.gateway,
+            env: &self.env,
+            overlay: &self.overlay,
+        };
+        let built = build(registered, &params);
+        let built = built.map_err(|error| BootstrapError::Invalid(format!("{error:#}")))?;
+        Ok(LoadedBootstrap { cursor, ..built })
     }
 
     /// Asks the agent for its gRPC port, unless the port is known.

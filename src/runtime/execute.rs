@@ -359,6 +359,8 @@ impl Shared {
             let info = process.wait().await;
             self.relay.revoke(id);
             self.processes.borrow_mut().remove(&id);
+            let is_cold_start = process.info().epoch == 0;
+            let info = if is_cold_start { self.launcher.explain_exit(info).await } else { info };
             self.events.send(Event::Envoy(id, EnvoyEvent::Exited(info)));
         }
     }

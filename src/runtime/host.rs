@@ -1,19 +1,22 @@
-//! The preflight: what the configuration needs of this machine. `run` and `doctor` share it.
+//! Checks what the configuration needs of this machine, and opens the keeper's own sockets.
+//!
+//! `run` and `doctor` share these checks. `config::preflight` has those that need no machine.
 
-use std::net::TcpListener;
+use std::net::{Ipv6Addr, SocketAddr, TcpListener};
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::{fs, io};
 
-use super::bootstrap::read_file;
-use crate::config::bootstrap::BootstrapConfig;
+use anyhow::{Result, anyhow};
+use socket2::{Domain, Type};
+
+use crate::config::Common;
 use crate::config::consul::GrpcConfig;
 use crate::config::listen::{Listen, Socket};
-use crate::config::{Common, Config};
 use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
-use crate::model::bootstrap::BootstrapError;
+use crate::model::finding::{Finding, Mark};
 use crate::model::saved::SavedState;
 use crate::model::tls::DataSource;
 use crate::net::dial::{SocketPath, look_up};
@@ -23,7 +26,7 @@ use crate::supervisor::settings::Settings;
 use crate::sys::process::Reaper;
 use crate::sys::reexec;
 
-/// What the preflight found and opened.
+/// What the checks of this machine found and opened.
 #[derive(Default)]
 pub struct Host {
     pub listener: Option<TcpListener>,
@@ -31,59 +34,31 @@ pub struct Host {
     /// Why Envoy cannot hot-restart on this machine.
     no_hot_restart: Option<String>,
     is_redirected: bool,
-    /// What `run` will have to do without.
-    pub warnings: Vec<String>,
-    /// What will not go away by waiting.
-    pub errors: Vec<String>,
+    /// What is wrong. A finding that fails stops `run`, which does without what one warns of.
+    pub findings: Vec<Finding>,
 }
 
 impl Host {
-    /// It looks at whatever of the configuration did parse, so that all errors show together.
-    pub fn check(config: &Common, bootstrap: Option<&BootstrapConfig>) -> Self {
+    /// Checks whatever of the configuration did parse, so that all errors show together.
+    pub fn check(config: &Common) -> Self {
         let mut host = Self::probe(config);
-        host.errors = check_certificates(&config.grpc);
+        for error in check_certificates(&config.grpc) {
+            host.findings.push(Finding::new(Mark::Fail, "options", error));
+        }
         if locate(&config.envoy).is_none() {
             let envoy = config.envoy.display();
-            host.errors.push(format!(
-                "{envoy} is not a program that can be run; install Envoy, or set --envoy"
-            ));
+            let error =
+                format!("{envoy} is not a program that can be run; install Envoy, or set --envoy");
+            host.findings.push(Finding::new(Mark::Fail, "envoy", error));
         }
-        if let Some(BootstrapConfig::File { path, is_nomads }) = bootstrap {
-            match read_file(path, *is_nomads) {
-                Ok(loaded) => host.errors.extend(
-                    config.grpc.check(&loaded.bootstrap).err().map(|error| error.to_string()),
-                ),
-                Err(BootstrapError::Invalid(error)) => {
-                    host.errors.push(format!("the bootstrap {error}"));
-                }
-                Err(_) => {}
-            }
-        }
-        match config.listen.as_ref().map(|listen| (bind(listen), listen.is_optional)) {
-            Some((Ok(listener), _)) => host.listener = Some(listener),
-            Some((Err(error), true)) => {
-                host.warnings.push(format!("running without a health endpoint: {error}"));
-            }
-            Some((Err(error), false)) => host.errors.push(error),
-            None => {}
-        }
-        if let Some(socket) = config.socket.as_ref().filter(|_| host.errors.is_empty()) {
-            let failed = |error| {
-                format!(
-                    "cannot listen on {}: {error}; choose another path with --socket",
-                    socket.path.display()
-                )
-            };
-            match bind_socket(socket).map_err(failed) {
-                Ok(listener) => host.socket = Some(listener),
-                Err(error) if socket.is_optional => host.warnings.push(error),
-                Err(error) => host.errors.push(error),
-            }
+        if let Some(listen) = &config.listen {
+            host.open_port(listen);
         }
         host
     }
 
-    /// After a crash or an upgrade. The sockets are inherited, and no error may stop a running Envoy.
+    /// Takes over the sockets after a crash or an upgrade. Nothing is checked again, since no error
+    /// may stop a running Envoy.
     pub fn inherited(config: &Common, state: &SavedState) -> Self {
         Self {
             listener: state.listener.and_then(reexec::inherited),
@@ -93,28 +68,49 @@ impl Host {
     }
 
     fn probe(config: &Common) -> Self {
+        let no_shared_memory = || check_shared_memory().err().map(|error| format!("{error:#}"));
         Self {
-            no_hot_restart: no_hot_restart(config),
+            no_hot_restart: config.settings.no_hot_restart.clone().or_else(no_shared_memory),
             is_redirected: is_redirected(),
             ..Self::default()
         }
     }
 
-    pub fn settings(&self, config: &Config) -> Settings {
+    fn open_port(&mut self, listen: &Listen) {
+        match bind(listen) {
+            Ok(listener) => self.listener = Some(listener),
+            Err(error) => {
+                let mark = Mark::warn_if(listen.is_optional);
+                self.findings.push(Finding::new(mark, "listen", error.to_string()));
+            }
+        }
+    }
+
+    /// Opens the unix socket. `doctor` does not, since that could replace a running keeper's.
+    pub fn open_socket(&mut self, socket: &Socket) {
+        match bind_socket(socket) {
+            Ok(listener) => self.socket = Some(listener),
+            Err(error) => {
+                let path = socket.path.display();
+                let detail =
+                    format!("cannot listen on {path}: {error}; choose another path with --socket");
+                self.findings.push(Finding::new(
+                    Mark::warn_if(socket.is_optional),
+                    "socket",
+                    detail,
+                ));
+            }
+        }
+    }
+
+    /// The configuration's settings, with what this machine adds to them.
+    pub fn settings(&self, config: &Common) -> Settings {
         Settings {
             no_hot_restart: self.no_hot_restart.clone(),
             is_redirected: self.is_redirected,
-            ..config.common.settings.clone()
+            ..config.settings.clone()
         }
     }
-}
-
-pub fn no_hot_restart(config: &Common) -> Option<String> {
-    config
-        .settings
-        .no_hot_restart
-        .clone()
-        .or_else(|| check_shared_memory().err().map(|error| error.to_string()))
 }
 
 pub fn launcher(
@@ -134,12 +130,32 @@ pub fn launcher(
     }
 }
 
-pub fn bind(listen: &Listen) -> Result<TcpListener, String> {
-    let bound = look_up(&listen.host, listen.port)
-        .and_then(|found| TcpListener::bind(&found[..found.len().min(1)]));
-    bound.map_err(|error| {
-        format!("cannot listen on {}: {error}; {}", listen.address(), listen.remedy)
+/// Opens the keeper's port.
+pub fn bind(listen: &Listen) -> Result<TcpListener> {
+    bind_port(listen).map_err(|error| {
+        anyhow!("cannot listen on {}: {error}; {}", listen.address(), listen.remedy)
     })
+}
+
+fn bind_port(listen: &Listen) -> io::Result<TcpListener> {
+    // A machine may have no IPv6, and then IPv4 alone will do.
+    if listen.is_every_address
+        && let Ok(listener) = bind_ipv4_and_ipv6(listen.port)
+    {
+        return Ok(listener);
+    }
+    let found = look_up(&listen.host, listen.port)?;
+    TcpListener::bind(&found[..found.len().min(1)])
+}
+
+fn bind_ipv4_and_ipv6(port: u16) -> io::Result<TcpListener> {
+    let socket = socket2::Socket::new(Domain::IPV6, Type::STREAM, None)?;
+    socket.set_only_v6(false)?;
+    socket.set_reuse_address(true)?;
+    socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
+    // The kernel lowers the length of the queue to its own limit.
+    socket.listen(i32::MAX)?;
+    Ok(socket.into())
 }
 
 pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
@@ -154,7 +170,7 @@ pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
 }
 
 /// Files that are absent or empty may yet be written, so only the others can be at fault.
-pub fn check_certificates(grpc: &GrpcConfig) -> Vec<String> {
+fn check_certificates(grpc: &GrpcConfig) -> Vec<String> {
     let is_written = |path: &Path| path.metadata().is_ok_and(|file| file.len() > 0);
     let is_ready =
         |source: &DataSource| matches!(source, DataSource::File(path) if is_written(path));

@@ -178,7 +178,8 @@ impl Runtime {
         saved: Option<SavedState>,
         log: &LogQueue,
     ) -> Result<Self> {
-        let (first, settings) = (sources::watch(&config, events.clone())?, host.settings(&config));
+        let (first, settings) =
+            (sources::watch(&config, events.clone())?, host.settings(&config.common));
         let supervisor = match &saved {
             Some(state) => {
                 let bootstraps = resume::read_bootstraps(state)?;

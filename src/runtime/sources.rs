@@ -33,10 +33,15 @@ pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {
             SourceConfig::Bootstrap => {}
         }
     }
-    if let BootstrapConfig::File { path, is_nomads } = config.bootstrap.clone() {
-        files.push(Watched::new(&path, move |path| {
-            reading(bootstrap::read_file(path, is_nomads), Event::BootstrapRead)
-        }));
+    let overlay = config.common.envoy_args.overlay.clone();
+    match config.bootstrap.clone() {
+        BootstrapConfig::File(file) => files.push(Watched::new(&file.path.clone(), move |_| {
+            reading(bootstrap::read_file(&file, &overlay), Event::BootstrapRead)
+        })),
+        BootstrapConfig::ConfigYaml => {
+            first.push(Event::BootstrapRead(bootstrap::read_config_yaml(&overlay)));
+        }
+        BootstrapConfig::Command(_) | BootstrapConfig::Agent(_) => {}
     }
     first.extend(watch::watch(files, move |event| events.send(event))?);
     Ok(first)

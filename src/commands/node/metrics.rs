@@ -44,9 +44,8 @@ pub async fn metrics(
 
 /// Binds `address`, and prints the cause if that fails.
 pub fn listen_on(address: &str, env: &Env) -> Option<Listener> {
-    let listen = Listen::parse("--listen", Some(address), env).map_err(|error| error.to_string());
-    let listener =
-        listen.and_then(|listen| Listener::tcp(bind(&listen)?).map_err(|error| error.to_string()));
+    let listen = Listen::parse("--listen", Some(address), env).map_err(anyhow::Error::from);
+    let listener = listen.and_then(|listen| Ok(Listener::tcp(bind(&listen)?)?));
     listener.map_err(|error| eprintln!("{error}")).ok()
 }
 

@@ -17,7 +17,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 
 use self::token_source::TokenSource;
 use crate::cli::node::{NodeCommand, NodeOptions};
-use crate::config::{self, ConfigError};
+use crate::config::{self, error::ConfigError};
 use crate::consul::client::Consul;
 use crate::model::env::Env;
 use crate::model::exit;

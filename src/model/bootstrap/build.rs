@@ -1,30 +1,19 @@
 //! Builds a bootstrap from a proxy's registration, as `consul connect envoy -bootstrap` would.
-//!
-//! One central edit reaches every proxy, so a setting that cannot be honoured is left out with a
-//! warning. It is an error only if leaving it out would change where traffic goes or who is let in.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
+use anyhow::{Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::overlay::Overlay;
+use super::proxy_config::{ProxyConfig, objects};
 use super::render::{address, http_listener, static_cluster};
-use super::{Bootstrap, LoadedBootstrap, stats};
+use super::{LoadedBootstrap, stats};
 use crate::model::address::Address;
 use crate::model::env::Env;
 use crate::model::proxy::Gateway;
-use crate::model::text::one_line;
 
-/// Settings that Consul applies over xDS, by the start of their names.
-const APPLIED_OVER_XDS: [&str; 7] = [
-    "envoy_public_listener_json",
-    "envoy_listener_",
-    "envoy_local_cluster_json",
-    "envoy_cluster_json",
-    "envoy_gateway_",
-    "envoy_mesh_gateway_",
-    "envoy_dns_discovery_type",
-];
 /// The port of an ingress gateway's ready listener, unless its registration has one.
 const READY_PORT: u16 = 8443;
 
@@ -32,7 +21,7 @@ const READY_PORT: u16 = 8443;
 struct AdminListener {
     key: &'static str,
     name: &'static str,
-    /// `path` or `prefix`, and what it matches.
+    /// The kind of match, which is `path` or `prefix`, and the text that it matches.
     matcher: (&'static str, &'static str),
     admin_path: &'static str,
 }
@@ -96,79 +85,20 @@ pub struct BuildParams<'a> {
     pub grpc: GrpcPort,
     pub gateway: Option<Gateway>,
     pub env: &'a Env,
+    pub overlay: &'a Overlay,
 }
 
-/// The proxy's `Config` map. Each setting is taken out as it is used.
-pub(super) struct ProxyConfig {
-    unused: Map<String, Value>,
-    /// The settings that are left out, each with the reason.
-    ignored: Vec<String>,
-}
-
-impl ProxyConfig {
-    /// An empty value counts as none, as in Consul.
-    pub fn take(&mut self, key: &str) -> Option<Value> {
-        self.unused.remove(key).filter(|value| !is_empty(value))
-    }
-
-    /// The setting as `parse` reads its text. If it cannot, the setting is left out.
-    pub fn optional<T>(
-        &mut self,
-        key: &str,
-        expected: &str,
-        parse: impl FnOnce(&str) -> Option<T>,
-    ) -> Option<T> {
-        let parsed = self.take(key)?.as_str().and_then(|text| parse(text.trim()));
-        if parsed.is_none() {
-            self.ignore(key, &format!("it is not {expected}"));
-        }
-        parsed
-    }
-
-    pub fn ignore(&mut self, key: &str, why: &str) {
-        self.ignored.push(format!("{key} ({why})"));
-    }
-
-    /// Clusters or listeners, which traffic may depend on.
-    fn required_objects(&mut self, key: &str) -> Result<Vec<Value>, String> {
-        let Some(value) = self.take(key) else { return Ok(Vec::new()) };
-        let parsed = value.as_str().and_then(objects);
-        parsed.ok_or_else(|| format!("{key} is not JSON objects; correct it in the proxy's Config"))
-    }
-
-    /// Says what was left out, unknown keys included.
-    fn finish(mut self) -> Option<String> {
-        for (key, value) in std::mem::take(&mut self.unused) {
-            let over_xds = APPLIED_OVER_XDS.iter().any(|start| key.starts_with(start));
-            if key.starts_with("envoy_") && !over_xds && !is_empty(&value) {
-                self.ignore(&key, "it is not known");
-            }
-        }
-        let ignored = one_line(&self.ignored.join(", "));
-        (!ignored.is_empty()).then(|| format!("the bootstrap is built without {ignored}"))
-    }
-}
-
-fn is_empty(value: &Value) -> bool {
-    value.is_null() || value.as_str().is_some_and(|text| text.trim().is_empty())
-}
-
-/// Consul takes JSON objects with commas between them, and without brackets.
-pub(super) fn objects(text: &str) -> Option<Vec<Value>> {
-    let objects: Vec<Value> = serde_json::from_str(&format!("[{text}]")).ok()?;
-    objects.iter().all(Value::is_object).then_some(objects)
-}
-
-pub fn build(registered: RegisteredProxy, params: &BuildParams) -> Result<LoadedBootstrap, String> {
+pub fn build(registered: RegisteredProxy, params: &BuildParams) -> Result<LoadedBootstrap> {
     let gateway = params.gateway.or(Gateway::from_kind(&registered.kind));
     let ready = ready_address(&registered).filter(|_| gateway == Some(Gateway::Ingress));
     let proxy = registered.proxy.unwrap_or_default();
-    let mut config = ProxyConfig { unused: proxy.config.unwrap_or_default(), ignored: Vec::new() };
+    let mut config = ProxyConfig::new(proxy.config.unwrap_or_default());
     if config.take("envoy_bootstrap_json_tpl").is_some() {
-        return Err("the proxy's Config sets envoy_bootstrap_json_tpl, which the keeper cannot \
+        bail!(
+            "the proxy's Config sets envoy_bootstrap_json_tpl, which the keeper cannot \
                     build into a bootstrap; use --bootstrap-command \
                     'consul connect envoy -bootstrap ...' instead"
-            .into());
+        );
     }
     let or = |name: String, default: &str| if name.is_empty() { default.to_owned() } else { name };
     let origin = stats::Origin {
@@ -188,7 +118,9 @@ pub fn build(registered: RegisteredProxy, params: &BuildParams) -> Result<Loaded
         let bind = given.or(ready.filter(|_| listener.key == READY.key));
         listeners.extend(bind.map(|bind| listener.render(bind)));
     }
-    if listeners.len() > extra_listeners && !clusters.iter().any(|c| c["name"] == "self_admin") {
+    if listeners.len() > extra_listeners
+        && !clusters.iter().any(|cluster| cluster["name"] == "self_admin")
+    {
         clusters.push(static_cluster("self_admin", &[params.admin.reachable()]));
     }
     let sinks = stats::sinks(&mut config, &origin, params.env, &mut clusters);
@@ -219,7 +151,8 @@ pub fn build(registered: RegisteredProxy, params: &BuildParams) -> Result<Loaded
         },
     });
     let seconds = |text: &str| text.strip_suffix('s')?.parse::<f64>().ok().map(|_| json!(text));
-    if let Some(interval) = config.optional("envoy_stats_flush_interval", "like 5s", seconds) {
+    let interval = config.optional("envoy_stats_flush_interval", "like 5s", seconds);
+    if let Some(interval) = interval.or_else(|| stats::default_flush_interval(&sinks)) {
         document["stats_flush_interval"] = interval;
     }
     if let Some(tracing) =
@@ -227,12 +160,12 @@ pub fn build(registered: RegisteredProxy, params: &BuildParams) -> Result<Loaded
     {
         document["tracing"] = tracing;
     }
-    let loaded = Bootstrap::parse(document.to_string().as_bytes());
-    let loaded = loaded.map_err(|error| format!("the proxy's bootstrap {error}"))?;
+    let loaded = params.overlay.apply(document.to_string().as_bytes());
+    let loaded = loaded.map_err(|error| anyhow!("the proxy's bootstrap {error}"))?;
     Ok(LoadedBootstrap { gateway, ignored: config.finish(), ..loaded })
 }
 
-/// The relay replaces this cluster. It only records where Consul is, and whether it has TLS.
+/// The relay replaces this cluster, which only records where Consul is and whether it has TLS.
 fn agent_cluster(params: &BuildParams) -> Value {
     let mut cluster = static_cluster("local_agent", &params.grpc.addresses);
     if params.grpc.tls {

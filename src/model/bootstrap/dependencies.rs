@@ -17,7 +17,7 @@ const KNOWN_SECTIONS: [&str; 7] = [
     "stats_sinks",
 ];
 
-/// `relay` names the cluster that the keeper replaces with its own.
+/// Lists a bootstrap's dependencies. `relay` names the cluster that the keeper replaces.
 pub fn of(sections: &Shallow, relay: &str) -> Dependencies {
     let mut found = Dependencies::default();
     for name in sections.keys() {

@@ -2,6 +2,9 @@
 
 pub mod build;
 mod dependencies;
+pub mod format;
+pub mod overlay;
+mod proxy_config;
 pub mod render;
 mod security;
 mod stats;
@@ -14,10 +17,10 @@ use std::sync::Arc;
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde::de::IgnoredAny;
-use serde_json::Value;
-use serde_json::value::RawValue;
-
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use serde_json::error::Category;
+use serde_json::value::RawValue;
 
 pub use self::security::Security;
 use super::address::Address;
@@ -30,12 +33,14 @@ use super::text;
 use super::token::{self, Token};
 
 pub const MAX_SIZE: u64 = 16 * 1024 * 1024;
-/// Stands for the token in a document, so that two which differ only in it are equal.
+/// The mark stands for the token in a document, so that two documents which differ only in their
+/// tokens are equal.
 const TOKEN_MARK: &str = r"\u0000token\u0000";
 /// A shorter token, such as `root`, can turn up in a bootstrap by chance.
 const MIN_UNMISTAKABLE: usize = 16;
 
-/// What is wrong with a bootstrap's text. It prints as a predicate, and quotes none of the text.
+/// What is wrong with a bootstrap's text. The message follows the name of the source, and quotes
+/// none of the text, which may hold a token.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum ParseError {
     #[error(transparent)]
@@ -44,17 +49,52 @@ pub enum ParseError {
     Incomplete,
     #[error("is not JSON (line {0}); generate it with `consul connect envoy -bootstrap`")]
     NotJson(usize),
+    #[error("is not YAML that the keeper can read (line {0}); correct it, or write it as JSON")]
+    NotYaml(usize),
+    #[error("is not Envoy's bootstrap; generate it with `consul connect envoy -bootstrap`")]
+    NotBootstrap,
+    #[error("is in protobuf's format, which the keeper cannot read; write it as JSON or YAML")]
+    Protobuf,
     #[error("has no {0}; generate it with `consul connect envoy -bootstrap`")]
-    Lacks(&'static str),
+    Missing(&'static str),
+    #[error("has admin.allow_paths, which would lock the keeper out of the admin API; remove it")]
+    RestrictedAdmin,
+}
+
+impl ParseError {
+    /// Whether Envoy alone may be able to run on a bootstrap that has this error.
+    pub fn envoy_may_take_it(&self) -> bool {
+        match self {
+            Self::Unreadable(FileError::Missing | FileError::Io(_))
+            | Self::Incomplete
+            | Self::NotJson(_)
+            | Self::NotBootstrap => false,
+            Self::Unreadable(FileError::NotRegular | FileError::TooLarge(_))
+            | Self::NotYaml(_)
+            | Self::Protobuf
+            | Self::Missing(_)
+            | Self::RestrictedAdmin => true,
+        }
+    }
+}
+
+impl From<serde_json::Error> for ParseError {
+    fn from(error: serde_json::Error) -> Self {
+        match error.classify() {
+            Category::Eof => Self::Incomplete,
+            Category::Data => Self::NotBootstrap,
+            Category::Syntax | Category::Io => Self::NotJson(error.line()),
+        }
+    }
 }
 
 /// Why a source gave no bootstrap.
 #[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum BootstrapError {
-    /// It is not written yet, the proxy is not registered yet, or Consul is away.
+    /// The file is not written yet, the proxy is not registered yet, or Consul is away.
     #[error("{0}")]
     Transient(String),
-    /// Somebody has to correct it.
+    /// Somebody has to correct the bootstrap or its source.
     #[error("{0}")]
     Invalid(String),
     /// Consul refused the token.
@@ -66,12 +106,13 @@ pub enum BootstrapError {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct LoadedBootstrap {
     pub bootstrap: Arc<Bootstrap>,
-    /// The token that was in it.
+    /// The token that was in the bootstrap.
     pub token: Option<Token>,
-    /// The rest comes only with a bootstrap that was built from a registration.
+    /// The registration that a built bootstrap was made from.
     pub cursor: Option<QueryCursor>,
+    /// The kind of gateway that a built bootstrap is for.
     pub gateway: Option<Gateway>,
-    /// Says which settings of the proxy were left out of it.
+    /// A sentence that names the proxy's settings which a built bootstrap leaves out.
     pub ignored: Option<String>,
 }
 
@@ -91,17 +132,17 @@ pub struct QueryCursor {
 /// A bootstrap without its token.
 #[derive(Clone)]
 pub struct Bootstrap {
-    /// The whole of it, as compact JSON.
+    /// The whole bootstrap, as compact JSON.
     document: Arc<str>,
-    /// The SHA-256 of that, by which two compare at no cost.
+    /// The document's SHA-256, by which two bootstraps compare at no cost.
     digest: String,
     /// The static cluster that leads to Consul.
     agent_cluster: String,
     pub proxy: ProxyId,
     /// The agent's node, which only a Consul server needs to be told.
     pub node_name: Option<String>,
-    /// Port 0 leaves the choice to the keeper.
-    pub admin: Address,
+    /// Where the admin API listens. With port 0, or with no address, the keeper chooses.
+    pub admin: Option<Address>,
     pub consul: Vec<Address>,
     pub security: Security,
     pub static_listeners: usize,
@@ -126,11 +167,13 @@ impl fmt::Debug for Bootstrap {
     }
 }
 
-/// The one part that tells a bootstrap from other JSON. Reading it allocates nothing.
+/// The sections that tell a bootstrap from other JSON. Reading them allocates nothing.
 #[derive(Deserialize)]
 struct Outline<'a> {
     #[serde(borrow, alias = "dynamicResources")]
-    dynamic_resources: &'a RawValue,
+    dynamic_resources: Option<&'a RawValue>,
+    #[serde(borrow, alias = "staticResources")]
+    static_resources: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -139,22 +182,36 @@ struct Named {
 }
 
 impl Bootstrap {
+    /// Parses a bootstrap's JSON, and takes its token out.
     pub fn parse(bytes: &[u8]) -> Result<LoadedBootstrap, ParseError> {
-        const NO_ADS: ParseError = ParseError::Lacks("DELTA_GRPC ads_config");
         let text = text::decode(bytes);
-        let outline: Outline =
-            serde_json::from_str(&text).map_err(|error| match error.classify() {
-                serde_json::error::Category::Eof => ParseError::Incomplete,
-                serde_json::error::Category::Data => NO_ADS,
-                _ => ParseError::NotJson(error.line()),
-            })?;
-        let mut dynamic = json::tree(outline.dynamic_resources).ok_or(NO_ADS)?;
+        match Self::parse_strict(&text) {
+            Err(ParseError::NotJson(line)) if text.trim_start().starts_with('{') => {
+                // A stray quote makes a whole file look cut off, and waiting would not mend that.
+                Self::parse_strict(&json::to_strict(&text)).map_err(|error| match error {
+                    ParseError::Incomplete => ParseError::NotJson(line),
+                    error => error,
+                })
+            }
+            parsed => parsed,
+        }
+    }
+
+    fn parse_strict(text: &str) -> Result<LoadedBootstrap, ParseError> {
+        const NO_ADS: ParseError = ParseError::Missing("DELTA_GRPC ads_config");
+        // serde would take a list for a struct too.
+        if text.trim_start().starts_with('[') {
+            return Err(ParseError::NotBootstrap);
+        }
+        let outline: Outline = serde_json::from_str(text)?;
+        outline.dynamic_resources.or(outline.static_resources).ok_or(ParseError::NotBootstrap)?;
+        let mut dynamic = outline.dynamic_resources.and_then(json::tree).ok_or(NO_ADS)?;
         let service = ads_service(&mut dynamic).ok_or(NO_ADS)?;
         let token = take_token(service);
         let agent_cluster = string(field(service, &["envoy_grpc", "cluster_name"]))
-            .ok_or(ParseError::Lacks("envoy_grpc.cluster_name in its ads_config"))?;
+            .ok_or(ParseError::Missing("envoy_grpc.cluster_name in its ads_config"))?;
 
-        let mut text = text.into_owned();
+        let mut text = text.to_owned();
         json::minify(&mut text);
         let mut sections: Shallow = serde_json::from_str(&text).map_err(|_| NO_ADS)?;
         drop(text);
@@ -171,7 +228,7 @@ impl Bootstrap {
         Ok(LoadedBootstrap::new(bootstrap, token))
     }
 
-    /// Its JSON text, which [`Self::parse`] turns into an equal bootstrap.
+    /// The bootstrap's JSON text, which [`Self::parse`] turns into an equal bootstrap.
     pub fn document(&self) -> &str {
         &self.document
     }
@@ -191,28 +248,30 @@ impl Bootstrap {
         let agent = (named_items(&clusters).into_iter())
             .find(|(name, _)| *name == agent_cluster)
             .and_then(|(_, cluster)| json::tree(cluster))
-            .ok_or(ParseError::Lacks("static cluster for its ads_config"))?;
+            .ok_or(ParseError::Missing("static cluster for its ads_config"))?;
         let consul: Vec<Address> = items(field(&agent, &["load_assignment", "endpoints"]))
             .flat_map(|locality| items(field(locality, &["lb_endpoints"])))
-            .filter_map(|member| address(field(member, &["endpoint", "address"])?))
+            .flat_map(|member| endpoint_addresses(&member["endpoint"]))
             .filter(|address| !matches!(address, Address::Tcp { port: 0, .. }))
             .collect();
         if consul.is_empty() {
-            return Err(ParseError::Lacks("address in the cluster of its ads_config"));
+            return Err(ParseError::Missing("address in the cluster of its ads_config"));
         }
         let node = sections.tree("node").unwrap_or_default();
         let metadata = |key| string(field(&node, &["metadata", key]));
         let admin = sections.tree("admin").unwrap_or_default();
+        if items(field(&admin, &["allow_paths"])).next().is_some() {
+            return Err(ParseError::RestrictedAdmin);
+        }
         let listeners = serde_json::from_str::<Vec<IgnoredAny>>(&statics.list("listeners"));
         let mut bootstrap = Self {
             proxy: ProxyId {
-                id: string(field(&node, &["id"])).ok_or(ParseError::Lacks("node.id"))?,
+                id: string(field(&node, &["id"])).ok_or(ParseError::Missing("node.id"))?,
                 namespace: metadata("namespace").filter(|name| name != "default"),
                 partition: metadata("partition").filter(|name| name != "default"),
             },
             node_name: metadata("node_name"),
-            admin: (field(&admin, &["address"]).and_then(address))
-                .ok_or(ParseError::Lacks("admin.address"))?,
+            admin: field(&admin, &["address"]).and_then(admin_address),
             security: security::of(&agent),
             consul,
             agent_cluster,
@@ -228,6 +287,19 @@ impl Bootstrap {
         bootstrap.dependencies = dependencies::of(sections, relay).into();
         Ok(bootstrap)
     }
+
+    /// The relay takes over the name of Consul's cluster, and so its statistics, unless something
+    /// other than the xDS stream refers to that cluster.
+    fn relay_cluster_name(&self, clusters: &str) -> &str {
+        let quoted = Value::from(&*self.agent_cluster).to_string();
+        let mentions = |text: &str| text.matches(&quoted).count();
+        let definition =
+            named_items(clusters).into_iter().find(|(name, _)| *name == self.agent_cluster);
+        let in_definition = definition.map_or(0, |(_, cluster)| mentions(cluster.get()));
+        let in_stream = 1;
+        let is_referenced = mentions(&self.document) > in_definition + in_stream;
+        if is_referenced { "envoy_keeper" } else { &self.agent_cluster }
+    }
 }
 
 fn string(value: Option<&Value>) -> Option<String> {
@@ -241,10 +313,13 @@ fn named_items(list: &str) -> Vec<(String, &RawValue)> {
     names.into_iter().map(|named| named.name).zip(items).collect()
 }
 
-/// Consul writes `grpc_services` as an object, and people write it as an array.
+/// Finds the gRPC service of the xDS stream. Consul writes `grpc_services` as an object,
+/// and people write it as an array.
 fn ads_service(dynamic_resources: &mut Value) -> Option<&mut Value> {
     let ads = field_mut(dynamic_resources, &["ads_config"])?;
-    if field(ads, &["api_type"])? != "DELTA_GRPC" {
+    // JSON may give an enum by its number, or by its name in any case.
+    let api_type = field(ads, &["api_type"])?;
+    if api_type != 3 && !api_type.as_str()?.eq_ignore_ascii_case("DELTA_GRPC") {
         return None;
     }
     match field_mut(ads, &["grpc_services"])? {
@@ -262,12 +337,30 @@ fn take_token(service: &mut Value) -> Option<Token> {
     Token::new(tokens.first()?["value"].as_str()?.trim())
 }
 
-/// From an `Address` of Envoy's API.
+/// Reads an `Address` of Envoy's API. A port that is left out is 0.
 pub fn address(value: &Value) -> Option<Address> {
     if let Some(path) = field(value, &["pipe", "path"]) {
         return Some(Address::Unix(path.as_str()?.into()));
     }
     let host = string(field(value, &["socket_address", "address"]))?;
-    let port = field(value, &["socket_address", "port_value"])?.to_string();
+    let port = field(value, &["socket_address", "port_value"]).map_or("0".into(), Value::to_string);
     Some(Address::Tcp { host, port: port.trim_matches('"').parse().ok()? })
+}
+
+/// An endpoint's address and its additional addresses, which Envoy tries in turn.
+fn endpoint_addresses(endpoint: &Value) -> impl Iterator<Item = Address> {
+    let holders = [endpoint].into_iter().chain(items(field(endpoint, &["additional_addresses"])));
+    holders.filter_map(|holder| address(&holder["address"]))
+}
+
+/// With `ipv4_compat`, the address `::` takes IPv4 too. The keeper then uses IPv4, since the
+/// loopback of many containers has no IPv6 address.
+fn admin_address(value: &Value) -> Option<Address> {
+    let takes_ipv4 = field(value, &["socket_address", "ipv4_compat"]) == Some(&Value::Bool(true));
+    match address(value)? {
+        Address::Tcp { host, port } if takes_ipv4 && host == "::" => {
+            Some(Address::Tcp { host: "0.0.0.0".into(), port })
+        }
+        address => Some(address),
+    }
 }

@@ -10,7 +10,7 @@ use crate::model::token::{self, Token};
 
 /// The listener, and the route that it waits for, which keep a child from taking over.
 ///
-/// Envoy takes over once every listener has its routes. This one binds no port, waits without a
+/// Envoy takes over once every listener has its routes. This listener binds no port, waits without a
 /// time limit, and asks the relay, so the moment of the handover is the keeper's to choose.
 pub const HANDOVER: &str = "envoy_keeper_handover";
 /// The listener through which the keeper pings Envoy's workers.
@@ -24,15 +24,15 @@ const FILTERS: &str = "type.googleapis.com/envoy.extensions.filters";
 #[derive(Clone, Default)]
 pub struct Rendering {
     pub relay_socket: String,
-    /// For wherever a custom template had the token.
+    /// The token for wherever a custom template had one outside the xDS stream.
     pub token: Option<Token>,
-    /// For the stream's metadata.
+    /// The token for the xDS stream's metadata.
     pub stream_token: Option<Token>,
-    /// For a bootstrap whose admin port is 0.
-    pub admin_port: Option<u16>,
-    /// Whether it is the child of a hot restart.
+    /// The admin address that the keeper chose, for a bootstrap that has port 0 or no address.
+    pub chosen_admin: Option<Address>,
+    /// Whether this Envoy is the child of a hot restart.
     pub is_child: bool,
-    /// Where [`WORKERS`] listens. An Envoy that only checks the bootstrap has none.
+    /// Where [`WORKERS`] listens. An Envoy that only checks the bootstrap has no such listener.
     pub workers_socket: Option<String>,
 }
 
@@ -45,9 +45,11 @@ impl Bootstrap {
 
         let mut clusters = vec![json::raw(&relay_cluster(relay, &rendering.relay_socket))];
         for (name, cluster) in named_items(&listed) {
-            match rendering.admin_port {
+            match rendering.chosen_admin {
                 _ if name == relay => {}
-                Some(port) if name == "self_admin" => clusters.push(with_port(cluster, port)),
+                Some(Address::Tcp { port, .. }) if name == "self_admin" => {
+                    clusters.push(with_port(cluster, port));
+                }
                 _ => clusters.push(cluster.to_owned()),
             }
         }
@@ -62,8 +64,17 @@ impl Bootstrap {
             statics.set("listeners", &listeners);
         }
         sections.set("static_resources", &statics);
-        if let (Some(port), Some(admin)) = (rendering.admin_port, sections.raw("admin")) {
-            sections.set("admin", &with_port(admin, port));
+        match (&rendering.chosen_admin, sections.raw("admin")) {
+            (Some(Address::Tcp { port, .. }), Some(admin)) => {
+                sections.set("admin", &with_port(admin, *port));
+            }
+            (Some(Address::Unix(path)), _) => {
+                let mut admin = sections.object("admin").unwrap_or_default();
+                let pipe = json!({"path": path.to_string_lossy(), "mode": 0o600});
+                admin.set("address", &json!({"pipe": pipe}));
+                sections.set("admin", &admin);
+            }
+            _ => {}
         }
         let mut dynamic = sections.tree("dynamic_resources").unwrap_or_default();
         if let Some(service) = ads_service(&mut dynamic) {
@@ -72,19 +83,6 @@ impl Bootstrap {
         sections.set("dynamic_resources", &dynamic);
         let token = rendering.token.as_ref().map_or("", Token::expose);
         sections.to_text().replace(TOKEN_MARK, &json::escape(token))
-    }
-
-    /// The relay takes over the name of Consul's cluster, and so its statistics, unless something
-    /// other than the xDS stream refers to that cluster.
-    pub(super) fn relay_cluster_name(&self, clusters: &str) -> &str {
-        let quoted = Value::from(&*self.agent_cluster).to_string();
-        let mentions = |text: &str| text.matches(&quoted).count();
-        let definition =
-            named_items(clusters).into_iter().find(|(name, _)| *name == self.agent_cluster);
-        let in_definition = definition.map_or(0, |(_, cluster)| mentions(cluster.get()));
-        let in_stream = 1;
-        let is_referenced = mentions(&self.document) > in_definition + in_stream;
-        if is_referenced { "envoy_keeper" } else { &self.agent_cluster }
     }
 }
 
@@ -99,15 +97,19 @@ fn lead_to_relay(service: &mut Value, relay: &str, token: Option<&Token>) {
 }
 
 /// Envoy should come back at once, since the relay holds it to the keeper's retry schedule.
+///
+/// This is the newest field that the keeper renders, so it sets `model::envoy::OLDEST_ENVOY`.
 fn retry_at_once() -> Value {
     json!({"retry_back_off": {"base_interval": "0.001s", "max_interval": "0.05s"}})
 }
 
-/// `part` with `port` wherever it has the port 0.
+/// Copies `part`, with `port` in each socket address that has port 0 or no port.
 fn with_port(part: &RawValue, port: u16) -> Box<RawValue> {
     fn visit(value: &mut Value, port: u16) {
-        if field(value, &["port_value"]).is_some_and(|old| old == 0 || old == "0") {
-            put(value, "port_value", port.into());
+        if let Some(socket) = field_mut(value, &["socket_address"])
+            && field(socket, &["port_value"]).is_none_or(|old| old == 0 || old == "0")
+        {
+            put(socket, "port_value", port.into());
         }
         match value {
             Value::Array(items) => items.iter_mut().for_each(|item| visit(item, port)),
@@ -200,7 +202,7 @@ fn workers_listener(socket: &str) -> Value {
     listener["stat_prefix"] = OWN_STATS.into();
     listener["traffic_direction"] = "INBOUND".into();
     listener["connection_balance_config"] = json!({"exact_balance": {}});
-    // It must not ignore the global connection limit: Envoy would free a place for each ping that
-    // it never took, and so raise that limit without end.
+    // This listener must not ignore the global connection limit: Envoy would free a place for each
+    // ping that never took one, and so raise that limit without end.
     listener
 }

@@ -7,7 +7,7 @@ use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use serde_json::{Value, json};
 
-use super::build::{ProxyConfig, objects};
+use super::proxy_config::{ProxyConfig, objects};
 use super::render::{address, grpc_cluster};
 use crate::model::address::Address;
 use crate::model::env::Env;
@@ -16,8 +16,8 @@ use crate::model::json::items;
 const SINK_TYPES: &str = "type.googleapis.com/envoy.config.metrics.v3";
 const COLLECTOR: &str = "consul_telemetry_collector_loopback";
 
-/// The tags that Envoy takes from the names of clusters and upstream listeners. It cuts the first
-/// group out of a name, and takes the second as the tag. `@` stands for one part of a name.
+/// The tags that Envoy takes from the names of clusters and upstream listeners. Envoy cuts the
+/// first group out of a name, and takes the second as the tag. `@` stands for one part of a name.
 ///
 /// A cluster is `[hash~][subset.]service.namespace.[partition.]datacenter.type.domain.consul`, and
 /// a listener `upstream.service[.namespace][.partition].datacenter`. Peers stand for datacenters.
@@ -50,7 +50,7 @@ pub struct Origin {
     pub datacenter: String,
 }
 
-/// The sinks. One that needs a cluster adds it to `clusters`.
+/// Builds the statistics sinks. A sink that needs a cluster adds it to `clusters`.
 pub fn sinks(
     config: &mut ProxyConfig,
     origin: &Origin,
@@ -85,6 +85,13 @@ pub fn sinks(
     sinks
 }
 
+/// Consul has Envoy flush once a minute if the telemetry collector is the only sink.
+pub fn default_flush_interval(sinks: &[Value]) -> Option<Value> {
+    let [only] = sinks else { return None };
+    let cluster = &only["typed_config"]["grpc_service"]["envoy_grpc"]["cluster_name"];
+    (cluster == COLLECTOR).then(|| "60s".into())
+}
+
 /// Where Consul has Envoy listen for its own metrics, on their way to the collector.
 fn collector_socket(folder: &str, origin: &Origin) -> Address {
     let id = format!("{}_{}", origin.namespace, origin.proxy_id);
@@ -106,7 +113,7 @@ fn sink_address(url: &str, env: &Env) -> Option<Address> {
     }
 }
 
-/// Envoy's `stats_config`. One that the proxy brings replaces all tags, as in Consul.
+/// Builds Envoy's `stats_config`. The proxy's own `stats_config` replaces all tags, as in Consul.
 pub fn config(config: &mut ProxyConfig, origin: &Origin) -> Value {
     let given = config.take("envoy_stats_tags");
     let own = config.optional("envoy_stats_config_json", "JSON", |text| objects(text)?.pop());

@@ -16,12 +16,15 @@ fn parse(bytes: &[u8]) -> Result<(Bootstrap, Option<Token>), ParseError> {
     Ok((Arc::into_inner(loaded.bootstrap).unwrap(), loaded.token))
 }
 
-fn build_with(config: Value) -> Result<LoadedBootstrap, String> {
+fn build_with(config: Value) -> anyhow::Result<LoadedBootstrap> {
     let here = Address::Tcp { host: "127.0.0.1".into(), port: 1 };
     let env = Env::new([("HOST_IP".into(), "127.0.0.9".into())]);
     let grpc = GrpcPort { addresses: vec![here.clone()], tls: false };
     let registered = serde_json::from_value(json!({"ID": "web", "Proxy": {"Config": config}}));
-    build::build(registered.unwrap(), &BuildParams { admin: here, grpc, gateway: None, env: &env })
+    build::build(
+        registered.unwrap(),
+        &BuildParams { admin: here, grpc, gateway: None, env: &env, overlay: &Default::default() },
+    )
 }
 
 const SECRET: &str = "0c5e2f6a-bootstrap-secret";
@@ -72,7 +75,7 @@ fn every_spelling_gives_the_same_token_and_addresses() {
         let saved = format!("\u{feff}{document:#}\n").replace('\n', "\r\n");
         let (bootstrap, token) = parse(saved.as_bytes()).unwrap();
         assert_eq!(token, Token::new(SECRET));
-        assert_eq!(bootstrap.admin.to_string(), "127.0.0.2:19001");
+        assert_eq!(bootstrap.admin.as_ref().unwrap().to_string(), "127.0.0.2:19001");
         assert_eq!(bootstrap.consul, [Address::Unix("/run/grpc.sock".into())]);
         let text = rendered(&bootstrap, Some("next")).to_string();
         assert_eq!(text.matches(token::HEADER).count(), 1);
@@ -119,7 +122,7 @@ fn only_a_setting_that_bears_on_traffic_stops_a_build() {
         "envoy_extra_static_clusters_json",
         "envoy_extra_static_listeners_json",
     ] {
-        assert!(build_with(json!({key: "{"})).unwrap_err().contains(key));
+        assert!(build_with(json!({key: "{"})).unwrap_err().to_string().contains(key));
         assert_eq!(build_with(json!({key: ""})).unwrap().ignored, None);
     }
     let plain =
@@ -148,13 +151,24 @@ fn a_sinks_url_is_read_as_consul_reads_it() {
     }
 }
 
+#[test]
+fn the_telemetry_collector_alone_is_flushed_once_a_minute() {
+    let interval = |mut config: Value| {
+        config["envoy_telemetry_collector_bind_socket_dir"] = "/run".into();
+        rendered(&build_with(config).unwrap().bootstrap, None)["stats_flush_interval"].clone()
+    };
+    assert_eq!(interval(json!({})), "60s");
+    assert_eq!(interval(json!({"envoy_stats_flush_interval": "2s"})), "2s");
+    assert_eq!(interval(json!({"envoy_statsd_url": "udp://127.0.0.1:1"})), Value::Null);
+}
+
 fn pointers(value: &Value, at: &str) -> Vec<String> {
     let below: Vec<(String, &Value)> = match value {
         Value::Object(fields) => {
-            fields.iter().map(|(key, it)| (format!("{at}/{key}"), it)).collect()
+            fields.iter().map(|(key, part)| (format!("{at}/{key}"), part)).collect()
         }
         Value::Array(items) => {
-            items.iter().enumerate().map(|(key, it)| (format!("{at}/{key}"), it)).collect()
+            items.iter().enumerate().map(|(key, part)| (format!("{at}/{key}"), part)).collect()
         }
         _ => Vec::new(),
     };
