@@ -14,6 +14,11 @@ impl ProxyId {
     pub fn is_registered_by_nomad(&self) -> bool {
         nomad_allocation(&self.id).is_some()
     }
+
+    /// Whether the ID is one that Consul gives to a service's sidecar.
+    pub fn is_sidecar(&self) -> bool {
+        self.id.ends_with("-sidecar-proxy")
+    }
 }
 
 /// The allocation that a service belongs to, if Nomad registered it.
@@ -57,7 +62,7 @@ pub enum Gateway {
 }
 
 impl Gateway {
-    /// From the `Kind` of a registration.
+    /// Reads the `Kind` of a registration.
     pub fn from_kind(kind: &str) -> Option<Self> {
         Self::from_name(kind.strip_suffix("-gateway")?)
     }

@@ -15,6 +15,7 @@ use crate::model::consul::{ConsulError, TokenLookup};
 use crate::model::grpc::Code;
 use crate::model::health::{Condition, REDIRECTED, Reason};
 use crate::model::ids::Rank;
+use crate::model::nack;
 use crate::model::source::{SourceKind, TokenSource};
 use crate::model::text::one_line;
 use crate::model::xds::TypeUrl;
@@ -85,7 +86,13 @@ impl Supervisor {
     fn not_listening(&self, envoy: &Envoy) -> Option<Condition> {
         let listeners = envoy.listeners();
         let refused = envoy.session().nacks().iter().find(|(kind, _)| kind.is(TypeUrl::LISTENER));
-        let may_have_none = self.gateway().is_some() && listeners.are_given && refused.is_none();
+        // Consul sends an empty list of listeners only to a gateway. The list also looks empty
+        // after an update that the keeper could not read.
+        let is_gateway = self.gateway().is_some()
+            || listeners.has_empty_list()
+                && !envoy.bootstrap().proxy.is_sidecar()
+                && envoy.unknown_parts(&self.cx).next().is_none();
+        let may_have_none = is_gateway && listeners.are_given && refused.is_none();
         let has_some = listeners.has_dynamic(envoy.bootstrap()) || may_have_none;
         let detail = if let Some(stopped) = listeners.stopped() {
             match stopped {
@@ -102,7 +109,7 @@ impl Supervisor {
             let remedy = "check that this node and the registration support it";
             format!("Envoy has no listener {name}; {remedy}.")
         } else if let Some((_, error)) = refused {
-            format!("Envoy has no listener for its traffic: {error}. {}.", nack_remedy(error))
+            format!("Envoy has no listener for its traffic: {error}. {}.", nack::remedy(error))
         } else if let Some(name) = listeners.missing() {
             not_open(name)
         } else {
@@ -123,7 +130,13 @@ impl Supervisor {
             return error.map_or("a bootstrap".into(), |error| format!("a bootstrap: {error}"));
         };
         let id = &bootstrap.proxy.id;
+        let has_empty_list =
+            self.envoys.serving().is_some_and(|envoy| envoy.listeners().has_empty_list());
         match self.envoys.serving().map(Envoy::session) {
+            Some(_) if has_empty_list && self.gateway().is_none() => format!(
+                "a listener, as Consul has none for {id}. If that is a gateway with no route yet, \
+                 add --gateway api, or set ENVOY_KEEPER_GATEWAY=api"
+            ),
             Some(session) if session.is_established() => {
                 format!("Envoy to open the listeners of {id}")
             }
@@ -330,7 +343,8 @@ impl Supervisor {
     fn rejected_updates(&self) -> impl Iterator<Item = Condition> {
         let nacks = self.envoys.serving().into_iter().flat_map(|envoy| envoy.session().nacks());
         nacks.map(|(kind, error)| {
-            let detail = format!("Envoy refused a {kind} update: {error}. {}.", nack_remedy(error));
+            let detail =
+                format!("Envoy refused a {kind} update: {error}. {}.", nack::remedy(error));
             Condition::warning(Reason::ConfigRejected, detail)
         })
     }
@@ -351,13 +365,4 @@ impl Supervisor {
 fn not_open(listener: &str) -> String {
     let remedy = "Find out why its routes or its secrets do not arrive";
     format!("Envoy has not opened the listener {}. {remedy}.", one_line(listener))
-}
-
-/// Envoy gives no code with a NACK, only its own text.
-fn nack_remedy(error: &str) -> &'static str {
-    if error.contains("cannot bind") || error.contains("failed to bind") {
-        "Free that address and port, or register the proxy with another"
-    } else {
-        "Correct it in Consul"
-    }
 }

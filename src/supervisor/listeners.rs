@@ -89,6 +89,11 @@ impl Listeners {
         self.open.len() > bootstrap.static_listeners || !bootstrap.uses_lds
     }
 
+    /// Whether Consul has answered that there are no listeners.
+    pub fn has_empty_list(&self) -> bool {
+        self.are_given && self.given.is_empty()
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.open.iter().any(|listener| is_named(listener, name))
     }

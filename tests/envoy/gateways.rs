@@ -48,3 +48,38 @@ fn a_command_that_registers_the_gateway_runs_again_once_the_agent_has_lost_it() 
     assert_eq!(keeper.envoy(), envoy);
     load.assert_nothing_lost();
 }
+
+/// A gateway with no route yet, in a task whose name and variables do not show that it is one.
+fn gateway_without_routes(id: &str) -> Lab {
+    let lab = Lab::new();
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["id"] = id.into());
+    lab.xds.edit(|mesh| {
+        (mesh.gateway, mesh.proxies) = (true, [(id.into(), lab.layout)].into());
+        mesh.without_listeners = vec!["public_listener", "tcp_listener", "outbound_listener"];
+    });
+    lab
+}
+
+#[test]
+fn an_api_gateway_with_no_route_is_ready_once_consul_has_said_so() {
+    let lab = gateway_without_routes("my-api-gateway");
+    lab.xds.withhold("Listener");
+    let keeper = lab.keeper().env("NOMAD_TASK_NAME", "api").spawn();
+    keeper.await_token(FIRST);
+    throughout(secs(1), "it waits for Consul's answer", || !keeper.is_ready());
+    lab.xds.edit(|mesh| mesh.withhold = None);
+    keeper.await_health(200, "ok");
+    lab.xds.edit(|mesh| mesh.without_listeners.clear());
+    lab.assert_updates_arrive();
+    keeper.await_health(200, "ok");
+}
+
+#[test]
+fn a_proxy_with_a_sidecars_id_and_no_listener_is_told_how_to_say_that_it_is_a_gateway() {
+    let lab = gateway_without_routes(PROXY_ID);
+    let keeper = lab.keeper().spawn();
+    keeper.await_condition("starting", "add --gateway api, or set ENVOY_KEEPER_GATEWAY=api");
+    assert!(!keeper.is_ready());
+    drop(keeper);
+    lab.keeper().option("GATEWAY", "api").start();
+}
