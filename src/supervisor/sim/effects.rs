@@ -1,21 +1,72 @@
-//! What the simulated world makes of the supervisor's actions.
+//! What the simulated world makes of the actions in its backlog.
 
-use super::super::action::{Action, ConsulRequest};
-use super::super::event::Event;
-use super::world::{PROXY, Threads, Weather, World, token};
-use crate::model::bootstrap::tests::sample;
+use super::consul::Xds;
+use super::fixtures::LEAF_LIFE;
+use super::world::World;
+use crate::model::address::Address;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
-use crate::model::consul::*;
-use crate::model::envoy::*;
+use crate::model::consul::{ConsulError, RegistrationResult};
+use crate::model::envoy::{
+    EnvoyCommand, EnvoyEvent, Leaf, ParentObservation, ProcessInfo, RestartError,
+};
 use crate::model::grpc::StreamError;
-use crate::model::ids::EnvoyId;
+use crate::model::ids::{EnvoyId, RunId};
 use crate::model::token::Token;
+use crate::supervisor::action::{Action, ConsulRequest};
+use crate::supervisor::event::Event;
 
 impl World {
-    fn command(&mut self, id: EnvoyId, command: EnvoyCommand, succeed: bool) -> Option<EnvoyEvent> {
+    /// Carries out `action`, and sends the supervisor its result.
+    pub fn carry_out(&mut self, action: Action, succeeds: bool) {
+        let event = match action {
+            Action::Spawn(spawn) => {
+                let pid = 100 + spawn.id.0 as u32;
+                let admin = Address::Unix(format!("/admin-{pid}").into());
+                let epoch = u32::from(spawn.parent.is_some());
+                Event::Envoy(spawn.id, EnvoyEvent::Spawned(ProcessInfo { pid, epoch, admin }))
+            }
+            Action::Envoy(id, command) => match self.command(id, command, succeeds) {
+                Some(answer) => Event::Envoy(id, answer),
+                None => return,
+            },
+            Action::ProbeToken { run, token, .. } if succeeds => {
+                let verdict = self.consul.admit(Some(&token));
+                self.note(format!("Probe {token}"));
+                self.record.on_verdict(Some(&token), verdict.as_ref().copied());
+                Event::TokenProbed(run, verdict)
+            }
+            Action::ProbeToken { run, .. } => {
+                Event::TokenProbed(run, Err(StreamError::Transport("lost".into())))
+            }
+            Action::Validate { run, .. } if succeeds => {
+                Event::Validated(run, self.validation.clone())
+            }
+            Action::Validate { run, .. } => {
+                Event::Validated(run, Err(RestartError::Invalid("it is invalid".into())))
+            }
+            Action::Compare { child, .. } => {
+                let missing = (self.consul.xds == Xds::Partial).then(|| "the routes".into());
+                Event::Compared(child.id, missing)
+            }
+            Action::FetchBootstrap { run, token, .. } => {
+                let result = self.fetch_bootstrap(token.as_ref(), succeeds);
+                self.record.failed_fetches += usize::from(result.is_err());
+                Event::BootstrapFetched(run, result)
+            }
+            Action::Consul(run, request) => self.call_consul(run, request, succeeds),
+            _ => return,
+        };
+        self.send(event);
+    }
+
+    fn command(
+        &mut self,
+        id: EnvoyId,
+        command: EnvoyCommand,
+        succeeds: bool,
+    ) -> Option<EnvoyEvent> {
         let Some(process) = self.processes.get_mut(&id) else { return command.unanswered() };
-        let (answers, is_stopped) =
-            (process.main_thread_runs(), process.threads == Threads::Stopped);
+        let answers = process.main_thread_runs();
         Some(match command {
             EnvoyCommand::KillUnlessServing if process.is_live => return None,
             EnvoyCommand::Kill | EnvoyCommand::Terminate | EnvoyCommand::KillUnlessServing => {
@@ -25,40 +76,30 @@ impl World {
             }
             EnvoyCommand::CheckLive => {
                 process.was_seen_live |= answers && process.is_live;
-                EnvoyEvent::Live((answers && process.is_live).then(|| "1".into()))
+                EnvoyEvent::Live((answers && process.is_live).then(|| "1.40.2".into()))
             }
-            EnvoyCommand::CheckProgress => {
-                process.stopped_looks = if is_stopped { process.stopped_looks + 1 } else { 0 };
-                process.has_seemed_frozen |= process.stopped_looks >= 6;
-                EnvoyEvent::Progress(Some(!is_stopped))
-            }
-            EnvoyCommand::PingWorkers if process.replaced_at.is_some() || process.is_draining => {
-                EnvoyEvent::Workers(Some(WorkersReport::Closed))
-            }
-            EnvoyCommand::PingWorkers => {
-                let is_missed = is_stopped || process.threads == Threads::OneWorkerStuck;
-                process.missed_rounds = if is_missed { process.missed_rounds + 1 } else { 0 };
-                let most = process.missed_rounds;
-                let least = if is_stopped { most } else { 0 };
-                process.has_seemed_frozen |= least >= 8;
-                EnvoyEvent::Workers(Some(WorkersReport::Missed { least, most }))
-            }
+            EnvoyCommand::CheckProgress => EnvoyEvent::Progress(Some(process.read_threads())),
+            EnvoyCommand::PingWorkers => EnvoyEvent::Workers(Some(process.ping_workers())),
             EnvoyCommand::ObserveHandover => {
                 let has_heard = answers && process.replaced_at.is_some();
-                // The keeper learns from this that the child serves.
-                let children = self.processes.values_mut().filter(|it| it.parent == Some(id));
-                children.for_each(|child| child.was_seen_live |= has_heard && child.is_live);
-                EnvoyEvent::Handover(ParentObservation {
-                    terminate_pending: Some(has_heard),
-                    stopped_listening: has_heard,
-                })
+                let terminate_pending = (!process.hides_signals).then_some(has_heard);
+                // A pending SIGTERM shows the keeper that the child serves.
+                for child in self.processes.values_mut().filter(|child| child.parent == Some(id)) {
+                    child.was_seen_live |= terminate_pending == Some(true) && child.is_live;
+                }
+                let seen = ParentObservation { terminate_pending, stopped_listening: has_heard };
+                EnvoyEvent::Handover(seen)
             }
             EnvoyCommand::ListListeners => {
-                EnvoyEvent::Listeners(answers.then(|| vec!["public_listener".into()]))
+                EnvoyEvent::Listeners(answers.then(|| self.listeners.clone()))
             }
-            EnvoyCommand::ReadLeaf => EnvoyEvent::Leaf(answers.then_some(self.leaf)),
+            EnvoyCommand::ReadLeaf => {
+                let leaf =
+                    self.leaf_expires.map(|at| Leaf { life: LEAF_LIFE, left: at - self.now });
+                EnvoyEvent::Leaf(answers.then_some(leaf))
+            }
             EnvoyCommand::CountConnections => {
-                EnvoyEvent::Connections(succeed.then_some(process.connections))
+                EnvoyEvent::Connections(succeeds.then_some(process.connections))
             }
             EnvoyCommand::DrainInbound | EnvoyCommand::DrainAll | EnvoyCommand::ReopenLogs => {
                 return None;
@@ -66,97 +107,43 @@ impl World {
         })
     }
 
-    pub fn carry_out(&mut self, action: Action, succeed: bool) {
-        let event = match action {
-            Action::Envoy(id, command) => match self.command(id, command, succeed) {
-                Some(answer) => Event::Envoy(id, answer),
-                None => return,
-            },
-            Action::ProbeToken { run, token, .. } if succeed => {
-                let verdict = self.judge(Some(&token));
-                self.note(format!("Probe {token}"));
-                self.record.on_verdict(Some(&token), verdict.as_ref().copied());
-                Event::TokenProbed(run, verdict)
-            }
-            Action::ProbeToken { run, .. } => {
-                Event::TokenProbed(run, Err(StreamError::Transport("lost".into())))
-            }
-            Action::Validate { run, .. } => Event::Validated(
-                run,
-                succeed.then_some(()).ok_or(RestartError::Invalid("no".into())),
-            ),
-            Action::Compare { child, .. } => Event::Compared(
-                child.id,
-                (self.weather == Weather::Partial).then(|| "the addresses".into()),
-            ),
-            Action::FetchBootstrap { run, token, .. } => {
-                self.fetches += 1;
-                let result = match self.judge(token.as_ref()) {
-                    Err(error) if error.is_auth_failure() => {
-                        Err(BootstrapError::Unauthorized(error))
-                    }
-                    _ if !succeed => Err(BootstrapError::Transient("away".into())),
-                    _ => Ok(LoadedBootstrap::new(sample(PROXY, self.edition), None)),
-                };
-                Event::BootstrapFetched(run, result)
-            }
-            Action::Consul(run, request) => {
-                let result = succeed.then_some(()).ok_or(ConsulError::Unreachable("away".into()));
-                match request {
-                    ConsulRequest::LogIn => Event::LoggedIn(run, self.log_in(result)),
-                    ConsulRequest::LogOut(token) => {
-                        self.note(format!("LogOut {token}"));
-                        self.valid.retain(|valid| !succeed || *valid != token);
-                        Event::LoggedOut(run, result)
-                    }
-                    ConsulRequest::Registration { op, token, .. } => {
-                        self.note(format!("{op:?} {token}"));
-                        self.ops.push((op, token));
-                        Event::RegistrationDone(run, result.map(|()| self.register(op)))
-                    }
-                    ConsulRequest::AskAgent { tokens, .. } => {
-                        Event::AgentAnswered(run, result.map(|()| self.agent_status(tokens)))
-                    }
-                }
-            }
-            _ => return,
-        };
-        self.send(event);
-    }
-
-    fn log_in(&mut self, result: Result<(), ConsulError>) -> Result<LoginToken, ConsulError> {
-        self.note("LogIn".into());
-        self.logins.push(self.now);
-        result?;
-        let token = token(format!("login-{}", self.logins.len()));
-        self.valid.push(token.clone());
-        Ok(LoginToken { token, ttl: self.login_ttl })
-    }
-
-    fn register(&mut self, op: RegistrationOp) -> RegistrationResult {
-        match op {
-            RegistrationOp::PollResync if self.nomad_answers => {
-                self.record.on_resynced();
-                RegistrationResult::Resynced
-            }
-            RegistrationOp::RequestResync | RegistrationOp::PollResync => {
-                RegistrationResult::ResyncPending
-            }
-            RegistrationOp::TakeOver { .. } => {
-                RegistrationResult::TookOver(Takeover { has_checks: true, ..Takeover::default() })
-            }
+    fn fetch_bootstrap(
+        &self,
+        token: Option<&Token>,
+        succeeds: bool,
+    ) -> Result<LoadedBootstrap, BootstrapError> {
+        // A command that makes its own token needs none from the keeper.
+        let own = self.bootstrap.as_ref().ok().and_then(|loaded| loaded.token.as_ref());
+        match self.consul.admit(own.or(token)) {
+            Err(error) if error.is_auth_failure() => Err(BootstrapError::Unauthorized(error)),
+            _ if !succeeds => Err(BootstrapError::Transient("away".into())),
+            _ => self.bootstrap.clone(),
         }
     }
 
-    fn agent_status(&self, tokens: Vec<Token>) -> AgentStatus {
-        let look_up = |token: Token| {
-            let is_valid = self.valid.contains(&token);
-            (
-                token,
-                if is_valid { TokenLookup::Valid { expires: None } } else { TokenLookup::NotFound },
-            )
-        };
-        let lookups = tokens.into_iter().map(look_up).collect();
-        AgentStatus { lookups, checks_differ: self.checks_differ, ..AgentStatus::default() }
+    fn call_consul(&mut self, run: RunId, request: ConsulRequest, succeeds: bool) -> Event {
+        let reached = succeeds.then_some(()).ok_or(ConsulError::Unreachable("away".into()));
+        match request {
+            ConsulRequest::LogIn => {
+                self.note("LogIn".into());
+                Event::LoggedIn(run, reached.map(|()| self.consul.log_in()))
+            }
+            ConsulRequest::LogOut(token) => {
+                self.note(format!("LogOut {token}"));
+                Event::LoggedOut(run, reached.map(|()| self.consul.delete(token.expose())))
+            }
+            ConsulRequest::Registration { op, token, .. } => {
+                self.note(format!("{op:?} {token}"));
+                let result = reached.and_then(|()| self.consul.register(op));
+                if let Ok(RegistrationResult::Resynced) = result {
+                    self.record.on_resynced();
+                }
+                Event::RegistrationDone(run, result)
+            }
+            ConsulRequest::AskAgent { tokens, .. } => {
+                self.record.have_checks_differed |= self.consul.checks_differ;
+                Event::AgentAnswered(run, reached.map(|()| self.consul.status(tokens)))
+            }
+        }
     }
 }

@@ -1,0 +1,19 @@
+//! Single courses of events. Their expected values come from the manual in `docs/`.
+
+mod bootstrap;
+mod crashes;
+mod handover;
+mod leaf;
+mod listeners;
+mod liveness;
+mod login;
+mod prelude;
+mod registration;
+mod replay;
+mod restarts;
+mod saved;
+mod shutdown;
+mod status;
+mod streams;
+mod tokens;
+mod version_1;
