@@ -37,16 +37,15 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/dist packaging/image packaging/scripts/postinst tests/run tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
+	shellcheck .ci/run tests/mutants packaging/dist packaging/image packaging/scripts/postinst tests/run tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
 	"$$(tests/lab/fetch cargo-deny)" --locked check licenses sources
 
 soak: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) SOAK_ROTATIONS=$(ROTATIONS) cargo test --locked --test soak -- --nocapture
 
-# Changes the state machine in one place at a time, and lists what the unit tests do not notice.
+# Changes the supervisor in one place at a time, and lists what its unit tests do not notice.
 mutants:
-	CARGO_PROFILE_DEV_DEBUG=false "$$(tests/lab/fetch cargo-mutants)" mutants --output target --sharding round-robin --shard $(SHARD) \
-	    --file 'src/supervisor/**/*.rs' --exclude v1.rs --exclude status.rs --cargo-arg --bins -- supervisor::
+	tests/mutants --sharding round-robin --shard $(SHARD)
 
 bench: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --profile lab --example bench -- $(PARTS)
