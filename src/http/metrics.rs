@@ -26,7 +26,7 @@ pub struct Metrics {
     info: Labelled<Gauge, 4>,
     ready: Gauge,
     token_expiry: Labelled<Gauge, 2>,
-    /// A family, so that it can be absent.
+    /// This gauge is a family without labels, so that it can be absent.
     leaf_expiry: Labelled<Gauge, 0>,
     generations: Labelled<Gauge, 1>,
     rotations: Labelled<Counter, 2>,
@@ -142,7 +142,7 @@ impl Metrics {
         counter.inc();
     }
 
-    /// This one count outlives a crash. The others start again from 0.
+    /// The count of the keeper's own crashes outlives a crash. All other counts start again from 0.
     pub fn set_own_crashes(&self, count: u32) {
         self.own_crashes.inc_by(count.into());
     }
@@ -157,7 +157,7 @@ impl Metrics {
         self.stream_endings.get_or_create_owned(&[("code", code)])
     }
 
-    /// In OpenMetrics' text.
+    /// Writes all metrics in OpenMetrics' text.
     pub fn render(&self, status: &Status) -> String {
         for reason in Reason::ALL {
             let present = status.conditions.iter().find(|condition| condition.reason == reason);
@@ -187,7 +187,7 @@ impl Metrics {
             self.leaf_expiry.get_or_create(&[]).set(left as i64);
         }
         self.token_expiry.clear();
-        // Backwards, so that of two sources of one kind the better one is left standing.
+        // The loops run backwards, so that the better of two sources of one kind is written last.
         for source in status.sources.iter().rev() {
             for token in source.tokens.iter().rev() {
                 if let Some(left) = token.expires_in_seconds {

@@ -31,7 +31,7 @@ const MAX_REQUEST_HEAD: usize = 16 * 1024;
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 thread_local! {
-    /// Each connection holds a clone.
+    /// Each open connection holds a clone of this counter.
     static OPEN: Rc<()> = Rc::new(());
 }
 
@@ -67,7 +67,7 @@ pub async fn serve(listener: Listener, respond: impl AsyncFn(&Uri) -> Response +
     loop {
         let accepted = listener.accept().await;
         connections.retain(|connection| !connection.is_finished());
-        // A health check is quick and young, so it is the oldest connection that makes room.
+        // A health check is quick and young, so the oldest connection makes room.
         let is_full = connections.len() >= max_connections() || accepted.is_err();
         if is_full && let Some(oldest) = connections.pop_front() {
             oldest.abort();
@@ -115,7 +115,7 @@ async fn serve_connection(socket: Box<dyn Io>, respond: Rc<impl AsyncFn(&Uri) ->
     let mut http = http1::Builder::new();
     http.keep_alive(false).half_close(true).max_buf_size(MAX_REQUEST_HEAD);
     let mut exchange = std::pin::pin!(http.serve_connection(TokioIo::new(socket), service));
-    // A client that is slow or speaks nonsense has only itself to blame.
+    // A client that is slow, or that does not speak HTTP, is dropped without a report.
     if timeout(REQUEST_TIMEOUT, &mut exchange).await.is_err() && has_asked.get() {
         let _ = timeout(RESPONSE_TIMEOUT, exchange).await;
     }

@@ -31,13 +31,13 @@ pub async fn resolve(address: &Address) -> io::Result<Vec<Address>> {
     }
 }
 
-/// A name whose servers are silent holds up no other.
+/// Looks up a name off the loop's thread. A name whose servers are silent holds up no other name.
 pub async fn resolve_name(host: String, port: u16) -> io::Result<Vec<SocketAddr>> {
     static RESOLVERS: Workers = Workers::new(2);
     RESOLVERS.run_for(host.clone(), CONNECT_TIMEOUT, move || look_up(&host, port)).await?
 }
 
-/// It blocks. The answers are sorted, since name servers shuffle them.
+/// Looks up a name, and blocks meanwhile. The answers are sorted, since name servers shuffle them.
 pub fn look_up(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
     let mut found: Vec<SocketAddr> = (host, port).to_socket_addrs()?.collect();
     found.sort();
@@ -56,7 +56,7 @@ pub async fn connect(address: &Address) -> io::Result<Box<dyn Io>> {
     })
 }
 
-/// A socket's path in a form that fits a socket address, which allocation folders outgrow.
+/// A socket's path in a form that fits a socket address. An allocation's paths are often too long.
 pub struct SocketPath {
     pub path: PathBuf,
     _folder: Option<File>,

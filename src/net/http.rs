@@ -29,7 +29,7 @@ pub struct Call<'a> {
     pub path: Vec<&'a str>,
     pub query: Vec<(&'a str, &'a str)>,
     pub token: Option<&'a Token>,
-    /// `user` or `user:password`.
+    /// The credentials, as `user` or `user:password`.
     pub basic_auth: Option<&'a SecretString>,
     pub body: Option<&'a Value>,
     pub timeout: Duration,

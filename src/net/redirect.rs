@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-/// The rules exempt 127.0.0.1 and one uid, but no other loopback address.
+/// A transparent proxy's rules exempt 127.0.0.1 and one uid, but no other loopback address.
 const NOT_EXEMPT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 3);
 const TIMEOUT: Duration = Duration::from_millis(200);
 
 /// Connects to a listener of its own, and looks whether the connection arrives there.
 pub fn is_redirected() -> bool {
-    let try_it = || -> io::Result<bool> {
+    let connect_to_self = || -> io::Result<bool> {
         let listener = TcpListener::bind((NOT_EXEMPT, 0))?;
         let _connection = match TcpStream::connect_timeout(&listener.local_addr()?, TIMEOUT) {
             Err(error) => return Ok(error.kind() == ErrorKind::ConnectionRefused),
@@ -22,5 +22,5 @@ pub fn is_redirected() -> bool {
         let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
         Ok(poll(&mut waiting, TIMEOUT.as_millis() as u16)? == 0)
     };
-    try_it().unwrap_or(false)
+    connect_to_self().unwrap_or(false)
 }

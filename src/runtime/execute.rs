@@ -308,7 +308,7 @@ impl Shared {
         else {
             return gone();
         };
-        let missing_from_consul = || own.borrow().lacks(&theirs.borrow());
+        let missing_from_consul = || own.borrow().missing(&theirs.borrow());
         if let Some(missing) = missing_from_consul() {
             return Some(missing);
         }

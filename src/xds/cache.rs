@@ -1,7 +1,7 @@
 //! The configuration that one Envoy has accepted: its names, and for a replay its content.
 //!
-//! A resumed stream carries only differences, so this belongs to the Envoy, not to a stream. The
-//! content holds private keys. It is kept in memfds, one for each type.
+//! A resumed stream carries only differences, so a cache belongs to an Envoy, not to a stream. The
+//! content holds private keys, so it is kept in memfds, one for each type.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -21,33 +21,33 @@ use crate::model::xds::{CacheState, ReplayProblem, TypeUrl};
 pub struct Cache {
     /// The most content to keep. With 0, only names are kept.
     limit: usize,
-    /// Once content has been lost, nothing short of a new Envoy brings it back.
+    /// Whether content has been dropped. Only a new Envoy starts with a whole cache again.
     has_overflowed: bool,
     /// Whether a message was too large to read, so that not even all names are known.
     has_unread: bool,
     types: BTreeMap<TypeUrl, Resources>,
-    /// Counts the changes, so that nobody has to compare.
+    /// The number of changes so far, by which a caller sees cheaply that there was one.
     revision: u64,
 }
 
 /// What an Envoy has of one type.
 #[derive(Default)]
 struct Resources {
-    /// The names that it asks for. `None` is a wildcard, as for clusters and listeners.
+    /// The names that Envoy asks for. `None` is a wildcard, as for clusters and listeners.
     subscribed: Option<BTreeSet<String>>,
-    /// Consul's version of each resource. `None` where Envoy's may differ from the one in `content`.
+    /// Consul's version of each resource. `None` means that Envoy's may differ from `content`.
     versions: BTreeMap<String, Option<String>>,
-    /// Whether one of those may be `None`. It saves a search at each update.
+    /// Whether `versions` may hold a `None`. The flag saves a search at each update.
     may_have_unknown: bool,
     content: Content,
-    /// Whether it has had a response. "Empty" differs from "never sent".
+    /// Whether Envoy has had a response of this type, even an empty one.
     is_answered: bool,
     was_refused: bool,
     /// The names in responses that got no ACK. Envoy may have applied them without reporting it.
     in_doubt: BTreeSet<String>,
-    /// Those of its resources that depend on anything besides Consul.
+    /// What each resource depends on besides Consul, if it depends on anything.
     dependencies: BTreeMap<String, Dependencies>,
-    /// Those that Envoy got before this keeper ran, and that Consul has been asked for again.
+    /// The resources that Envoy got before this keeper ran, and that Consul is to send again.
     unseen: BTreeSet<String>,
 }
 
@@ -56,7 +56,7 @@ impl Cache {
         Self { limit, ..Self::default() }
     }
 
-    /// From what [`Self::snapshots`] gave.
+    /// Rebuilds a cache from what [`Self::snapshots`] gave.
     pub fn restore(limit: usize, snapshots: Vec<(TypeUrl, Snapshot)>) -> Self {
         let mut cache = Self::new(limit);
         for (type_url, snapshot) in snapshots {
@@ -107,7 +107,7 @@ impl Cache {
         unknown
     }
 
-    /// Consul never removes endpoints or routes. They go when Envoy stops asking for them.
+    /// Consul never removes endpoints or routes, so the cache drops them when Envoy unsubscribes.
     pub fn on_subscription(&mut self, request: &DeltaRequest) {
         if request.subscribe.is_empty() && request.unsubscribe.is_empty() {
             return;
@@ -125,7 +125,7 @@ impl Cache {
         }
     }
 
-    /// `None` is a response that was too large to read.
+    /// Enters a response that Envoy has accepted. `None` is a response that was too large to read.
     pub fn on_ack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
         let resources = self.change(type_url);
         let is_first = !std::mem::replace(&mut resources.is_answered, true);
@@ -221,7 +221,7 @@ impl Cache {
         self.revision
     }
 
-    /// What all its resources depend on, besides Consul.
+    /// What all the resources depend on, besides Consul.
     pub fn dependencies(&self) -> Dependencies {
         let mut all = Dependencies { unknown: self.unknown(), ..Dependencies::default() };
         self.each_dependencies().for_each(|some| all.merge(some));
@@ -231,7 +231,10 @@ impl Cache {
     pub fn configuration(&self) -> Configuration {
         let listeners = self.of_type(TypeUrl::LISTENER);
         Configuration {
-            listeners: listeners.iter().flat_map(|it| it.versions.keys().cloned()).collect(),
+            listeners: listeners
+                .iter()
+                .flat_map(|resources| resources.versions.keys().cloned())
+                .collect(),
             unknown: self.unknown().into_iter().collect(),
             has_unseen_resources: self.has_unseen_resources(),
         }
@@ -243,7 +246,10 @@ impl Cache {
 
     fn unknown(&self) -> BTreeSet<String> {
         let unread = self.has_unread.then(|| "an update larger than --replay-limit".into());
-        self.each_dependencies().flat_map(|it| it.unknown.iter().cloned()).chain(unread).collect()
+        self.each_dependencies()
+            .flat_map(|found| found.unknown.iter().cloned())
+            .chain(unread)
+            .collect()
     }
 
     fn each_dependencies(&self) -> impl Iterator<Item = &Dependencies> {
@@ -279,11 +285,13 @@ impl Cache {
             .or((!has(TypeUrl::CLUSTER) || !has(TypeUrl::LISTENER)).then_some(ReplayProblem::Empty))
     }
 
-    /// The content of each type, unless it is withheld.
+    /// The content of each type, unless a replay must not use it.
     pub fn snapshots(&self) -> Vec<(TypeUrl, Snapshot)> {
         let all = self.types.iter().filter(|_| self.problem().is_none());
-        all.filter_map(|(type_url, it)| Some((type_url.clone(), it.content.snapshot()?.clone())))
-            .collect()
+        all.filter_map(|(type_url, resources)| {
+            Some((type_url.clone(), resources.content.snapshot()?.clone()))
+        })
+        .collect()
     }
 
     /// Every resource of a type, by name.
@@ -305,7 +313,7 @@ impl Cache {
     }
 
     /// What this Envoy still waits for, of all that `parent` has.
-    pub fn lacks(&self, parent: &Self) -> Option<String> {
+    pub fn missing(&self, parent: &Self) -> Option<String> {
         // After a crash of the keeper, both Envoys first have to say what they have.
         if parent.types.is_empty() || self.has_unseen_resources() {
             return Some("an answer from Consul".into());
@@ -317,9 +325,9 @@ impl Cache {
                 return (!own.is_some_and(|own| own.is_answered))
                     .then(|| format!("every {type_url}"));
             }
-            let mut lacking = own?.awaited().filter(|name| theirs.versions.contains_key(*name));
-            let first = one_line(lacking.next()?);
-            Some(match lacking.count() {
+            let mut awaited = own?.awaited().filter(|name| theirs.versions.contains_key(*name));
+            let first = one_line(awaited.next()?);
+            Some(match awaited.count() {
                 0 => format!("the {type_url} {first}"),
                 more => format!("the {type_url} {first} and {more} more"),
             })

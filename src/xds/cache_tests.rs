@@ -102,7 +102,8 @@ impl Envoy {
     /// Returns its answer. With `refusal` that is a NACK.
     fn apply(&mut self, response: &DeltaResponse, refusal: Option<u8>) -> DeltaRequest {
         let kind = kind_of(&response.type_url);
-        let heads = response.resources.iter().map(|it| ResourceHead::decode(it.clone()).unwrap());
+        let heads =
+            response.resources.iter().map(|bytes| ResourceHead::decode(bytes.clone()).unwrap());
         let updates = heads.map(|head| (head.name, Some(head.version)));
         let removals = response.removed.iter().map(|name| (name.clone(), None));
         for (index, (name, version)) in updates.chain(removals).enumerate() {
@@ -216,7 +217,7 @@ impl Proxy {
         self.subscribe(consul);
     }
 
-    /// A new Envoy that has been given a replay, unless that is withheld.
+    /// A new Envoy that has been given a replay, unless the cache allows none.
     fn replayed(&self) -> Option<Self> {
         if self.cache.borrow().state().problem.is_some() {
             return None;
@@ -249,7 +250,9 @@ fn take_step(step: Step, proxy: &mut Proxy, consul: &mut Consul) {
         Step::Deliver(kind) => proxy.deliver(consul, kind, None),
         Step::Refuse(kind, mask) => proxy.deliver(consul, kind, Some(mask)),
         Step::CutMessage(kind, at) => {
-            let Some(frame) = consul.response(kind).map(|it| codec::frame(&it)) else { return };
+            let Some(frame) = consul.response(kind).map(|response| codec::frame(&response)) else {
+                return;
+            };
             for piece in FrameDecoder::new(LIMIT).feed(frame.slice(..at % frame.len())) {
                 if let Piece::Frame(frame) = piece {
                     proxy.tracker.on_response(&frame);
@@ -275,7 +278,7 @@ proptest! {
     #![proptest_config(crate::model::seeded(300))]
 
     #[test]
-    fn a_replay_is_what_envoy_had_accepted_or_it_is_withheld(steps in steps()) {
+    fn a_replay_is_what_envoy_had_accepted_or_there_is_none(steps in steps()) {
         let (mut proxy, mut consul) = (Proxy::new(), Consul::default());
         for kind in [1, 3] {
             (0..4).for_each(|name| take_step(Step::Update(kind, name), &mut proxy, &mut consul));

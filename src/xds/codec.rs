@@ -10,7 +10,7 @@ use prost::Message;
 use crate::model::grpc::{Code, StreamError};
 use crate::model::token::{Token, sanitize};
 
-/// A flag for compression, then the length.
+/// A frame begins with one byte that flags compression, and four that give the length.
 const PREFIX: usize = 5;
 
 /// Some bytes of a stream.
@@ -33,7 +33,7 @@ impl Piece {
     }
 }
 
-/// Cuts a stream into frames. One past the limit is known by its length, and passes unheld.
+/// Cuts a stream into frames. A frame that is larger than the limit is passed on in parts.
 pub struct FrameDecoder {
     limit: usize,
     /// The current frame so far.
@@ -83,7 +83,7 @@ impl FrameDecoder {
     }
 }
 
-/// The message in a frame. `None` if it is compressed or malformed.
+/// Returns the message in a frame, or `None` if the message is compressed or malformed.
 pub fn decode<M: Message + Default>(frame: &Bytes) -> Option<M> {
     M::decode(frame.slice(PREFIX..)).ok().filter(|_| frame[0] == 0)
 }
@@ -107,7 +107,7 @@ fn frame_with(encoded: &[u8], more: &impl Message) -> Bytes {
     frame.into()
 }
 
-/// Sends no faster than the peer reads. `None` if the stream is gone.
+/// Sends no faster than the peer reads. Returns `None` if the stream is gone.
 pub async fn send(stream: &mut SendStream<Bytes>, mut chunk: Bytes) -> Option<()> {
     while !chunk.is_empty() {
         stream.reserve_capacity(chunk.len());

@@ -16,7 +16,8 @@ use prost::Message;
 use super::proto::{DeltaResponse, ResourceHead};
 use crate::sys::memory::memfd;
 
-/// The file is written anew once this share of it, and this much, is out of date.
+/// The file is written anew once its outdated part is more than a quarter of the current
+/// resources, and more than 16 KiB.
 const WASTED_SHARE: usize = 4;
 const LEAST_WASTE: usize = 16 * 1024;
 
@@ -31,13 +32,14 @@ pub struct Snapshot {
 #[derive(Default)]
 pub struct Content {
     snapshot: Option<Snapshot>,
-    /// The size of each resource that counts, and their sum.
+    /// The size of each current resource.
     sizes: BTreeMap<String, usize>,
+    /// The sum of `sizes`.
     size: usize,
 }
 
 impl Snapshot {
-    /// The resources that count, by name.
+    /// The current resources, by name.
     pub fn read(&self) -> io::Result<BTreeMap<String, Bytes>> {
         let mut bytes = vec![0; self.length];
         self.file.read_exact_at(&mut bytes, 0)?;
@@ -102,7 +104,7 @@ impl Content {
         self.snapshot.as_ref()
     }
 
-    /// The size of the resources that count.
+    /// The size of the current resources.
     pub fn size(&self) -> usize {
         self.size
     }

@@ -6,6 +6,7 @@ mod cache_tests;
 mod codec;
 pub mod content;
 mod outline;
+mod peer;
 pub mod probe;
 mod proto;
 pub mod relay;
@@ -16,6 +17,3 @@ pub mod stream;
 mod tests;
 mod tracker;
 pub mod upstream;
-
-const ADS_METHOD: &str =
-    "/envoy.service.discovery.v3.AggregatedDiscoveryService/DeltaAggregatedResources";

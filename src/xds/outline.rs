@@ -12,12 +12,12 @@ use crate::model::dependencies::{Dependencies, NEW_FIELD};
 use crate::model::text::one_line;
 
 /// Envoy numbers a message's fields in order, and so ignores one with a number this high.
-const FAR_OFF: u32 = 1000;
+const IGNORED_FROM: u32 = 1000;
 
 /// A protobuf message of Envoy's API.
 struct Table {
     name: &'static str,
-    /// Its highest field number when the table was written. A later field could do anything.
+    /// The message's highest field number when the table was written. A later field could do anything.
     last: u32,
     fields: &'static [(u32, &'static str, Kind)],
 }
@@ -26,7 +26,7 @@ struct Table {
 enum Kind {
     Text,
     Number,
-    /// It matters only that the field is there.
+    /// Only the presence of the field matters.
     Present,
     Any,
     Message(&'static Table),
@@ -137,7 +137,7 @@ fn message(bytes: &[u8], table: &Table) -> Value {
             Some((_, key, Present)) => push(key, true.into()),
             Some((_, key, Any)) => push(key, any(bytes)),
             Some((_, key, Message(inner))) => push(key, message(bytes, inner)),
-            None if number >= FAR_OFF => {}
+            None if number >= IGNORED_FROM => {}
             None if number > table.last => {
                 push(NEW_FIELD, format!("field {number} of a {}", table.name).into());
             }
@@ -180,12 +180,14 @@ fn member(bytes: &[u8]) -> Value {
         None | Some(Field { number: 1, .. }) => Value::Null,
         Some(Field { number: 3, bytes, .. }) => text(bytes).into(),
         Some(Field { number: 5, bytes, .. }) => object(bytes),
-        Some(Field { number: 6, bytes, .. }) => fields(bytes).map(|it| member(it.bytes)).collect(),
+        Some(Field { number: 6, bytes, .. }) => {
+            fields(bytes).map(|item| member(item.bytes)).collect()
+        }
         Some(_) => true.into(),
     }
 }
 
-/// The type URLs in any message. The byte before each is its length.
+/// The type URLs in any message. The byte before each URL is its length.
 fn type_urls(bytes: &[u8]) -> impl Iterator<Item = String> {
     memmem::find_iter(bytes, b"type.googleapis.com/").map(|start| {
         let length = bytes[..start].last().map_or(bytes.len(), |length| usize::from(*length));
@@ -193,7 +195,7 @@ fn type_urls(bytes: &[u8]) -> impl Iterator<Item = String> {
     })
 }
 
-/// One field of a message. It has `bytes` or an `integer`, or neither if its width is fixed.
+/// One field of a message, with `bytes` or an `integer`. A field of fixed width has neither.
 struct Field<'a> {
     number: u32,
     bytes: &'a [u8],

@@ -16,29 +16,30 @@ use crate::model::tls::Target;
 use crate::model::token::Token;
 use crate::model::xds::TypeUrl;
 
-/// How long Consul may take for a stream that it does not hold.
-const PROMPT: Duration = Duration::from_secs(5);
+/// How long Consul may take to answer a stream that it does not hold.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How an Envoy opens its stream. Consul's answer can depend on all of it.
+/// How an Envoy opens its stream. Consul's answer can depend on every part of it.
 #[derive(Clone)]
 pub struct Introduction {
     headers: HeaderMap,
-    /// Its `Node`, still encoded.
+    /// Envoy's `Node`, still encoded.
     node: Bytes,
     /// Whether to pass for a stream that resumes, which Consul never holds.
     resumes: bool,
 }
 
 impl Introduction {
-    /// That of a real Envoy, if this request of its has the `Node`.
-    pub(super) fn overheard(headers: &HeaderMap, frame: &Bytes) -> Option<Self> {
+    /// Takes the introduction from a real Envoy's request, if the request has the `Node`.
+    pub(super) fn from_request(headers: &HeaderMap, frame: &Bytes) -> Option<Self> {
         let DeltaRequest { node, .. } = codec::decode(frame)?;
-        // A copy, so that the rest of the request is not kept.
+        // The `Node` is copied, so that the rest of the request is not kept.
         let node = Some(Bytes::copy_from_slice(&node)).filter(|node| !node.is_empty())?;
         Some(Self { headers: headers.clone(), node, resumes: false })
     }
 
-    /// As near as can be had without a running Envoy. `version` is like `1.40.2`.
+    /// Builds the best introduction that can be had without a running Envoy.
+    /// `version` has the form `1.40.2`.
     pub fn of(Bootstrap { proxy, node_name, .. }: &Bootstrap, version: Option<&str>) -> Self {
         let scope = [
             ("namespace", &proxy.namespace),
@@ -57,7 +58,8 @@ impl Introduction {
             id: proxy.id.clone(),
             metadata: Some(StringStruct { fields }),
             user_agent_name: version.as_ref().map_or("", |_| "envoy").into(),
-            user_agent_build_version: version.map(|it| BuildVersion { version: Some(it) }),
+            user_agent_build_version: version
+                .map(|version| BuildVersion { version: Some(version) }),
         };
         let headers = [(CONTENT_TYPE, "application/grpc"), (TE, "trailers")];
         let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
@@ -69,7 +71,7 @@ impl Introduction {
     }
 }
 
-/// `Ok` if Consul gives the clusters of this Envoy's proxy to `token`.
+/// Returns `Ok` if Consul gives the clusters of this Envoy's proxy to `token`.
 pub async fn probe(
     dialer: &Dialer,
     targets: &[Target],
@@ -88,7 +90,7 @@ pub async fn probe(
     // A refusal can close the stream before the request is out; the response has the reason.
     let _ = requests.send_data(codec::frame(&request), false);
     // Consul never answers for a proxy that it does not know.
-    let deadline = if resumes { PROMPT } else { LONGEST_HOLD };
+    let deadline = if resumes { ANSWER_TIMEOUT } else { LONGEST_HOLD };
     let answer = tokio::time::timeout(deadline, responses.next()).await.unwrap_or_else(|_| {
         let seconds = deadline.as_secs();
         let message = format!("no answer in {seconds}s; check that the proxy is registered");

@@ -7,6 +7,9 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use prost::Message;
 
+pub const ADS_METHOD: &str =
+    "/envoy.service.discovery.v3.AggregatedDiscoveryService/DeltaAggregatedResources";
+
 /// `DeltaDiscoveryRequest`.
 #[derive(Clone, PartialEq, Message)]
 pub struct DeltaRequest {

@@ -1,7 +1,7 @@
-//! The server that Envoy takes for Consul. It passes Envoy's stream on with the active token, and
-//! reports how it fares.
+//! The server that Envoy takes for Consul. The relay passes Envoy's stream on with the active
+//! token, and reports what happens on the stream.
 //!
-//! It decides nothing: a stream waits here until the supervisor has it connected.
+//! The relay decides nothing: a stream waits here until the supervisor has it connected.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -19,49 +19,31 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 
 use super::cache::Cache;
+use super::codec;
+use super::peer::Peer;
+pub use super::peer::RelayEvent;
 use super::probe::Introduction;
-use super::proto::{Any, DiscoveryResponse, RouteConfiguration};
+use super::proto::{ADS_METHOD, Any, DiscoveryResponse, RouteConfiguration};
 use super::reply::Responder;
 use super::stream::{AdsStream, Upstream};
 use super::upstream::Dialer;
-use super::{ADS_METHOD, codec};
 use crate::model::bootstrap::render::HANDOVER;
 use crate::model::envoy::PING_INTERVAL;
 use crate::model::grpc::Code;
 use crate::model::ids::{EnvoyId, StreamId};
-use crate::model::xds::StreamEvent;
 
 const RDS_METHOD: &str = "/envoy.service.route.v3.RouteDiscoveryService/StreamRoutes";
 const ROUTES: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
 
-/// What the relay has seen of one Envoy.
-#[derive(Debug)]
-pub enum RelayEvent {
-    /// Its main thread has answered a ping. That works also while it has no admin port.
-    Pong,
-    /// It was not the allowed process that connected, but a child of it.
-    Wrapped,
-    Stream(StreamId, StreamEvent),
-}
-
-/// An Envoy that the relay serves.
-pub(super) struct Peer {
-    pub id: EnvoyId,
-    pub cache: Rc<RefCell<Cache>>,
-    /// How it introduces itself to Consul, once it has.
-    pub introduction: RefCell<Option<Introduction>>,
-    may_take_over: watch::Sender<bool>,
-}
-
 /// The relay's state.
 pub struct Relay {
-    pub dialer: Dialer,
-    pub(super) recheck_interval: Duration,
-    pub(super) report: Box<dyn Fn(EnvoyId, RelayEvent)>,
-    /// Responses hold private keys, so only these processes are served.
+    pub dialer: Rc<Dialer>,
+    recheck_interval: Duration,
+    report: Rc<dyn Fn(EnvoyId, RelayEvent)>,
+    /// The Envoys by pid. Responses hold private keys, so no other process is served.
     allowed_pids: RefCell<HashMap<u32, Rc<Peer>>>,
-    /// A message connects the stream, and dropping the sender ends it.
-    pub(super) streams: RefCell<HashMap<StreamId, mpsc::Sender<Upstream>>>,
+    /// The open streams. A message connects a stream, and dropping the sender ends it.
+    streams: RefCell<HashMap<StreamId, mpsc::Sender<Upstream>>>,
     stream_count: Cell<u64>,
 }
 
@@ -82,9 +64,9 @@ impl Relay {
     ) -> io::Result<Rc<Self>> {
         listener.set_nonblocking(true)?;
         let relay = Rc::new(Self {
-            dialer: Dialer::default(),
+            dialer: Rc::default(),
             recheck_interval,
-            report: Box::new(report),
+            report: Rc::new(report),
             allowed_pids: RefCell::default(),
             streams: RefCell::default(),
             stream_count: Cell::new(0),
@@ -94,12 +76,8 @@ impl Relay {
     }
 
     pub fn allow(&self, pid: u32, id: EnvoyId, cache: Rc<RefCell<Cache>>) {
-        let peer = Peer {
-            id,
-            cache,
-            introduction: RefCell::default(),
-            may_take_over: watch::Sender::new(false),
-        };
+        let report = self.report.clone();
+        let peer = Peer::new(id, cache, move |event| report(id, event));
         self.allowed_pids.borrow_mut().insert(pid, Rc::new(peer));
     }
 
@@ -109,7 +87,7 @@ impl Relay {
 
     pub fn connect(&self, stream: StreamId, upstream: Upstream) {
         if let Some(orders) = self.streams.borrow().get(&stream) {
-            // It fails only for a stream that is ending.
+            // Sending fails only for a stream that is ending.
             let _ = orders.try_send(upstream);
         }
     }
@@ -141,7 +119,7 @@ impl Relay {
             |pid: Pid| self.allowed_pids.borrow().get(&pid.as_raw().cast_unsigned()).cloned();
         loop {
             let Ok((socket, _)) = listener.accept().await else {
-                // Out of descriptors: trying again at once would spin.
+                // The keeper is out of descriptors, so trying again at once would spin.
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
@@ -149,9 +127,10 @@ impl Relay {
             if let Some(peer) = pid.and_then(allowed) {
                 spawn_local(self.clone().serve(peer, socket));
             } else if let Some(wrapper) = pid.and_then(|pid| allowed(getpgid(Some(pid)).ok()?)) {
-                (self.report)(wrapper.id, RelayEvent::Wrapped);
+                wrapper.report(RelayEvent::Wrapped);
             } else {
-                tracing::debug!("the relay turned away process {pid:?}");
+                let pid = pid.map_or(0, Pid::as_raw);
+                tracing::debug!("the relay turned away process {pid}");
             }
         }
     }
@@ -161,7 +140,7 @@ impl Relay {
         let Some(mut pings) = connection.ping_pong() else { return };
         let pongs = async {
             while pings.ping(Ping::opaque()).await.is_ok() {
-                (self.report)(peer.id, RelayEvent::Pong);
+                peer.report(RelayEvent::Pong);
                 sleep(PING_INTERVAL).await;
             }
         };
@@ -171,9 +150,19 @@ impl Relay {
                 match request.uri().path() {
                     ADS_METHOD => {
                         let id = StreamId(self.stream_count.replace(self.stream_count.get() + 1));
-                        spawn_local(
-                            AdsStream::new(self.clone(), peer.clone(), id).run(request, responder),
+                        let stream = AdsStream::new(
+                            id,
+                            peer.clone(),
+                            self.dialer.clone(),
+                            self.recheck_interval,
                         );
+                        let (sender, orders) = mpsc::channel(1);
+                        self.streams.borrow_mut().insert(id, sender);
+                        let relay = self.clone();
+                        spawn_local(async move {
+                            stream.run(request, responder, orders).await;
+                            relay.end(id);
+                        });
                     }
                     RDS_METHOD => {
                         let allowed = peer.may_take_over.subscribe();
@@ -201,7 +190,7 @@ async fn serve_handover(
                 .send(codec::frame(&DiscoveryResponse { resources, type_url: ROUTES.into() }))
                 .await;
         }
-        // Envoy would only open the stream again.
+        // The stream stays open, since Envoy would only open another.
         std::future::pending::<()>().await;
     };
     let until_envoy_leaves = async {

@@ -11,7 +11,7 @@ use super::proto::{DeltaRequest, DeltaResponse};
 /// The server's side of one replayed stream. As with Consul, one response of a type is in flight.
 pub struct Replayer {
     source: Rc<RefCell<Cache>>,
-    /// The new Envoy's cache. What it has got from Consul already is newer than the replay.
+    /// The new Envoy's cache. What that Envoy has already got from Consul is newer than the replay.
     own: Rc<RefCell<Cache>>,
     types: HashMap<String, Subscription>,
     responses: u32,
@@ -21,7 +21,7 @@ pub struct Replayer {
 struct Subscription {
     in_flight: Option<String>,
     /// The names that Envoy has asked for since the last response.
-    owed: BTreeSet<String>,
+    requested: BTreeSet<String>,
 }
 
 impl Replayer {
@@ -40,18 +40,18 @@ impl Replayer {
         let is_wildcard = is_first && request.subscribe.iter().all(|name| name == "*");
         let subscription = self.types.entry(request.type_url.clone()).or_default();
         subscription.in_flight.take_if(|nonce| *nonce == request.response_nonce);
-        subscription.owed.extend(request.subscribe.into_iter().filter(|name| name != "*"));
-        if subscription.in_flight.is_some() || !is_wildcard && subscription.owed.is_empty() {
+        subscription.requested.extend(request.subscribe.into_iter().filter(|name| name != "*"));
+        if subscription.in_flight.is_some() || !is_wildcard && subscription.requested.is_empty() {
             return Ok(None);
         }
         let mut all = self.source.borrow().resources(&request.type_url)?;
-        let (own, mut names) = (self.own.borrow(), std::mem::take(&mut subscription.owed));
+        let (own, mut names) = (self.own.borrow(), std::mem::take(&mut subscription.requested));
         names.retain(|name| !own.has(&request.type_url, Some(name)));
         if is_wildcard && !own.has(&request.type_url, None) {
             names = all.keys().cloned().chain(request.initial_versions.into_keys()).collect();
         }
         self.responses += 1;
-        // Consul's nonces are hex digits, so this cannot be one of them.
+        // Consul's nonces are hex digits, so a replay's nonce cannot be mistaken for one.
         let nonce = format!("replay-{}", self.responses);
         subscription.in_flight = Some(nonce.clone());
         let mut response =
@@ -59,7 +59,7 @@ impl Replayer {
         for name in names {
             match all.remove(&name) {
                 Some(resource) => response.resources.push(resource),
-                // Told that it does not exist, Envoy does not wait for it.
+                // Envoy stops waiting for a resource once it is told that there is none.
                 None => response.removed.push(name),
             }
         }

@@ -9,7 +9,7 @@ use http::{HeaderValue, Response};
 use super::codec;
 use crate::model::grpc::Code;
 
-/// Sends responses to Envoy. As Consul does, it sends no headers before the first one.
+/// Sends responses to Envoy. Like Consul, a responder sends no headers before the first response.
 pub struct Responder {
     head: SendResponse<Bytes>,
     body: Option<SendStream<Bytes>>,
@@ -20,7 +20,7 @@ impl Responder {
         Self { head, body: None }
     }
 
-    /// `None` if Envoy has left.
+    /// Returns `None` if Envoy has left.
     pub async fn send(&mut self, bytes: Bytes) -> Option<()> {
         let body = match &mut self.body {
             Some(body) => body,
@@ -31,7 +31,7 @@ impl Responder {
 
     pub fn finish(mut self, code: Code, message: &str) {
         let status = codec::write_status(code, message);
-        // Either fails only if Envoy has left.
+        // Sending the status fails only if Envoy has left.
         let _ = match &mut self.body {
             Some(body) => body.send_trailers(status),
             None => {

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::future::pending;
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use h2::{RecvStream, SendStream};
@@ -12,13 +13,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::cache::Cache;
 use super::codec::{self, FrameDecoder, Piece};
+use super::peer::{Peer, RelayEvent};
 use super::probe::Introduction;
 use super::proto::DeltaRequest;
-use super::relay::{Peer, Relay, RelayEvent};
 use super::replay::Replayer;
 use super::reply::Responder;
 use super::tracker::Tracker;
-use super::upstream::Responses;
+use super::upstream::{Dialer, Responses};
 use crate::model::grpc::{Code, StreamError};
 use crate::model::ids::StreamId;
 use crate::model::tls::Target;
@@ -27,7 +28,7 @@ use crate::model::xds::StreamEvent;
 
 /// Consul ignores a type that it does not know, but checks the token as for any request.
 const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
-/// Enough for Envoy's first request of each type, which are read while the stream waits.
+/// The queue has room for Envoy's first request of each type, which are read while the stream waits.
 const QUEUED_REQUESTS: usize = 8;
 
 /// Where a stream gets its responses.
@@ -42,26 +43,36 @@ pub enum Upstream {
 
 /// One stream that Envoy has opened.
 pub(super) struct AdsStream {
-    relay: Rc<Relay>,
-    peer: Rc<Peer>,
     id: StreamId,
+    peer: Rc<Peer>,
+    dialer: Rc<Dialer>,
+    recheck_interval: Duration,
     tracker: RefCell<Tracker>,
     is_answered: Cell<bool>,
 }
 
 impl AdsStream {
-    pub fn new(relay: Rc<Relay>, peer: Rc<Peer>, id: StreamId) -> Self {
+    pub fn new(
+        id: StreamId,
+        peer: Rc<Peer>,
+        dialer: Rc<Dialer>,
+        recheck_interval: Duration,
+    ) -> Self {
         let tracker = Tracker::new(peer.cache.clone()).into();
-        Self { relay, peer, id, tracker, is_answered: Cell::new(false) }
+        Self { id, peer, dialer, recheck_interval, tracker, is_answered: Cell::new(false) }
     }
 
     fn report(&self, event: StreamEvent) {
-        (self.relay.report)(self.peer.id, RelayEvent::Stream(self.id, event));
+        self.peer.report(RelayEvent::Stream(self.id, event));
     }
 
-    pub async fn run(self, request: http::Request<RecvStream>, mut responder: Responder) {
-        let (sender, mut orders) = mpsc::channel(1);
-        self.relay.streams.borrow_mut().insert(self.id, sender);
+    /// Waits for `orders` to name an upstream, and serves the stream until `orders` is closed.
+    pub async fn run(
+        self,
+        request: http::Request<RecvStream>,
+        mut responder: Responder,
+        mut orders: mpsc::Receiver<Upstream>,
+    ) {
         self.report(StreamEvent::Opened);
         let (head, body) = request.into_parts();
         let (queue, requests) = mpsc::channel(QUEUED_REQUESTS);
@@ -88,7 +99,6 @@ impl AdsStream {
                 error
             }
         };
-        self.relay.end(self.id);
         match &error {
             Some(error) => {
                 responder.finish(error.code().unwrap_or(Code::UNAVAILABLE), error.message());
@@ -111,7 +121,7 @@ impl AdsStream {
             for mut piece in decoder.feed(chunk) {
                 if let Piece::Frame(frame) = &mut piece {
                     if self.peer.introduction.borrow().is_none() {
-                        self.peer.introduction.replace(Introduction::overheard(headers, frame));
+                        self.peer.introduction.replace(Introduction::from_request(headers, frame));
                     }
                     let event = self.tracker.borrow_mut().on_request(frame);
                     event.into_iter().for_each(|event| self.report(event));
@@ -142,14 +152,14 @@ impl AdsStream {
             if let Some(response) = replayer.respond(codec::decode(&frame)?).ok()? {
                 let frame = codec::frame(&response);
                 drop(response);
-                // It enters this Envoy's own cache like any other response.
+                // A replayed response enters this Envoy's own cache like any other.
                 self.tracker.borrow_mut().on_response(&frame);
                 responder.send(frame).await?;
             }
         }
     }
 
-    /// `Ok` if the stream ends through no fault of Consul's.
+    /// Connects the stream to Consul. Returns `Ok` if the stream ends through no fault of Consul's.
     async fn forward(
         &self,
         headers: HeaderMap,
@@ -158,7 +168,7 @@ impl AdsStream {
         requests: mpsc::Receiver<Piece>,
         responder: &mut Responder,
     ) -> Result<(), StreamError> {
-        let dialer = &self.relay.dialer;
+        let dialer = &self.dialer;
         let mut connection = dialer.dial(targets).await?;
         tracing::debug!("{} is connected to {}", self.peer.id, connection.address);
         self.report(StreamEvent::Connected);
@@ -166,7 +176,7 @@ impl AdsStream {
         let has_alternatives = connection.has_alternatives;
         let unanswered = async {
             sleep(dialer.answer_timeout()).await;
-            // Consul is silent on a proxy that is not registered, so this is no failure.
+            // Consul is silent on a proxy that is not registered, so silence is no failure.
             if self.is_answered.get() || !has_alternatives {
                 pending::<()>().await;
             } else {
@@ -211,7 +221,7 @@ impl AdsStream {
         mut requests: mpsc::Receiver<Piece>,
         mut to_consul: SendStream<Bytes>,
     ) {
-        let mut recheck_at = Instant::now() + self.relay.recheck_interval;
+        let mut recheck_at = Instant::now() + self.recheck_interval;
         let mut is_between_messages = true;
         loop {
             let bytes = tokio::select! {
@@ -221,7 +231,7 @@ impl AdsStream {
                     piece.into_bytes()
                 }
                 () = sleep_until(recheck_at), if is_between_messages => {
-                    recheck_at = Instant::now() + self.relay.recheck_interval;
+                    recheck_at = Instant::now() + self.recheck_interval;
                     if !self.is_answered.get() {
                         continue;
                     }

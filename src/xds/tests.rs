@@ -6,14 +6,13 @@ use tokio::task::LocalSet;
 use tokio::time::timeout;
 
 use super::codec::{frame, send};
-use super::proto::DeltaRequest;
+use super::proto::{ADS_METHOD, DeltaRequest};
 use super::relay::{self, Relay, RelayEvent};
 use super::stream::Upstream;
-use super::*;
 use crate::model::ids::{EnvoyId, StreamId};
 use crate::model::tls::Target;
 
-/// No real Envoy sends enough to show this, so the test takes its place.
+/// No real Envoy sends enough to fill the relay, so the test plays Envoy's part.
 #[tokio::test]
 async fn a_consul_that_does_not_read_holds_envoy_back() {
     LocalSet::new().run_until(send_to_a_consul_that_does_not_read()).await;

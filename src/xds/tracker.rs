@@ -21,7 +21,7 @@ pub struct Tracker {
     cache: Rc<RefCell<Cache>>,
     /// Each type that Envoy has asked for, with the one response of it that awaits an ACK.
     in_flight: HashMap<String, Option<DeltaResponse>>,
-    /// The stream's token, to keep it out of what is reported.
+    /// The stream's token, which is taken out of every message that is reported.
     pub token: Option<Token>,
 }
 
@@ -37,7 +37,7 @@ impl Tracker {
         let Some(in_flight) = self.in_flight.get_mut(&request.type_url) else {
             let unknown = cache.on_first_request(&request);
             if !unknown.is_empty() {
-                // With a version that is not its own, Consul sends these again, or removes them.
+                // Given a version that it does not know, Consul sends a resource again, or removes it.
                 let initial_versions =
                     unknown.into_iter().map(|name| (name, "unknown".into())).collect();
                 *frame =
@@ -69,7 +69,7 @@ impl Tracker {
         self.cache.borrow_mut().on_unread();
     }
 
-    /// The stream has ended while Envoy runs on. It drops the ACKs that it still owed.
+    /// The stream has ended while Envoy runs on. Envoy drops the ACKs that it has not yet sent.
     pub fn on_cut(&mut self) {
         for response in self.in_flight.values().flatten() {
             self.cache.borrow_mut().on_unanswered(response);

@@ -14,8 +14,8 @@ use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
-use super::ADS_METHOD;
 use super::codec::read_status;
+use super::proto::ADS_METHOD;
 use crate::model::address::Address;
 use crate::model::grpc::StreamError;
 use crate::model::text::root_cause;
@@ -28,7 +28,7 @@ use crate::net::tls::{failure, load_config, sni};
 /// Consul hangs up on pings that come much more often.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
-/// The most that Consul can send ahead of Envoy's reading, and so the most that is held here.
+/// The window bounds what Consul can send ahead of Envoy's reading, and so what the keeper holds.
 const WINDOW: u32 = 1024 * 1024;
 /// Consul holds an API gateway's fresh stream for up to 30 s, while a backend has no endpoints.
 pub const LONGEST_HOLD: Duration = Duration::from_secs(35);
@@ -112,7 +112,7 @@ impl Dialer {
         self.first.set(self.first.get() + 1);
     }
 
-    /// Moves on to another address, unless it was the token that failed.
+    /// Moves on to another address, unless the token was at fault.
     pub fn move_on_after_error(&self, error: &StreamError) {
         if !error.is_auth_failure() {
             self.move_on();
@@ -235,7 +235,7 @@ pub struct Responses {
 }
 
 impl Responses {
-    /// The next bytes, or the stream's end. Consul may send more only as these are asked for.
+    /// Returns the next bytes, or the stream's end. Each call lets Consul send more.
     pub async fn next(&mut self) -> Result<Bytes, StreamError> {
         let token = self.token.as_ref();
         let body = match &mut self.body {

@@ -97,12 +97,12 @@ pub fn check_name(name: &str) -> Result<()> {
     parsed.map(drop).with_context(|| format!("\"{}\" is not a host name", one_line(name)))
 }
 
-/// Reads a file or a folder of CAs, only to see whether it can be used. It blocks.
+/// Reads a file or a folder of CAs on this thread, only to see whether it can be used.
 pub fn check_ca(path: &Path) -> Result<()> {
     pem::store_at(path).map(drop)
 }
 
-/// Reads a client certificate and its key, only to see whether they can be used. It blocks.
+/// Reads a client certificate and its key on this thread, only to see whether they can be used.
 pub fn check_identity(identity: &Identity) -> Result<()> {
     pem::client_certificate(identity).map(drop)
 }

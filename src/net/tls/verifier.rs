@@ -29,7 +29,7 @@ pub struct Authorities {
     pub origin: String,
 }
 
-/// Why a certificate is refused, with the remedy. It prints as a predicate of the certificate.
+/// Why a certificate is refused, with the remedy. Each text follows "the server's certificate".
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error("is malformed; issue a new one")]
