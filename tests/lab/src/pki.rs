@@ -16,7 +16,7 @@ use crate::gateway::Mode;
 
 pub struct Ca(CertifiedIssuer<'static, KeyPair>);
 
-/// Both in PEM form.
+/// A certificate and its key, both in PEM form.
 pub struct Pair {
     pub certificate: String,
     pub key: String,
@@ -29,7 +29,7 @@ pub struct Leaf {
 }
 
 impl Leaf {
-    /// One that was issued just now, and lives for `life`.
+    /// A leaf that was issued just now, and lives for `life`.
     pub fn new(life: Duration) -> Self {
         let ca = Ca::named("mesh");
         Self { root: ca.pem(), pair: ca.leaf_within(SystemTime::now(), SystemTime::now() + life) }

@@ -15,8 +15,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
-use super::kind;
+use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot, kind};
 use super::resources::{EXTENSIONS, tls_socket};
 use super::typed_struct::{field, wrap};
 
@@ -60,8 +59,10 @@ impl Bridge {
     pub async fn receive(&mut self) -> Result<(), Status> {
         let response = self.responses.message().await?;
         let response = response.ok_or_else(|| Status::unavailable("Consul closed the stream"))?;
-        let type_url = TYPES.into_iter().find(|it| kind(it) == kind(&response.type_url)).unwrap();
-        let uses_rds = |it: &Any| String::from_utf8_lossy(&it.value).contains("route_config_name");
+        let type_url =
+            TYPES.into_iter().find(|known| kind(known) == kind(&response.type_url)).unwrap();
+        let uses_rds =
+            |listener: &Any| String::from_utf8_lossy(&listener.value).contains("route_config_name");
         if !self.has_asked_for_routes && response.resources.iter().any(uses_rds) {
             self.has_asked_for_routes = self.requests.send(first_request(ROUTES)).is_ok();
         }
@@ -125,7 +126,8 @@ fn cluster(bytes: &[u8]) -> Vec<u8> {
     let mut cluster = Cluster::decode(bytes).unwrap();
     let context = OldCluster::decode(bytes).unwrap().tls_context;
     cluster.transport_socket = context.map(|context| tls_socket("Upstream", context));
-    if let Some(source) = cluster.eds_cluster_config.as_mut().and_then(|it| it.eds_config.as_mut())
+    if let Some(source) =
+        cluster.eds_cluster_config.as_mut().and_then(|eds| eds.eds_config.as_mut())
     {
         source.resource_api_version = core::ApiVersion::V3.into();
     }
@@ -155,7 +157,7 @@ fn listener(bytes: &[u8]) -> Vec<u8> {
     listener.encode_to_vec()
 }
 
-/// `None` for `ext_authz`, which speaks v2. So intentions are not enforced.
+/// Returns `None` for `ext_authz`, which speaks v2, so intentions are not enforced.
 fn typed_config(name: &str, mut config: Struct) -> Option<filter::ConfigType> {
     let type_name = match name {
         "envoy.tcp_proxy" => "tcp_proxy.v3.TcpProxy",

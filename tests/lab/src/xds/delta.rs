@@ -36,8 +36,8 @@ impl Snapshot {
 
     pub fn has_endpoint(&self, address: &str) -> bool {
         let all = self.0.get(ENDPOINTS).into_iter().flat_map(BTreeMap::values);
-        all.flat_map(|it| &it.resource)
-            .any(|it| String::from_utf8_lossy(&it.value).contains(address))
+        all.flat_map(|entry| &entry.resource)
+            .any(|resource| String::from_utf8_lossy(&resource.value).contains(address))
     }
 }
 
@@ -131,7 +131,7 @@ impl Session {
     }
 
     fn awaits(&self, type_url: &str) -> bool {
-        self.subscriptions.get(type_url).is_some_and(|it| it.pending.is_some())
+        self.subscriptions.get(type_url).is_some_and(|subscription| subscription.pending.is_some())
     }
 
     fn respond(
@@ -141,8 +141,10 @@ impl Session {
         send: Send,
         may_be_empty: bool,
     ) -> Option<DeltaDiscoveryResponse> {
-        let subscription =
-            self.subscriptions.get_mut(type_url).filter(|it| it.pending.is_none())?;
+        let subscription = self
+            .subscriptions
+            .get_mut(type_url)
+            .filter(|subscription| subscription.pending.is_none())?;
         let current = snapshot.0.get(type_url)?;
         let mut response =
             DeltaDiscoveryResponse { type_url: type_url.into(), ..Default::default() };
@@ -158,7 +160,7 @@ impl Session {
             response.removed_resources = gone.cloned().collect();
         }
         let updates =
-            response.resources.iter().map(|it| (it.name.clone(), Some(it.version.clone())));
+            response.resources.iter().map(|sent| (sent.name.clone(), Some(sent.version.clone())));
         let removals = response.removed_resources.iter().map(|name| (name.clone(), None));
         let changes: Vec<_> = updates.chain(removals).collect();
         if changes.is_empty() && (subscription.acknowledged_once || !may_be_empty) {
@@ -178,13 +180,21 @@ impl Session {
                     response
                         .resources
                         .iter()
-                        .for_each(|it| drop(endpoints.versions.remove(&it.name)));
+                        .for_each(|cluster| drop(endpoints.versions.remove(&cluster.name)));
                 }
             }
             LISTENER if !response.resources.is_empty() => {
-                self.subscriptions.get_mut(ROUTES).into_iter().for_each(|it| it.versions.clear());
+                self.subscriptions
+                    .get_mut(ROUTES)
+                    .into_iter()
+                    .for_each(|routes| routes.versions.clear());
             }
             _ => {}
         }
     }
+}
+
+/// The last word of a type URL, such as `Cluster`.
+pub fn kind(type_url: &str) -> &str {
+    type_url.rsplit('.').next().unwrap_or_default()
 }

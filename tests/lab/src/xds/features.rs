@@ -15,7 +15,7 @@ use envoy_types::pb::google::protobuf::{Any, Duration, UInt32Value};
 use prost::Message;
 use serde_json::Value;
 
-use super::Layout;
+use super::layout::Layout;
 use super::resources::{
     EXTENSIONS, assignment, eds_cluster, listener, socket, tcp_proxy, tls_socket, upstream_tls,
 };

@@ -1,4 +1,4 @@
-//! What the stand-in tells an Envoy to do.
+//! Builds single messages of Envoy's API.
 
 use std::net::SocketAddr;
 
@@ -7,58 +7,16 @@ use envoy_types::pb::envoy::config::core::v3 as core;
 use envoy_types::pb::envoy::config::core::v3::data_source::Specifier::InlineString;
 use envoy_types::pb::envoy::config::endpoint::v3 as endpoint;
 use envoy_types::pb::envoy::config::listener::v3 as listener;
-use envoy_types::pb::envoy::config::route::v3 as route;
-use envoy_types::pb::envoy::extensions::filters::network::http_connection_manager::v3 as http;
 use envoy_types::pb::envoy::extensions::filters::network::tcp_proxy::v3 as tcp;
 use envoy_types::pb::envoy::extensions::transport_sockets::tls::v3 as tls;
 use envoy_types::pb::google::protobuf::Any;
 use prost::Message;
 
-use super::Mesh;
-use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
 use crate::pki::{Leaf, Pair};
 
 pub const EXTENSIONS: &str = "type.googleapis.com/envoy.extensions";
 
-/// Where a proxy listens, and where its application does.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Layout {
-    pub inbound: SocketAddr,
-    /// Inbound too, but proxied as plain TCP.
-    pub tcp: SocketAddr,
-    pub outbound: Option<SocketAddr>,
-    pub app: SocketAddr,
-}
-
-pub fn snapshot(layout: &Layout, mesh: &Mesh) -> Snapshot {
-    let upstream = |number| format!("service-{number}.default.dc1.internal.0f1e2d3c.consul");
-    let upstreams: Vec<String> = (0..mesh.upstreams).map(upstream).collect();
-    let mutual_tls = mesh.leaf.as_deref().map(mutual_tls);
-    let mut clusters = vec![eds_cluster("app", None)];
-    clusters.extend(upstreams.iter().map(|name| eds_cluster(name, mutual_tls.clone())));
-    clusters.extend(mesh.silent_upstream.then(|| eds_cluster("missing.query.consul", None)));
-    clusters.extend(mesh.ca_file.iter().map(|path| {
-        let file = core::data_source::Specifier::Filename(path.display().to_string());
-        let transport_socket = Some(upstream_tls(file, Vec::new()));
-        cluster::Cluster { name: "external".into(), transport_socket, ..Default::default() }
-    }));
-    mesh.features.iter().for_each(|feature| feature.edit_clusters(&mut clusters, layout));
-    let of_upstream = |(number, name): (usize, String)| {
-        let port = mesh.first_upstream_port.filter(|_| number == 0).unwrap_or(layout.app.port());
-        let bytes = endpoints(&name, SocketAddr::new(layout.app.ip(), port));
-        (name, with_ballast(bytes, mesh.endpoint_ballast))
-    };
-    let of_app = ("app".into(), endpoints("app", layout.app));
-
-    let mut snapshot = Snapshot::default();
-    snapshot.set(CLUSTER, clusters.iter().map(|it| (it.name.clone(), it.encode_to_vec())));
-    snapshot.set(ENDPOINTS, upstreams.into_iter().enumerate().map(of_upstream).chain([of_app]));
-    snapshot.set(LISTENER, listeners(layout, mesh).map(|it| (it.name.clone(), it.encode_to_vec())));
-    snapshot.set(ROUTES, [("routes".into(), routes(mesh))]);
-    snapshot
-}
-
-fn any(name: &str, message: &impl Message) -> Any {
+pub fn any(name: &str, message: &impl Message) -> Any {
     Any { type_url: format!("{EXTENSIONS}.filters.{name}"), value: message.encode_to_vec() }
 }
 
@@ -96,7 +54,7 @@ pub fn certificate(pair: &Pair) -> tls::TlsCertificate {
     }
 }
 
-fn mutual_tls(leaf: &Leaf) -> core::TransportSocket {
+pub fn mutual_tls(leaf: &Leaf) -> core::TransportSocket {
     upstream_tls(InlineString(leaf.root.clone()), vec![certificate(&leaf.pair)])
 }
 
@@ -110,7 +68,7 @@ fn host_and_port(address: String, port: u16) -> core::Address {
     core::Address { address: Some(core::address::Address::SocketAddress(socket)) }
 }
 
-fn from_ads() -> Option<core::ConfigSource> {
+pub fn from_ads() -> Option<core::ConfigSource> {
     Some(core::ConfigSource {
         config_source_specifier: Some(core::config_source::ConfigSourceSpecifier::Ads(
             Default::default(),
@@ -134,7 +92,7 @@ pub fn eds_cluster(
     }
 }
 
-fn endpoints(cluster: &str, app: SocketAddr) -> Vec<u8> {
+pub fn endpoints(cluster: &str, app: SocketAddr) -> Vec<u8> {
     assignment(cluster, [(app.ip().to_string(), app.port())]).encode_to_vec()
 }
 
@@ -154,79 +112,6 @@ pub fn assignment(
         endpoints: vec![endpoint::LocalityLbEndpoints { lb_endpoints, ..Default::default() }],
         ..Default::default()
     }
-}
-
-fn routes(mesh: &Mesh) -> Vec<u8> {
-    let to_app = route::RouteAction {
-        cluster_specifier: Some(route::route_action::ClusterSpecifier::Cluster("app".into())),
-        ..Default::default()
-    };
-    let path_specifier = Some(route::route_match::PathSpecifier::Prefix("/".into()));
-    let everything = route::Route {
-        r#match: Some(route::RouteMatch { path_specifier, ..Default::default() }),
-        action: Some(route::route::Action::Route(to_app)),
-        ..Default::default()
-    };
-    let header = core::HeaderValue {
-        key: "x-edition".into(),
-        value: mesh.edition.to_string(),
-        ..Default::default()
-    };
-    let routes = route::RouteConfiguration {
-        name: "routes".into(),
-        response_headers_to_add: vec![core::HeaderValueOption {
-            header: Some(header),
-            ..Default::default()
-        }],
-        virtual_hosts: vec![route::VirtualHost {
-            name: "web".into(),
-            domains: vec!["*".into()],
-            routes: vec![everything],
-            ..Default::default()
-        }],
-        ..Default::default()
-    };
-    with_ballast(routes.encode_to_vec(), mesh.ballast)
-}
-
-/// Ballast goes in a field that Envoy does not know, and so ignores.
-fn with_ballast(mut message: Vec<u8>, size: usize) -> Vec<u8> {
-    if size > 0 {
-        prost::encoding::bytes::encode(9999, &vec![b'x'; size], &mut message);
-    }
-    message
-}
-
-fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Listener> {
-    use core::TrafficDirection::{Inbound, Outbound};
-    let inbound = if mesh.gateway { Outbound } else { Inbound };
-    // The code is the first field of Lua's configuration, just as a lone string is encoded.
-    let lua = mesh.lua.map(|code| any("http.lua.v3.Lua", &code.to_owned()));
-    let http_filters = lua.into_iter().chain([any("http.router.v3.Router", &())]).map(|config| {
-        let config_type = Some(http::http_filter::ConfigType::TypedConfig(config));
-        http::HttpFilter { name: "filter".into(), config_type, ..Default::default() }
-    });
-    let rds = http::Rds { config_source: from_ads(), route_config_name: "routes".into() };
-    let mut manager = http::HttpConnectionManager {
-        stat_prefix: "web".into(),
-        route_specifier: Some(http::http_connection_manager::RouteSpecifier::Rds(rds)),
-        http_filters: http_filters.collect(),
-        ..Default::default()
-    };
-    mesh.features.iter().for_each(|feature| feature.edit_manager(&mut manager));
-    let manager = any("network.http_connection_manager.v3.HttpConnectionManager", &manager);
-    let pipe = tcp_proxy(if mesh.bad_listener { "" } else { "tcp" }, "app");
-    let all = [
-        ("public_listener", Some(layout.inbound), inbound, manager.clone()),
-        ("tcp_listener", Some(layout.tcp), inbound, pipe),
-        ("outbound_listener", layout.outbound, Outbound, manager),
-    ];
-    let wanted = all.into_iter().filter(|(name, ..)| !mesh.without_listeners.contains(name));
-    let usual = wanted.filter_map(|(name, at, direction, config)| {
-        let made = listener(format!("{name}:{}", at?), socket(at?), config);
-        Some(listener::Listener { traffic_direction: direction.into(), ..made })
-    });
-    usual.chain(mesh.features.iter().filter_map(|feature| feature.listener()))
 }
 
 pub fn listener(name: String, address: core::Address, filter: Any) -> listener::Listener {
