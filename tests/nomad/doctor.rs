@@ -3,9 +3,10 @@
 use std::fs;
 use std::process::Command;
 
-use lab::nomad::{Cluster, await_output};
+use lab::nomad::{Cluster, Watch, await_output};
 use lab::*;
 
+use crate::MANUAL;
 use crate::node::{self, run, unchanged_job};
 
 /// Waits until every line of the doctor's is `ok`, and returns the lines.
@@ -38,6 +39,8 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
     let mut cluster = Cluster::durable();
     run(&cluster, &node::with_plain_service(&crate::job(&cluster, &crate::bare_envoy(), ""), ""));
     await_failure(&cluster, "doctor", &["the proxy of web in", "no keeper", "nomad alloc stop"]);
+    let command = "envoy-keeper node doctor --token-file /etc/nomad.d/consul.env";
+    cluster.await_node("doctor", |_, said| sample::matches(MANUAL, command, said));
     replace(&cluster, &unchanged_job(&cluster, "", ""));
     let before = cluster.consul.saved();
     await_fit(&cluster);
@@ -85,9 +88,29 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
     cluster.write_token_file();
     cluster.stop_client();
     await_failure(&cluster, "doctor", &["no client", "start it"]);
-    let _watch = cluster.watch();
+    let watch = cluster.watch();
+    soon("the services are marked", || watch.process.log().contains("asked Nomad"));
     cluster.start_client();
     await_fit(&cluster);
+    assert_log_is_the_manuals(&watch);
+}
+
+/// Depending on when Nomad syncs, the log can have a line twice, or lines between those of the sample.
+#[track_caller]
+fn assert_log_is_the_manuals(watch: &Watch) {
+    within(secs(60), "the log has the end", || {
+        watch.process.log().contains("nothing is registered")
+    });
+    let (log, mut kinds) =
+        (watch.process.log(), vec!["no Nomad", "asked", "runs on", "nothing is"]);
+    let is_first_of_its_kind =
+        |line: &&str| kinds.extract_if(.., |kind| line.contains(*kind)).count() > 0;
+    let lines: String = log.split_inclusive('\n').filter(is_first_of_its_kind).collect();
+    sample::assert_matches(
+        MANUAL,
+        "envoy-keeper node watch --token-file /etc/nomad.d/consul.env",
+        &lines,
+    );
 }
 
 #[test]

@@ -15,6 +15,9 @@ use lab::traffic::Load;
 use lab::xds::Code;
 use lab::*;
 
+/// The page of the manual whose samples these tests keep true.
+const MANUAL: &str = "docs/node.md";
+
 /// Runs the job with `command` as its sidecar, and returns where requests go.
 fn run_job(cluster: &Cluster, command: &str, identity: &str) -> SocketAddr {
     cluster.submit(&job(cluster, command, identity));

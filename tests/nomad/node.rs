@@ -7,6 +7,8 @@ use lab::nomad::{Cluster, NODE};
 use lab::traffic::Load;
 use lab::*;
 
+use crate::MANUAL;
+
 const PROXIES: usize = 8;
 
 pub fn release(cluster: &Cluster, old: &str, timeout: &str) -> (i32, String) {
@@ -121,6 +123,10 @@ fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
         cluster.await_node("metrics", |_, page| page.contains(&series));
     };
     count(&cluster, "current", 3);
+    let page = cluster.node("metrics").1;
+    let own: String =
+        page.split_inclusive('\n').filter(|line| line.contains("envoy_keeper_node")).collect();
+    sample::assert_matches(MANUAL, "envoy-keeper node metrics | grep envoy_keeper_node", &own);
     cluster.await_node("status", |status, _| status == 0);
     let (status, said) = cluster.node("release");
     assert!(status == 0 && !said.contains("safe"), "{said}");
@@ -138,6 +144,9 @@ fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
         let names_plain = |line: &str| line.starts_with("plain in ") && line.contains(kind);
         cluster.await_node("status", |status, said| status == 2 && said.lines().any(names_plain));
         if kind == "superseded" {
+            cluster.await_node("status", |_, said| {
+                sample::matches(MANUAL, "envoy-keeper node status", said)
+            });
             cluster.consul.revoke(&old);
         }
     }

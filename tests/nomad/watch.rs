@@ -7,6 +7,7 @@ use lab::nomad::Cluster;
 use lab::traffic::Load;
 use lab::*;
 
+use crate::MANUAL;
 use crate::node::{self, run, unchanged_job};
 
 /// One of Nomad's syncs, with room for a busy machine.
@@ -48,6 +49,9 @@ fn a_rotation_needs_nobody_and_loses_no_request() {
     });
     let (status, said) = node::release(&cluster, &old, "60s");
     assert_eq!(status, 0, "{said}");
+    let command = "envoy-keeper node release --old-token-file /root/old.token --token-file /etc/nomad.d/consul.env";
+    let verdict = said.split("waiting for").next().unwrap();
+    sample::assert_matches(MANUAL, command, verdict);
     cluster.consul.revoke(&old);
     node::assert_new_endpoints_arrive(&cluster);
     load.assert_nothing_lost();
