@@ -95,7 +95,6 @@ impl Preflight {
 /// What would keep the keeper from running a bare Envoy that has these arguments and variables.
 ///
 /// `arguments` do not include the program's name. No finding means that the keeper could run it.
-#[allow(dead_code, reason = "for `node doctor`")]
 pub fn check_bare_envoy(arguments: &[OsString], env: &Env, read: ReadFile) -> Vec<Finding> {
     let start = ["envoy-keeper", "run", "--"].map(OsString::from);
     match cli::parse(start.into_iter().chain(arguments.iter().cloned()), env) {

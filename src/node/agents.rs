@@ -224,8 +224,7 @@ impl<'a> Reader<'a> {
 
     /// Adds a file, or a folder and the files in it.
     fn add(&mut self, path: &str) {
-        let folder = fs::read_link(self.process.path("cwd")).unwrap_or_default();
-        let path = folder.join(path);
+        let path = self.process.absolute(Path::new(path));
         let names = self.add_one(&path);
         for name in names {
             let inner = path.join(name);

@@ -85,11 +85,6 @@ pub fn unit_sockets() -> Vec<KeeperSocket> {
     units.names().unwrap_or_default().into_iter().filter_map(socket).collect()
 }
 
-/// An allocation's ID as Nomad shows it.
-pub fn short(allocation: &str) -> &str {
-    allocation.get(..8).unwrap_or(allocation)
-}
-
 fn open_socket(folder: &Folder, name: &str) -> io::Result<File> {
     let entry = folder.entry(name)?;
     let metadata = entry.metadata()?;

@@ -2,18 +2,20 @@
 //! I/O.
 
 use super::agents::Nomad;
-use super::allocations::short;
+use super::bare_envoys::BareEnvoy;
 use super::inventory::{Inventory, Proxy, Subject, TokenKind, name_of};
 use super::marks::Schedule;
+use super::place::short;
 use super::streams::{Runner, START_UP, keeper_of, runner};
 use super::{remedies, verdict};
+use crate::config::nomad::ProxyTask;
 use crate::model::consul::ConsulError;
 use crate::model::finding::{Finding, Mark};
 use crate::model::health::Reason;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads, passes_on_token};
 use crate::model::proxy::nomad_allocation;
 use crate::model::status::Status;
-use crate::model::text::one_line;
+use crate::model::text::{one_line, without_secrets};
 use crate::model::token::Token;
 
 /// The facts that only the doctor needs, and that an inventory does not have.
@@ -21,6 +23,7 @@ pub struct Answers {
     pub nomad_version: Option<[u32; 3]>,
     /// The services that Nomad's token may not register, or `None` if that token is not known.
     pub unwritable: Option<Result<Vec<String>, ConsulError>>,
+    pub bare_envoys: Vec<BareEnvoy>,
 }
 
 struct Report<'a> {
@@ -40,6 +43,7 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
     report.folders();
     report.rights(answers.unwritable.as_ref());
     inventory.proxies().for_each(|proxy| report.proxy(&proxy));
+    report.bare_envoys(&answers.bare_envoys);
     report.registrations();
     if let Some(token) = inventory.client.as_ref().and_then(Nomad::token) {
         report.other_holders(token);
@@ -49,7 +53,7 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
 
 impl Report<'_> {
     fn note(&mut self, result: Mark, subject: &'static str, detail: impl Into<String>) {
-        self.findings.push(Finding { result, subject, detail: detail.into() });
+        self.findings.push(Finding::new(result, subject, detail));
     }
 
     fn nomad(&mut self, client: &Nomad, version: Option<[u32; 3]>) {
@@ -199,6 +203,34 @@ impl Report<'_> {
         };
         if let Some((result, detail)) = finding {
             self.note(result, "proxy", format!("{name}: {detail}"));
+        }
+    }
+
+    /// Notes each bare Envoy that the keeper could not run, and how many it could.
+    fn bare_envoys(&mut self, envoys: &[BareEnvoy]) {
+        let count = envoys.iter().filter(|envoy| envoy.findings.is_empty()).count();
+        if count > 0 {
+            self.note(Mark::Ok, "envoy", format!("bare Envoys that the keeper could run: {count}"));
+        }
+        for BareEnvoy { pid, place, findings } in envoys {
+            let name = match place {
+                Some(place) => format!("the Envoy of {place} (pid {pid})"),
+                None => format!("the Envoy with pid {pid}"),
+            };
+            // Swapping the node's image reaches only the sidecars and gateways that Nomad adds.
+            // Any other Envoy may have nothing to do with the mesh.
+            let is_swapped =
+                place.as_ref().is_some_and(|place| ProxyTask::from_name(&place.task).is_some());
+            for finding in findings {
+                let verdict = if finding.has_failed() { "could not" } else { "may not be able to" };
+                let reason = one_line(&without_secrets(&finding.detail));
+                let result = if is_swapped { finding.result } else { Mark::Warn };
+                self.note(
+                    result,
+                    "envoy",
+                    format!("the keeper {verdict} run {}: {reason}", one_line(&name)),
+                );
+            }
         }
     }
 

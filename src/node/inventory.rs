@@ -7,9 +7,10 @@ use std::time::SystemTime;
 use serde::Serialize;
 
 use super::agents::{Agent, Nomad};
-use super::allocations::{TaskBootstrap, short};
+use super::allocations::TaskBootstrap;
 use super::keepers::Keeper;
 use super::lookups::Lookups;
+use super::place::short;
 use super::processes::Tasks;
 use crate::consul::data_dir::{Key, Registrations, SavedService};
 use crate::consul::listing::Listing;

@@ -1,7 +1,8 @@
 //! The node's keepers, and what each says of itself.
 
+use super::place::Place;
 use super::processes::is_keeper;
-use super::socket::{KeeperSocket, Place, SocketError, ask_all};
+use super::socket::{KeeperSocket, SocketError, ask_all};
 use crate::config::nomad::ProxyTask;
 use crate::model::proxy::nomad_allocation;
 use crate::model::status::Status;

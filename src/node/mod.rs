@@ -8,6 +8,7 @@
 
 pub mod agents;
 pub mod allocations;
+pub mod bare_envoys;
 pub mod findings;
 mod folder;
 pub mod holder;
@@ -17,6 +18,7 @@ mod lookups;
 pub mod marker;
 pub mod marks;
 pub mod observer;
+pub mod place;
 pub mod processes;
 pub mod remedies;
 mod requests;

@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use nix::time::{ClockId, clock_gettime};
 
-use super::socket::Place;
+use super::place::Place;
 use crate::model::env::Env;
 use crate::sys::procfs::Stat;
 
@@ -67,6 +67,29 @@ impl Process {
             && self.arguments.get(1).is_some_and(|word| word == "agent")
     }
 
+    /// Whether this process runs the keeper's program, which an image may also install as `envoy`.
+    pub fn runs_the_keeper(&self) -> bool {
+        let file = fs::read_link(self.path("exe")).unwrap_or_default();
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        [self.program(), &name].iter().any(|name| name.starts_with("envoy-keeper"))
+    }
+
+    pub fn is_envoy(&self) -> bool {
+        self.program().starts_with("envoy") && !self.runs_the_keeper()
+    }
+
+    pub fn parent(&self) -> Option<Self> {
+        Self::read(Stat::parse(&fs::read_to_string(self.path("stat")).ok()?)?.parent)
+    }
+
+    /// A path that this process was given, starting from the process's own root folder.
+    pub fn absolute(&self, path: &Path) -> PathBuf {
+        let [root, folder] =
+            ["root", "cwd"].map(|name| fs::read_link(self.path(name)).unwrap_or_default());
+        // For a process in a chroot, both links show paths of the host.
+        Path::new("/").join(folder.strip_prefix(root).unwrap_or(&folder)).join(path)
+    }
+
     /// The values of a flag of Go's: `-name value` or `-name=value`, with one dash or two.
     pub fn flag(&self, name: &str) -> Vec<&str> {
         let value = |(index, argument): (usize, &String)| {
@@ -119,8 +142,7 @@ impl Tasks {
             let is_proxy = process.program().starts_with("envoy");
             let variables = process.variables();
             let place = variables.as_deref().ok().and_then(place);
-            let is_bare_envoy = is_proxy
-                && !process.program().starts_with("envoy-keeper")
+            let is_bare_envoy = process.is_envoy()
                 && process
                     .arguments
                     .iter()
@@ -161,7 +183,8 @@ fn strings(path: impl AsRef<Path>) -> io::Result<Vec<String>> {
     Ok(String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect())
 }
 
-fn place(variables: &[String]) -> Option<Place> {
+/// The Nomad task that a process with these variables belongs to.
+pub fn place(variables: &[String]) -> Option<Place> {
     let env = environment(variables);
     let (allocation, task) = (env.get("NOMAD_ALLOC_ID")?, env.get("NOMAD_TASK_NAME")?);
     Some(Place { allocation: Some(allocation.into()), task: task.into() })

@@ -13,6 +13,7 @@ use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
 use super::folder::pinned;
+use super::place::Place;
 use crate::model::text::root_cause;
 use crate::sys::blocking::timed_out;
 
@@ -23,15 +24,6 @@ const MAX_ANSWER: usize = 256 * 1024;
 pub struct KeeperSocket {
     place: Place,
     entry: io::Result<File>,
-}
-
-/// Where a keeper runs.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
-    /// A keeper under systemd has no allocation.
-    pub allocation: Option<String>,
-    /// The task, or the unit's instance.
-    pub task: String,
 }
 
 /// What a socket said, and which process listens on it.

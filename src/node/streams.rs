@@ -5,13 +5,14 @@
 
 use std::time::Duration;
 
-use super::allocations::{TaskBootstrap, short};
+use super::allocations::TaskBootstrap;
 use super::holder::{Holder, HolderKind};
 use super::inventory::{Inventory, Proxy, Subject};
 use super::keepers::Keeper;
+use super::place::short;
 use super::processes::TaskProcess;
 use super::remedies::RESTART_NOMAD;
-use super::socket::{Place, SocketError};
+use super::socket::SocketError;
 use crate::config::nomad::ProxyTask;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
 use crate::model::proxy::nomad_allocation;
@@ -150,8 +151,7 @@ fn awaits_bootstrap(inventory: &Inventory, proxy_id: &str) -> bool {
 }
 
 fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Holder> {
-    let Place { allocation, task } = &keeper.place;
-    let name = allocation.as_ref().map_or(task.clone(), |id| format!("{task} in {}", short(id)));
+    let name = keeper.place.to_string();
     let status = match &keeper.status {
         Ok(status) => status,
         Err(SocketError::Closed) => return None,

@@ -15,6 +15,7 @@ pub struct Stat {
     pub name: String,
     /// The letter that `ps` shows for the state.
     pub state: char,
+    pub parent: u32,
     pub user_ticks: u64,
     pub kernel_ticks: u64,
     /// When the process or the thread started, in ticks since the machine's boot.
@@ -30,6 +31,7 @@ impl Stat {
         Some(Self {
             name: name.into(),
             state: rest.chars().next()?,
+            parent: fields.get(1)?.parse().ok()?,
             user_ticks: number(11)?,
             kernel_ticks: number(12)?,
             start_ticks: number(19)?,

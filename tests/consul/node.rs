@@ -6,6 +6,7 @@ use std::os::unix::net::UnixListener;
 use std::process::Command;
 
 use lab::consul::Consul;
+use lab::nomad::await_output;
 use lab::process::outcome;
 use lab::*;
 
@@ -19,7 +20,7 @@ pub fn node(lab: &Lab, line: &str) -> (i32, String) {
 }
 
 /// The path of a keeper's socket in an allocation, from the lab's folder.
-pub fn socket(lab: &Lab, allocation: usize) -> String {
+pub fn socket(lab: &Lab, allocation: impl std::fmt::Display) -> String {
     let folder = format!("nomad/alloc/{allocation}/alloc/tmp");
     fs::create_dir_all(lab.path(&folder)).unwrap();
     format!("{folder}/envoy-keeper-connect-proxy-web.sock")
@@ -120,4 +121,18 @@ fn status_shows_a_dead_registration_token_and_waits_for_no_hung_socket() {
         answer["proxies"].as_array().unwrap().iter().filter(|row| row["status"] == status).count()
     };
     assert_eq!((count("passing"), count("unanswering")), (1, 499));
+}
+
+#[test]
+fn doctor_only_warns_of_a_keeper_that_has_just_started() {
+    const ALLOCATION: &str = "0e0e0e0e-0000-0000-0000-000000000000";
+    let (lab, consul, old) = empty_node();
+    let id = format!("_nomad-task-{ALLOCATION}-group-web-web-8080");
+    consul.register(&old, json!({"ID": id, "Name": "web", "Connect": {"SidecarService": {}}}));
+    // The stand-in does not know this proxy, and so never answers its stream.
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["id"] = json!(id + "-sidecar-proxy"));
+    let keeper = lab.keeper().args(format!("--socket {}", socket(&lab, ALLOCATION))).spawn();
+    keeper.await_health(503, "starting");
+    let is_warning = |line: &str| line.starts_with("warn proxy") && line.contains("still starting");
+    await_output("doctor", || node(&lab, "doctor"), |_, said| said.lines().any(is_warning));
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use lab::nomad::{Cluster, Watch, await_output};
+use lab::process::Process;
 use lab::*;
 
 use crate::MANUAL;
@@ -22,6 +23,39 @@ fn await_failure(cluster: &Cluster, line: &str, words: &[&str]) {
     let says =
         |line: &str| line.starts_with("FAIL") && words.iter().all(|word| line.contains(word));
     cluster.await_node(line, |status, said| status == 78 && said.lines().any(says));
+}
+
+/// Starts a bare Envoy as a container would: its bootstrap is in a mount that only that Envoy sees.
+fn start_in_container(cluster: &Cluster, task: &str, bootstrap_path: &str) -> Process {
+    let folder = cluster.path(task);
+    fs::create_dir(&folder).unwrap();
+    let script = r#"mount -t tmpfs none "$0" && cd "$0" &&
+        echo '{"static_resources": {}}' >static.json && exec "$@""#;
+    let mut command = cluster.sandbox.command("unshare");
+    command.args(["--mount", "sh", "-c", script]).arg(folder).arg(tool(ENVOYS[1]));
+    command.args(["-c", bootstrap_path, "--concurrency", "1", "--disable-hot-restart"]);
+    command.env("NOMAD_ALLOC_ID", "0e0e0e0e-0").env("NOMAD_TASK_NAME", task);
+    Process::start(&mut command, &cluster.path(&format!("{task}.log")))
+}
+
+/// Only a sidecar fails the node, since the swap of the image leaves any other Envoy alone.
+#[track_caller]
+fn assert_names_the_envoys_that_the_keeper_could_not_run(cluster: &Cluster) {
+    let absolute = cluster.path("connect-proxy-db/static.json");
+    let cases = [
+        ("edge", "static.json", "warn", 0),
+        ("connect-proxy-db", absolute.to_str().unwrap(), "FAIL", 78),
+    ];
+    for (task, path, result, expected) in cases {
+        let mut envoy = start_in_container(cluster, task, path);
+        let name = format!("could not run the Envoy of {task} in 0e0e0e0e");
+        let says = |line: &str| {
+            line.starts_with(result) && line.contains(&name) && line.contains("ads_config")
+        };
+        cluster.await_node("doctor", |status, said| status == expected && said.lines().any(says));
+        process::signal(process::children(envoy.pid())[0], Signal::SIGKILL);
+        envoy.exit_code(SOON);
+    }
 }
 
 /// Replaces the job's allocation with one of `job`.
@@ -50,6 +84,8 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
         report.to_string().contains("version 1.11.2") && report.to_string().contains("environment")
     );
     assert_eq!(cluster.consul.saved(), before, "it changes nothing");
+
+    assert_names_the_envoys_that_the_keeper_could_not_run(&cluster);
 
     let (api, file) = (cluster.consul.clone(), cluster.path("weak.token"));
     fs::write(&file, api.token_with(r#"agent_prefix "" { policy = "read" }"#)).unwrap();

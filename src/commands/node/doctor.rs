@@ -8,6 +8,7 @@ use crate::commands::say;
 use crate::model::exit;
 use crate::model::finding::{Finding, Mark};
 use crate::model::token::Token;
+use crate::node::bare_envoys;
 use crate::node::findings::{Answers, findings};
 use crate::node::inventory::Inventory;
 use crate::node::observer::Observer;
@@ -19,12 +20,12 @@ pub async fn doctor(
 ) -> u8 {
     let mut all = Vec::new();
     let token = token.unwrap_or_else(|error| {
-        all.push(Finding { result: Mark::Fail, subject: "options", detail: error.to_string() });
+        all.push(Finding::new(Mark::Fail, "options", error.to_string()));
         None
     });
     let inventory = observer.look(token.as_ref(), &[]).await;
     all.extend(findings(&inventory, &ask(&observer, &inventory).await));
-    let has_failed = all.iter().any(|finding| finding.result == Mark::Fail);
+    let has_failed = all.iter().any(Finding::has_failed);
     if as_json {
         say(format!("{:#}", serde_json::json!({"ok": !has_failed, "findings": all})));
     } else {
@@ -47,5 +48,9 @@ async fn ask(observer: &Observer, inventory: &Inventory) -> Answers {
             Some(token) => Some(observer.node.consul.unwritable(&names, token).await),
             None => None,
         };
-    Answers { nomad_version: observer.nomad_version().await, unwritable }
+    Answers {
+        nomad_version: observer.nomad_version().await,
+        unwritable,
+        bare_envoys: bare_envoys::check_all(),
+    }
 }

@@ -8,10 +8,10 @@ use crate::model::json::label;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
 use crate::model::proxy::nomad_allocation;
 use crate::model::text::one_line;
-use crate::node::allocations::short;
 use crate::node::inventory::{Inventory, Proxy, TokenKind};
 use crate::node::keepers::{Keeper, service_of};
 use crate::node::marks::Schedule;
+use crate::node::place::short;
 use crate::node::remedies::{self, NOMAD_IS_DOWN};
 use crate::node::socket::SocketError;
 

@@ -1,0 +1,56 @@
+//! Puts each Envoy that has no keeper through the keeper's preflight, for `node doctor`.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use super::folder::pinned;
+use super::place::Place;
+use super::processes::{self, Process, environment, place};
+use crate::config::preflight::check_bare_envoy;
+use crate::model::bootstrap::MAX_SIZE;
+use crate::model::finding::{Finding, Mark};
+use crate::sys::file;
+use crate::sys::root::Root;
+
+/// A running Envoy that has no keeper.
+pub struct BareEnvoy {
+    pub pid: u32,
+    /// The Nomad task that runs this Envoy, if one does.
+    pub place: Option<Place>,
+    /// What the preflight found. With no finding, the keeper could run this Envoy.
+    pub findings: Vec<Finding>,
+}
+
+/// Checks every bare Envoy on the node, with its own arguments, variables and files.
+pub fn check_all() -> Vec<BareEnvoy> {
+    // The inventory reports it if `/proc` cannot be read.
+    let processes = processes::all().unwrap_or_default();
+    let is_bare = |process: &&Process| {
+        // A tool such as `envoy-exporter` has Envoy's name, but no bootstrap.
+        let names_bootstrap =
+            |word: &String| word.starts_with("-c") || word.starts_with("--config-");
+        process.is_envoy()
+            && process.arguments.iter().any(names_bootstrap)
+            && !process.parent().is_some_and(|parent| parent.runs_the_keeper())
+    };
+    processes.iter().filter(is_bare).map(check).collect()
+}
+
+fn check(envoy: &Process) -> BareEnvoy {
+    let pid = envoy.pid;
+    let variables = match envoy.variables() {
+        Ok(variables) => variables,
+        Err(error) => {
+            let detail = format!("its environment cannot be read: {error}; run as root");
+            let findings = vec![Finding::new(Mark::Warn, "options", detail)];
+            return BareEnvoy { pid, place: None, findings };
+        }
+    };
+    let read = |path: &Path| {
+        let handle = Root::Of(pid).locate(&envoy.absolute(path))?;
+        file::read(&pinned(&handle), MAX_SIZE)
+    };
+    let arguments: Vec<OsString> = envoy.arguments[1..].iter().map(OsString::from).collect();
+    let findings = check_bare_envoy(&arguments, &environment(&variables), &read);
+    BareEnvoy { pid, place: place(&variables), findings }
+}
