@@ -122,3 +122,20 @@ fn the_readme_has_the_vault_template_that_is_tested() {
     };
     assert_eq!(template("README.md"), template("docs/node.md"));
 }
+
+#[test]
+fn the_manual_gives_the_rule_for_choosing_a_token_in_the_words_of_the_code() {
+    let source = read("src/supervisor/tokens.rs");
+    let (above, _) = source.split_once("fn next_step(").unwrap();
+    let (_, comment) = above.rsplit_once("\n\n").unwrap();
+    let in_code = comment.lines().filter_map(|line| line.trim().strip_prefix("///"));
+
+    let page = read("docs/tokens.md");
+    let (_, section) = page.split_once("## Choosing the token\n").unwrap();
+    let in_manual = section.lines().take_while(|line| !line.starts_with('#'));
+
+    let in_code: Vec<&str> = in_code.flat_map(str::split_whitespace).collect();
+    let in_manual: Vec<&str> = in_manual.flat_map(str::split_whitespace).collect();
+    assert!(!in_code.is_empty(), "next_step has no doc comment");
+    assert_eq!(in_manual.join(" "), in_code.join(" "));
+}
