@@ -11,7 +11,7 @@ use super::envoy_args::config_yaml_error;
 use super::{Common, Config};
 use crate::cli::options::Options;
 use crate::cli::{self, Command};
-use crate::model::bootstrap::{BootstrapError, LoadedBootstrap, ParseError};
+use crate::model::bootstrap::BootstrapError;
 use crate::model::env::Env;
 use crate::model::file::FileError;
 use crate::model::finding::{Finding, Mark};
@@ -69,26 +69,18 @@ impl Preflight {
                 .map_err(|error| (BootstrapError::Invalid(config_yaml_error(&error)), error)),
             _ => return,
         };
-        self.findings.extend(self.judge(parsed.as_ref()));
-        if let Err((explained, error)) = parsed
-            && error.envoy_may_take_it()
-        {
-            self.runs_bare = Some(explained.to_string());
-        }
-    }
-
-    fn judge(
-        &self,
-        parsed: Result<&LoadedBootstrap, &(BootstrapError, ParseError)>,
-    ) -> Option<Finding> {
-        let (mark, detail) = match parsed {
-            Ok(loaded) => {
-                (Mark::Fail, format!("{:#}", self.common.grpc.check(&loaded.bootstrap).err()?))
-            }
-            Err((BootstrapError::Transient(cause), _)) => (Mark::Warn, cause.clone()),
-            Err((error, _)) => (Mark::Fail, error.to_string()),
+        let (error, envoy_may_take_it) = match parsed {
+            Ok(loaded) => match self.common.grpc.check(&loaded.bootstrap) {
+                Ok(()) => return,
+                Err(error) => (BootstrapError::Invalid(format!("{error:#}")), true),
+            },
+            Err((explained, error)) => (explained, error.envoy_may_take_it()),
         };
-        Some(Finding::new(mark, "bootstrap", detail))
+        let mark = Mark::warn_if(matches!(error, BootstrapError::Transient(_)));
+        self.findings.push(Finding::new(mark, "bootstrap", error.to_string()));
+        if envoy_may_take_it {
+            self.runs_bare = Some(error.to_string());
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! Envoy's admin API.
 //!
 //! A child takes the admin port from its parent as it starts, but connections that are open stay
-//! with the parent. So the keeper holds one to each Envoy, and checks first whose it is.
+//! with the parent. So the keeper holds a connection to each Envoy, and first checks which Envoy
+//! answers on it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
@@ -25,7 +26,8 @@ use crate::model::text::one_line;
 use crate::net::dial;
 use crate::sys::blocking::timed_out;
 
-/// A request that is given up takes the connection with it, so this allows for a large update.
+/// A request that is given up takes the connection with it, so the timeout is long enough for
+/// Envoy to load a large update.
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_JSON: usize = 16 * 1024 * 1024;
 const MAX_LINE: usize = 64 * 1024;
@@ -40,7 +42,7 @@ pub struct Admin {
 
 struct Connection {
     sender: SendRequest<Empty<Bytes>>,
-    /// The version of the Envoy at its other end, once that is known.
+    /// The version of the Envoy at the other end, once that is known.
     version: String,
     _task: JoinSet<hyper::Result<()>>,
 }
@@ -150,13 +152,13 @@ impl Admin {
 
     /// Envoy's version, if it serves.
     pub async fn version_if_live(&self) -> Option<String> {
-        // This is cheaper for a starting Envoy than to be asked which one it is.
+        // A starting Envoy answers `/ready` at less cost than `/server_info`, so that comes first.
         let is_any_live = async { Connection::open(&self.address).await?.ready().await };
         tokio::time::timeout(TIMEOUT, is_any_live).await.ok()?.ok()?;
         self.ask(async |admin| admin.ready().await.map(|()| admin.version.clone())).await.ok()
     }
 
-    /// The listeners that have warmed. It lists those that were drained too.
+    /// The listeners that have warmed. Envoy also lists those that were drained.
     pub async fn listeners(&self) -> Result<Vec<Listener>> {
         let listeners =
             self.ask(async |admin| admin.json::<Listeners>("/listeners?format=json").await);
@@ -200,7 +202,7 @@ impl Admin {
     }
 
     /// The open connections of each listener, by its name in the statistics. Users can switch
-    /// those off.
+    /// these statistics off.
     pub async fn connection_gauges(&self) -> Result<Vec<(String, usize)>> {
         let mut gauges = Vec::new();
         let each = |line: &str| {
@@ -215,7 +217,7 @@ impl Admin {
         Ok(gauges)
     }
 
-    /// Has listeners ask their clients to leave. They go on accepting connections meanwhile.
+    /// Has listeners ask their clients to leave, while the listeners go on accepting connections.
     pub async fn drain(&self, inbound_only: bool) -> Result<()> {
         let scope = if inbound_only { "&inboundonly" } else { "" };
         let path = format!("/drain_listeners?graceful&skip_exit{scope}");
@@ -233,7 +235,7 @@ impl Connection {
         Ok(Self { sender, version: String::new(), _task: task })
     }
 
-    /// The body of the answer, if that is a success.
+    /// Sends a request, and returns the body of a successful answer.
     async fn send(&mut self, method: Method, path: &str) -> Result<Incoming> {
         self.sender.ready().await?;
         let request = Request::builder().method(method).uri(path).header(HOST, "localhost");
@@ -280,7 +282,7 @@ async fn read(body: Incoming) -> Result<Vec<u8>> {
 }
 
 impl<'a> HostLine<'a> {
-    /// From `CLUSTER::ADDRESS::KEY::VALUE`, where an IPv6 address has `::` in it too.
+    /// Parses `CLUSTER::ADDRESS::KEY::VALUE`, where an IPv6 address has `::` in it too.
     fn parse(line: &'a str, keys: &[&str]) -> Option<Self> {
         let (rest, value) = line.rsplit_once("::")?;
         let (rest, key) = rest.rsplit_once("::").filter(|(_, key)| keys.contains(key))?;
@@ -292,7 +294,7 @@ impl<'a> HostLine<'a> {
     }
 }
 
-/// `1.40.2` from `COMMIT/1.40.2/Clean/RELEASE/BoringSSL`.
+/// Takes `1.40.2` from `COMMIT/1.40.2/Clean/RELEASE/BoringSSL`.
 pub fn version_number(build: &str) -> Option<String> {
     build.split('/').nth(1).map(one_line)
 }

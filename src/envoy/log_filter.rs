@@ -34,7 +34,7 @@ struct Batches {
 impl Read for Batches {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.was_emptied {
-            // It ends early if Envoy does. A pipe is always polled for that.
+            // The pause ends early if Envoy exits, since `poll` always reports a closed pipe.
             let stdin = io::stdin();
             let mut ended = [PollFd::new(stdin.as_fd(), PollFlags::empty())];
             let _ = poll(&mut ended, GATHER.as_millis() as u16);
@@ -45,14 +45,14 @@ impl Read for Batches {
     }
 }
 
-/// Starts the filter on `log`. It ends when Envoy does.
+/// Starts the filter on `log`. The filter ends when Envoy does.
 pub fn spawn(
     reaper: &Reaper,
     log: PipeReader,
     token: Option<&Token>,
     is_replacement: bool,
 ) -> io::Result<Child> {
-    // It writes nothing to standard output, so that descriptor is free to carry the token.
+    // The filter writes nothing to standard output, so that descriptor is free to carry the token.
     let token = memfd("token", token.map_or("", Token::expose).as_bytes())?;
     let mut command = Command::new("/proc/self/exe");
     command.args(is_replacement.then_some("--mid-line"));
@@ -61,7 +61,7 @@ pub fn spawn(
 
 /// The filter's `main`.
 pub fn run() -> io::Result<()> {
-    // Signals that are meant for the keeper can reach it by name or by cgroup.
+    // Signals that are meant for the keeper can reach the filter by name or by cgroup.
     SigSet::all().thread_block()?;
     nix::sys::prctl::set_name(c"envoy-log")?;
     let secret = contents(&io::stdout().as_fd().try_clone_to_owned()?.into())?;

@@ -36,7 +36,8 @@ impl Address {
     /// The IP address and the port. A name or a unix socket has none.
     pub fn socket_addr(&self) -> Option<SocketAddr> {
         let Self::Tcp { host, port } = self else { return None };
-        Some(SocketAddr::new(host.parse::<IpAddr>().ok()?.to_canonical(), *port))
+        let without_zone = host.split('%').next()?;
+        Some(SocketAddr::new(without_zone.parse::<IpAddr>().ok()?.to_canonical(), *port))
     }
 
     /// The name that the server's certificate should carry.
@@ -50,7 +51,12 @@ impl Address {
 
 impl From<SocketAddr> for Address {
     fn from(address: SocketAddr) -> Self {
-        Self::Tcp { host: address.ip().to_string(), port: address.port() }
+        let host = match address {
+            // A link-local address can be reached only with its zone.
+            SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
+            _ => address.ip().to_string(),
+        };
+        Self::Tcp { host, port: address.port() }
     }
 }
 

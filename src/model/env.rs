@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-/// Variables by name. Spaces around a value do not count, and an empty one is unset.
+/// The variables by name. Spaces around a value do not count, and an empty variable is unset.
 #[derive(Clone, Default)]
 pub struct Env(BTreeMap<String, String>);
 

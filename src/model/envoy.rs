@@ -16,14 +16,14 @@ pub const MISSED_UNTIL_STUCK: u32 = 5;
 /// Something to do to one Envoy, or to find out about it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum EnvoyCommand {
-    /// Let it flush its logs and exit.
+    /// Let Envoy flush its logs and exit.
     Terminate,
     Kill,
     /// Kill a child, unless it has begun to take over.
     KillUnlessServing,
-    /// Ask the clients of its inbound listeners to leave.
+    /// Ask the clients of Envoy's inbound listeners to leave.
     DrainInbound,
-    /// Ask all its clients to leave.
+    /// Ask all of Envoy's clients to leave.
     DrainAll,
     ReopenLogs,
     CheckLive,
@@ -51,27 +51,28 @@ impl EnvoyCommand {
     }
 }
 
-/// What became of one Envoy, or the answer to an [`EnvoyCommand`]. `None` is "cannot tell".
+/// What became of one Envoy, or the answer to an [`EnvoyCommand`]. An answer of `None` means
+/// that the keeper cannot tell.
 #[derive(Debug, Clone)]
 pub enum EnvoyEvent {
     Spawned(ProcessInfo),
-    /// Its main thread has answered a ping.
+    /// Envoy's main thread has answered a ping.
     Pong,
     /// The process is a wrapper, and Envoy is its child.
     Wrapped,
-    /// Its version, if its admin port says that it serves.
+    /// Envoy's version, if its admin port says that it serves.
     Live(Option<String>),
-    /// Whether its workers run, or before it has any, whether its start gets on.
+    /// Whether Envoy's workers run. Before Envoy has workers, this says whether its start advances.
     Progress(Option<bool>),
     Workers(Option<WorkersReport>),
-    /// What Consul has given it has changed.
+    /// The configuration that Consul has given to Envoy has changed.
     Configured(Configuration),
     Handover(ParentObservation),
     Listeners(Option<Vec<String>>),
-    /// The certificate of its service, if it has one.
+    /// The certificate of the proxy's service, if Envoy has one.
     Leaf(Option<Option<Leaf>>),
     Connections(Option<usize>),
-    /// It is not among the processes that the last keeper saved. `Exited` follows.
+    /// This Envoy is not among the processes that the last keeper saved. `Exited` follows.
     Lost,
     Exited(ExitInfo),
 }
@@ -83,19 +84,19 @@ pub enum WorkersReport {
     Missed { least: u32, most: u32 },
     /// The workers take no new connection, although they are not busy.
     NotAccepting,
-    /// The answers ask clients to leave.
+    /// The workers' answers ask clients to leave.
     Draining,
     /// The listener for the pings does not listen.
     Closed,
 }
 
-/// What matters to decisions, of the configuration that Consul has given an Envoy.
+/// The facts that decisions need about the configuration that Consul has given to an Envoy.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Configuration {
     pub listeners: Vec<String>,
     /// The parts that may hold something which a child would lack, each as a noun phrase.
     pub unknown: Vec<String>,
-    /// Whether Envoy has something that the keeper has yet to see, as after a crash of its own.
+    /// Whether Envoy has something that the keeper has yet to see, as after the keeper's crash.
     pub has_unseen_resources: bool,
 }
 
@@ -110,9 +111,9 @@ pub struct ProcessInfo {
 /// How far the parent of a hot restart has got.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct ParentObservation {
-    /// Whether its child has told it to end, which is the last step of a handover.
+    /// Whether the child has told the parent to end, which is the last step of a handover.
     pub terminate_pending: Option<bool>,
-    /// Whether it has closed every listener that it had.
+    /// Whether the parent has closed every listener that it had.
     pub stopped_listening: bool,
 }
 
@@ -126,9 +127,9 @@ pub struct Leaf {
 /// How a process ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExitInfo {
-    /// As a shell would report it.
+    /// The exit status, as a shell would report it.
     pub status: u8,
-    /// A predicate, such as "was killed by SIGKILL".
+    /// The rest of a sentence about the process, such as "was killed by SIGKILL".
     pub message: String,
 }
 
@@ -146,7 +147,7 @@ pub enum RestartCause {
 }
 
 impl RestartCause {
-    /// Whether Envoy serves just as well without it. Such a restart is never worth a request.
+    /// Whether Envoy serves just as well without the restart. Such a restart is never worth a request.
     pub fn is_optional(self) -> bool {
         matches!(self, Self::LostAdmin | Self::Token)
     }

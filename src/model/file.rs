@@ -4,7 +4,7 @@ use std::io;
 
 use serde::{Deserialize, Serialize};
 
-/// Why a file cannot be read. It prints as a predicate, to follow the file's name.
+/// Why a file cannot be read. The message follows the file's name.
 #[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
 pub enum FileError {
     #[error("does not exist; create it or correct the path")]

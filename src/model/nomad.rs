@@ -8,17 +8,19 @@ pub const NEEDS_TOKEN_FILE: &str = "Nomad puts no token in the bootstrap; mount 
                                     into the sidecar, and name it with --agent-token-file";
 pub const NEEDS_NO_HTTP: &str = "the registration is left to `envoy-keeper node` on the host";
 
-/// Whether Nomad registered a service. Its own count too: `_nomad-client-…` and `_nomad-server-…`.
+/// Whether Nomad registered a service. Nomad's own services count too, whose IDs begin with
+/// `_nomad-client-` and `_nomad-server-`.
 pub fn is_nomads(service_id: &str) -> bool {
     service_id.starts_with("_nomad-")
 }
 
-/// Whether a check comes back when Nomad registers its service again. Consul drops all others.
+/// Whether a check comes back when Nomad registers its service again. Consul drops all
+/// other checks.
 pub fn is_nomads_check(check_id: &str, service_id: &str) -> bool {
     // Consul names the checks of a sidecar `service:ID`, or `service:ID:1` and so on.
     let number = check_id.strip_prefix("service:").and_then(|rest| rest.strip_prefix(service_id));
     let is_numbered = |rest: &str| {
-        rest.is_empty() || rest.strip_prefix(':').is_some_and(|it| it.parse::<u8>().is_ok())
+        rest.is_empty() || rest.strip_prefix(':').is_some_and(|digits| digits.parse::<u8>().is_ok())
     };
     check_id.starts_with("_nomad-check-")
         || service_id.ends_with("-sidecar-proxy") && number.is_some_and(is_numbered)

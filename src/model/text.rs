@@ -25,7 +25,7 @@ pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 /// Makes another program's message fit for one line of a log or a terminal.
 pub fn one_line(text: &str) -> String {
-    let words = text.split(|c: char| c.is_whitespace() || c.is_control());
+    let words = text.split(|next: char| next.is_whitespace() || next.is_control());
     let mut line = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ");
     if let Some((cut, _)) = line.char_indices().nth(MAX_QUOTE) {
         line.truncate(cut);
@@ -42,8 +42,8 @@ pub fn without_secrets(text: &str) -> String {
     secrets.fold(text.to_owned(), |text, secret| text.replace(secret, "<what may be a token>"))
 }
 
-/// Envoy's reason for refusing a configuration. It can come behind a dump of that configuration,
-/// which would crowd it out and can hold a private key.
+/// Takes Envoy's reason out of its refusal of a configuration. A dump of that configuration can come
+/// first, which would crowd the reason out and can hold a private key.
 pub fn without_dump(complaint: &str) -> String {
     let Some(at) = complaint.rfind("Proto constraint validation failed") else {
         return complaint.to_owned();

@@ -20,13 +20,13 @@ use crate::model::source::{SourceKind, TokenSource};
 use crate::model::text::one_line;
 use crate::model::xds::TypeUrl;
 
-/// How long a restart may take before that is worth a word.
+/// How long a restart may take before health warns of it.
 const SLOW_RESTART: Duration = Duration::from_secs(3);
 /// How long a new token may go without a verdict. Consul can hold a probe for 30 s.
 const SLOW_PROOF: Duration = Duration::from_secs(40);
 
 impl Supervisor {
-    /// The worst condition.
+    /// The worst condition, or `ok` if there is none.
     pub fn health(&self) -> Condition {
         let worst = self.conditions().into_iter().next();
         worst.unwrap_or_else(|| Condition::ok("Envoy serves, and Consul feeds it."))
@@ -103,7 +103,7 @@ impl Supervisor {
                                           open files and connections, and at its overload manager."
                     .into(),
             }
-        } else if has_some && !listeners.lacks_public() {
+        } else if has_some && !listeners.is_public_missing() {
             let required = &self.cx.settings.required_listeners;
             let name = required.iter().find(|name| !listeners.has(name))?;
             let remedy = "check that this node and the registration support it";
@@ -150,7 +150,7 @@ impl Supervisor {
         }
     }
 
-    /// It may well be why Envoy does not get ready, and then takes that condition's status.
+    /// The redirection may well be why Envoy does not get ready, and is then critical too.
     fn redirected(&self) -> Option<Condition> {
         let condition = match self.not_ready() {
             _ if !self.cx.settings.is_redirected || self.shutdown.is_some() => return None,
@@ -174,7 +174,7 @@ impl Supervisor {
         Some(Condition::warning(Reason::WorkerStuck, detail))
     }
 
-    /// A listener that Envoy can serve without. One that it has refused has a condition already.
+    /// Warns of a listener that Envoy can serve without. A refused listener has its own condition.
     fn listener_not_open(&self) -> Option<Condition> {
         let serving = self.envoys.serving().filter(|envoy| envoy.session().nacks().is_empty())?;
         let name = serving.listeners().missing().filter(|_| self.not_ready().is_none())?;
@@ -273,7 +273,7 @@ impl Supervisor {
         is_silent.then(|| Condition::warning(Reason::NomadSilent, detail))
     }
 
-    /// The candidates that Consul refuses while another token works.
+    /// Warns of each candidate that Consul refuses while another token works.
     fn rejected_tokens(&self) -> Vec<Condition> {
         let active = self.tokens.active_candidate().filter(|_| self.tokens.usable().is_some());
         let Some(active) = active else { return Vec::new() };
@@ -300,7 +300,7 @@ impl Supervisor {
         rejected.collect()
     }
 
-    /// Nomad's own token, if it has died while the stream runs on a better one.
+    /// Warns if Nomad's own token has died while the stream runs on a better one.
     fn dead_nomad_tokens(&self) -> Option<Condition> {
         let active = self.tokens.active_candidate().filter(|_| self.tokens.usable().is_some())?;
         self.tokens.sources().offered().find_map(|(lesser, entry)| {

@@ -12,7 +12,7 @@ use crate::model::bootstrap::render::OWN_LISTENERS;
 use crate::model::envoy::WorkersReport;
 use crate::model::time::Moment;
 
-/// How often Envoy is asked while something is amiss. Otherwise it is asked only after an update,
+/// How often Envoy is asked while something is amiss. Otherwise Envoy is asked only after an update,
 /// since each request can add a line to the admin port's access log.
 const POLL_IN_DOUBT: Duration = Duration::from_secs(2);
 /// How long a new listener may take to warm.
@@ -23,13 +23,13 @@ const PUBLIC: &str = "public_listener";
 /// The listeners of one Envoy.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Listeners {
-    /// Those that Envoy has opened, without the keeper's own.
+    /// The listeners that Envoy has opened, without the keeper's own.
     pub open: Arc<Vec<String>>,
-    /// Whether Consul has told it which to have, even if none.
+    /// Whether Consul has told Envoy which listeners to have, even if that is none.
     pub are_given: bool,
-    /// Those that Consul has told it to have.
+    /// The listeners that Consul has told Envoy to have.
     given: Vec<String>,
-    /// One of `given` that is not open.
+    /// A listener of `given` that is not open.
     missing: Option<Ongoing>,
     stopped: Option<Stopped>,
     poll: Poll,
@@ -78,13 +78,13 @@ impl Listeners {
             WorkersReport::Closed => Some(Stopped::Drained),
             WorkersReport::Draining if !bootstrap.ends_keep_alive => Some(Stopped::Drained),
             WorkersReport::NotAccepting => Some(Stopped::NotAccepting),
-            // Without an answer, nothing shows that it has changed.
+            // Without an answer, nothing shows that the state has changed.
             WorkersReport::Missed { least: 1.., .. } => self.stopped,
             _ => None,
         };
     }
 
-    /// Whether it listens for the mesh. The bootstrap's own listeners only serve metrics.
+    /// Whether Envoy listens for the mesh. The bootstrap's own listeners only serve metrics.
     pub fn has_dynamic(&self, bootstrap: &Bootstrap) -> bool {
         self.open.len() > bootstrap.static_listeners || !bootstrap.uses_lds
     }
@@ -100,13 +100,15 @@ impl Listeners {
 
     /// A listener that Consul has given, and that has had time to open.
     pub fn missing(&self) -> Option<&String> {
-        let lasting = self.missing.as_ref().filter(|it| it.last_seen - it.since >= WARMING);
+        let lasting =
+            self.missing.as_ref().filter(|missing| missing.last_seen - missing.since >= WARMING);
         lasting.map(|missing| &missing.cause)
     }
 
-    /// Whether it should take its service's traffic, and cannot.
-    pub fn lacks_public(&self) -> bool {
-        self.missing.as_ref().is_some_and(|it| is_named(&it.cause, PUBLIC)) && !self.has(PUBLIC)
+    /// Whether Envoy should take its service's traffic, and cannot.
+    pub fn is_public_missing(&self) -> bool {
+        self.missing.as_ref().is_some_and(|missing| is_named(&missing.cause, PUBLIC))
+            && !self.has(PUBLIC)
     }
 
     pub fn stopped(&self) -> Option<Stopped> {

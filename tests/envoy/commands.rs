@@ -251,3 +251,56 @@ fn systemd_hears_of_readiness_status_the_watchdog_and_the_stop() {
     keeper.signal(Signal::SIGTERM);
     hear_until("STOPPING=1");
 }
+
+#[test]
+fn the_short_help_has_at_most_16_options_and_the_long_help_has_all_in_groups() {
+    let lab = Lab::new();
+    let [short, long] = ["run -h", "run --help"].map(|line| ask(&lab, line).1);
+    let options = |help: &str| -> Vec<String> {
+        let headings =
+            help.lines().filter(|line| line.starts_with("      --") || line.starts_with("  -"));
+        headings.map(|line| line.split_whitespace().next().unwrap().to_owned()).collect()
+    };
+    assert!(options(&short).len() <= 16 && short.contains("--help"), "{short}");
+    for needed in ["--bootstrap", "--sidecar-for", "--token-file", "--listen"] {
+        assert!(options(&short).contains(&needed.into()), "{short}");
+    }
+    assert!(options(&long).len() > 42, "{long}");
+    for group in ["Bootstrap", "Tokens", "Consul", "The xDS stream", "Envoy", "Health"] {
+        assert!(long.contains(&format!("\n{group}:\n")), "{long}");
+    }
+}
+
+#[test]
+fn an_envoy_that_is_too_old_is_refused_with_the_oldest_version_named() {
+    let lab = Lab::new();
+    // Envoy 1.25 refuses a bootstrap with the field `retry_policy`, which came with 1.26.
+    let envoy = |version: &str, refuses: &str| {
+        let script = format!(
+            "[ $1 != --version ] || exec echo 'envoy  version: 0a/{version}/Clean/RELEASE/BoringSSL'\n\
+             [ $1 != -c ] || ! grep -q {refuses} $2 || exit 1\n\
+             exec {} \"$@\"",
+            lab.envoy.display()
+        );
+        lab.keeper().option("ENVOY", lab.script(version, &script)).args(crate::BRISK)
+    };
+    let refusal = "Envoy 1.25.11 is too old: the keeper needs Envoy 1.26 or newer";
+    assert_says(envoy("1.25.11", "retry_policy").doctor(), 78, &["FAIL envoy", refusal]);
+    let (status, (_, log)) = outcome(&mut envoy("1.25.11", "retry_policy").command("run"));
+    assert_says((status, log), 78, &[refusal]);
+
+    let (status, (_, log)) = outcome(&mut envoy("1.26.0", "node").command("run"));
+    assert!(status == 1 && !log.contains("too old"), "another fault is not blamed on age: {log}");
+    assert_says(envoy("1.26.0", "nothing_at_all").doctor(), 0, &["ok   envoy"]);
+    let _keeper = envoy("1.26.0", "nothing_at_all").start();
+    lab.assert_updates_arrive();
+}
+
+#[test]
+fn a_bootstrap_that_the_keepers_own_flag_names_is_never_left_to_bare_envoy() {
+    let lab = Lab::new();
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["dynamic_resources"] = json!({}));
+    let mut keeper = lab.keeper().spawn();
+    assert_eq!(keeper.process.exit_code(SOON), Some(78));
+    assert!(keeper.log().contains("ads_config"));
+}

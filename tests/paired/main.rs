@@ -2,7 +2,12 @@
 //! more requests or connections than bare Envoy, and may miss no update that bare Envoy applies.
 //! These tests need root.
 
+mod addresses;
+mod bootstraps;
+mod job;
+mod options;
 mod outside;
+mod remedies;
 mod saturated;
 
 use std::io::Write;

@@ -1,9 +1,10 @@
 //! What a bootstrap has Envoy fetch from elsewhere than Consul.
 
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::model::dependencies::Dependencies;
-use crate::model::json::{self, Shallow};
+use crate::model::json::{self, Shallow, field, items};
 use crate::model::text::one_line;
 
 /// The sections that Consul writes, besides `static_resources`.
@@ -35,6 +36,10 @@ pub fn of(sections: &Shallow, relay: &str) -> Dependencies {
             for part in serde_json::from_str::<Vec<&RawValue>>(&list).unwrap_or_default() {
                 match json::tree(part) {
                     Some(cluster) if key == "clusters" && cluster["name"] == relay => {}
+                    Some(listener) if key == "listeners" && has_port_0(&listener) => {
+                        found.unknown.insert("a listener on port 0".into());
+                        found.add_field(&key, &listener);
+                    }
                     Some(part) => found.add_field(&key, &part),
                     None => drop(found.unknown.insert(format!("very large {}", one_line(&key)))),
                 }
@@ -42,4 +47,12 @@ pub fn of(sections: &Shallow, relay: &str) -> Dependencies {
         }
     }
     found
+}
+
+/// The kernel chooses such a listener's port, and would give a new Envoy another one.
+fn has_port_0(listener: &Value) -> bool {
+    let holders = [listener].into_iter().chain(items(field(listener, &["additional_addresses"])));
+    let mut sockets = holders.filter_map(|holder| field(holder, &["address", "socket_address"]));
+    sockets
+        .any(|socket| field(socket, &["port_value"]).is_some_and(|port| port == 0 || port == "0"))
 }

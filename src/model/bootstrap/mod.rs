@@ -337,13 +337,13 @@ fn take_token(service: &mut Value) -> Option<Token> {
     Token::new(tokens.first()?["value"].as_str()?.trim())
 }
 
-/// Reads an `Address` of Envoy's API. A port that is left out is 0.
+/// Reads an `Address` of Envoy's API.
 pub fn address(value: &Value) -> Option<Address> {
     if let Some(path) = field(value, &["pipe", "path"]) {
         return Some(Address::Unix(path.as_str()?.into()));
     }
     let host = string(field(value, &["socket_address", "address"]))?;
-    let port = field(value, &["socket_address", "port_value"]).map_or("0".into(), Value::to_string);
+    let port = field(value, &["socket_address", "port_value"])?.to_string();
     Some(Address::Tcp { host, port: port.trim_matches('"').parse().ok()? })
 }
 

@@ -103,13 +103,11 @@ fn retry_at_once() -> Value {
     json!({"retry_back_off": {"base_interval": "0.001s", "max_interval": "0.05s"}})
 }
 
-/// Copies `part`, with `port` in each socket address that has port 0 or no port.
+/// Copies `part`, with `port` wherever the port is 0.
 fn with_port(part: &RawValue, port: u16) -> Box<RawValue> {
     fn visit(value: &mut Value, port: u16) {
-        if let Some(socket) = field_mut(value, &["socket_address"])
-            && field(socket, &["port_value"]).is_none_or(|old| old == 0 || old == "0")
-        {
-            put(socket, "port_value", port.into());
+        if field(value, &["port_value"]).is_some_and(|old| old == 0 || old == "0") {
+            put(value, "port_value", port.into());
         }
         match value {
             Value::Array(items) => items.iter_mut().for_each(|item| visit(item, port)),

@@ -162,6 +162,47 @@ fn the_telemetry_collector_alone_is_flushed_once_a_minute() {
     assert_eq!(interval(json!({"envoy_statsd_url": "udp://127.0.0.1:1"})), Value::Null);
 }
 
+/// The fields and types that the keeper may render. Each is in the API of `OLDEST_ENVOY`.
+const KNOWN_TO_THE_OLDEST_ENVOY: &str = "@type address admin ads ads_config api_config_source \
+    api_type bind_to_port cds_config cluster cluster_name clusters codec_type config_source \
+    connect_timeout connection_balance_config direct_response domains dynamic_resources \
+    emit_tags_as_labels endpoint endpoints envoy_grpc exact_balance explicit_http_config \
+    filter_chains filters fixed_value grpc_service grpc_services http2_protocol_options \
+    http_filters id initial_fetch_timeout initial_metadata key layered_runtime layers lb_endpoints \
+    lds_config listeners load_assignment match metadata mode name node path pipe port_value prefix \
+    prefix_rewrite rds regex resource_api_version retry_policy retry_back_off base_interval \
+    max_interval route route_config route_config_name routes socket_address stat_prefix \
+    static_layer static_resources stats_config stats_sinks stats_tags status tag_name \
+    traffic_direction transport_api_version type typed_config typed_extension_protocol_options \
+    use_all_default_tags value virtual_hosts \
+    DogStatsdSink HttpConnectionManager HttpProtocolOptions MetricsServiceConfig Router StatsdSink";
+
+#[test]
+fn nothing_is_rendered_that_the_oldest_envoy_does_not_know() {
+    let built = build_with(json!({
+        "envoy_prometheus_bind_addr": "127.0.0.1:2",
+        "envoy_stats_bind_addr": "127.0.0.1:3",
+        "envoy_statsd_url": "udp://127.0.0.1:4",
+        "envoy_dogstatsd_url": "unix:///statsd",
+        "envoy_telemetry_collector_bind_socket_dir": "/run",
+    }));
+    let text = built.unwrap().bootstrap.render(&Rendering {
+        stream_token: Token::new(SECRET),
+        chosen_admin: Some(Address::Unix("/admin".into())),
+        is_child: true,
+        workers_socket: Some("@workers".into()),
+        ..Rendering::default()
+    });
+    let document: Value = serde_json::from_str(&text).unwrap();
+    let is_free_form = |at: &String| at.contains("/metadata/") || at.contains("/static_layer/");
+    for at in pointers(&document, "").into_iter().filter(|at| !at.is_empty() && !is_free_form(at)) {
+        let type_url = document.pointer(&at).unwrap().as_str().filter(|_| at.ends_with("@type"));
+        let name = type_url.unwrap_or(&at).rsplit(['/', '.']).next().unwrap();
+        let is_known = KNOWN_TO_THE_OLDEST_ENVOY.split_whitespace().any(|known| known == name);
+        assert!(is_known || name.parse::<usize>().is_ok(), "which Envoy brought {at}?");
+    }
+}
+
 fn pointers(value: &Value, at: &str) -> Vec<String> {
     let below: Vec<(String, &Value)> = match value {
         Value::Object(fields) => {
