@@ -16,13 +16,13 @@ use hyper::header::CONTENT_TYPE;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::timeout;
 
-use super::exposition::{CLASSIC_TEXT, classic};
+use super::exposition::{self, CLASSIC_TEXT, Family, SCRAPE_UP, classic};
 use super::server::{self, Response};
 use crate::model::address::{Address, MetricsUrl};
 use crate::model::tls::{Tls, Trust};
 use crate::net::http::Call;
 
-/// How long a source may take to begin, and by when each must have ended. Prometheus waits 10 s.
+/// These limits say when a source must have begun, and when each must have ended. Prometheus waits 10 s.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(4);
 const ENVOY_TIMEOUT: Duration = Duration::from_secs(7);
 const APP_TIMEOUT: Duration = Duration::from_secs(9);
@@ -35,11 +35,12 @@ const MAX_LINE: usize = 64 * 1024;
 /// Merges metrics, for a few scrapers at a time.
 pub struct Merger {
     app: Option<MetricsUrl>,
-    /// Oldest first.
+    /// The scrapes under way, oldest first.
     scrapes: RefCell<VecDeque<AbortHandle>>,
 }
 
-/// The answer to one scrape. Unless it is finished, it ends in an error and not as a whole page.
+/// The answer to one scrape. A page that is dropped unfinished ends in an error, so that it cannot
+/// pass for a whole one.
 struct Page(Option<Sender<Bytes, io::Error>>);
 
 impl Merger {
@@ -47,7 +48,7 @@ impl Merger {
         Rc::new(Self { app, scrapes: RefCell::default() })
     }
 
-    /// `own` is the keeper's OpenMetrics, and `admin` Envoy's admin address if there is an Envoy.
+    /// Starts a scrape. `own` is the keeper's OpenMetrics, and `admin` Envoy's admin address if there is an Envoy.
     pub fn scrape(self: Rc<Self>, own: String, admin: Option<Address>) -> Response {
         let ((sender, body), merger) = (Channel::new(1), self.clone());
         let (page, mut task) = (Page(Some(sender)), JoinSet::new());
@@ -73,18 +74,15 @@ impl Merger {
             open(Call::get(&admin?.reachable(), &["stats", "prometheus"], ENVOY_TIMEOUT)).await
         };
         let (envoy, app) = page.wait_for(async { tokio::join!(envoy, self.open_app()) }).await?;
-        let mut text =
-            "# HELP envoy_keeper_scrape_up 1 if this source's metrics are on the page in full\n\
-                        # TYPE envoy_keeper_scrape_up gauge\n"
-                .to_owned();
-        for (source, response) in
-            [("envoy", envoy)].into_iter().chain(self.app.as_ref().map(|_| ("app", app)))
-        {
+        let mut sources = vec![("envoy", envoy)];
+        sources.extend(self.app.is_some().then_some(("app", app)));
+        let mut gauges = Vec::new();
+        for (source, response) in sources {
             let is_whole = page.pass_on(response).await.is_some();
-            text +=
-                &format!("envoy_keeper_scrape_up{{source=\"{source}\"}} {}\n", u8::from(is_whole));
+            let gauge = Family::gauge(SCRAPE_UP, &[("source", source)], u8::from(is_whole));
+            gauges.push(gauge.with_help("1 if this source's metrics are on the page in full"));
         }
-        page.send(text).await?;
+        page.send(exposition::page(gauges)).await?;
         page.0.take().map(drop)
     }
 
@@ -106,7 +104,7 @@ async fn open(call: Call<'_>) -> Option<reqwest::Response> {
 }
 
 impl Page {
-    /// `None` if the scraper has left.
+    /// Returns `None` if the scraper has left.
     async fn send(&mut self, lines: impl Into<Bytes>) -> Option<()> {
         self.0.as_mut()?.send_data(lines.into()).await.ok()
     }
