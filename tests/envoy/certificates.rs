@@ -237,7 +237,7 @@ fn a_ca_is_read_in_each_form_that_envoy_reads() {
         (file("ca-trusted.pem"), BothServe),
         (file("ca-rejected.pem"), BothRefuse("rejected")),
         (file("ca.der"), BothRefuse("holds no CA certificate")),
-        (json!({"inline_string": ""}), BothRefuse("holds no CA certificate")),
+        (json!({"inline_string": ""}), BothRefuse("an empty trusted_ca")),
     ];
     compare(rows.map(|(ca, outcome)| Case::new("agent", checking(ca, json!({})), outcome)));
 }
@@ -343,6 +343,7 @@ fn the_bootstraps_client_certificate_is_shown() {
     let password = json!({"inline_string": "word"});
     let mut locked = files("agent.pem", "agent-locked.key");
     locked["password"] = password.clone();
+    let without_password = files("agent.pem", "agent-locked.key");
     let unlock = NeedsRemedy {
         words: "run `openssl pkey -in FILE -out client.key`",
         command: "openssl pkey -in $FILES/agent-locked.key -out client.key -passin pass:word",
@@ -367,6 +368,7 @@ fn the_bootstraps_client_certificate_is_shown() {
         ("agent", files("v1.pem", "v1.key"), BothRefuse("want another client certificate")),
         ("agent", files("agent.pem", "v1.key"), BothRefuse("does not belong to the certificate")),
         ("rsa-1024", files("rsa-1024.pem", "rsa-1024.key"), BothRefuse("is too short")),
+        ("agent", without_password, BothRefuse("has a password")),
         ("agent", locked, unlock),
         ("agent", json!({"pkcs12": file("agent.p12"), "password": password}), unpack),
     ];

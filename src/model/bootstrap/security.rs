@@ -127,6 +127,10 @@ fn trust(cluster: &Value, context: &Value, common: &Value) -> Result<Trust, Unsu
         san_matchers: san_matchers(checks)?,
         pins: pins(checks)?,
     };
+    if validation.trusted_ca == Some(DataSource::Inline(Vec::new())) {
+        // Consul writes this when it is given no CA. Old Envoys then trust anyone, by mistake.
+        return Err("an empty trusted_ca".into());
+    }
     if is_true(context, "auto_sni_san_validation") {
         let sni = text(context, "sni").filter(|_| !is_true(context, "auto_host_sni"));
         let pattern = Pattern::Exact(sni.ok_or("auto_sni_san_validation without sni")?.into());
@@ -210,6 +214,13 @@ fn client_certificate(common: &Value) -> ClientCertificate {
             "the keeper does not read the bootstrap's pkcs12, so run \
              `openssl pkcs12 -in FILE -nodes -out client.pem`, \
              and give client.pem as both --client-cert and --client-key",
+        );
+    }
+    if get(given, "password").is_some() {
+        return ClientCertificate::Unsupported(
+            "the keeper does not read a key with a password, so run \
+             `openssl pkey -in FILE -out client.key`, \
+             and give client.key as --client-key, with the certificate as --client-cert",
         );
     }
     match (data_source(given, "certificate_chain"), data_source(given, "private_key")) {
