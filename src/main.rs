@@ -32,6 +32,9 @@ fn main() -> io::Result<ExitCode> {
     }
     let inherited = reexec::inherit();
     let env = capture_env();
+    if let Some(status) = commands::image::run_script(&env) {
+        return Ok(status.into());
+    }
     // Bad usage exits with status 2.
     let command = cli::parse(env::args_os(), &env).unwrap_or_else(|error| {
         retry_if_inherited(&inherited);

@@ -4,6 +4,7 @@ pub mod check_upgrade;
 pub mod client;
 pub mod doctor;
 pub mod generate;
+pub mod image;
 pub mod node;
 pub mod run;
 mod status_view;

@@ -1,4 +1,7 @@
-//! The image and the shipped jobs, under real Docker and Nomad. It needs root.
+//! The image and the shipped jobs, under real Docker and Nomad. These tests need root.
+
+mod gateways;
+mod image;
 
 use std::fs;
 
@@ -67,7 +70,7 @@ fn the_standard_job_waits_for_the_mesh_hot_restarts_and_is_restarted_without_a_t
         let checks = cluster.consul.get("agent/checks");
         let failing = checks.as_object()?.values().filter(|check| check["Status"] == "critical");
         Some(Value::from_iter(failing.map(|check| check["ServiceName"].clone())))
-            .filter(|it| *it != json!([]))
+            .filter(|names| *names != json!([]))
     });
     assert_eq!((failing, cluster.is_in_mesh()), (json!(["web-keeper"]), true));
     within(secs(150), "Nomad restarts the allocation", || cluster.task("app")["Restarts"] != 0);
@@ -127,21 +130,4 @@ fn the_image_runs_by_itself_with_sidecar_for() {
     load.assert_nothing_lost();
     run(cluster.docker().args(["stop", "solo"]));
     assert_eq!(outcome(cluster.docker().args(["wait", "solo"])).1.0.trim(), "0");
-}
-
-#[test]
-fn the_gateway_job_serves_through_a_rotation() {
-    let mut cluster = Cluster::with_docker();
-    let _app = traffic::App::start((NODE, 8080).into());
-    cluster.xds.edit(|mesh| mesh.gateway = true);
-    cluster.submit(&shipped("gateway"));
-    let wan = (NODE, 8443).into();
-    within(secs(90), "it serves, and the keeper's check passes", || {
-        traffic::edition(wan).is_some()
-            && cluster.consul.get("health/service/mesh-gateway-keeper?passing")[0].is_object()
-    });
-    let load = Load::start(wan);
-    cluster.rotate_agent_token();
-    within(secs(60), "the new token is in use", || cluster.xds.feeds_only(&cluster.token));
-    load.assert_nothing_lost();
 }

@@ -1,4 +1,4 @@
-# An ordinary Connect job, which knows nothing of the keeper.
+# This is an ordinary Connect job, which knows nothing of the keeper.
 job "web" {
   group "web" {
     network {
