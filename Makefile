@@ -37,7 +37,7 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run tests/mutants packaging/dist packaging/image packaging/scripts/postinst tests/run tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
+	shellcheck .ci/run packaging/dist packaging/image packaging/scripts/postinst tests/mutants tests/run tests/docker/base-entrypoint tests/docker/consul tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
 	"$$(tests/lab/fetch cargo-deny)" --locked check licenses sources
 
 soak: static
@@ -72,12 +72,17 @@ nomads:
 envoy-arm64:
 	cargo test --locked --test arm64
 
-# An upgrade from the last release, which is built from the history.
+# Builds the last release's packages from the history, and upgrades its binary and its .deb under traffic.
+# That build shares the folder target, so that it reuses the dependencies and the lab's tools.
 upgrade:
-	rm -rf target/released/source && mkdir -p target/released/source
+	rm -rf target/released && mkdir -p target/released/source
 	git archive $(RELEASED) | tar -xmC target/released/source
-	cd target/released/source && cargo build --locked --target-dir ..
-	RELEASED_KEEPER=$(CURDIR)/target/released/debug/envoy-keeper cargo test --locked --test released
+	ln -s ../.. target/released/source/target
+	$(MAKE) -C target/released/source dist
+	cp target/stage/envoy-keeper target/released/envoy-keeper
+	mv target/dist/*_$(NATIVE).deb target/released/envoy-keeper.deb
+	RELEASED_KEEPER=$(CURDIR)/target/released/envoy-keeper cargo test --locked --test released
+	RELEASED_PACKAGE=$(CURDIR)/target/released/envoy-keeper.deb cargo test --locked --test packaging -- --ignored upgrade::
 
 # The unit tests and `doctor` of the other architecture, under QEMU.
 emulated: QEMU = qemu-$(call cpu,$(ARCH))-static

@@ -1,6 +1,8 @@
-//! What is shipped: the packages, the unit, the jobs and the alert rules. It needs root.
+//! What is shipped: the packages, the unit, the jobs and the alert rules. These tests need root.
 
+mod machine;
 mod node;
+mod unit;
 mod upgrade;
 
 use std::fs;
@@ -69,7 +71,7 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
     assert!(out.contains("statically linked") || err.contains("not a dynamic"), "{out}{err}");
     assert_rotates(&lab, &program);
 
-    // The unit is checked where it is, but for the folder that the program was unpacked to.
+    // The unit is checked as it is shipped, except that it names the unpacked program.
     let unit =
         fs::read_to_string(lab.path("root/usr/lib/systemd/system/envoy-keeper@.service")).unwrap();
     lab.write(
@@ -86,7 +88,7 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
 #[test]
 fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
     let lab = Lab::new();
-    // A repository of the files as they are now, committed or not.
+    // The script makes a repository of the files as they are now, whether committed or not.
     let copy = format!(
         "mkdir {0}; git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -x -C {0}; \
          cd {0}; git init -q; git add .; git -c user.name=test -c user.email=test@localhost commit -qm copy",
@@ -114,7 +116,7 @@ fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
 fn the_jobs_validate_with_no_variables_set() {
     let jobs: Vec<_> =
         fs::read_dir(repository().join("packaging/nomad")).unwrap().flatten().collect();
-    assert_eq!(jobs.len(), 4);
+    assert_eq!(jobs.len(), 5);
     // With no agent at this address, Nomad validates by itself.
     let nowhere = format!("http://{}", Lab::new().at(4646));
     // The gateway's only task is added by a server, so the `docker` tier has to submit that job.

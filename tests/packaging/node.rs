@@ -49,7 +49,7 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
     let options =
         format!("CONSUL_HTTP_ADDR={address}\nENVOY_KEEPER_NOMAD_DATA_DIR={}\n", data.display());
     fs::write(cluster.path("envoy-keeper-node.env"), options).unwrap();
-    // There is no journal here.
+    // The sandbox has no journal, so the unit logs to a file.
     let log =
         format!("[Service]\nStandardOutput=append:{}\n", cluster.path("sandbox.log").display());
     fs::write(cluster.path("log.conf"), log).unwrap();
@@ -66,10 +66,12 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
         |cluster: &Cluster| sh(cluster, "systemctl show --value -p MainPID envoy-keeper-node");
     let page = || traffic::get("http://127.0.0.1:20401/metrics").unwrap_or_default().1;
     for upset in ["systemctl kill --signal KILL envoy-keeper-node", &install] {
-        soon("it sees Nomad's token", || page().contains("registrations{token=\"current\"} 1\n"));
+        soon("the unit sees Nomad's token", || {
+            page().contains("registrations{token=\"current\"} 1\n")
+        });
         let before = pid(&cluster);
         sh(&cluster, upset);
-        soon("it runs again", || ![&*before, "0"].contains(&&*pid(&cluster)));
+        soon("the unit runs again", || ![&*before, "0"].contains(&&*pid(&cluster)));
         let old = cluster.rotate_agent_token();
         within(secs(70), "the service and its check have moved", || {
             !cluster.consul.has_saved(&old) && !cluster.consul.has_marks()

@@ -1,64 +1,72 @@
-//! The .deb under a real systemd.
+//! Upgrades of the .deb under a real systemd.
 
-use lab::host::{CgroupParent, Sandbox, isolate};
-use lab::keeper::Routes;
-use lab::process::{outcome, run};
+use std::path::PathBuf;
+
+use lab::traffic::Connection;
 use lab::*;
+
+use crate::machine::Machine;
 
 #[test]
 fn a_package_upgrade_costs_no_request_and_spares_a_keeper_that_is_too_old() {
-    let install = format!("dpkg --no-triggers --install {}/*.deb", crate::dist().display());
-    let envoy = tool(ENVOYS[1]);
-    isolate();
-    let lab = Lab::new();
-    let cgroup = CgroupParent(format!("envoy-keeper-test-{}", lab.ip));
-    let machine = Sandbox::with_systemd(&cgroup, &lab.path("systemd.log"));
-    let shell = |script: &str| {
-        let mut command = machine.command("sh");
-        command.args(["-ec", &format!("exec 2>&1; {script}")]);
-        command
-    };
-    let sh = |script: &str| run(&mut shell(script));
-    soon("systemd is up", || outcome(&mut shell("systemctl is-active multi-user.target")).0 == 0);
-
-    sh(&install);
-    let options = format!(
-        "ENVOY_KEEPER_BOOTSTRAP=/etc/envoy-keeper/bootstrap.json\nENVOY_KEEPER_LISTEN={}\n\
-         ENVOY_KEEPER_TOKEN_FILE=/etc/envoy-keeper/token\nENVOY_ARGS=--concurrency 1\n",
-        lab.at(20400)
-    );
-    lab.write("web.env", options);
-    // Like a keeper from before SIGUSR2, `sleep` would die of that signal.
+    let package = crate::dist().join("*.deb");
+    let machine = Machine::boot("");
+    let Machine { lab, keeper, .. } = &machine;
+    machine.install(&package);
+    // Like a keeper from before 0.1.0, `sleep` would die of SIGUSR2.
     lab.write("envoy-keeper@old.service", "[Service]\nExecStart=/bin/sleep 3600\n");
-    // There is no journal here.
-    lab.write("log.conf", format!("[Service]\nStandardOutput=append:{}\n", lab.arg("systemd.log")));
-    sh(&format!(
-        "cd {}; install -D -t /etc/systemd/system/service.d log.conf; install -D -m 644 -t /etc/envoy-keeper web.env bootstrap.json; \
-         install {} /usr/local/bin/envoy; cp envoy-keeper@old.service /etc/systemd/system; \
+    machine.sh(
+        "cp envoy-keeper@old.service /etc/systemd/system; \
          timeout 60 systemctl start envoy-keeper@web envoy-keeper@old || systemctl status envoy-keeper@web",
-        lab.arg(""),
-        envoy.display()
-    ));
-    let keeper = Routes(lab.at(20400));
-    let pids = || sh("systemctl show --value -p MainPID envoy-keeper@web envoy-keeper@old");
+    );
+    let pids = || machine.sh("systemctl show --value -p MainPID envoy-keeper@web envoy-keeper@old");
     let (before, envoy, load) = (pids(), keeper.envoy(), lab.load());
     let program = format!("readlink /proc/{}/exe", before.lines().next().unwrap());
 
-    let said = sh(&install);
+    let said = machine.install(&package);
     assert!(said.contains("envoy-keeper@old.service cannot be upgraded"), "{said}");
     // The link of a file that has been replaced ends in "(deleted)".
-    soon("the new file runs", || sh(&program) == "/usr/bin/envoy-keeper");
+    soon("the new file runs", || machine.sh(&program) == "/usr/bin/envoy-keeper");
     keeper.await_health(200, "ok");
     assert_eq!((pids(), keeper.envoy()), (before, envoy));
 
-    lab.xds.grant("second");
-    sh("echo second >/etc/envoy-keeper/token");
-    keeper.await_successor(envoy);
+    machine.rotate("second");
     load.assert_nothing_lost();
-    assert!(
-        sh("envoy-keeper health --socket /run/envoy-keeper/web/envoy-keeper.sock")
-            .contains("passing")
-    );
-    sh("systemctl stop envoy-keeper@web");
-    assert_eq!(sh("systemctl show --value -p Result envoy-keeper@web"), "success");
+    let health = machine.sh("envoy-keeper health --socket /run/envoy-keeper/web/envoy-keeper.sock");
+    assert!(health.contains("passing"));
+    machine.sh("systemctl stop envoy-keeper@web");
+    assert_eq!(machine.sh("systemctl show --value -p Result envoy-keeper@web"), "success");
+}
+
+#[test]
+#[ignore = "`make upgrade` builds the package that it needs, and runs it"]
+fn the_package_upgrades_a_running_0_1_0_and_costs_no_request() {
+    let released = PathBuf::from(std::env::var("RELEASED_PACKAGE").expect("run `make upgrade`"));
+    let package = crate::dist().join("*.deb");
+    let machine = Machine::boot("");
+    let Machine { lab, keeper, .. } = &machine;
+    let is_version = |version: &str| {
+        keeper.get("/metrics").1.contains(&format!("envoy_keeper_info{{version=\"{version}\""))
+    };
+    machine.install(&released);
+    machine.sh("timeout 60 systemctl start envoy-keeper@web");
+    assert!(is_version("0.1.0"));
+    let unit = || machine.sh("systemctl show -p MainPID -p NRestarts -p SubState envoy-keeper@web");
+    let (before, envoy, load) = (unit(), keeper.envoy(), lab.load());
+    let mut long = Connection::established(lab.layout.tcp);
+
+    let said = machine.install(&package);
+    assert!(!said.contains("cannot be upgraded") && !said.contains("downgrading"), "{said}");
+    soon("the new keeper runs", || is_version(env!("CARGO_PKG_VERSION")));
+    // systemd still applies the watchdog of 30 s with which the unit of 0.1.0 was started.
+    throughout(secs(35), "the same processes serve", || long.request().is_ok() && unit() == before);
+    assert_eq!(keeper.envoy(), envoy);
+
+    machine.rotate("second");
+    lab.xds.revoke(FIRST);
+    lab.assert_updates_arrive();
+    long.request().unwrap();
+    load.assert_nothing_lost();
+    machine.sh("systemctl stop envoy-keeper@web");
+    assert_eq!(machine.sh("systemctl show --value -p Result envoy-keeper@web"), "success");
 }
