@@ -1,4 +1,4 @@
-# Prometheus alert rules. docs/runbook.md has an entry for each reason.
+# These are alert rules for Prometheus. docs/runbook.md has an entry for each reason.
 groups:
   - name: envoy-keeper
     rules:
@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: "The proxy of {{ $labels.instance }} is critical: {{ $labels.reason }}."
 
-      # Longer than the default --drain-timeout, for which a restart may have to wait.
+      # The wait is longer than the default --drain-timeout, because a restart may have to wait that long.
       - alert: EnvoyKeeperWarning
         expr: envoy_keeper_health{reason!~"ok|candidate_unproven|envoy_busy|worker_stuck"} == 1
         for: 20m
@@ -24,7 +24,7 @@ groups:
         annotations:
           summary: "The proxy of {{ $labels.instance }} has a lasting warning: {{ $labels.reason }}."
 
-      # A login's tokens are meant to be short-lived, and have the next rule.
+      # A login's tokens are meant to be short-lived, so EnvoyKeeperLoginFailing covers them instead.
       - alert: EnvoyKeeperTokenExpiring
         expr: envoy_keeper_token_expiry_seconds{fate="active", source!="login"} < 600
         for: 1m
@@ -68,7 +68,7 @@ groups:
         annotations:
           summary: "The Envoy of {{ $labels.instance }} keeps crashing or freezing."
 
-      # Half of the default --hang-timeout, after which the keeper replaces it.
+      # The wait is half of the default --hang-timeout, after which the keeper replaces Envoy.
       - alert: EnvoyKeeperEnvoyBusy
         expr: envoy_keeper_health{reason="envoy_busy"} > 0
         for: 5m

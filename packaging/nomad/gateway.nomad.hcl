@@ -1,5 +1,5 @@
-# A mesh gateway that survives a rotation of its token, and fails its check without one.
-# For another kind, change the `gateway` block.
+# This job runs a mesh gateway. The gateway survives a rotation of its token, and fails its check
+# when it has no valid token. For an ingress or a terminating gateway, change the `gateway` block.
 
 variable "keeper_image" {
   description = "The image that `make image` builds, where your nodes can pull it"
@@ -33,7 +33,7 @@ job "gateway" {
         interval = "5s"
         timeout  = "2s"
 
-        # This fires even when a dead token keeps the check's result from the catalog.
+        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"

@@ -1,5 +1,5 @@
-# A sidecar that logs in with an identity of its own, and renews its token. It needs Nomad 1.11.1
-# or later, and the auth method that docs/nomad.md sets up.
+# This job's sidecar logs in with an identity of its own, and renews its token. The job needs
+# Nomad 1.11.1 or later, and the auth method that docs/nomad.md sets up.
 
 variable "keeper_image" {
   description = "The image that `make image` builds, where your nodes can pull it"
@@ -33,7 +33,7 @@ job "web" {
         interval = "5s"
         timeout  = "2s"
 
-        # This fires even when a dead token keeps the check's result from the catalog.
+        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"
@@ -74,7 +74,8 @@ job "web" {
       }
     }
 
-    # Nomad starts the application when the sidecar runs. This holds it until the mesh is up.
+    # Nomad starts the application when the sidecar runs. This task holds the application
+    # back until the mesh is up.
     task "wait-for-mesh" {
       driver = "docker"
 

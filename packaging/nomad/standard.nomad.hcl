@@ -1,4 +1,5 @@
-# A Connect service whose sidecar survives a rotation of its token, and fails its check without one.
+# This job runs a Connect service. The sidecar survives a rotation of its token, and fails its
+# check when it has no valid token.
 
 variable "keeper_image" {
   description = "The image that `make image` builds, where your nodes can pull it"
@@ -32,7 +33,7 @@ job "web" {
         interval = "5s"
         timeout  = "2s"
 
-        # This fires even when a dead token keeps the check's result from the catalog.
+        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"
@@ -63,7 +64,8 @@ job "web" {
       }
     }
 
-    # Nomad starts the application when the sidecar runs. This holds it until the mesh is up.
+    # Nomad starts the application when the sidecar runs. This task holds the application
+    # back until the mesh is up.
     task "wait-for-mesh" {
       driver = "docker"
 

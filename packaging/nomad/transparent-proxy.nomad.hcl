@@ -1,4 +1,5 @@
-# A service behind a transparent proxy, which is never reported healthy on a node without one.
+# This job runs a service behind a transparent proxy. The service is never reported healthy on a
+# node that cannot provide such a proxy.
 
 variable "keeper_image" {
   description = "The image that `make image` builds, where your nodes can pull it"
@@ -12,7 +13,7 @@ variable "app_image" {
 
 job "web" {
   group "web" {
-    # An older client would ignore the transparent_proxy block without a word.
+    # An older client would silently ignore the transparent_proxy block.
     constraint {
       attribute = "${attr.nomad.version}"
       operator  = "semver"
@@ -47,7 +48,7 @@ job "web" {
         interval = "5s"
         timeout  = "2s"
 
-        # This fires even when a dead token keeps the check's result from the catalog.
+        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"
@@ -63,7 +64,7 @@ job "web" {
         sidecar_service {
           proxy {
             transparent_proxy {
-              # Otherwise Consul's check of the keeper would be sent to Envoy.
+              # Consul's check of the keeper must not be redirected to Envoy.
               # Nomad takes a label here only for a static port.
               exclude_inbound_ports = ["20400"]
             }
@@ -89,7 +90,8 @@ job "web" {
       }
     }
 
-    # Nomad starts the application when the sidecar runs. This holds it until the mesh is up.
+    # Nomad starts the application when the sidecar runs. This task holds the application
+    # back until the mesh is up.
     task "wait-for-mesh" {
       driver = "docker"
 
@@ -112,7 +114,7 @@ job "web" {
       }
     }
 
-    # It must not run as uid 101, or its traffic would bypass the mesh.
+    # The application must not run as uid 101, or its traffic would bypass the mesh.
     task "app" {
       driver = "docker"
 

@@ -8,7 +8,7 @@ use lab::traffic::{App, Connection, Load};
 use lab::*;
 
 const TERMINATING: &str = "terminating {\n service {\n name = \"outside\"\n }\n }";
-/// Each one's name, kind, network and rotation.
+/// Each row has a gateway's name, its kind, its network mode and its mode of rotation.
 const GATEWAYS: [[&str; 4]; 4] = [
     ["mesh-bridge", "mesh {}", "bridge", "in-place"],
     ["mesh-host", "mesh {}", "host", "hot-restart"],
@@ -33,7 +33,7 @@ fn job() -> String {
 fn gateways_follow_a_rotation_are_moved_by_release_and_tell_their_clients_to_leave() {
     let mut cluster = Cluster::durable();
     let _app = App::start((NODE, 8080).into());
-    // In host mode, Nomad takes Consul to be here.
+    // In host mode, Nomad expects Consul's gRPC port at this address.
     let _agent = Gateway::tcp(&cluster.xds, "127.0.0.1:8502", Mode::Pass);
     cluster.xds.edit(|mesh| mesh.gateway = true);
     cluster.submit(&job());
