@@ -94,7 +94,7 @@ fn hammer(lab: &Lab) -> (f64, f64) {
         latencies
     };
     let mut all = thread::scope(|scope| {
-        [scope.spawn(client), scope.spawn(client)].map(|it| it.join().unwrap())
+        [scope.spawn(client), scope.spawn(client)].map(|client| client.join().unwrap())
     })
     .concat();
     all.sort();
@@ -117,8 +117,8 @@ fn traffic() -> Vec<bool> {
         row(what, median(ours), median(bare.clone()), worst / median(bare))
     };
     vec![
-        compare("Time for each request (1 / throughput), µs", |it| it.0),
-        compare("Request latency at p99, µs", |it| it.1),
+        compare("Time for each request (1 / throughput), µs", |round| round.0),
+        compare("Request latency at p99, µs", |round| round.1),
     ]
 }
 
@@ -137,7 +137,7 @@ fn main() -> std::process::ExitCode {
     assert!(wanted.iter().all(|name| parts.iter().any(|part| part.0 == name)), "no such part");
     heading("Measure", "Keeper", "Bare Envoy");
     let chosen =
-        parts.iter().filter(|part| wanted.is_empty() || wanted.iter().any(|it| it == part.0));
+        parts.iter().filter(|part| wanted.is_empty() || wanted.iter().any(|name| name == part.0));
     let met: Vec<bool> = chosen.flat_map(|(_, measure)| measure()).collect();
     u8::from(met.contains(&false)).into()
 }

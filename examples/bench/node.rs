@@ -21,7 +21,7 @@ fn rotations() -> Vec<f64> {
     let streams_on = |cluster: &Cluster, token: &str| {
         let status: Value = serde_json::from_str(&cluster.node("status --json").1).unwrap();
         let proxies = status["proxies"].as_array().unwrap().iter();
-        proxies.filter(|it| it["stream_token"] == keeper::fingerprint(token)).count()
+        proxies.filter(|proxy| proxy["stream_token"] == keeper::fingerprint(token)).count()
     };
     let await_health = |cluster: &Cluster| {
         within(secs(120), "all are well", || {
@@ -105,7 +105,7 @@ pub fn compare() -> Vec<bool> {
     // Each node takes its thread into namespaces of its own.
     let times = thread::spawn(rotations).join().unwrap();
     let [small, large] = thread::scope(|scope| {
-        [50, 500].map(|count| scope.spawn(move || idle(count))).map(|it| it.join().unwrap())
+        [50, 500].map(|count| scope.spawn(move || idle(count))).map(|run| run.join().unwrap())
     });
     heading("The node", "Measured", "Budget");
     let slowest = times.iter().copied().fold(0.0, f64::max);

@@ -15,7 +15,8 @@ use crate::{heading, median, millis, row};
 fn recovery(lab: &Lab, keeper: &Keeper) -> f64 {
     let (envoy, start) = (keeper.envoys()[0], Instant::now());
     signal(envoy, Signal::SIGKILL);
-    let serves = || Connection::open(lab.layout.inbound).and_then(|mut it| it.request()).is_ok();
+    let serves =
+        || Connection::open(lab.layout.inbound).and_then(|mut client| client.request()).is_ok();
     until(|| !is_running(envoy) && serves());
     millis(start.elapsed())
 }
@@ -60,8 +61,8 @@ pub fn compare() -> Vec<bool> {
     heading("Side work", "Measured", "Against");
     let (loaded, calm): (Vec<_>, Vec<_>) =
         (0..5).map(|_| (after_scrapes(1000), after_scrapes(0))).unzip();
-    let peak = loaded.iter().map(|it| it.0).fold(0.0, f64::max);
-    let [loaded, calm] = [loaded, calm].map(|all| median(all.iter().map(|it| it.1).collect()));
+    let peak = loaded.iter().map(|run| run.0).fold(0.0, f64::max);
+    let [loaded, calm] = [loaded, calm].map(|all| median(all.iter().map(|run| run.1).collect()));
     let (ours, envoys) = one_endpoint();
     vec![
         row(

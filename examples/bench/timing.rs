@@ -62,7 +62,9 @@ fn hot_restart_by_hand(bare: &mut Bare, lab: &Lab, epoch: u32) -> f64 {
 pub fn rotate_in_place(lab: &Lab, token: &str) -> f64 {
     let (stream, start) = (lab.xds.streams().len() + 1, Instant::now());
     lab.supply(token);
-    until(|| lab.xds.streams().get(stream).is_some_and(|it| it.answered && it.tokens == [token]));
+    until(|| {
+        lab.xds.streams().get(stream).is_some_and(|own| own.answered && own.tokens == [token])
+    });
     // This is so short that the poll's own pause would be a tenth of it.
     millis(lab.xds.streams()[stream].answered_at.unwrap() - start)
 }
@@ -157,23 +159,28 @@ fn replay() -> f64 {
 }
 
 pub fn small() -> Vec<bool> {
-    let it = measure(0, 51);
+    let small = measure(0, 51);
     vec![
-        row("Rotation in place, against a hot restart by hand, ms", it.in_place, it.by_hand, 0.06),
-        row("Hot restart, ms", it.hot, it.by_hand, 1.2),
-        row("Start, ms", it.start, it.bare_start, 1.1),
-        report("Validated hot restart, ms", validated_restart(), it.by_hand),
-        report("Crash to serving by replay, against a start, ms", replay(), it.bare_start),
+        row(
+            "Rotation in place, against a hot restart by hand, ms",
+            small.in_place,
+            small.by_hand,
+            0.06,
+        ),
+        row("Hot restart, ms", small.hot, small.by_hand, 1.2),
+        row("Start, ms", small.start, small.bare_start, 1.1),
+        report("Validated hot restart, ms", validated_restart(), small.by_hand),
+        report("Crash to serving by replay, against a start, ms", replay(), small.bare_start),
     ]
 }
 
 pub fn large() -> Vec<bool> {
     // Envoy's own time for 2,000 clusters varies by half, which a few rounds cannot even out.
-    let (medium, it) = (measure(200, 2), measure(2000, 21));
+    let (medium, large) = (measure(200, 2), measure(2000, 21));
     vec![
         row("200 TLS clusters: memory, MiB", medium.memory.0, medium.memory.1, 0.11),
-        row("2,000 TLS clusters: hot restart, ms", it.hot, it.by_hand, 1.25),
-        row("2,000 TLS clusters: start, ms", it.start, it.bare_start, 1.2),
-        row("2,000 TLS clusters: memory, MiB", it.memory.0, it.memory.1, 0.11),
+        row("2,000 TLS clusters: hot restart, ms", large.hot, large.by_hand, 1.25),
+        row("2,000 TLS clusters: start, ms", large.start, large.bare_start, 1.2),
+        row("2,000 TLS clusters: memory, MiB", large.memory.0, large.memory.1, 0.11),
     ]
 }
