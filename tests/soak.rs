@@ -28,7 +28,7 @@ struct Soak<'a> {
     keeper: Keeper,
     load: Option<Load>,
     served: u64,
-    /// The token that Consul was last seen to feed on, and the one that is to replace it.
+    /// The token that Consul was last seen to answer on, and the one that is to replace it.
     old: String,
     new: String,
     /// The port of the one extra listener that the mesh has now.
