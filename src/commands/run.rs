@@ -13,12 +13,10 @@ use crate::config::{Common, Config};
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::finding::Finding;
-use crate::model::notice::Notice;
-use crate::model::saved::SavedState;
 use crate::model::status::RotationMode;
 use crate::runtime::host::Host;
 use crate::runtime::resume::{back_off, must_give_up};
-use crate::runtime::{self, Start, log};
+use crate::runtime::{self, log};
 use crate::supervisor::settings::Reregister;
 use crate::sys::log_queue::LogQueue;
 use crate::sys::memory::forbid_core_dumps;
@@ -55,8 +53,8 @@ pub async fn run(options: &Options, env: &Env, inherited: Option<Inheritance>) -
         warn!("a core dump of the keeper would hold tokens and keys: {error}");
     }
     let outcome = match &inherited {
-        Some(inherited) => resume(options, env, log.clone(), inherited).await,
-        None => start(options, env, log.clone()).await,
+        Some(inherited) => resume(options, env, &log, inherited).await,
+        None => start(options, env, &log).await,
     };
     let status = outcome.unwrap_or_else(|error| {
         error!("{error:#}");
@@ -79,7 +77,7 @@ fn abort_on_panic(log: LogQueue) {
 }
 
 /// Checks everything, and supervises Envoy if nothing stands in the way.
-async fn start(options: &Options, env: &Env, log: LogQueue) -> Result<u8> {
+async fn start(options: &Options, env: &Env, log: &LogQueue) -> Result<u8> {
     let Preflight { common, source, mut findings, runs_bare } = super::preflight(options, env);
     if let Some(cause) = runs_bare.as_ref().filter(|_| !common.envoy_args.only_prints_or_checks) {
         warn!(
@@ -102,28 +100,20 @@ async fn start(options: &Options, env: &Env, log: LogQueue) -> Result<u8> {
     let Some(bootstrap) = source.filter(|_| !findings.iter().any(Finding::has_failed)) else {
         return Ok(exit::CONFIG);
     };
-    let start = Start { log, saved: None, notice: None, own_crashes: 0 };
-    supervise(Config { bootstrap, common }, host, start).await
+    supervise(Config { bootstrap, common }, host, log, None).await
 }
 
 /// Goes on supervising the Envoys that the last keeper in this process left.
 async fn resume(
     options: &Options,
     env: &Env,
-    log: LogQueue,
+    log: &LogQueue,
     inherited: &Inheritance,
 ) -> Result<u8> {
-    let saved = SavedState::parse(&inherited.json)?;
     let config =
         super::parse_config(options, env).map_err(|mut partial| partial.errors.swap_remove(0))?;
-    let host = Host::inherited(&config.common, &saved);
-    let notice = match inherited.crash {
-        Some(signal) => Notice::KeeperCrashed { signal: signal.as_str() },
-        None => Notice::Upgraded,
-    };
-    let start =
-        Start { log, saved: Some(saved), notice: Some(notice), own_crashes: inherited.crashes };
-    supervise(config, host, start).await
+    let host = Host::inherited(&config.common, &inherited.state()?);
+    supervise(config, host, log, Some(inherited)).await
 }
 
 /// Replaces this process with Envoy, on the arguments as they were given. Only an error returns.
@@ -141,13 +131,18 @@ fn log_finding(finding: &Finding) {
     }
 }
 
-async fn supervise(config: Config, host: Host, start: Start) -> Result<u8> {
+async fn supervise(
+    config: Config,
+    host: Host,
+    log: &LogQueue,
+    inherited: Option<&Inheritance>,
+) -> Result<u8> {
     if let Some(address) = host.listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
     log_limits(&config, &host);
     let socket = config.common.socket.as_ref().map(|socket| socket.path.clone());
-    let status = runtime::run(config, host, start).await;
+    let status = runtime::run(config, host, log, inherited).await;
     let status = status.map_err(|error| anyhow!("cannot start: {error:#}; {LIMITS}"))?;
     // The socket may be gone already, along with its folder.
     let _ = socket.map(std::fs::remove_file);

@@ -7,7 +7,6 @@ use std::time::{Duration, SystemTime};
 use super::command::Launcher;
 use super::compare::{Report, changed_file};
 use super::process::EnvoyProcess;
-use super::room;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::dependencies::Dependencies;
 use crate::model::envoy::{RestartCause, RestartError};
@@ -32,7 +31,11 @@ pub async fn check_start(
     let (process, pid) = (&parent.process, parent.process.pid());
     process.domain.check_layout().map_err(|error| RestartError::Unsupported(error.to_string()))?;
     let room = async {
-        room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))
+        process
+            .room
+            .check(pid, None)
+            .await
+            .map_err(|no_room| RestartError::NoRoom(no_room.advice()))
     };
     let loss = async {
         if cause.is_optional() { loss(&parent, age, bootstrap, cause).await } else { None }
@@ -107,8 +110,10 @@ pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) ->
         }
     }
     let (parent, child) = (&parent.process, child.process.pid());
-    let (room, ()) =
-        tokio::join!(room::check(parent.pid(), Some(child)), parent.clients.note_child(child));
+    let (room, ()) = tokio::join!(
+        parent.room.check(parent.pid(), Some(child)),
+        parent.clients.note_child(child)
+    );
     room.err().map(|no_room| no_room.to_string())
 }
 

@@ -19,6 +19,7 @@ use super::command::Launcher;
 use super::compare::Report;
 use super::hot_restart::{self, RestartDomain};
 use super::log::Log;
+use super::room::Room;
 use super::threads::Threads;
 use super::workers::{self, Pings};
 use crate::model::address::Address;
@@ -57,6 +58,8 @@ pub struct EnvoyProcess {
     /// An Envoy that an older keeper started has no listener for pings.
     has_ping_listener: Cell<bool>,
     pub(super) last_report: RefCell<Option<Report>>,
+    /// The room for a child of this Envoy.
+    pub room: Room,
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
     /// Envoy's threads as they were before they may have got stuck.
@@ -185,6 +188,7 @@ impl EnvoyProcess {
             threads_at_last_run: Cell::default(),
             has_ping_listener: false.into(),
             last_report: RefCell::default(),
+            room: Room::default(),
             shows_handover: Cell::new(false),
             oom_kills_before: cgroups.oom_kills(),
             cgroups,

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
-use std::time::Duration;
 
 use tokio::task::{AbortHandle, spawn_local};
 
@@ -35,9 +34,6 @@ use crate::xds::content::Snapshot;
 use crate::xds::probe::{Introduction, probe};
 use crate::xds::relay::{Relay, RelayEvent};
 use crate::xds::stream::Upstream;
-
-/// A new stream keeps Envoy busy, so the questions before a hot restart get this long first.
-const HEAD_START: Duration = Duration::from_millis(3);
 
 /// The adapters, and the tasks that are running on them.
 pub struct Adapters {
@@ -193,12 +189,7 @@ impl Adapters {
         Some(Event::CacheChanged(cache.state()))
     }
 
-    pub fn execute(&mut self, actions: Vec<Action>) {
-        let is_restarting = actions.iter().any(|action| matches!(action, Action::Validate { .. }));
-        actions.into_iter().for_each(|action| self.execute_one(action, is_restarting));
-    }
-
-    fn execute_one(&mut self, action: Action, is_restarting: bool) {
+    pub fn execute(&mut self, action: Action) {
         let shared = self.shared.clone();
         match action {
             Action::ConnectStream { stream, token, addresses } => {
@@ -211,12 +202,13 @@ impl Adapters {
             Action::KeepCache(envoy) => {
                 shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache));
             }
-            Action::EndStream(stream) if is_restarting => drop(spawn_local(async move {
-                tokio::time::sleep(HEAD_START).await;
-                shared.relay.end(stream);
-            })),
             Action::EndStream(stream) => shared.relay.end(stream),
             Action::ProbeToken { run, envoy, token, addresses } => self.run(run, async move {
+                if let Some(parent) = shared.process(envoy).filter(|_| shared.launcher.shares_token)
+                {
+                    // A hot restart follows the probe, so its slowest check runs meanwhile.
+                    spawn_local(async move { parent.room.check(parent.pid(), None).await });
+                }
                 let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
                 let introduction = shared.relay.introduction(envoy);
                 let introduction =
@@ -308,6 +300,10 @@ impl Shared {
         else {
             return gone();
         };
+        // The slowest check comes first, so that it runs while Consul is still sending.
+        if let Some((child, parent)) = self.process(child.id).zip(self.process(parent.id)) {
+            let _ = parent.room.check(parent.pid(), Some(child.pid())).await;
+        }
         let missing_from_consul = || own.borrow().missing(&theirs.borrow());
         if let Some(missing) = missing_from_consul() {
             return Some(missing);

@@ -47,8 +47,9 @@ use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
 use crate::supervisor::urgency::Urgency;
 use crate::sys::log_queue::LogQueue;
+use crate::sys::memory;
+use crate::sys::reexec::{self, Inheritance};
 use crate::sys::signals::{self, Signals};
-use crate::sys::{memory, reexec};
 use crate::xds::relay;
 
 /// How long the last lines of the log may hold an exec up.
@@ -59,16 +60,6 @@ const COMMANDS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, 
 /// A keeper has no known way to panic or to get stuck, so a build for tests does each on request.
 const FAULTS: &[Signal] =
     if cfg!(debug_assertions) { &[Signal::SIGVTALRM, Signal::SIGPROF] } else { &[] };
-
-/// How a keeper comes to run.
-pub struct Start {
-    pub log: LogQueue,
-    /// What an earlier keeper in this process saved.
-    pub saved: Option<SavedState>,
-    /// Why that one ended.
-    pub notice: Option<Notice>,
-    pub own_crashes: u32,
-}
 
 /// The supervisor and all that surrounds it.
 struct Runtime {
@@ -82,7 +73,12 @@ struct Runtime {
 }
 
 /// Supervises Envoy, and returns the exit status.
-pub async fn run(config: Config, host: Host, start: Start) -> Result<u8> {
+pub async fn run(
+    config: Config,
+    host: Host,
+    log: &LogQueue,
+    inherited: Option<&Inheritance>,
+) -> Result<u8> {
     // Signals are arranged before any other thread or any child exists.
     let commands = Signals::new(COMMANDS.iter().chain(FAULTS).copied())?;
     let upgrades = Signals::new([Signal::SIGUSR2])?;
@@ -91,9 +87,12 @@ pub async fn run(config: Config, host: Host, start: Start) -> Result<u8> {
     // A blocking thread is therefore started now, and stays, since `main` lets no idle thread end.
     tokio::task::spawn_blocking(|| {});
     let ((events, mut inbox), (asker, mut queries)) = (Events::channel(), mpsc::channel(1));
-    let mut runtime = Runtime::new(config, host, events, &asker, start.saved, &start.log)?;
-    runtime.metrics.set_own_crashes(start.own_crashes);
-    start.notice.inspect(|notice| runtime.report(notice));
+    let saved = inherited.map(Inheritance::state).transpose()?;
+    let mut runtime = Runtime::new(config, host, events, &asker, saved, log)?;
+    if let Some(inherited) = inherited {
+        runtime.metrics.set_own_crashes(inherited.crashes);
+        runtime.report(&inherited.notice());
+    }
     spawn_local(resume::forget_crashes());
     let mut upgrade_check = JoinSet::new();
     loop {
@@ -126,7 +125,7 @@ pub async fn run(config: Config, host: Host, start: Start) -> Result<u8> {
                     continue;
                 }
                 signals::dealt_with(Signal::SIGUSR2);
-                runtime.upgrade(checked, &start.log);
+                runtime.upgrade(checked, log);
                 continue;
             }
         };
@@ -216,7 +215,7 @@ impl Runtime {
             tracing::error!("cannot start: {error}");
             start_again(log);
         }
-        runtime.adapters.execute(runtime.supervisor.resume());
+        runtime.supervisor.resume().into_iter().for_each(|action| runtime.adapters.execute(action));
         signals::send_again(runtime.supervisor.is_stopping());
         events.send(Event::Tick);
         Ok(runtime)
@@ -260,15 +259,14 @@ impl Runtime {
         let health = self.supervisor.health();
         let urgency = actions.iter().map(Urgency::of_action).fold(urgency, Urgency::max);
         self.saver.save_if_due(&self.supervisor, &self.adapters, urgency, &health);
-        let (mut exit, mut work) = (None, Vec::new());
+        let mut exit = None;
         for action in actions {
             match action {
                 Action::Report(notice) => self.report(&notice),
                 Action::Exit(status, cleanup) => exit = Some((status, cleanup)),
-                action => work.push(action),
+                action => self.adapters.execute(action),
             }
         }
-        self.adapters.execute(work);
         self.systemd.tell(&health, &self.supervisor.readiness());
         self.log.on_health(health);
         let (status, cleanup) = exit?;

@@ -25,6 +25,8 @@ use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction
 use super::memory::{contents, memfd};
 use super::signals::{CRASHES, STOP_REQUESTED, TAKEN};
 use super::sync::locked;
+use crate::model::notice::Notice;
+use crate::model::saved::SavedState;
 
 /// This variable holds `PID:FD`. The pid keeps a child that inherits the variable from taking the
 /// state for its own.
@@ -78,12 +80,26 @@ impl Header {
 /// What the keeper before this one left behind.
 pub struct Inheritance {
     /// The signal by which the last keeper crashed, or `None` after an upgrade.
-    pub crash: Option<Signal>,
+    crash: Option<Signal>,
     pub crashes: u32,
     /// How many starts have failed or crashed, less one for each [`note_stable`].
     pub streak: u32,
     pub streak_while_stopping: u32,
-    pub json: Vec<u8>,
+    json: Vec<u8>,
+}
+
+impl Inheritance {
+    pub fn state(&self) -> anyhow::Result<SavedState> {
+        SavedState::parse(&self.json)
+    }
+
+    /// Why the last keeper ended.
+    pub fn notice(&self) -> Notice {
+        match self.crash {
+            Some(signal) => Notice::KeeperCrashed { signal: signal.as_str() },
+            None => Notice::Upgraded,
+        }
+    }
 }
 
 /// The exec, ready to be made.

@@ -52,3 +52,13 @@ fn an_idle_stream_outlives_the_keepers_pings_and_is_rechecked() {
     let [stream] = &lab.xds.streams()[..] else { panic!("the stream was opened again") };
     assert!(stream.open && (4..=6).contains(&stream.rechecks), "{stream:?}");
 }
+
+#[test]
+fn envoy_sends_its_node_once_on_each_stream() {
+    let lab = Lab::new();
+    let _keeper = lab.keeper().args("--rotation in-place").start();
+    lab.supply("second");
+    soon("the stream has moved", || lab.xds.feeds_only("second"));
+    // Envoy's first stream, the probe, and the stream that resumes.
+    assert_eq!(lab.xds.streams().iter().map(|stream| stream.nodes).collect::<Vec<_>>(), [1, 1, 1]);
+}

@@ -80,6 +80,10 @@ impl Bootstrap {
         if let Some(service) = ads_service(&mut dynamic) {
             lead_to_relay(service, relay, rendering.stream_token.as_ref());
         }
+        if let Some(ads) = field_mut(&mut dynamic, &["ads_config"]) {
+            // Envoy's `Node` is 60 KB, and Consul reads it only from a stream's first request.
+            put(ads, "set_node_on_first_message_only", true.into());
+        }
         sections.set("dynamic_resources", &dynamic);
         let token = rendering.token.as_ref().map_or("", Token::expose);
         sections.to_text().replace(TOKEN_MARK, &json::escape(token))

@@ -33,6 +33,8 @@ pub struct Seen {
     pub tokens: Vec<String>,
     /// Kept for a lab's first hundred streams.
     pub node: Option<Arc<Node>>,
+    /// How many requests had a `Node`.
+    pub nodes: usize,
     pub answered: bool,
     pub answered_at: Option<Instant>,
     pub rechecks: usize,
@@ -78,6 +80,7 @@ impl AggregatedDiscoveryService for Shared {
                 opened: Instant::now(),
                 tokens,
                 node: None,
+                nodes: 0,
                 answered: false,
                 answered_at: None,
                 rechecks: 0,
@@ -214,6 +217,9 @@ impl Stream {
     }
 
     fn take(&mut self, mut request: DeltaDiscoveryRequest) -> Result<(), Status> {
+        if request.node.is_some() {
+            self.note(|seen| seen.nodes += 1);
+        }
         if let Some(node) = request.node.take().filter(|_| self.node.is_none()) {
             self.node = Some(node.id.clone());
             self.has_version = node.user_agent_name == "envoy"
