@@ -73,7 +73,7 @@ envoy-arm64:
 	cargo test --locked --test arm64
 
 # Builds the last release's packages from the history, and upgrades its binary and its .deb under traffic.
-# That build shares the folder target, so that it reuses the dependencies and the lab's tools.
+# The old build shares the folder target, so that it reuses the dependencies and the lab's tools.
 upgrade:
 	rm -rf target/released && mkdir -p target/released/source
 	git archive $(RELEASED) | tar -xmC target/released/source

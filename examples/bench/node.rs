@@ -91,7 +91,7 @@ fn populate(cluster: &Cluster, count: usize) -> Process {
 fn idle(count: usize) -> (f64, f64) {
     let cluster = Cluster::durable();
     let (_sleepers, watch) = (populate(&cluster, count), cluster.watch());
-    // It looks more often in its first half minute.
+    // `node watch` looks more often in its first half minute.
     thread::sleep(Duration::from_secs(33));
     let before = cpu_time(watch.pid);
     thread::sleep(IDLE);

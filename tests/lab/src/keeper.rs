@@ -253,9 +253,10 @@ impl Routes {
     pub fn await_condition(&self, reason: &str, words: &str) {
         soon(&format!("there is a {reason} that says {words:?}"), || {
             let conditions = self.status()["conditions"].as_array().cloned().unwrap_or_default();
-            conditions
-                .iter()
-                .any(|it| it["reason"] == reason && it["detail"].as_str().unwrap().contains(words))
+            conditions.iter().any(|condition| {
+                condition["reason"] == reason
+                    && condition["detail"].as_str().unwrap().contains(words)
+            })
         });
     }
 

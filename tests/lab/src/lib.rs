@@ -193,7 +193,7 @@ impl Lab {
     /// Has the stand-in forget the proxy, or know it as `layout`.
     pub fn set_layout(&self, layout: Option<Layout>) {
         self.xds.edit(|mesh| {
-            mesh.proxies = layout.map(|it| (PROXY_ID.into(), it)).into_iter().collect()
+            mesh.proxies = layout.map(|layout| (PROXY_ID.into(), layout)).into_iter().collect()
         });
     }
 
