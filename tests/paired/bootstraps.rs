@@ -8,7 +8,7 @@ use crate::job::{Case, Job, Outcome, run_table};
 const SUPERVISED: [Case; 8] = [
     ("YAML", |job| file(job, "envoy.yaml", &yaml(job))),
     ("JSON in a file that is named as YAML", |job| {
-        file(job, "ENVOY.YML", &job.bootstrap.to_string())
+        file(job, "ENVOY.YML", &job.bootstrap.to_string());
     }),
     ("JSON as loose as protobuf allows", |job| {
         job.bootstrap["dynamic_resources"]["ads_config"]["api_type"] = "delta_grpc".into();
