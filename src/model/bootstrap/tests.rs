@@ -172,6 +172,7 @@ const KNOWN_TO_THE_OLDEST_ENVOY: &str = "@type address admin ads ads_config api_
     lds_config listeners load_assignment match metadata mode name node path pipe port_value prefix \
     prefix_rewrite rds regex resource_api_version retry_policy retry_back_off base_interval \
     max_interval route route_config route_config_name routes socket_address stat_prefix \
+    set_node_on_first_message_only \
     static_layer static_resources stats_config stats_sinks stats_tags status tag_name \
     traffic_direction transport_api_version type typed_config typed_extension_protocol_options \
     use_all_default_tags value virtual_hosts \

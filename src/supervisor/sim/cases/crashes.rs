@@ -22,6 +22,8 @@ fn a_start_says_what_it_waits_for() {
     world.expect(Critical, Reason::Starting, "check that it is registered");
     world.consul.xds = Xds::Works;
     world.settle();
+    let listeners = vec!["public_listener".into()];
+    configure(&mut world, 1, Configuration { listeners, ..Configuration::default() });
     world.expect(Critical, Reason::Starting, "Envoy to open the listeners");
     world.run(millis(20));
     assert!(world.is_ready());

@@ -99,7 +99,7 @@ fn neither_the_bootstraps_listeners_nor_the_keepers_make_envoy_ready() {
         document["static_resources"]["listeners"] = serde_json::json!([{"name": "metrics"}]);
     }));
     set_listeners(&mut world, &[], &["metrics", "envoy_keeper_workers"]);
-    world.expect(Critical, Reason::Starting, "Envoy to open the listeners");
+    world.expect(Critical, Reason::Starting, "a listener, as Consul has none");
     world.listeners.push(PUBLIC.into());
     world.run(secs(2));
     world.expect_ok();
