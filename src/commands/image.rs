@@ -14,15 +14,19 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
-use nix::unistd::{Gid, Uid, dup, setgid, setgroups, setuid};
+use nix::errno::Errno::EACCES;
+use nix::unistd::{AccessFlags, Gid, Uid, access, dup, setgid, setgroups, setuid};
 
 use crate::config::envoy_args::EnvoyArgs;
+use crate::config::nomad;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::sys::memory::memfd;
 
 /// Where `packaging/Dockerfile` puts Envoy itself.
 const REAL_ENVOY: &str = "/usr/local/libexec/envoy";
+/// The bootstrap of Envoy's image, for a container that has no command.
+const DEFAULT_BOOTSTRAP: &str = "/etc/envoy/envoy.yaml";
 /// This variable marks a keeper that the image's `envoy` has started, and all its children.
 const HAS_KEEPER: &str = "ENVOY_KEEPER_STARTED_BY_IMAGE";
 /// The uid and the gid of the user `envoy` in Envoy's image.
@@ -49,6 +53,9 @@ pub fn run_script(env: &Env) -> Option<u8> {
 
 /// Runs the container's command as Envoy's user. Options without a program are meant for Envoy.
 fn entry_point(mut line: Vec<OsString>, env: &Env) -> Result<Command> {
+    if line.is_empty() && Path::new(DEFAULT_BOOTSTRAP).exists() && !has_other_bootstrap(env) {
+        line.extend(["-c", DEFAULT_BOOTSTRAP].map(OsString::from));
+    }
     if line.first().is_none_or(|first| first.as_bytes().starts_with(b"-")) {
         line.insert(0, "envoy".into());
     }
@@ -65,6 +72,14 @@ fn entry_point(mut line: Vec<OsString>, env: &Env) -> Result<Command> {
         }
     }
     Ok(command)
+}
+
+/// Whether a variable or Nomad gives the keeper a bootstrap.
+fn has_other_bootstrap(env: &Env) -> bool {
+    let prefixes = ["ENVOY_KEEPER_BOOTSTRAP", "ENVOY_KEEPER_SIDECAR_FOR", "ENVOY_KEEPER_PROXY_ID"];
+    let mut names = prefixes.into_iter().chain(["CONNECT_SIDECAR_FOR", "CONNECT_PROXY_ID"]);
+    names.any(|name| env.starting_with(name).next().is_some())
+        || nomad::bootstrap(env).is_some_and(|path| path.exists())
 }
 
 /// Envoy also takes an option and its value in one word, with a space between them.
@@ -108,7 +123,7 @@ fn envoy(mut arguments: Vec<OsString>, env: &Env) -> Result<Command> {
         bare.args(arguments);
         return Ok(bare);
     }
-    warn_of_unused_ids(env);
+    advise_root(bootstrap.as_deref(), env);
     if let Some(pipe) = bootstrap.filter(|path| is_pipe(path)) {
         replace_with_copy(&pipe, &mut arguments)
             .with_context(|| format!("cannot read the bootstrap from {}", pipe.display()))?;
@@ -147,23 +162,29 @@ fn replace_with_copy(pipe: &Path, arguments: &mut [OsString]) -> io::Result<()> 
 }
 
 /// Envoy's image starts as root and the keeper's does not, so a job may need one more line.
-fn warn_of_unused_ids(env: &Env) {
+fn advise_root(bootstrap: Option<&Path>, env: &Env) {
     if Uid::effective().is_root() {
         return;
     }
     let (uid, gid) = (Uid::effective().as_raw(), Gid::effective().as_raw());
+    let remedy = if env.get("NOMAD_TASK_NAME").is_some() {
+        "Add `user = \"root\"` to the task, or to its `sidecar_task` block"
+    } else {
+        "Start the container with `--user root`"
+    };
+    let advise = |problem: String| {
+        eprintln!(
+            "envoy-keeper: {problem}, because the container did not start as root, so Envoy runs \
+             as {uid}:{gid}. {remedy}."
+        );
+    };
     for (variable, actual) in [("ENVOY_UID", uid), ("ENVOY_GID", gid)] {
         if id_from(variable, env).is_ok_and(|id| id != actual) && env.get(variable).is_some() {
-            let remedy = if env.get("NOMAD_TASK_NAME").is_some() {
-                "Add `user = \"root\"` to the task, or to its `sidecar_task` block"
-            } else {
-                "Start the container with `--user root`"
-            };
-            eprintln!(
-                "envoy-keeper: {variable} has no effect, because the container did not start as \
-                 root, so Envoy runs as {uid}:{gid}. {remedy}."
-            );
+            advise(format!("{variable} has no effect"));
         }
+    }
+    if let Some(path) = bootstrap.filter(|path| access(*path, AccessFlags::R_OK) == Err(EACCES)) {
+        advise(format!("{} cannot be read", path.display()));
     }
 }
 

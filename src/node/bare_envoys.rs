@@ -1,6 +1,8 @@
 //! Puts each Envoy that has no keeper through the keeper's preflight, for `node doctor`.
 
 use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::folder::pinned;
@@ -8,6 +10,7 @@ use super::place::Place;
 use super::processes::{self, Process, environment, place};
 use crate::config::preflight::check_bare_envoy;
 use crate::model::bootstrap::MAX_SIZE;
+use crate::model::env::Env;
 use crate::model::finding::{Finding, Mark};
 use crate::sys::file;
 use crate::sys::root::Root;
@@ -51,6 +54,20 @@ fn check(envoy: &Process) -> BareEnvoy {
         file::read(&pinned(&handle), MAX_SIZE)
     };
     let arguments: Vec<OsString> = envoy.arguments[1..].iter().map(OsString::from).collect();
-    let findings = check_bare_envoy(&arguments, &environment(&variables), &read);
+    let env = environment(&variables);
+    let mut findings = check_bare_envoy(&arguments, &env, &read);
+    findings.extend(check_user(envoy, &env));
     BareEnvoy { pid, place: place(&variables), findings }
+}
+
+/// Warns of a container whose Envoy has its user only because Envoy's image starts as root.
+fn check_user(envoy: &Process, env: &Env) -> Option<Finding> {
+    Root::Of(envoy.pid).locate(Path::new("/docker-entrypoint.sh")).ok()?;
+    let is_root = fs::metadata(envoy.path("environ")).is_ok_and(|file| file.uid() == 0);
+    let is_changed = |variable| env.get(variable).is_some_and(|id| id != "101");
+    let detail = "the keeper's image starts as uid 101, and this Envoy has another user; \
+                  unless the job has the line already, add `user = \"root\"` to its task or its \
+                  `sidecar_task` block";
+    (is_root || is_changed("ENVOY_UID") || is_changed("ENVOY_GID"))
+        .then(|| Finding::new(Mark::Warn, "user", detail))
 }

@@ -14,7 +14,8 @@ const ARGS: &str = "-c /secrets/bootstrap.json --concurrency 1 --disable-hot-res
 
 /// One way in which a job starts Envoy's image.
 struct Form {
-    /// The options of `docker run`. Nomad's `entrypoint` is `--entrypoint` and the command's start.
+    /// The options of `docker run`, where `SECRETS` stands for the bootstrap's folder. Nomad's
+    /// `entrypoint` is `--entrypoint` and the command's start.
     options: &'static str,
     /// The container's command, which is Nomad's `command` and `args`.
     command: &'static [&'static str],
@@ -28,7 +29,7 @@ const STOCK: Form =
 /// Without its entry point, Envoy's image stays root. The keeper's never starts as root unasked.
 const NO_ENTRY_POINT: Form = Form { users: ["0:0", "101:101"], ..STOCK };
 
-const FORMS: [Form; 12] = [
+const FORMS: [Form; 13] = [
     Form { options: "--env loglevel=error", log_level: "error", ..STOCK },
     Form { options: "--user root", command: &["envoy", "ARGS"], ..STOCK },
     Form {
@@ -44,6 +45,11 @@ const FORMS: [Form; 12] = [
         ..STOCK
     },
     Form { command: &["sh", "-c", "exec envoy ARGS"], ..STOCK },
+    Form {
+        options: "--volume SECRETS/bootstrap.json:/etc/envoy/envoy.yaml",
+        command: &[],
+        ..STOCK
+    },
     Form { options: "--entrypoint /bin/sh", command: &["/docker-entrypoint.sh", "ARGS"], ..STOCK },
     Form {
         options: "--entrypoint /bin/sh",
@@ -105,7 +111,9 @@ impl Engine {
         docker.args(["run", "--network", "host", "--no-healthcheck", "--volume"]);
         docker.arg(format!("{}:/secrets:ro", self.lab.arg("secrets")));
         docker.args(["--env", "ENVOY_KEEPER_TOKEN_FILE=/secrets/token"]);
-        docker.args(options.split_whitespace()).arg(image);
+        docker
+            .args(options.replace("SECRETS", &self.lab.arg("secrets")).split_whitespace())
+            .arg(image);
         for word in command {
             match *word {
                 "ARGS" => docker.args(ARGS.split(' ')),
@@ -229,9 +237,23 @@ fn each_remedy_for_a_containers_user_leads_to_a_proxy_that_serves() {
     engine.await_serving(lab.layout.inbound.port());
     drop(hardened);
 
+    let bootstrap = lab.arg("secrets/bootstrap.json");
+    run(Command::new("chmod").args(["600", &bootstrap]));
+    let said = refusal("--entrypoint envoy");
+    assert!(said.contains("cannot be read") && said.contains("--user root"), "{said}");
+    let as_root = engine.container("--entrypoint envoy --user root", KEEPER, &["ARGS"]);
+    engine.await_serving(lab.layout.inbound.port());
+    drop(as_root);
+    run(Command::new("chmod").args(["644", &bootstrap]));
+
     lab.xds.edit(|mesh| mesh.gateway = true);
     lab.set_layout(Some(Layout { inbound: lab.at(443), ..lab.layout }));
     let gateway = "--env ENVOY_UID=0 --env ENVOY_KEEPER_GATEWAY=ingress";
+    let before_the_swap = engine.container(gateway, BARE, &["ARGS"]);
+    engine.await_serving(443);
+    let (_, said) = engine.cluster.node("doctor");
+    assert!(said.contains("may not be able to run") && said.contains("user = \"root\""), "{said}");
+    drop(before_the_swap);
     let unprivileged = engine.container(gateway, KEEPER, &["ARGS"]);
     let keeper = keeper::Routes(([127, 0, 0, 1], 20400).into());
     within(secs(60), "health names the remedy", || keeper.get("/health").1.contains("--user root"));
