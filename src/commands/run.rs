@@ -89,7 +89,7 @@ async fn start(options: &Options, env: &Env, log: &LogQueue) -> Result<u8> {
         return become_envoy(&common);
     }
     // The keeper waits for a bootstrap that is not written yet, and its health says so.
-    findings.retain(Finding::has_failed);
+    findings.retain(|finding| finding.has_failed() || finding.subject != "bootstrap");
     let mut host = Host::check(&common);
     let has_failed = findings.iter().chain(&host.findings).any(Finding::has_failed);
     if let Some(socket) = common.socket.as_ref().filter(|_| !has_failed) {

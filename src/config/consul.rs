@@ -8,7 +8,7 @@ use anyhow::bail;
 
 use super::error::ConfigError;
 use super::nomad;
-use crate::cli::options::{ConsulOptions, GrpcOptions};
+use crate::cli::options::{ConsulOptions, Options};
 use crate::model::address::{Address, SchemeAddress};
 use crate::model::bootstrap::{Bootstrap, Security};
 use crate::model::consul::HttpConfig;
@@ -21,38 +21,63 @@ use crate::supervisor::settings::BootstrapKind;
 pub struct GrpcConfig {
     /// The addresses from flags or variables. If there are none, the bootstrap's are used.
     addresses: Vec<SchemeAddress>,
+    /// Whether the keeper stands in for a bare Envoy, on that Envoy's bootstrap and addresses.
+    ///
+    /// Envoy reads none of Consul's variables, so a job may have set them for another program.
+    /// They then only fill in what the bootstrap leaves open.
+    follows_envoy: bool,
+    flags: TlsOptions,
+    flags_or_variables: TlsOptions,
+    env: Env,
+}
+
+/// The TLS settings that do not come from the bootstrap.
+pub struct TlsOptions {
     pub grpc_ca: Option<PathBuf>,
     pub ca: Option<PathBuf>,
     pub name: Option<String>,
     pub identity: Option<Identity>,
-    env: Env,
+}
+
+impl TlsOptions {
+    fn parse(Options { consul, grpc, .. }: &Options, env: &Env) -> Self {
+        Self {
+            grpc_ca: path(&grpc.grpc_ca_file, &["CONSUL_GRPC_CACERT", "CONSUL_GRPC_CAPATH"], env),
+            ca: ca(consul, env),
+            name: server_name(consul, env),
+            identity: identity(consul, env).ok().flatten(),
+        }
+    }
 }
 
 impl GrpcConfig {
     pub(super) fn parse(
-        consul: &ConsulOptions,
-        grpc: &GrpcOptions,
+        options: &Options,
         bootstrap: BootstrapKind,
         env: &Env,
         errors: &mut Vec<ConfigError>,
     ) -> Self {
         let mut given: Vec<_> =
-            grpc.grpc_addr.iter().map(|text| ("--grpc-addr", text.as_str())).collect();
+            options.grpc.grpc_addr.iter().map(|text| ("--grpc-addr", text.as_str())).collect();
         // Under `raw_exec` the variable is the node's own, and names a port that the task cannot reach.
         if given.is_empty() && bootstrap == BootstrapKind::Agent {
             given.extend(env.get("CONSUL_GRPC_ADDR").map(|text| ("CONSUL_GRPC_ADDR", text)));
         }
         Self {
+            follows_envoy: given.is_empty() && is_envoys_own(options, bootstrap),
             addresses: given
                 .into_iter()
                 .filter_map(|(origin, text)| address(origin, text, env, errors))
                 .collect(),
-            grpc_ca: path(&grpc.grpc_ca_file, &["CONSUL_GRPC_CACERT", "CONSUL_GRPC_CAPATH"], env),
-            ca: ca(consul, env),
-            name: server_name(consul, env),
-            identity: identity(consul, env).ok().flatten(),
+            flags: TlsOptions::parse(options, &Env::default()),
+            flags_or_variables: TlsOptions::parse(options, env),
             env: env.clone(),
         }
+    }
+
+    /// The TLS settings that are surely meant for the keeper, and that win over the bootstrap's.
+    pub fn own_options(&self) -> &TlsOptions {
+        if self.follows_envoy { &self.flags } else { &self.flags_or_variables }
     }
 
     /// Where an Envoy on the bootstrap `own` reaches Consul, and where `newest` would.
@@ -81,7 +106,7 @@ impl GrpcConfig {
         // `--ca-file` alone may be meant for HTTP, so it does not turn on TLS for a plain bootstrap.
         let asks_for_tls = bootstrap.security != Security::Plain
             || self.has_own_ca()
-            || self.ca.is_some() && self.has_addresses();
+            || self.flags_or_variables.ca.is_some() && self.has_addresses();
         let target = |SchemeAddress { address, tls }| Target {
             tls: tls.unwrap_or(asks_for_tls).then(|| self.tls(&address, &bootstrap.security)),
             address,
@@ -89,32 +114,53 @@ impl GrpcConfig {
         addresses.into_iter().map(target).collect()
     }
 
-    /// The bootstrap's settings, with whatever the flags put in their place.
+    /// The bootstrap's settings, with whatever the options put in their place.
     fn tls(&self, address: &Address, security: &Security) -> Tls {
-        let name = self.name.as_deref().unwrap_or(address.host());
-        let by_flags = Tls::named(trust_in(self.grpc_ca.clone().or(self.ca.clone())), name);
+        let has_checks = matches!(security, Security::Tls { tls, .. } if matches!(tls.trust, Trust::Bootstrap(_)));
+        let TlsOptions { grpc_ca, ca, name, .. } =
+            if has_checks { self.own_options() } else { &self.flags_or_variables };
+        let trust = trust_in(grpc_ca.clone().or(ca.clone()));
+        let by_options = Tls::named(trust, name.as_deref().unwrap_or(address.host()));
         let Security::Tls { tls: given, auto_host_sni } = security else {
-            return with_identity(by_flags, self.identity.clone());
+            return self.with_client_certificate(by_options);
         };
         let mut tls = Tls::clone(given);
         // `--ca-file` may be meant for HTTP, so the bootstrap's own checks come before it.
-        let has_checks = matches!(tls.trust, Trust::Bootstrap(_));
-        let trusts_by_flags = self.has_own_ca() || self.ca.is_some() && !has_checks;
-        if trusts_by_flags {
-            (tls.trust, tls.name) = (by_flags.trust, by_flags.name);
+        let trusts_by_options = grpc_ca.is_some() || ca.is_some() && !has_checks;
+        if trusts_by_options {
+            (tls.trust, tls.name) = (by_options.trust, by_options.name);
         } else {
             // Envoy does not check the host, and agents' certificates rarely carry their address.
-            tls.name.clone_from(&self.name);
+            tls.name.clone_from(name);
         }
-        let has_no_sni = tls.sni.is_none() && (trusts_by_flags || self.has_addresses());
-        if self.name.is_some() || *auto_host_sni || has_no_sni {
-            tls.sni = by_flags.sni;
+        let has_no_sni = tls.sni.is_none() && (trusts_by_options || self.has_addresses());
+        if name.is_some() || *auto_host_sni || has_no_sni {
+            tls.sni = by_options.sni;
         }
-        with_identity(tls, self.identity.clone())
+        self.with_client_certificate(tls)
     }
 
-    /// Fails if the keeper cannot check Consul's certificate as this bootstrap would have Envoy do.
+    /// The keeper's own client certificate comes first, then the bootstrap's, then the variables'.
+    fn with_client_certificate(&self, tls: Tls) -> Tls {
+        let (own, any) = (&self.own_options().identity, &self.flags_or_variables.identity);
+        let client = match (own.clone(), tls.client, any.clone()) {
+            (Some(own), ..) => ClientCertificate::Pem(own),
+            (None, bootstraps @ ClientCertificate::Pem(_), _) | (None, bootstraps, None) => {
+                bootstraps
+            }
+            (None, _, Some(identity)) => ClientCertificate::IfReadable(identity),
+        };
+        Tls { client, ..tls }
+    }
+
+    /// Fails if the keeper cannot reach and check Consul as this bootstrap would have Envoy do.
     pub fn check(&self, bootstrap: &Bootstrap) -> anyhow::Result<()> {
+        if self.follows_envoy && bootstrap.has_own_resolvers {
+            bail!(
+                "the bootstrap lists name servers for Consul's address, and the keeper asks only \
+                 the system's; give an address that needs neither in --grpc-addr"
+            );
+        }
         for tls in self.targets_of(bootstrap).into_iter().filter_map(|target| target.tls) {
             if let Trust::Unsupported(setting) = tls.trust {
                 bail!(UnsupportedCheck(setting));
@@ -123,13 +169,35 @@ impl GrpcConfig {
         Ok(())
     }
 
+    /// Why Consul may take an Envoy on this bootstrap and not the keeper. Only a connection can tell.
+    pub fn doubt(&self, bootstrap: &Bootstrap) -> Option<String> {
+        let tls = self.targets_of(bootstrap).into_iter().find_map(|target| target.tls)?;
+        let is_by_variable = self.own_options().grpc_ca.is_none() && self.follows_envoy;
+        match tls.client {
+            _ if is_by_variable && bootstrap.security == Security::Plain => Some(
+                "the bootstrap has no TLS, but CONSUL_GRPC_CACERT or CONSUL_GRPC_CAPATH makes the \
+                 keeper use it; unset that variable if Consul's port is plain"
+                    .into(),
+            ),
+            ClientCertificate::Unsupported(remedy) => {
+                Some(format!("Consul may want a client certificate, and {remedy}"))
+            }
+            _ => None,
+        }
+    }
+
     pub fn has_addresses(&self) -> bool {
         !self.addresses.is_empty()
     }
 
     pub fn has_own_ca(&self) -> bool {
-        self.grpc_ca.is_some()
+        self.flags_or_variables.grpc_ca.is_some()
     }
+}
+
+/// Whether the bootstrap is the one that Envoy's arguments or Nomad give, as after a swap of the image.
+pub(super) fn is_envoys_own(options: &Options, bootstrap: BootstrapKind) -> bool {
+    bootstrap == BootstrapKind::File && !options.bootstrap.names_a_source()
 }
 
 /// The HTTP address where no option gives one. The usual one is guessed only if one is needed.
@@ -151,7 +219,8 @@ pub fn parse_http(
         (None, None) => SchemeAddress { address: default?, tls: None },
     };
     let name = server_name(options, env).unwrap_or_else(|| address.host().into());
-    let mut secure = with_identity(Tls::named(trust_in(ca(options, env)), &name), identity);
+    let client = identity.map_or(ClientCertificate::None, ClientCertificate::Pem);
+    let mut secure = Tls { client, ..Tls::named(trust_in(ca(options, env)), &name) };
     let is_off =
         |name, words: &[&str]| env.get(name).map(|value| words.contains(&&*value.to_lowercase()));
     if is_off("CONSUL_HTTP_SSL_VERIFY", &["0", "f", "false"]) == Some(true) {
@@ -169,11 +238,6 @@ pub fn parse_http(
 
 fn trust_in(ca: Option<PathBuf>) -> Trust {
     ca.map_or(Trust::System, Trust::Path)
-}
-
-/// The client certificate of the flags, if they give one, takes the place of any other.
-fn with_identity(tls: Tls, identity: Option<Identity>) -> Tls {
-    Tls { client: identity.map_or(tls.client, ClientCertificate::Pem), ..tls }
 }
 
 fn address(
@@ -204,6 +268,9 @@ fn identity(options: &ConsulOptions, env: &Env) -> Result<Option<Identity>, Conf
             key: DataSource::File(key),
         })),
         (None, None) => Ok(None),
+        _ if options.client_cert.is_none() && options.client_key.is_none() => {
+            Err(ConfigError::Unpaired("CONSUL_CLIENT_CERT", "CONSUL_CLIENT_KEY"))
+        }
         _ => Err(ConfigError::Unpaired("--client-cert", "--client-key")),
     }
 }

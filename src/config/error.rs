@@ -17,3 +17,10 @@ pub enum ConfigError {
     #[error("Envoy does not take {0}=VALUE; write {0} VALUE")]
     EnvoyFlagWithEquals(String),
 }
+
+impl ConfigError {
+    /// Whether the fault is in one of Consul's variables, and not in an option of the keeper's.
+    pub fn is_in_consuls_variable(&self) -> bool {
+        matches!(self, Self::Unpaired(name, _) | Self::BadValue(name, _) if name.starts_with("CONSUL_"))
+    }
+}

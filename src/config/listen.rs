@@ -54,6 +54,12 @@ impl Listen {
         })
     }
 
+    /// Whether the port is only the default, and Nomad has given it to the job for something else.
+    /// The default lies in Nomad's range of dynamic ports.
+    pub fn is_the_jobs(&self, env: &Env) -> bool {
+        self.is_optional && nomad::has_port(env, self.port)
+    }
+
     pub fn address(&self) -> Address {
         Address::Tcp { host: self.host.clone(), port: self.port }
     }

@@ -60,6 +60,8 @@ pub struct Common {
     pub merge_metrics: bool,
     pub app_metrics: Option<MetricsUrl>,
     pub env: Env,
+    /// The faults in variables that the keeper does without.
+    pub warnings: Vec<ConfigError>,
 }
 
 impl Config {
@@ -77,15 +79,23 @@ impl Config {
             || options.tokens.reregister == ReregisterOption::Always
             || kind == BootstrapKind::Agent;
         let sources = sources::parse(&options.tokens, kind, env, &mut errors);
-        let grpc = GrpcConfig::parse(&options.consul, &options.grpc, kind, env, &mut errors);
+        let grpc = GrpcConfig::parse(options, kind, env, &mut errors);
         let default_http = consul::default_http(allocation_socket, needs_http);
         let http = consul::parse_http(&options.consul, default_http, env, &mut errors);
+        // Envoy reads none of Consul's variables, so a bad one must not stop a job that ran on it.
+        let can_do_without = !needs_http && consul::is_envoys_own(options, kind);
+        let is_harmless =
+            |error: &mut ConfigError| can_do_without && error.is_in_consuls_variable();
+        let warnings = errors.extract_if(.., is_harmless).collect();
         let bootstrap =
             choice.and_then(|choice| choice.finish(&options.bootstrap, http.as_ref(), &mut errors));
         let listen = Listen::parse("--listen", options.health.listen.as_deref(), env);
         let common = Common {
             settings: settings(options, &envoy_args, &sources, kind, http.is_some(), env),
-            listen: listen.map_err(|error| errors.push(error)).ok(),
+            listen: listen
+                .map_err(|error| errors.push(error))
+                .ok()
+                .filter(|listen| !listen.is_the_jobs(env)),
             socket: Socket::choose(options.health.socket.as_ref(), env),
             replay_limit: options.grpc.replay_limit,
             merge_metrics: options.health.merge_metrics,
@@ -100,6 +110,7 @@ impl Config {
             grpc,
             http,
             needs_http,
+            warnings,
         };
         match bootstrap {
             Some(bootstrap) if errors.is_empty() => Ok(Self { bootstrap, common }),

@@ -80,3 +80,10 @@ pub fn keeper_port(env: &Env) -> Option<u16> {
     };
     found?.parse().ok()
 }
+
+/// Whether a task of the allocation, or one of its upstreams, listens on `port`.
+pub fn has_port(env: &Env, port: u16) -> bool {
+    let prefixes = ["NOMAD_PORT_", "NOMAD_ALLOC_PORT_", "NOMAD_UPSTREAM_PORT_"];
+    let mut ports = prefixes.into_iter().flat_map(|prefix| env.starting_with(prefix));
+    ports.any(|given| given.parse() == Ok(port))
+}

@@ -27,7 +27,7 @@ pub struct Preflight {
     /// The configuration, without any value that did not parse.
     pub common: Common,
     pub source: Option<BootstrapConfig>,
-    /// What is wrong. A finding that fails stops `run`, and one that warns makes it wait.
+    /// What is wrong. A finding that fails stops `run`, and one that warns does not.
     pub findings: Vec<Finding>,
     /// Why `run` would leave Envoy to run alone: Envoy may take what it was given, but the keeper
     /// cannot follow it. The same reason is among the findings.
@@ -50,7 +50,11 @@ impl Preflight {
         let not_serving = common.envoy_args.only_prints_or_checks.then(|| NOT_SERVING.to_owned());
         let errors =
             errors.iter().map(ToString::to_string).chain(runs_bare.clone()).chain(not_serving);
-        let findings = errors.map(|error| Finding::new(Mark::Fail, "options", error)).collect();
+        let failures = errors.map(|error| Finding::new(Mark::Fail, "options", error));
+        let warnings = common.warnings.iter().map(|error| {
+            Finding::new(Mark::Warn, "options", format!("a variable is ignored: {error}"))
+        });
+        let findings = failures.chain(warnings).collect();
         let mut preflight = Self { common, source, findings, runs_bare };
         preflight.check_bootstrap(read);
         // The keeper's own flag for a bootstrap shows that the keeper is wanted.
@@ -71,7 +75,11 @@ impl Preflight {
         };
         let (error, envoy_may_take_it) = match parsed {
             Ok(loaded) => match self.common.grpc.check(&loaded.bootstrap) {
-                Ok(()) => return,
+                Ok(()) => {
+                    let doubt = self.common.grpc.doubt(&loaded.bootstrap);
+                    let warning = doubt.map(|doubt| Finding::new(Mark::Warn, "options", doubt));
+                    return self.findings.extend(warning);
+                }
                 Err(error) => (BootstrapError::Invalid(format!("{error:#}")), true),
             },
             Err((explained, error)) => (explained, error.envoy_may_take_it()),
@@ -122,7 +130,8 @@ mod tests {
             (check("-c static.json", &[]), "FAIL", "ads_config"),
             (check("-c gone.json", &[]), "warn", "does not exist"),
             (check("-c good.json --config-yaml [", &[]), "FAIL", "--config-yaml"),
-            (check("-c good.json", &[("CONSUL_HTTP_ADDR", "a b")]), "FAIL", "CONSUL_HTTP_ADDR"),
+            (check("-c good.json", &[("CONSUL_HTTP_ADDR", "a b")]), "warn", "CONSUL_HTTP_ADDR"),
+            (check("-c good.json", &[("CONSUL_GRPC_CACERT", "ca.pem")]), "warn", "has no TLS"),
             (check("-c good.json", &[("ENVOY_KEEPER_ROTATION", "x")]), "FAIL", "ENVOY_KEEPER_"),
         ] {
             let [finding] = &findings[..] else { panic!("{findings:?}") };

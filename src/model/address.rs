@@ -17,6 +17,11 @@ pub enum Address {
 }
 
 impl Address {
+    /// Whether the host is a name that has to be looked up.
+    pub fn is_name(&self) -> bool {
+        matches!(self, Self::Tcp { host, .. } if host.parse::<IpAddr>().is_err())
+    }
+
     /// Where to connect to reach a listener that was bound to this address.
     pub fn reachable(&self) -> Self {
         let Self::Tcp { host, port } = self else { return self.clone() };

@@ -121,6 +121,8 @@ impl SanMatcher {
 pub enum ClientCertificate {
     None,
     Pem(Identity),
+    /// The certificate may be meant for another program, so none is shown if it cannot be read.
+    IfReadable(Identity),
     /// The bootstrap has one in a form that the keeper cannot read, so none is shown.
     /// The text names the form and the remedy.
     Unsupported(&'static str),

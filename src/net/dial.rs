@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Io for T {}
 /// Every address that `address` stands for, in a steady order.
 pub async fn resolve(address: &Address) -> io::Result<Vec<Address>> {
     match address {
-        Address::Tcp { host, port } if host.parse::<IpAddr>().is_err() => {
+        Address::Tcp { host, port } if address.is_name() => {
             Ok(resolve_name(host.clone(), *port).await?.into_iter().map(Address::from).collect())
         }
         address => Ok(vec![address.clone()]),

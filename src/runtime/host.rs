@@ -12,7 +12,7 @@ use anyhow::{Result, anyhow};
 use socket2::{Domain, Type};
 
 use crate::config::Common;
-use crate::config::consul::GrpcConfig;
+use crate::config::consul::TlsOptions;
 use crate::config::listen::{Listen, Socket};
 use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
@@ -42,7 +42,7 @@ impl Host {
     /// Checks whatever of the configuration did parse, so that all errors show together.
     pub fn check(config: &Common) -> Self {
         let mut host = Self::probe(config);
-        for error in check_certificates(&config.grpc) {
+        for error in check_certificates(config.grpc.own_options()) {
             host.findings.push(Finding::new(Mark::Fail, "options", error));
         }
         if locate(&config.envoy).is_none() {
@@ -170,22 +170,22 @@ pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
 }
 
 /// Files that are absent or empty may yet be written, so only the others can be at fault.
-fn check_certificates(grpc: &GrpcConfig) -> Vec<String> {
+fn check_certificates(options: &TlsOptions) -> Vec<String> {
     let is_written = |path: &Path| path.metadata().is_ok_and(|file| file.len() > 0);
     let is_ready =
         |source: &DataSource| matches!(source, DataSource::File(path) if is_written(path));
     let mut errors = Vec::new();
-    for (flag, ca) in [("--ca-file", &grpc.ca), ("--grpc-ca-file", &grpc.grpc_ca)] {
+    for (flag, ca) in [("--ca-file", &options.ca), ("--grpc-ca-file", &options.grpc_ca)] {
         if let Some(Err(error)) = ca.as_deref().filter(|ca| is_written(ca)).map(check_ca) {
             errors.push(format!("{flag}: {error}"));
         }
     }
     let identity =
-        grpc.identity.as_ref().filter(|pair| is_ready(&pair.certificate) && is_ready(&pair.key));
+        options.identity.as_ref().filter(|pair| is_ready(&pair.certificate) && is_ready(&pair.key));
     if let Some(Err(error)) = identity.map(check_identity) {
         errors.push(format!("--client-cert: {error}"));
     }
-    if let Some(Err(error)) = grpc.name.as_deref().map(check_name) {
+    if let Some(Err(error)) = options.name.as_deref().map(check_name) {
         errors.push(format!("--tls-server-name {error}; correct it"));
     }
     errors

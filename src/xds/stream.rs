@@ -8,6 +8,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
+use http::header::HOST;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -74,7 +75,11 @@ impl AdsStream {
         mut orders: mpsc::Receiver<Upstream>,
     ) {
         self.report(StreamEvent::Opened);
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        // A proxy in front of Consul may route by Envoy's `:authority`, so that goes with the headers.
+        if let Some(authority) = head.uri.authority().and_then(|name| name.as_str().parse().ok()) {
+            head.headers.insert(HOST, authority);
+        }
         let (queue, requests) = mpsc::channel(QUEUED_REQUESTS);
         let serve = async {
             let (token, targets) = match orders.recv().await? {

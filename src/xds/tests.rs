@@ -46,6 +46,7 @@ async fn send_to_a_consul_that_does_not_read() {
     while !matches!(heard.recv().await, Some(RelayEvent::Stream(..))) {}
     relay.connect(StreamId(0), Upstream::Consul { token: None, targets: vec![target] });
     let (request, _respond) = requests.recv().await.unwrap();
+    assert_eq!(request.uri().host(), Some("relay"), "Consul gets Envoy's authority");
     let message = frame(&DeltaRequest { node: vec![7; 24 << 20].into(), ..Default::default() });
     let mut sending = std::pin::pin!(send(&mut stream, message.clone()));
     assert!(timeout(Duration::from_secs(1), &mut sending).await.is_err(), "the relay took it all");

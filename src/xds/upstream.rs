@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, PingPong, RecvStream, SendStream};
-use http::{HeaderMap, Request, StatusCode};
+use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
@@ -64,7 +64,7 @@ impl Dialer {
                 Ok(addresses) => routes.extend(addresses.into_iter().map(|to| (target, to))),
                 Err(error) => {
                     errors.push(format!(
-                        "cannot resolve {}: {}",
+                        "cannot resolve {}: {}; check the name and the system's name servers",
                         target.address,
                         root_cause(&error)
                     ));
@@ -183,7 +183,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Opens the stream with Envoy's `headers`, but with `token` as the only token.
+    /// Opens the stream with Envoy's `headers`, but with `token` as the only token. The header `host`
+    /// becomes the stream's `:authority`.
     pub fn open(
         &mut self,
         mut headers: HeaderMap,
@@ -194,9 +195,13 @@ impl Connection {
             headers.insert(token::HEADER, token_header(token));
         }
         let scheme = if self.tls { "https" } else { "http" };
-        let mut request = Request::post(format!("{scheme}://local_agent{ADS_METHOD}"))
-            .body(())
-            .expect("a constant address");
+        let host = headers.remove(http::header::HOST);
+        let authority = host.as_ref().map_or(&b"local_agent"[..], HeaderValue::as_bytes);
+        let uri = Uri::builder().scheme(scheme).authority(authority).path_and_query(ADS_METHOD);
+        let mut request =
+            (uri.build().and_then(|uri| Request::post(uri).body(()))).map_err(|_| {
+                StreamError::Transport("the bootstrap's authority is not a name".into())
+            })?;
         *request.headers_mut() = headers;
         let (head, requests) = self.sender.send_request(request, false).map_err(lost)?;
         Ok((Responses { head, body: None, unreleased: 0, token: token.cloned() }, requests))

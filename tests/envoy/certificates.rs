@@ -46,6 +46,8 @@ struct Case {
     agent: TlsServer,
     /// The bootstrap's `transport_socket`.
     socket: Value,
+    /// Consul's variables in the job. With any, the keeper gets the bootstrap as Envoy does, by `-c`.
+    variables: Vec<(&'static str, String)>,
     outcome: Outcome,
 }
 
@@ -53,7 +55,13 @@ impl Case {
     /// An agent that presents `NAME.pem`, and a bootstrap with this `common_tls_context`.
     fn new(certificate: &str, context: Value, outcome: Outcome) -> Self {
         let agent = TlsServer { certificate: pem(certificate), ..TlsServer::default() };
-        Self { name: certificate.into(), agent, socket: tls_socket(context), outcome }
+        Self {
+            name: certificate.into(),
+            agent,
+            socket: tls_socket(context),
+            variables: Vec::new(),
+            outcome,
+        }
     }
 
     /// Sets a field of the bootstrap's `UpstreamTlsContext`.
@@ -68,8 +76,14 @@ impl Case {
     }
 
     /// The keeper's message, or `None` if it serves.
-    fn under_keeper(lab: &Lab, flags: &str) -> Option<String> {
-        let launch = lab.keeper().args(BRISK).args(flags).env("LAB_CA", text("ca.pem"));
+    fn under_keeper(&self, lab: &Lab, flags: &str) -> Option<String> {
+        let mut launch = lab.keeper().args(BRISK).args(flags).env("LAB_CA", text("ca.pem"));
+        if !self.variables.is_empty() {
+            launch = launch.option("BOOTSTRAP", "").envoy_args("-c bootstrap.json");
+        }
+        for (name, value) in &self.variables {
+            launch = launch.env(name, value);
+        }
         let mut keeper = launch.spawn();
         await_some("the keeper serves or refuses", SOON, || {
             if serves(lab) {
@@ -109,7 +123,7 @@ impl Case {
         });
         let envoy_serves = Self::serves_on_bare_envoy(&lab, &agent);
         let streams = lab.xds.streams().len();
-        let refusal = Self::under_keeper(&lab, "");
+        let refusal = self.under_keeper(&lab, "");
         let words = match (&self.outcome, envoy_serves, &refusal) {
             (BothServe, true, None) => return,
             (BothRefuse(words), false, Some(_)) | (NeedsRemedy { words, .. }, true, Some(_)) => {
@@ -126,7 +140,7 @@ impl Case {
             let mut shell = Command::new("sh");
             run(shell.args(["-ec", command]).env("FILES", &*FILES).current_dir(lab.path("")));
             let flags = flags.replace("$FILES", FILES.to_str().unwrap());
-            assert_eq!(Self::under_keeper(&lab, &flags), None, "after the remedy");
+            assert_eq!(self.under_keeper(&lab, &flags), None, "after the remedy");
         }
     }
 }
@@ -377,6 +391,39 @@ fn the_bootstraps_client_certificate_is_shown() {
         context["tls_certificates"] = certificate;
         Case::new("agent", context, outcome).agent(|agent| agent.client = Some(pem(expected)))
     }));
+}
+
+#[test]
+fn consuls_variables_only_fill_in_what_a_swapped_jobs_bootstrap_leaves_open() {
+    let path = |name: &str| FILES.join(name).display().to_string();
+    let ca = |name: &str| vec![("CONSUL_GRPC_CACERT", path(name))];
+    let client = |name: &str| {
+        let (certificate, key) = (path(&format!("{name}.pem")), path(&format!("{name}.key")));
+        vec![("CONSUL_CLIENT_CERT", certificate), ("CONSUL_CLIENT_KEY", key)]
+    };
+    let no_key =
+        vec![("CONSUL_CLIENT_CERT", path("v1.pem")), ("CONSUL_CLIENT_KEY", path("ca.der"))];
+    let names = json!({"match_subject_alt_names": [{"exact": "server.dc1.consul"}]});
+    let mut showing = trusting("ca");
+    showing["tls_certificates"] =
+        json!({"certificate_chain": file("agent.pem"), "private_key": file("agent.key")});
+    let agents_name = ("CONSUL_TLS_SERVER_NAME", "agent.dc1.consul".to_owned());
+    let named_ca = [ca("ca.pem"), vec![agents_name]].concat();
+    let rows = [
+        (trusting("ca"), ca("ca.pem"), BothServe),
+        (trusting("ca"), ca("other-ca.pem"), BothServe),
+        (trusting("ca"), ca("ca.der"), BothServe),
+        (trusting("ca"), vec![("CONSUL_TLS_SERVER_NAME", "localhost".into())], BothServe),
+        (trusting("ca"), client("absent"), BothServe),
+        (trusting("ca"), no_key, BothServe),
+        (trusting("other-ca"), named_ca.clone(), NOT_SIGNED),
+        (checking(file("ca.pem"), names), named_ca, BothRefuse("the bootstrap asks for another")),
+    ];
+    let case =
+        |(context, variables, outcome)| Case { variables, ..Case::new("agent", context, outcome) };
+    let asks =
+        case((showing, client("v1"), BothServe)).agent(|agent| agent.client = Some(pem("agent")));
+    compare(rows.map(case).into_iter().chain([asks]));
 }
 
 /// Envoy needs `tls_params` for these keys. The keeper offers them all by itself.

@@ -41,7 +41,7 @@ const ADMINS: [Case; 12] = [
     }),
 ];
 
-const AGENTS: [Case; 9] = [
+const AGENTS: [Case; 10] = [
     ("IPv6", |job| agent(job, socket("::1", 8502), "[::1]:8502")),
     ("the unspecified address", |job| agent(job, socket("0.0.0.0", "8503"), "127.0.0.1:8503")),
     ("a link-local address with its zone", |job| {
@@ -59,6 +59,16 @@ const AGENTS: [Case; 9] = [
         agent(job, socket("localhost", 8502), "127.0.0.1:8502");
         cluster(job)["type"] = "LOGICAL_DNS".into();
         cluster(job)["dns_lookup_family"] = "V4_ONLY".into();
+    }),
+    ("a name, with name servers of the cluster's own", |job| {
+        agent(job, socket("localhost", 8502), "127.0.0.1:8502");
+        cluster(job)["type"] = "STRICT_DNS".into();
+        cluster(job)["dns_lookup_family"] = "V4_ONLY".into();
+        cluster(job)["typed_dns_resolver_config"] = json!({"name": "cares", "typed_config": {
+            "@type": "type.googleapis.com/envoy.extensions.network.dns_resolver.cares.v3.CaresDnsResolverConfig",
+            "resolvers": [socket("127.0.0.1", 8600)],
+        }});
+        job.outcome = Outcome::Bare("name servers");
     }),
     ("two endpoints, of which the first is dead", |job| {
         let live = json!({"endpoint": {"address": socket_address(job.lab.xds.address)}});

@@ -40,6 +40,7 @@ pub struct Job {
     /// The bootstrap, which is written to `bootstrap.json`.
     pub bootstrap: Value,
     pub args: Vec<String>,
+    pub variables: Vec<(&'static str, &'static str)>,
     /// Where Envoy must answer, besides the lab's inbound listener. [`Job::resolve`] has the forms.
     pub listeners: Vec<String>,
     pub admin: Option<String>,
@@ -72,6 +73,7 @@ impl Job {
             pipes: Vec::new(),
             bootstrap: lab.bootstrap(FIRST),
             args: ["--concurrency", "1", "-c", "bootstrap.json"].map(String::from).into(),
+            variables: Vec::new(),
             listeners: Vec::new(),
             admin: Some(lab.at(19000).to_string()),
             outcome: Outcome::HotRestart,
@@ -85,7 +87,7 @@ impl Job {
 
     pub fn bare_command(&self) -> Command {
         let mut command = Command::new(&self.lab.envoy);
-        command.args(&self.args).current_dir(self.lab.path(""));
+        command.args(&self.args).envs(self.variables.clone()).current_dir(self.lab.path(""));
         command
     }
 
@@ -94,7 +96,7 @@ impl Job {
         let mut command = Command::new(keeper::program());
         command.args(["run", "--token-file", "token", "--envoy"]).arg(&self.lab.envoy);
         command.args(["--listen", &self.lab.at(20400).to_string(), "--"]).args(&self.args);
-        command.env_clear().current_dir(self.lab.path(""));
+        command.env_clear().envs(self.variables.clone()).current_dir(self.lab.path(""));
         command
     }
 

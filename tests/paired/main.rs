@@ -9,6 +9,7 @@ mod options;
 mod outside;
 mod remedies;
 mod saturated;
+mod variables;
 
 use std::io::Write;
 use std::net::TcpStream;

@@ -144,6 +144,8 @@ pub struct Bootstrap {
     /// Where the admin API listens. With port 0, or with no address, the keeper chooses.
     pub admin: Option<Address>,
     pub consul: Vec<Address>,
+    /// Whether Envoy looks Consul's name up at name servers that the bootstrap lists.
+    pub has_own_resolvers: bool,
     pub security: Security,
     pub static_listeners: usize,
     /// Whether Envoy asks Consul for listeners.
@@ -174,6 +176,8 @@ struct Outline<'a> {
     dynamic_resources: Option<&'a RawValue>,
     #[serde(borrow, alias = "staticResources")]
     static_resources: Option<&'a RawValue>,
+    #[serde(borrow)]
+    admin: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -203,9 +207,9 @@ impl Bootstrap {
         if text.trim_start().starts_with('[') {
             return Err(ParseError::NotBootstrap);
         }
-        let outline: Outline = serde_json::from_str(text)?;
-        outline.dynamic_resources.or(outline.static_resources).ok_or(ParseError::NotBootstrap)?;
-        let mut dynamic = outline.dynamic_resources.and_then(json::tree).ok_or(NO_ADS)?;
+        let Outline { dynamic_resources, static_resources, admin } = serde_json::from_str(text)?;
+        dynamic_resources.or(static_resources).or(admin).ok_or(ParseError::NotBootstrap)?;
+        let mut dynamic = dynamic_resources.and_then(json::tree).ok_or(NO_ADS)?;
         let service = ads_service(&mut dynamic).ok_or(NO_ADS)?;
         let token = take_token(service);
         let agent_cluster = string(field(service, &["envoy_grpc", "cluster_name"]))
@@ -272,6 +276,8 @@ impl Bootstrap {
             },
             node_name: metadata("node_name"),
             admin: field(&admin, &["address"]).and_then(admin_address),
+            has_own_resolvers: consul.iter().any(Address::is_name)
+                && lists_resolvers(sections, &agent),
             security: security::of(&agent),
             consul,
             agent_cluster,
@@ -300,6 +306,18 @@ impl Bootstrap {
         let is_referenced = mentions(&self.document) > in_definition + in_stream;
         if is_referenced { "envoy_keeper" } else { &self.agent_cluster }
     }
+}
+
+/// Whether the cluster, or the bootstrap for all clusters, lists name servers of its own.
+fn lists_resolvers(sections: &Shallow, cluster: &Value) -> bool {
+    let in_cluster_or_bootstrap = |section, path: &[&str]| {
+        let for_all = sections.tree(section);
+        let mut configs = field(cluster, &[section]).into_iter().chain(&for_all);
+        configs.any(|config| items(field(config, path)).next().is_some())
+    };
+    items(field(cluster, &["dns_resolvers"])).next().is_some()
+        || in_cluster_or_bootstrap("dns_resolution_config", &["resolvers"])
+        || in_cluster_or_bootstrap("typed_dns_resolver_config", &["typed_config", "resolvers"])
 }
 
 fn string(value: Option<&Value>) -> Option<String> {

@@ -40,6 +40,11 @@ fn want_client_certificate(tls: &Tls) -> String {
             "want another client certificate than the one in {}, so give one that its CA has signed",
             identity.certificate
         ),
+        ClientCertificate::IfReadable(identity) => format!(
+            "want a client certificate, so check that the keeper can read {} and {}, and that the \
+             server's CA has signed them",
+            identity.certificate, identity.key
+        ),
         ClientCertificate::Unsupported(remedy) => {
             format!("want a client certificate, and {remedy}")
         }
@@ -69,6 +74,10 @@ fn describe_rustls(error: &rustls::Error, tls: &Tls) -> String {
         rustls::Error::AlertReceived(Alert::NoApplicationProtocol) => {
             "the port does not speak HTTP/2; give Consul's gRPC port".into()
         }
+        rustls::Error::AlertReceived(Alert::HandshakeFailure) => format!(
+            "the server refused the handshake; it may {}, or it may need an ECDHE cipher with GCM switched on",
+            want_client_certificate(tls)
+        ),
         rustls::Error::AlertReceived(_) => {
             format!("the server refused the handshake; it may {}", want_client_certificate(tls))
         }

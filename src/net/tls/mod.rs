@@ -38,14 +38,14 @@ fn read_config(tls: &Tls) -> Result<ClientConfig> {
         .with_protocol_versions(versions)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(verifier(tls)?));
-    let mut config = match &tls.client {
-        ClientCertificate::Pem(identity) => {
-            let certificate = SingleCertAndKey::from(pem::client_certificate(identity)?);
-            builder.with_client_cert_resolver(Arc::new(certificate))
-        }
-        ClientCertificate::None | ClientCertificate::Unsupported(_) => {
-            builder.with_no_client_auth()
-        }
+    let certificate = match &tls.client {
+        ClientCertificate::Pem(identity) => Some(pem::client_certificate(identity)?),
+        ClientCertificate::IfReadable(identity) => pem::client_certificate(identity).ok(),
+        ClientCertificate::None | ClientCertificate::Unsupported(_) => None,
+    };
+    let mut config = match certificate.map(SingleCertAndKey::from) {
+        Some(certificate) => builder.with_client_cert_resolver(Arc::new(certificate)),
+        None => builder.with_no_client_auth(),
     };
     config.enable_sni = matches!(sni(tls), ServerName::DnsName(_));
     Ok(config)
