@@ -24,7 +24,7 @@ pub struct GrpcConfig {
     /// Whether the keeper stands in for a bare Envoy, on that Envoy's bootstrap and addresses.
     ///
     /// Envoy reads none of Consul's variables, so a job may have set them for another program.
-    /// They then only fill in what the bootstrap leaves open.
+    /// The variables then only fill in what the bootstrap leaves open.
     follows_envoy: bool,
     flags: TlsOptions,
     flags_or_variables: TlsOptions,

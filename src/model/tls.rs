@@ -39,11 +39,11 @@ impl Tls {
 /// Which servers the keeper trusts.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Trust {
-    /// Those that a CA of the system's store has signed.
+    /// The servers that a CA of the system's store has signed.
     System,
-    /// Those that a CA in this PEM file, or in this folder of them, has signed.
+    /// The servers that a CA in this PEM file, or in this folder of them, has signed.
     Path(PathBuf),
-    /// Those that pass the bootstrap's checks.
+    /// The servers that pass the bootstrap's checks.
     Bootstrap(Box<ValidationContext>),
     /// Every server, as with `CONSUL_HTTP_SSL_VERIFY=false` or a bootstrap that has no checks.
     Anyone,
