@@ -14,7 +14,7 @@ use crate::envoy::{hot_restart, room};
 use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
 use crate::model::env::Env;
 use crate::model::exit;
-use crate::model::finding::{Finding, Mark};
+use crate::model::finding::{Finding, Severity};
 use crate::model::grpc::{Code, StreamError};
 use crate::model::health::REDIRECTED;
 use crate::model::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE};
@@ -28,7 +28,7 @@ use crate::supervisor::settings::Settings;
 use crate::sys::cgroup::Cgroups;
 use crate::sys::file::read_tokens;
 use crate::sys::process::Reaper;
-use crate::xds::probe::{Introduction, probe};
+use crate::xds::probe::{InitialRequest, probe};
 use crate::xds::upstream::Dialer;
 
 /// The heap of a small Envoy. A hot restart needs room for two.
@@ -72,7 +72,7 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
     doctor.envoy().await;
     doctor.hot_restart().await;
     if doctor.settings.is_redirected {
-        doctor.report(Finding::new(Mark::Fail, "user", REDIRECTED));
+        doctor.report(Finding::new(Severity::Fail, "user", REDIRECTED));
     }
     let loaded = match &source {
         Some(source) => doctor.bootstrap(source).await,
@@ -97,9 +97,9 @@ impl Doctor<'_> {
         self.findings.push(finding);
     }
 
-    fn note(&mut self, subject: &'static str, outcome: Result<String>, if_failed: Mark) {
+    fn note(&mut self, subject: &'static str, outcome: Result<String>, if_failed: Severity) {
         self.report(match outcome {
-            Ok(detail) => Finding::new(Mark::Ok, subject, detail),
+            Ok(detail) => Finding::new(Severity::Ok, subject, detail),
             Err(error) => Finding::new(if_failed, subject, format!("{error:#}")),
         });
     }
@@ -123,7 +123,7 @@ impl Doctor<'_> {
         let version = self.launcher.version().await;
         let version = version.and_then(|version| check_version(&version).map(|()| version));
         self.envoy_version = version.as_ref().ok().cloned();
-        self.note("envoy", version.map(|version| format!("version {version}")), Mark::Fail);
+        self.note("envoy", version.map(|version| format!("version {version}")), Severity::Fail);
     }
 
     async fn hot_restart(&mut self) {
@@ -142,7 +142,7 @@ impl Doctor<'_> {
             Ok(()) => Ok("there is shared memory, and room for it".into()),
             Err(cause) => Err(cause.context("tokens will rotate in place")),
         };
-        self.note("hot restart", outcome, Mark::Warn);
+        self.note("hot restart", outcome, Severity::Warn);
     }
 
     /// Gets the bootstrap from its source, and has Envoy check it. That goes further than the
@@ -159,7 +159,7 @@ impl Doctor<'_> {
         let login_may_help = is_fetched && self.config.login().is_some();
         let loaded = loaded
             .map_err(|error| {
-                self.note("bootstrap", Err(error.into()), Mark::warn_if(login_may_help));
+                self.note("bootstrap", Err(error.into()), Severity::warn_if(login_may_help));
             })
             .ok()?;
         let mut checked = self.config.grpc.check(&loaded.bootstrap);
@@ -167,9 +167,9 @@ impl Doctor<'_> {
             checked = self.launcher.validate(&loaded.bootstrap).await;
         }
         let outcome = checked.map(|()| format!("for proxy {}", loaded.bootstrap.proxy.id));
-        self.note("bootstrap", outcome, Mark::Fail);
+        self.note("bootstrap", outcome, Severity::Fail);
         if let Some(ignored) = &loaded.ignored {
-            self.report(Finding::new(Mark::Warn, "bootstrap", ignored));
+            self.report(Finding::new(Severity::Warn, "bootstrap", ignored));
         }
         Some(loaded)
     }
@@ -188,13 +188,13 @@ impl Doctor<'_> {
                         .map_err(|error| anyhow!("{} {error}", login.jwt_file.display()));
                     let outcome =
                         read.map(|_| format!("{name}: the JWT can be read; no login was tried"));
-                    self.note("token", outcome, Mark::Warn);
+                    self.note("token", outcome, Severity::Warn);
                     continue;
                 }
                 (_, Ok(tokens)) => tokens,
                 (_, Err(_)) if source.kind == SourceKind::NomadFile => continue,
                 (_, Err(error)) => {
-                    self.note("token", Err(anyhow!("{name} {error}")), Mark::Warn);
+                    self.note("token", Err(anyhow!("{name} {error}")), Severity::Warn);
                     continue;
                 }
             };
@@ -212,7 +212,7 @@ impl Doctor<'_> {
                     }
                     _ => Ok(format!("{name}: {token} can be read, but Consul could not be asked")),
                 };
-                self.note("token", outcome, Mark::Warn);
+                self.note("token", outcome, Severity::Warn);
                 best = best
                     .filter(Result::is_ok)
                     .or(answer.map(|answer| answer.map_err(|error| advise(&error, replace))));
@@ -222,7 +222,7 @@ impl Doctor<'_> {
             return self.note(
                 "xds",
                 Err(anyhow!("cannot be tried without a bootstrap")),
-                Mark::Warn,
+                Severity::Warn,
             );
         };
         let answer = match best {
@@ -239,14 +239,14 @@ impl Doctor<'_> {
         self.note(
             "xds",
             answer.map(|()| "Consul configures this proxy".into()),
-            Mark::warn_if(login_may_help),
+            Severity::warn_if(login_may_help),
         );
     }
 
     async fn probe(&self, bootstrap: &Bootstrap, token: Option<&Token>) -> Result<(), StreamError> {
         let targets = self.config.grpc.targets(bootstrap, bootstrap);
-        let introduction = Introduction::of(bootstrap, self.envoy_version.as_deref());
-        probe(&Dialer::default(), &targets, introduction, token).await
+        let initial_request = InitialRequest::of(bootstrap, self.envoy_version.as_deref());
+        probe(&Dialer::default(), &targets, initial_request, token).await
     }
 
     async fn http(&mut self, loaded: Option<&LoadedBootstrap>) {
@@ -254,28 +254,28 @@ impl Doctor<'_> {
             let by_nomad =
                 loaded.is_some_and(|loaded| loaded.bootstrap.proxy.is_registered_by_nomad());
             let outcome = if by_nomad { Ok(NEEDS_NO_HTTP.into()) } else { Err(anyhow!(NO_HTTP)) };
-            return self.note("http", outcome, Mark::Warn);
+            return self.note("http", outcome, Severity::Warn);
         };
         let outcome = match consul.no_leader().await {
             Ok(None) => Ok(format!("{} answers, and has a leader", consul.address())),
             Ok(Some(message)) => Err(anyhow!("{message}; check the Consul servers")),
             Err(error) => Err(anyhow!("{error}; check Consul and --http-addr")),
         };
-        self.note("http", outcome, Mark::warn_if(!self.config.needs_http));
+        self.note("http", outcome, Severity::warn_if(!self.config.needs_http));
     }
 
     async fn listen(&mut self, loaded: Option<&LoadedBootstrap>) {
         let Some(listen) = &self.config.listen else { return };
         let address = listen.address();
         let Some(taken) = self.take_preflight("listen").pop() else {
-            return self.report(Finding::new(Mark::Ok, "listen", format!("{address} is free")));
+            return self.report(Finding::new(Severity::Ok, "listen", format!("{address} is free")));
         };
         let holder = client::get::<Status>(&address.reachable(), "status", client::TIMEOUT).await;
         let is_own = holder.is_ok_and(|holder| {
             loaded.is_none_or(|loaded| holder.proxy_id.as_ref() == Some(&loaded.bootstrap.proxy.id))
         });
         let detail = format!("this proxy's keeper serves on {address}");
-        self.report(if is_own { Finding::new(Mark::Ok, "listen", detail) } else { taken });
+        self.report(if is_own { Finding::new(Severity::Ok, "listen", detail) } else { taken });
     }
 }
 

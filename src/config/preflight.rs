@@ -14,7 +14,7 @@ use crate::cli::{self, Command};
 use crate::model::bootstrap::BootstrapError;
 use crate::model::env::Env;
 use crate::model::file::FileError;
-use crate::model::finding::{Finding, Mark};
+use crate::model::finding::{Finding, Severity};
 
 const NOT_SERVING: &str =
     "Envoy's arguments have it print or check something and exit; to serve, take out that option";
@@ -50,9 +50,9 @@ impl Preflight {
         let not_serving = common.envoy_args.only_prints_or_checks.then(|| NOT_SERVING.to_owned());
         let errors =
             errors.iter().map(ToString::to_string).chain(runs_bare.clone()).chain(not_serving);
-        let failures = errors.map(|error| Finding::new(Mark::Fail, "options", error));
+        let failures = errors.map(|error| Finding::new(Severity::Fail, "options", error));
         let warnings = common.warnings.iter().map(|error| {
-            Finding::new(Mark::Warn, "options", format!("a variable is ignored: {error}"))
+            Finding::new(Severity::Warn, "options", format!("a variable is ignored: {error}"))
         });
         let findings = failures.chain(warnings).collect();
         let mut preflight = Self { common, source, findings, runs_bare };
@@ -77,14 +77,14 @@ impl Preflight {
             Ok(loaded) => match self.common.grpc.check(&loaded.bootstrap) {
                 Ok(()) => {
                     let doubt = self.common.grpc.doubt(&loaded.bootstrap);
-                    let warning = doubt.map(|doubt| Finding::new(Mark::Warn, "options", doubt));
+                    let warning = doubt.map(|doubt| Finding::new(Severity::Warn, "options", doubt));
                     return self.findings.extend(warning);
                 }
                 Err(error) => (BootstrapError::Invalid(format!("{error:#}")), true),
             },
             Err((explained, error)) => (explained, error.envoy_may_take_it()),
         };
-        let mark = Mark::warn_if(matches!(error, BootstrapError::Transient(_)));
+        let mark = Severity::warn_if(matches!(error, BootstrapError::Transient(_)));
         self.findings.push(Finding::new(mark, "bootstrap", error.to_string()));
         if envoy_may_take_it {
             self.runs_bare = Some(error.to_string());
@@ -102,7 +102,7 @@ pub fn check_bare_envoy(arguments: &[OsString], env: &Env, read: ReadFile) -> Ve
         _ => {
             let detail = "one of its ENVOY_KEEPER_ variables has a bad value; \
                           `envoy-keeper doctor` in the task says which";
-            vec![Finding::new(Mark::Fail, "options", detail)]
+            vec![Finding::new(Severity::Fail, "options", detail)]
         }
     }
 }

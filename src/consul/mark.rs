@@ -18,21 +18,20 @@ pub(super) const META_KEY: &str = "envoy-keeper-resync";
 /// Who has marked a service. A keeper and a `node` command each wait for their own mark to go.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Mark {
-    Keepers,
-    /// The mark of a `node` command.
-    Nodes,
+    ByKeeper,
+    ByNodeCommand,
 }
 
 impl Mark {
     fn value(self) -> &'static str {
         match self {
-            Self::Keepers => "pending",
-            Self::Nodes => "node",
+            Self::ByKeeper => "pending",
+            Self::ByNodeCommand => "node",
         }
     }
 
     pub(super) fn from_value(value: &str) -> Self {
-        if value == Self::Nodes.value() { Self::Nodes } else { Self::Keepers }
+        if value == Self::ByNodeCommand.value() { Self::ByNodeCommand } else { Self::ByKeeper }
     }
 }
 

@@ -22,7 +22,7 @@ use crate::model::envoy::{ExitInfo, OLDEST_ENVOY};
 use crate::model::exit;
 use crate::model::text::{one_line, without_dump};
 use crate::model::token::Token;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 use crate::sys::memory::memfd;
 use crate::sys::process::{self, ExitStatus, Output, Reaper};
 
@@ -43,7 +43,7 @@ const PRIVATE_VARIABLES: [&str; 8] = [
 
 /// The threads that prepare a start. Envoy's file may be on a mount that hangs, and a large
 /// bootstrap is slow to write.
-static PREPARERS: Workers = Workers::new(2);
+static PREPARERS: ThreadPool = ThreadPool::new(2);
 
 /// How Envoy is run here.
 pub struct Launcher {
@@ -128,7 +128,9 @@ impl Launcher {
 
     /// Asks Envoy for its hot-restart version, such as `11.104`.
     pub async fn hot_restart_version(&self) -> Result<String> {
-        Ok(one_line(&self.print("--hot-restart-version").await?))
+        // Envoy prints the version on its standard error, after any warnings.
+        let text = self.print("--hot-restart-version").await?;
+        Ok(one_line(text.trim().lines().last().unwrap_or_default()))
     }
 
     async fn print(&self, flag: &str) -> Result<String> {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use super::admin::{Admin, HostLine};
 use crate::model::dependencies::{Dependencies, DnsHost};
 use crate::model::text::one_line;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 use crate::sys::root::Root;
 
 /// What one Envoy said of the things that it depends on.
@@ -53,7 +53,7 @@ impl Report {
 /// The start counts, and not the last update, since Envoy skips an update that is the same as the
 /// one before, and so does not read the file again.
 pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> Option<String> {
-    static READERS: Workers = Workers::new(1);
+    static READERS: ThreadPool = ThreadPool::new(1);
     if dependencies.files.is_empty() {
         return None;
     }

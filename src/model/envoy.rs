@@ -147,7 +147,8 @@ pub enum RestartCause {
 }
 
 impl RestartCause {
-    /// Whether Envoy serves just as well without the restart. Such a restart is never worth a request.
+    /// Whether Envoy serves just as well without the restart. The keeper skips such a restart if
+    /// a client's request could fail by it.
     pub fn is_optional(self) -> bool {
         matches!(self, Self::LostAdmin | Self::Token)
     }

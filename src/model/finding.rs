@@ -7,7 +7,7 @@ use serde::Serialize;
 /// One line of the report.
 #[derive(Serialize)]
 pub struct Finding {
-    pub result: Mark,
+    pub result: Severity,
     pub subject: &'static str,
     pub detail: String,
 }
@@ -15,7 +15,7 @@ pub struct Finding {
 /// How good or bad a finding is.
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Mark {
+pub enum Severity {
     Ok,
     /// The fault is worth mending, but things can work without that.
     Warn,
@@ -23,16 +23,16 @@ pub enum Mark {
 }
 
 impl Finding {
-    pub fn new(result: Mark, subject: &'static str, detail: impl Into<String>) -> Self {
+    pub fn new(result: Severity, subject: &'static str, detail: impl Into<String>) -> Self {
         Self { result, subject, detail: detail.into() }
     }
 
     pub fn has_failed(&self) -> bool {
-        self.result == Mark::Fail
+        self.result == Severity::Fail
     }
 }
 
-impl Mark {
+impl Severity {
     /// The mark of a fault, which is only a warning if `run` can get past it.
     pub fn warn_if(can_run: bool) -> Self {
         if can_run { Self::Warn } else { Self::Fail }
@@ -42,9 +42,9 @@ impl Mark {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mark = match self.result {
-            Mark::Ok => "ok",
-            Mark::Warn => "warn",
-            Mark::Fail => "FAIL",
+            Severity::Ok => "ok",
+            Severity::Warn => "warn",
+            Severity::Fail => "FAIL",
         };
         write!(f, "{mark:<5}{:<12} {}", self.subject, self.detail)
     }

@@ -8,7 +8,7 @@ pub struct TokenSource {
     pub name: String,
 }
 
-/// The kinds of token source, best first.
+/// The kinds of token source. `config/sources.rs` sets their rank.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SourceKind {
     Login,

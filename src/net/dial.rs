@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::model::address::Address;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_SOCKET_PATH: usize = 107;
@@ -33,7 +33,7 @@ pub async fn resolve(address: &Address) -> io::Result<Vec<Address>> {
 
 /// Looks up a name off the loop's thread. A name whose servers are silent holds up no other name.
 pub async fn resolve_name(host: String, port: u16) -> io::Result<Vec<SocketAddr>> {
-    static RESOLVERS: Workers = Workers::new(2);
+    static RESOLVERS: ThreadPool = ThreadPool::new(2);
     RESOLVERS.run_for(host.clone(), CONNECT_TIMEOUT, move || look_up(&host, port)).await?
 }
 

@@ -24,14 +24,14 @@ const ARGUMENTS: &str = "its arguments";
 pub struct Agent {
     pub pid: u32,
     pub began: SystemTime,
-    pub sources: Vec<Source>,
+    pub sources: Vec<ConfigText>,
     /// Each source that could not be read, and why.
     pub unreadable: Vec<String>,
 }
 
 /// An agent's arguments, its environment, or one of its files or folders.
 #[derive(Clone)]
-pub struct Source {
+pub struct ConfigText {
     pub name: String,
     pub text: SecretString,
     /// When the source changed, if that was after the agent had read it.
@@ -44,6 +44,8 @@ pub struct Nomad {
     pub agent: Agent,
     /// The agent's token for each Consul cluster.
     pub tokens: Vec<NomadToken>,
+    /// The token in the agent's `CONSUL_HTTP_TOKEN`, which any other source overrides.
+    pub environment_token: Option<Token>,
     pub is_client: bool,
     /// Whether the agent is in this network namespace. An agent in another one counts as another
     /// node's.
@@ -54,7 +56,7 @@ pub struct Nomad {
 #[derive(Clone)]
 pub struct NomadToken {
     pub token: Token,
-    /// The name of the [`Source`] that has this token.
+    /// The name of the [`ConfigText`] that has this token.
     pub source: String,
 }
 
@@ -84,7 +86,7 @@ impl Agent {
         match file::read(path, MAX_FILE) {
             Ok(bytes) => {
                 let text = String::from_utf8_lossy(&bytes).into_owned().into();
-                self.sources.push(Source { name, text, changed: None });
+                self.sources.push(ConfigText { name, text, changed: None });
             }
             Err(FileError::Missing) => {}
             Err(error) => self.unreadable.push(format!("{name} {error}")),
@@ -107,7 +109,7 @@ impl Agent {
     }
 
     /// The first source in which `text` stands.
-    pub fn source_with(&self, text: &str) -> Option<&Source> {
+    pub fn source_with(&self, text: &str) -> Option<&ConfigText> {
         self.sources.iter().find(|source| source.text.expose_secret().contains(text))
     }
 
@@ -166,16 +168,33 @@ impl Nomad {
             Some(NomadToken { token: Token::new(&secret)?, source })
         });
         let is_local = process.shares_network();
-        Some(Self { tokens: tokens.collect(), is_client, is_local, alloc_dir, agent: reader.agent })
+        let environment_token = env.get("CONSUL_HTTP_TOKEN").and_then(Token::new);
+        Some(Self {
+            tokens: tokens.collect(),
+            environment_token,
+            is_client,
+            is_local,
+            alloc_dir,
+            agent: reader.agent,
+        })
     }
 
     /// A file that may have given Nomad another token than the one that the file holds now.
     pub fn changed_token_file(&self) -> Option<&str> {
-        let holds = |source: &&Source| {
+        let holds = |source: &&ConfigText| {
             self.tokens.iter().any(|own| source.text.expose_secret().contains(own.token.expose()))
         };
         let mut holders = self.agent.sources.iter().filter(holds);
         holders.next().filter(|source| source.changed.is_some()).map(|source| &*source.name)
+    }
+
+    /// The source that wins over the environment, if the environment has `token`. Writing the next
+    /// token to Nomad's environment file would then change nothing.
+    pub fn overrides(&self, token: &Token) -> Option<&str> {
+        let [own] = &self.tokens[..] else { return None };
+        let is_overridden =
+            self.environment_token.as_ref() == Some(token) && !own.is_in_environment();
+        is_overridden.then_some(&own.source)
     }
 
     pub fn runs_on(&self, token: &Token) -> bool {
@@ -205,7 +224,7 @@ impl<'a> Reader<'a> {
     fn new(process: &'a Process) -> Option<Self> {
         let (pid, began) = (process.pid, process.began()?);
         let mut agent = Agent { pid, began, sources: Vec::new(), unreadable: Vec::new() };
-        let fixed = |name: &str, strings: &[String]| Source {
+        let fixed = |name: &str, strings: &[String]| ConfigText {
             name: name.into(),
             text: strings.join("\n").into(),
             changed: None,
@@ -241,7 +260,7 @@ impl<'a> Reader<'a> {
     /// a file may have been taken out of it.
     fn add_one(&mut self, path: &Path) -> Vec<PathBuf> {
         let (name, mut names) = (one_line(&path.to_string_lossy()), Vec::new());
-        let mut read = || -> Result<Source, FileError> {
+        let mut read = || -> Result<ConfigText, FileError> {
             let (opened, mut text) = (self.root().locate(path)?, String::new());
             let mut read_until = self.agent.began;
             if opened.metadata()?.is_dir() {
@@ -260,7 +279,7 @@ impl<'a> Reader<'a> {
             }
             let changed = changed_at(&opened.metadata()?).max(self.root().last_change(path)?);
             let changed = (changed > read_until + 2 * TICK).then_some(changed);
-            Ok(Source { name: name.clone(), text: text.into(), changed })
+            Ok(ConfigText { name: name.clone(), text: text.into(), changed })
         };
         match read() {
             Ok(source) => self.agent.sources.push(source),

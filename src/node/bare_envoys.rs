@@ -11,7 +11,7 @@ use super::processes::{self, Process, environment, place};
 use crate::config::preflight::check_bare_envoy;
 use crate::model::bootstrap::MAX_SIZE;
 use crate::model::env::Env;
-use crate::model::finding::{Finding, Mark};
+use crate::model::finding::{Finding, Severity};
 use crate::sys::file;
 use crate::sys::root::Root;
 
@@ -45,7 +45,7 @@ fn check(envoy: &Process) -> BareEnvoy {
         Ok(variables) => variables,
         Err(error) => {
             let detail = format!("its environment cannot be read: {error}; run as root");
-            let findings = vec![Finding::new(Mark::Warn, "options", detail)];
+            let findings = vec![Finding::new(Severity::Warn, "options", detail)];
             return BareEnvoy { pid, place: None, findings };
         }
     };
@@ -69,5 +69,5 @@ fn check_user(envoy: &Process, env: &Env) -> Option<Finding> {
                   unless the job has the line already, add `user = \"root\"` to its task or its \
                   `sidecar_task` block";
     (is_root || is_changed("ENVOY_UID") || is_changed("ENVOY_GID"))
-        .then(|| Finding::new(Mark::Warn, "user", detail))
+        .then(|| Finding::new(Severity::Warn, "user", detail))
 }

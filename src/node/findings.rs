@@ -10,7 +10,7 @@ use super::streams::{Runner, START_UP, keeper_of, runner};
 use super::{remedies, verdict};
 use crate::config::nomad::ProxyTask;
 use crate::model::consul::ConsulError;
-use crate::model::finding::{Finding, Mark};
+use crate::model::finding::{Finding, Severity};
 use crate::model::health::Reason;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads, passes_on_token};
 use crate::model::proxy::nomad_allocation;
@@ -38,7 +38,7 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
             report.nomad(client, answers.nomad_version);
             report.sidecars(client, answers.nomad_version);
         }
-        None => report.note(Mark::Fail, "nomad", remedies::NOMAD_IS_DOWN),
+        None => report.note(Severity::Fail, "nomad", remedies::NOMAD_IS_DOWN),
     }
     report.folders();
     report.rights(answers.unwritable.as_ref());
@@ -52,7 +52,7 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
 }
 
 impl Report<'_> {
-    fn note(&mut self, result: Mark, subject: &'static str, detail: impl Into<String>) {
+    fn note(&mut self, result: Severity, subject: &'static str, detail: impl Into<String>) {
         self.findings.push(Finding::new(result, subject, detail));
     }
 
@@ -60,10 +60,14 @@ impl Report<'_> {
         let pid = client.agent.pid;
         match version {
             Some([major, minor, patch]) => {
-                self.note(Mark::Ok, "nomad", format!("version {major}.{minor}.{patch}, pid {pid}"));
+                self.note(
+                    Severity::Ok,
+                    "nomad",
+                    format!("version {major}.{minor}.{patch}, pid {pid}"),
+                );
             }
             None => self.note(
-                Mark::Warn,
+                Severity::Warn,
                 "nomad",
                 format!(
                     "pid {pid} is of an unknown version; run as root, and check --nomad-data-dir"
@@ -71,11 +75,11 @@ impl Report<'_> {
             ),
         }
         for unreadable in &client.agent.unreadable {
-            self.note(Mark::Fail, "nomad", unreadable);
+            self.note(Severity::Fail, "nomad", unreadable);
         }
         if client.tokens.is_empty() {
             let detail = "Nomad has none that can be seen; give it one in CONSUL_HTTP_TOKEN";
-            self.note(Mark::Fail, "token", detail);
+            self.note(Severity::Fail, "token", detail);
         }
         for own in &client.tokens {
             let (token, source) = (&own.token, &own.source);
@@ -83,14 +87,14 @@ impl Report<'_> {
                 let detail = format!(
                     "Consul does not know Nomad's token {token}, from {source}; restart Nomad with a live one"
                 );
-                self.note(Mark::Fail, "token", detail);
+                self.note(Severity::Fail, "token", detail);
             } else if let Some(file) = client.changed_token_file() {
                 let detail = format!(
                     "{file} has changed since Nomad read it, so Nomad may not run on {token}; restart Nomad"
                 );
-                self.note(Mark::Warn, "token", detail);
+                self.note(Severity::Warn, "token", detail);
             } else {
-                self.note(Mark::Ok, "token", format!("Nomad runs on {token}, from {source}"));
+                self.note(Severity::Ok, "token", format!("Nomad runs on {token}, from {source}"));
             }
         }
     }
@@ -105,9 +109,13 @@ impl Report<'_> {
         let (without_token, with_token): (Vec<_>, Vec<_>) =
             keepers.partition(|status| gets_no_token(status));
         if passes_on_token(version, is_in_environment) {
-            self.note(Mark::Ok, "sidecars", "this Nomad puts its token in their bootstraps");
+            self.note(Severity::Ok, "sidecars", "this Nomad puts its token in their bootstraps");
         } else if without_token.is_empty() && !with_token.is_empty() {
-            self.note(Mark::Ok, "sidecars", "each keeper has a source other than Nomad's token");
+            self.note(
+                Severity::Ok,
+                "sidecars",
+                "each keeper has a source other than Nomad's token",
+            );
         } else {
             let or = if passes_on_token(version, true) {
                 ", or move it to CONSUL_HTTP_TOKEN in Nomad's environment"
@@ -115,7 +123,7 @@ impl Report<'_> {
                 ""
             };
             let detail = format!("without a workload identity, {NEEDS_TOKEN_FILE}{or}");
-            let result = if without_token.is_empty() { Mark::Warn } else { Mark::Fail };
+            let result = if without_token.is_empty() { Severity::Warn } else { Severity::Fail };
             self.note(result, "sidecars", detail);
         }
     }
@@ -128,7 +136,7 @@ impl Report<'_> {
                 Subject::Registrations | Subject::ConsulsTokens => "consul data",
                 Subject::Allocations | Subject::Processes => "nomad data",
             };
-            self.note(Mark::Fail, subject, &problem.detail);
+            self.note(Severity::Fail, subject, &problem.detail);
         }
         let has_problem =
             |subject| inventory.problems.iter().any(|problem| problem.subject == subject);
@@ -140,10 +148,14 @@ impl Report<'_> {
                 Some(id) => {
                     let detail =
                         format!("allocation {id} is not in {folder}; correct --nomad-alloc-dir");
-                    self.note(Mark::Fail, "nomad data", one_line(&detail));
+                    self.note(Severity::Fail, "nomad data", one_line(&detail));
                 }
                 None => {
-                    self.note(Mark::Ok, "nomad data", format!("allocations in {folder}: {count}"));
+                    self.note(
+                        Severity::Ok,
+                        "nomad data",
+                        format!("allocations in {folder}: {count}"),
+                    );
                 }
             }
         }
@@ -153,19 +165,19 @@ impl Report<'_> {
             let detail = format!(
                 "no agent is seen to use {folder}; run as root, and check --consul-data-dir"
             );
-            self.note(Mark::Fail, "consul data", detail);
+            self.note(Severity::Fail, "consul data", detail);
         } else if !has_problem(Subject::Registrations) {
-            self.note(Mark::Ok, "consul data", format!("services in {folder}: {count}"));
+            self.note(Severity::Ok, "consul data", format!("services in {folder}: {count}"));
         }
     }
 
     fn rights(&mut self, unwritable: Option<&Result<Vec<String>, ConsulError>>) {
         match self.inventory.listing.as_ref().map(|listing| listing.is_complete) {
             Some(true) => {
-                self.note(Mark::Ok, "acl", "this command's token can list all on the agent");
+                self.note(Severity::Ok, "acl", "this command's token can list all on the agent");
             }
             Some(false) => self.note(
-                Mark::Fail,
+                Severity::Fail,
                 "acl",
                 "this command's token cannot list all on the agent; give --token-file one with \
                  service:read and node:read on everything, in every namespace",
@@ -173,18 +185,20 @@ impl Report<'_> {
             None => {}
         }
         match unwritable.map(Result::as_deref) {
-            Some(Ok([])) => self.note(Mark::Ok, "acl", "Nomad's token may register its services"),
+            Some(Ok([])) => {
+                self.note(Severity::Ok, "acl", "Nomad's token may register its services")
+            }
             Some(Ok(names)) => {
                 let names = names.join(", ");
                 let detail =
                     format!("Nomad's token may not register {names}; give it service:write");
-                self.note(Mark::Fail, "acl", detail);
+                self.note(Severity::Fail, "acl", detail);
             }
             Some(Err(error)) => {
                 let detail = format!(
                     "cannot ask what Nomad's token may do: {error}; see that it has service:write"
                 );
-                self.note(Mark::Warn, "acl", detail);
+                self.note(Severity::Warn, "acl", detail);
             }
             None => {}
         }
@@ -195,7 +209,7 @@ impl Report<'_> {
         let finding = match (keeper_of(inventory, proxy), nomad_allocation(&proxy.key.id)) {
             (Some(keeper), _) => keeper.status.as_ref().ok().and_then(keepers_fault),
             (None, None) => {
-                Some((Mark::Warn, "it has no keeper; run it under the keeper's unit".into()))
+                Some((Severity::Warn, "it has no keeper; run it under the keeper's unit".into()))
             }
             // The line about Nomad's data folder covers an allocation that is not in that folder.
             (None, Some(allocation)) if !inventory.allocations.contains_key(allocation) => None,
@@ -210,7 +224,11 @@ impl Report<'_> {
     fn bare_envoys(&mut self, envoys: &[BareEnvoy]) {
         let count = envoys.iter().filter(|envoy| envoy.findings.is_empty()).count();
         if count > 0 {
-            self.note(Mark::Ok, "envoy", format!("bare Envoys that the keeper could run: {count}"));
+            self.note(
+                Severity::Ok,
+                "envoy",
+                format!("bare Envoys that the keeper could run: {count}"),
+            );
         }
         for BareEnvoy { pid, place, findings } in envoys {
             let name = match place {
@@ -224,7 +242,7 @@ impl Report<'_> {
             for finding in findings {
                 let verdict = if finding.has_failed() { "could not" } else { "may not be able to" };
                 let reason = one_line(&without_secrets(&finding.detail));
-                let result = if is_swapped { finding.result } else { Mark::Warn };
+                let result = if is_swapped { finding.result } else { Severity::Warn };
                 self.note(
                     result,
                     "envoy",
@@ -238,14 +256,15 @@ impl Report<'_> {
     fn registrations(&mut self) {
         let inventory = self.inventory;
         for stale in remedies::stale(inventory, &Schedule::default()) {
-            let result = if stale.kind == TokenKind::Dead { Mark::Fail } else { Mark::Warn };
+            let result =
+                if stale.kind == TokenKind::Dead { Severity::Fail } else { Severity::Warn };
             self.note(result, "service", format!("{}: {}", stale.name, stale.advice()));
         }
         for service in inventory.nomads_services() {
             let is_own =
                 service.token.as_ref().is_some_and(|token| inventory.lookups.is_workloads(token));
             if let Some(loss) = inventory.loss(service).filter(|_| !is_own) {
-                self.note(Mark::Fail, "service", format!("{}: {loss}", name_of(service)));
+                self.note(Severity::Fail, "service", format!("{}: {loss}", name_of(service)));
             }
         }
     }
@@ -276,36 +295,36 @@ impl Report<'_> {
         other_holders.extend(checks.map(|check| format!("check {}", one_line(&check.key.id))));
         for holder in other_holders {
             let detail = format!("{holder} has Nomad's token too; give it a token of its own");
-            self.note(Mark::Fail, "token", detail);
+            self.note(Severity::Fail, "token", detail);
         }
     }
 }
 
 /// What a keeper's own status shows to be wrong, if anything.
-fn keepers_fault(status: &Status) -> Option<(Mark, String)> {
+fn keepers_fault(status: &Status) -> Option<(Severity, String)> {
     let detail = one_line(&status.health.detail);
     // A node with jobs often has a proxy that has just started. Only a long start is a fault.
     let is_new =
         status.health.reason == Reason::Starting && status.uptime_seconds < START_UP.as_secs();
     if gets_no_token(status) {
-        Some((Mark::Fail, NEEDS_TOKEN_FILE.into()))
+        Some((Severity::Fail, NEEDS_TOKEN_FILE.into()))
     } else if is_new {
-        Some((Mark::Warn, format!("it is still starting, so look again in a minute. {detail}")))
+        Some((Severity::Warn, format!("it is still starting, so look again in a minute. {detail}")))
     } else {
-        status.health.is_critical().then_some((Mark::Fail, detail))
+        status.health.is_critical().then_some((Severity::Fail, detail))
     }
 }
 
 /// What is wrong with one of Nomad's proxies that no keeper is seen to run.
-fn without_keeper(inventory: &Inventory, proxy: &Proxy, allocation: &str) -> (Mark, String) {
+fn without_keeper(inventory: &Inventory, proxy: &Proxy, allocation: &str) -> (Severity, String) {
     let stop = format!("`nomad alloc stop {}`", one_line(short(allocation)));
     // A keeper that waits for its token or its bootstrap answers, but has no Envoy yet.
     let waiting = inventory.keepers.iter().find(|keeper| keeper.runs(&proxy.key.id));
     let fault = waiting.and_then(|keeper| keepers_fault(keeper.status.as_ref().ok()?));
     match (runner(inventory, proxy, allocation), fault) {
-        (Runner::Nothing, _) => (Mark::Warn, "nothing runs it now; look again later".into()),
+        (Runner::Nothing, _) => (Severity::Warn, "nothing runs it now; look again later".into()),
         (Runner::SilentKeeper(error), _) => {
-            (Mark::Fail, format!("its keeper does not answer ({error}); run {stop}"))
+            (Severity::Fail, format!("its keeper does not answer ({error}); run {stop}"))
         }
         (Runner::Unknown { .. }, Some(fault)) => fault,
         (Runner::BareEnvoy(..) | Runner::Unknown { .. }, _) => {
@@ -313,7 +332,7 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, allocation: &str) -> (Ma
             let token = bootstrap.and_then(|bootstrap| bootstrap.token.as_ref());
             let is_workloads = token.is_some_and(|token| inventory.lookups.is_workloads(token));
             let detail = format!("it has no keeper; give it the keeper's image, and run {stop}");
-            (if is_workloads { Mark::Warn } else { Mark::Fail }, detail)
+            (if is_workloads { Severity::Warn } else { Severity::Fail }, detail)
         }
     }
 }

@@ -37,7 +37,8 @@ pub async fn unmark(
     inventory: &Inventory,
     chosen: impl Fn(&Key) -> bool,
 ) -> usize {
-    let marked = inventory.nomads_services().filter(|service| service.mark == Some(Mark::Nodes));
+    let marked =
+        inventory.nomads_services().filter(|service| service.mark == Some(Mark::ByNodeCommand));
     let steps = marked
         .filter(|service| chosen(&service.key))
         .map(|service| (Step::Unmark, service))
@@ -92,7 +93,7 @@ async fn take(
     for token in tokens {
         let (registrar, id) = (Registrar { consul, token: token.as_ref() }, &service.key.id);
         result = match step {
-            Step::Mark => registrar.mark(id, Mark::Nodes).await,
+            Step::Mark => registrar.mark(id, Mark::ByNodeCommand).await,
             Step::Guard => registrar.keep_mark(id).await.map(drop),
             Step::Unmark => registrar.unmark(id).await,
         };

@@ -106,7 +106,7 @@ pub enum MarkFailure {
     Unanswered,
 }
 
-/// When to act on each service: it backs off, and gives up on a mark that Nomad leaves standing.
+/// When to mark each service. Failed tries back off, and a mark that Nomad leaves standing is taken back.
 #[derive(Default)]
 pub struct Schedule {
     attempts: BTreeMap<Key, Attempt>,
@@ -208,7 +208,7 @@ impl Attempt {
             None
         } else if now - since < GIVE_UP_AFTER {
             may_lose.then_some(Step::Guard)
-        } else if mark == Mark::Nodes {
+        } else if mark == Mark::ByNodeCommand {
             (self.pause, self.failure) =
                 (self.pause.max(GIVE_UP_AFTER), Some(MarkFailure::Unanswered));
             Some(Step::Unmark)

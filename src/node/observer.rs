@@ -23,7 +23,7 @@ use crate::consul::client::Consul;
 use crate::consul::data_dir::{OWN_TOKENS_FILE, Registrations, read_own_tokens};
 use crate::model::consul::ConsulError;
 use crate::model::token::Token;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 
 /// How long Consul may take over all the requests of one look.
 const CONSUL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -119,7 +119,7 @@ impl Observer {
     /// program is run only if its process has the client's state open, and only as that process's
     /// user.
     pub async fn nomad_version(&self) -> Option<[u32; 3]> {
-        static RUNNERS: Workers = Workers::new(1);
+        static RUNNERS: ThreadPool = ThreadPool::new(1);
         let process = Process::read(self.client.as_ref()?.agent.pid);
         let process =
             process.filter(|process| process.has_open(&self.node.nomad_data_dir.join(STATE)))?;

@@ -127,3 +127,12 @@ pub fn remedy(
         (None, None) => ("Nomad registers it again within 30 s of a mark".into(), true),
     }
 }
+
+/// Says so if `token`, which the command was given, is in Nomad's environment to no effect.
+pub fn overridden_token(inventory: &Inventory, token: Option<&Token>) -> Option<String> {
+    let source = inventory.client.as_ref()?.overrides(token?)?;
+    Some(format!(
+        "Nomad ignores its CONSUL_HTTP_TOKEN, because there is a token in {source} too; \
+         remove that one, and restart Nomad"
+    ))
+}

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use super::agents::{Agent, Nomad, NomadToken, Source};
+use super::agents::{Agent, ConfigText, Nomad, NomadToken};
 use super::allocations::TaskBootstrap;
 use super::holder::HolderKind;
 use super::inventory::{Inventory, TokenKind};
@@ -35,7 +35,7 @@ fn key(id: &str) -> Key {
 }
 
 fn agent(text: &str) -> Agent {
-    let source = Source { name: "agent.hcl".into(), text: text.into(), changed: None };
+    let source = ConfigText { name: "agent.hcl".into(), text: text.into(), changed: None };
     Agent { pid: 1, began: at(1000), sources: vec![source], unreadable: Vec::new() }
 }
 
@@ -73,6 +73,7 @@ fn node() -> Inventory {
         client: Some(Nomad {
             agent: agent("secret-new"),
             tokens,
+            environment_token: None,
             is_client: true,
             is_local: true,
             alloc_dir: None,
@@ -212,7 +213,8 @@ fn an_hour_of(result: Result<(), ConsulError>) -> Vec<(u64, Step)> {
             (start + Duration::from_secs(second), marks::due(&inventory, &[token("old")]));
         let Some((step, _)) = schedule.steps(&inventory, &due, now).pop() else { continue };
         schedule.on_done(&key(WEB), step, result.clone(), now);
-        web(&mut inventory).mark = (step == Step::Mark && result.is_ok()).then_some(Mark::Nodes);
+        web(&mut inventory).mark =
+            (step == Step::Mark && result.is_ok()).then_some(Mark::ByNodeCommand);
         taken.push((second, step));
     }
     taken

@@ -17,7 +17,7 @@ use crate::model::grpc::StreamError;
 use crate::model::proxy::Gateway;
 use crate::model::token::{Token, sanitize};
 use crate::net::dial;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 use crate::sys::file;
 use crate::sys::process::{self, ExitStatus, Reaper};
 
@@ -89,7 +89,7 @@ impl Loader {
         script: &str,
         token: Option<&Token>,
     ) -> Result<LoadedBootstrap, BootstrapError> {
-        static PARSERS: Workers = Workers::new(1);
+        static PARSERS: ThreadPool = ThreadPool::new(1);
         let invalid = |what| BootstrapError::Invalid(format!("--bootstrap-command {what}"));
         let mut command = process::command("/bin/sh");
         command.args(["-c", script]).env_remove("NOTIFY_SOCKET");

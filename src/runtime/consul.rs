@@ -20,7 +20,7 @@ use crate::model::proxy::{Gateway, ProxyId, nomad_service};
 use crate::model::token::Token;
 use crate::supervisor::action::{Cleanup, ConsulRequest};
 use crate::supervisor::event::Event;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 use crate::sys::file::read_tokens;
 
 /// Nomad kills a task one second after the default `--shutdown-timeout`.
@@ -73,7 +73,7 @@ impl ConsulTasks {
     }
 
     async fn log_in(&self) -> Result<LoginToken, ConsulError> {
-        static READERS: Workers = Workers::new(1);
+        static READERS: ThreadPool = ThreadPool::new(1);
         let (consul, login) = self.login_consul()?;
         let (path, name) = (login.jwt_file.clone(), login.jwt_file.display());
         let jwt = match READERS.run(Duration::from_secs(10), move || read_tokens(&path)).await {
@@ -100,7 +100,7 @@ impl ConsulTasks {
         let service = nomad_service(&proxy.id);
         Ok(match op {
             RegistrationOp::RequestResync => {
-                registrar.mark(service, Mark::Keepers).await?;
+                registrar.mark(service, Mark::ByKeeper).await?;
                 RegistrationResult::ResyncPending
             }
             RegistrationOp::PollResync if registrar.keep_mark(service).await? => {

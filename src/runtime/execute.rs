@@ -31,9 +31,9 @@ use crate::sys::process::Reaper;
 use crate::sys::reexec;
 use crate::xds::cache::Cache;
 use crate::xds::content::Snapshot;
-use crate::xds::probe::{Introduction, probe};
+use crate::xds::probe::{InitialRequest, probe};
 use crate::xds::relay::{Relay, RelayEvent};
-use crate::xds::stream::Upstream;
+use crate::xds::stream::ResponseSource;
 
 /// The adapters, and the tasks that are running on them.
 pub struct Adapters {
@@ -194,10 +194,10 @@ impl Adapters {
         match action {
             Action::ConnectStream { stream, token, addresses } => {
                 let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
-                shared.relay.connect(stream, Upstream::Consul { token, targets });
+                shared.relay.connect(stream, ResponseSource::Consul { token, targets });
             }
             Action::ReplayStream(stream) => {
-                shared.relay.connect(stream, Upstream::Replay(self.kept.clone()));
+                shared.relay.connect(stream, ResponseSource::Replay(self.kept.clone()));
             }
             Action::KeepCache(envoy) => {
                 shared.relay.cache(envoy).into_iter().for_each(|cache| self.keep(cache));
@@ -210,11 +210,11 @@ impl Adapters {
                     spawn_local(async move { parent.room.check(parent.pid(), None).await });
                 }
                 let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
-                let introduction = shared.relay.introduction(envoy);
-                let introduction =
-                    introduction.unwrap_or_else(|| Introduction::of(&addresses.own, None));
+                let initial_request = shared.relay.initial_request(envoy);
+                let initial_request =
+                    initial_request.unwrap_or_else(|| InitialRequest::of(&addresses.own, None));
                 let result =
-                    probe(&shared.relay.dialer, &targets, introduction, Some(&token)).await;
+                    probe(&shared.relay.dialer, &targets, initial_request, Some(&token)).await;
                 Event::TokenProbed(run, result)
             }),
             Action::FetchBootstrap { run, token, after } => self.run(run, async move {

@@ -16,7 +16,7 @@ use crate::config::consul::TlsOptions;
 use crate::config::listen::{Listen, Socket};
 use crate::envoy::command::{Launcher, locate};
 use crate::envoy::hot_restart::check_shared_memory;
-use crate::model::finding::{Finding, Mark};
+use crate::model::finding::{Finding, Severity};
 use crate::model::saved::SavedState;
 use crate::model::tls::DataSource;
 use crate::net::dial::{SocketPath, look_up};
@@ -34,7 +34,7 @@ pub struct Host {
     /// Why Envoy cannot hot-restart on this machine.
     no_hot_restart: Option<String>,
     is_redirected: bool,
-    /// What is wrong. A finding that fails stops `run`, which does without what one warns of.
+    /// The faults that were found. `Fail` stops `run`. After `Warn`, `run` does without the faulty part.
     pub findings: Vec<Finding>,
 }
 
@@ -43,13 +43,13 @@ impl Host {
     pub fn check(config: &Common) -> Self {
         let mut host = Self::probe(config);
         for error in check_certificates(config.grpc.own_options()) {
-            host.findings.push(Finding::new(Mark::Fail, "options", error));
+            host.findings.push(Finding::new(Severity::Fail, "options", error));
         }
         if locate(&config.envoy).is_none() {
             let envoy = config.envoy.display();
             let error =
                 format!("{envoy} is not a program that can be run; install Envoy, or set --envoy");
-            host.findings.push(Finding::new(Mark::Fail, "envoy", error));
+            host.findings.push(Finding::new(Severity::Fail, "envoy", error));
         }
         if let Some(listen) = &config.listen {
             host.open_port(listen);
@@ -80,7 +80,7 @@ impl Host {
         match bind(listen) {
             Ok(listener) => self.listener = Some(listener),
             Err(error) => {
-                let mark = Mark::warn_if(listen.is_optional);
+                let mark = Severity::warn_if(listen.is_optional);
                 self.findings.push(Finding::new(mark, "listen", error.to_string()));
             }
         }
@@ -95,7 +95,7 @@ impl Host {
                 let detail =
                     format!("cannot listen on {path}: {error}; choose another path with --socket");
                 self.findings.push(Finding::new(
-                    Mark::warn_if(socket.is_optional),
+                    Severity::warn_if(socket.is_optional),
                     "socket",
                     detail,
                 ));
@@ -125,7 +125,7 @@ pub fn launcher(
         args: config.envoy_args.passed.clone(),
         relay_socket,
         hot_restart: settings.no_hot_restart.is_none(),
-        shares_token: settings.rotates_by_restart(),
+        shares_token: settings.allows_restart_for_tokens(),
         validation_timeout: settings.restart_timeout,
     }
 }

@@ -18,7 +18,7 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::saved::{Bootstraps, SavedDocument, SavedState};
 use crate::model::text::one_line;
 use crate::model::time::Moment;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 use crate::sys::memory::contents;
 use crate::sys::process::{self, ExitStatus, Reaper};
 use crate::sys::reexec::{self, Inheritance};
@@ -111,7 +111,7 @@ pub async fn check_upgrade(reaper: Reaper, state: Result<File>) -> Result<PathBu
 
 /// Returns the program that `name` stands for now, with its inode and its time of change.
 async fn find(name: &Path) -> Result<(PathBuf, (u64, i64, i64))> {
-    static FINDERS: Workers = Workers::new(1);
+    static FINDERS: ThreadPool = ThreadPool::new(1);
     let wanted = name.to_owned();
     let look = move || {
         let program = locate(&wanted)?;

@@ -22,7 +22,7 @@ use crate::http::server::{self, Listener, Response};
 use crate::model::health::Condition;
 use crate::model::ids::EnvoyId;
 use crate::supervisor::Supervisor;
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 
 /// How long `/status` waits for a count of connections, before it leaves the count out.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -70,7 +70,7 @@ async fn serve_socket(
     descriptor: Rc<Cell<Option<RawFd>>>,
     queries: mpsc::Sender<Query>,
 ) {
-    static BINDERS: Workers = Workers::new(1);
+    static BINDERS: ThreadPool = ThreadPool::new(1);
     // The listener before this one stays open, since the saved state may still name it.
     let mut servers = [JoinSet::new(), JoinSet::new()];
     loop {

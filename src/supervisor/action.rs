@@ -20,7 +20,7 @@ pub enum Action {
     ConnectStream {
         stream: StreamId,
         token: Option<Token>,
-        addresses: AgentAddresses,
+        addresses: StreamBootstraps,
     },
     /// Answer a waiting stream from the cache that is kept.
     ReplayStream(StreamId),
@@ -32,7 +32,7 @@ pub enum Action {
         run: RunId,
         envoy: EnvoyId,
         token: Token,
-        addresses: AgentAddresses,
+        addresses: StreamBootstraps,
     },
     /// Run the bootstrap command, or ask the agent.
     FetchBootstrap {
@@ -103,7 +103,7 @@ impl Action {
 
 /// The bootstraps whose addresses lead to Consul.
 #[derive(Debug, Serialize, Deserialize, Clone)]
-pub struct AgentAddresses {
+pub struct StreamBootstraps {
     /// The bootstrap of the Envoy whose stream this is.
     pub own: Arc<Bootstrap>,
     /// The newest bootstrap, in case Consul has moved.

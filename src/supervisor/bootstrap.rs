@@ -171,9 +171,10 @@ impl BootstrapState {
         self.request.backoff.retry_now();
     }
 
-    /// What a new Envoy would start with: the last accepted token, or else the active one.
+    /// What a new Envoy would start with. The token is the one that has just passed its probe.
+    /// Without such a token, it is the last accepted one, or else the active one.
     pub fn desired<'a>(&'a self, tokens: &'a Tokens) -> Option<Desired<'a>> {
-        // A command has yet to run for a token that was only probed.
+        // A bootstrap command runs only for an accepted token, so its output does not fit a probed one.
         let is_command = matches!(self.source, BootstrapSource::Command { .. });
         let is_probed = tokens.is_switching() && !is_command;
         let token = tokens.last_accepted().filter(|_| !is_probed).or(tokens.active());

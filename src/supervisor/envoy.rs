@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::action::{Action, AgentAddresses, RunningEnvoy, Spawn};
+use super::action::{Action, RunningEnvoy, Spawn, StreamBootstraps};
 use super::backoff::Poll;
 use super::context::Context;
 use super::leaf::LeafState;
@@ -67,7 +67,7 @@ pub enum Termination {
 pub struct Envoy {
     id: EnvoyId,
     bootstrap: Arc<Bootstrap>,
-    /// The token that was active when this Envoy started.
+    /// The token that this Envoy was started with. Its stream may be on another.
     token: Option<Token>,
     started: Moment,
     process: Option<ProcessInfo>,
@@ -242,10 +242,10 @@ impl Envoy {
             }
             State::Live { .. } => {
                 // Envoy answers in order, so the leaf is known by the time that it counts as ready.
-                if self.leaf.is_due(cx) {
+                if self.leaf.start_poll(cx) {
                     self.command(cx, EnvoyCommand::ReadLeaf);
                 }
-                if self.listeners.is_due(cx) {
+                if self.listeners.start_poll(cx) {
                     self.command(cx, EnvoyCommand::ListListeners);
                 }
                 if self.pings.are_workers_due(cx) {
@@ -285,7 +285,7 @@ impl Envoy {
     }
 
     /// Keeps counting this Envoy's connections, and returns whether none is left.
-    pub fn is_drained(&mut self, cx: &mut Context) -> bool {
+    pub fn poll_has_no_clients(&mut self, cx: &mut Context) -> bool {
         if self.connection_poll.is_none() {
             self.last_change = cx.now;
         }
@@ -337,8 +337,8 @@ impl Envoy {
         &self.listeners
     }
 
-    pub fn agent_addresses(&self, newest: Option<&Arc<Bootstrap>>) -> AgentAddresses {
-        AgentAddresses {
+    pub fn stream_bootstraps(&self, newest: Option<&Arc<Bootstrap>>) -> StreamBootstraps {
+        StreamBootstraps {
             own: self.bootstrap.clone(),
             newest: newest.unwrap_or(&self.bootstrap).clone(),
         }

@@ -32,6 +32,7 @@ const MAX_CRASHES: usize = 5;
 /// The serving Envoy, the restart beside it, and how earlier Envoys have fared.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Envoys {
+    /// The Envoy that serves, or that will once its cold start is over.
     serving: Option<Envoy>,
     restart: Restart,
     schedule: RestartSchedule,
@@ -131,7 +132,7 @@ impl Envoys {
         desired: &Desired,
         cause: RestartCause,
     ) -> Option<String> {
-        self.schedule.obstacle(cx, self.serving()?, self.restart.parent(), desired, cause)
+        self.schedule.obstacle(cx, self.serving()?, self.restart.replaced(), desired, cause)
     }
 
     /// Checks on each running Envoy, and moves a hot restart on.
@@ -144,25 +145,25 @@ impl Envoys {
         }
     }
 
-    /// Puts every stream on `token`. With `hold`, waiting streams go on waiting.
+    /// Puts every stream on `token`. With `token_is_coming`, waiting streams go on waiting.
     pub fn reconcile_streams(
         &mut self,
         cx: &mut Context,
         token: Option<&Token>,
         newest: Option<&Arc<Bootstrap>>,
-        hold: bool,
+        token_is_coming: bool,
     ) {
         let consul_answers = self.serving().is_some_and(|envoy| envoy.session().is_established());
         let (child, parent) =
-            (self.restart.child().map(Envoy::id), self.restart.parent().map(Envoy::id));
+            (self.restart.child().map(Envoy::id), self.restart.replaced().map(Envoy::id));
         for envoy in self.all_mut() {
             envoy.session_mut().reconcile(cx, token);
             // Through an outage, only the serving Envoy keeps trying.
-            if hold || parent == Some(envoy.id()) && !consul_answers {
+            if token_is_coming || parent == Some(envoy.id()) && !consul_answers {
                 continue;
             }
             // A child must show that its own bootstrap's address works.
-            let addresses = envoy.agent_addresses(newest.filter(|_| child != Some(envoy.id())));
+            let addresses = envoy.stream_bootstraps(newest.filter(|_| child != Some(envoy.id())));
             envoy.session_mut().connect(cx, token, addresses);
         }
     }
@@ -229,7 +230,7 @@ impl Envoys {
             self.last_failed.take_if(|failed| failed == serving.bootstrap());
         }
         self.cold_start_backoff.reset();
-        if self.restart.parent().is_some() {
+        if self.restart.replaced().is_some() {
             self.schedule.reset();
         }
     }
@@ -338,7 +339,7 @@ impl Envoys {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Envoy> {
-        self.serving.iter().chain(self.restart.child()).chain(self.restart.parent())
+        self.serving.iter().chain(self.restart.child()).chain(self.restart.replaced())
     }
 
     pub fn all_mut(&mut self) -> impl Iterator<Item = &mut Envoy> {

@@ -28,7 +28,7 @@ pub enum Event {
     BootstrapRead(Result<LoadedBootstrap, BootstrapError>),
     BootstrapFetched(RunId, Result<LoadedBootstrap, BootstrapError>),
     Stream(EnvoyId, StreamId, StreamEvent),
-    /// The cache that is kept has changed.
+    /// The size or the usability of the replay cache has changed.
     CacheChanged(CacheState),
     TokenProbed(RunId, Result<(), StreamError>),
     Validated(RunId, Result<(), RestartError>),

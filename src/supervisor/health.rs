@@ -211,7 +211,7 @@ impl Supervisor {
 
     fn acl_not_found(&self) -> Option<Condition> {
         let message = self.xds.not_found()?;
-        // Code 10 shows that a later token got in, so the registration is then the fault to name.
+        // If the registration is stale and the active token is not refused, the registration is at fault.
         let is_stale = self.registration_stale().is_some_and(|stale| stale.is_critical());
         if is_stale && self.tokens.usable().is_some() {
             return None;

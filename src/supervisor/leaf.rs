@@ -44,8 +44,8 @@ impl LeafReading {
 }
 
 impl LeafState {
-    /// Whether to ask Envoy now.
-    pub fn is_due(&mut self, cx: &mut Context) -> bool {
+    /// Whether to ask Envoy now. If so, the question counts as asked.
+    pub fn start_poll(&mut self, cx: &mut Context) -> bool {
         self.poll.start(cx)
     }
 

@@ -63,7 +63,8 @@ impl Login {
         let Some(current) = &self.current else { return true };
         let is_dead =
             tokens.sources().entry(&current.token).is_some_and(|entry| match entry.rejection() {
-                // Code 7 on a token that has worked is an outage or a changed policy. No login helps.
+                // PERMISSION_DENIED on a token that has worked means an outage or a changed policy,
+                // so only UNAUTHENTICATED calls for a new login.
                 Some(error) if entry.ever_accepted() => error.code() == Some(Code::UNAUTHENTICATED),
                 Some(_) => cx.due(current.began + REPLICATION),
                 None => false,
@@ -137,7 +138,7 @@ impl Login {
     }
 
     /// Whether a login is due or under way, and has not failed yet. Such a login is worth a wait.
-    pub fn first_attempt_pending(&self) -> bool {
+    pub fn is_pending(&self) -> bool {
         self.is_wanted && self.error().is_none()
     }
 

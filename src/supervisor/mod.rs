@@ -1,4 +1,5 @@
-//! Every decision, as a state machine without I/O.
+//! The running keeper's decisions, as a state machine without I/O. `docs/architecture.md` lists
+//! the few that are made elsewhere.
 //!
 //! A step has two halves. [`Supervisor::apply`] hands an event to the part that it concerns. Then
 //! [`Supervisor::reconcile`] compares what is with what should be, and asks for whatever is missing
@@ -172,7 +173,7 @@ impl Supervisor {
         // 2. Choose the token. A login that is under way is worth waiting for.
         self.login.renew(&mut self.cx, &self.tokens, stopping);
         self.choose_token();
-        let token_is_coming = self.login.first_attempt_pending() && self.tokens.usable().is_none();
+        let token_is_coming = self.login.is_pending() && self.tokens.usable().is_none();
 
         // 3. Get a bootstrap for the active token, and an Envoy for both. A replay needs no token.
         let can_replay = self
@@ -233,8 +234,8 @@ impl Supervisor {
         let serving = self.envoys.serving().filter(|envoy| envoy.session().is_established());
         let newest = self.bootstrap.current();
         let circumstances = Circumstances {
-            login_is_pending: self.login.first_attempt_pending(),
-            established: serving.map(|envoy| (envoy.id(), envoy.agent_addresses(newest))),
+            login_is_pending: self.login.is_pending(),
+            established: serving.map(|envoy| (envoy.id(), envoy.stream_bootstraps(newest))),
         };
         if self.tokens.reconcile(&mut self.cx, circumstances) {
             self.envoys.on_failed_over();
@@ -375,7 +376,8 @@ impl Supervisor {
 
     /// Whether new tokens get a hot restart: `--rotation` asks for one, and Envoy can do it.
     fn rotates_by_restart(&self) -> bool {
-        self.cx.settings.rotates_by_restart() && self.envoys.no_hot_restart(&self.cx).is_none()
+        self.cx.settings.allows_restart_for_tokens()
+            && self.envoys.no_hot_restart(&self.cx).is_none()
     }
 
     /// The proxy's kind: as the options say, or else as its registration does.

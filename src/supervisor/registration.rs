@@ -1,6 +1,6 @@
 //! Keeps the proxy's registration on a live token: by asking Nomad, or by taking it over.
 //!
-//! No other part of the supervisor writes to the user's catalog. Without `--reregister always`, the
+//! No other part of the supervisor changes a registration. Without `--reregister always`, the
 //! keeper takes over only on evidence, which [`Registration::evidence`] defines.
 
 use std::fmt;
@@ -290,7 +290,8 @@ impl Registration {
         }
     }
 
-    /// A write that raced the job's stop would leave a proxy that nothing removes.
+    /// Cancels the request in flight. A write after the job's stop would register a proxy that
+    /// nothing removes.
     pub fn on_stop(&mut self, cx: &mut Context) {
         self.request.cancel(cx);
     }

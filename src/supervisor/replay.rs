@@ -67,13 +67,13 @@ impl Replay {
         Self { source: None, cache, stage: Stage::Idle }
     }
 
-    /// With `hold`, no stream may go to Consul for now.
+    /// With `token_is_coming`, no stream may go to Consul for now.
     pub fn reconcile(
         &mut self,
         cx: &mut Context,
         serving: &mut Envoy,
         xds: &mut XdsStatus,
-        hold: bool,
+        token_is_coming: bool,
     ) {
         let id = serving.id();
         if serving.is_live() && serving.listeners().are_given {
@@ -89,7 +89,7 @@ impl Replay {
         {
             return;
         }
-        let is_away = hold || xds.is_failing(cx) || serving.session().error().is_some();
+        let is_away = token_is_coming || xds.is_failing(cx) || serving.session().error().is_some();
         match (serving.session().phase(), self.stage) {
             (Phase::Waiting, stage) if is_away || stage == Stage::Due(id) => {
                 serving.session_mut().replay(cx);

@@ -23,7 +23,7 @@ use crate::model::token::Token;
 
 /// How long a child takes to detach at most, if the keeper cannot see it do so.
 const DETACH_UNSEEN: Duration = Duration::from_secs(2);
-/// How long the order of a child that died may take to reach a parent that answers pings.
+/// After a child has died, how long its order to drain may take to reach a parent that answers pings.
 const LAST_ORDER: Duration = Duration::from_secs(15);
 /// How long a child may take to say that it is live, once its parent has died.
 const WITHOUT_PARENT: Duration = Duration::from_secs(5);
@@ -40,18 +40,18 @@ pub enum Restart {
     Validating { run: RunId, validation: Validation },
     /// The validated bootstrap is still wanted -> `Starting`, in the same step. Otherwise -> `Idle`.
     Validated { bootstrap: Arc<Bootstrap> },
-    /// The child gets its configuration. The child has all that the parent has -> `TakingOver`.
+    /// The child gets its configuration. The child has all that the parent has -> `HandingOver`.
     /// The child refuses an update, or `--restart-timeout` passes -> the child is killed.
     Starting { child: Envoy, cause: RestartCause, missing: Option<String>, compare: Polling },
     /// The child may take over. The child is live, or has told the parent to end -> `Detaching`.
     /// With `abort`, the child is killed, but only before it serves or after its parent has died.
-    TakingOver { child: Envoy, polling: Polling, abort: Option<(Termination, Moment)> },
+    HandingOver { child: Envoy, polling: Polling, abort: Option<(Termination, Moment)> },
     /// The child serves, but would abort without its parent. The child has told the parent to
     /// end, which is its last message -> `Draining`.
     Detaching { parent: Envoy, polling: Polling },
     /// The parent has no connection left, or `--drain-timeout` passes -> the parent ends -> `Idle`.
     Draining { parent: Envoy, since: Moment },
-    /// The child died while `TakingOver`, and may have told the parent to drain first.
+    /// The child died while `HandingOver`, and may have told the parent to drain first.
     /// The parent stops listening -> `Draining`, and a cold start. Otherwise -> `Idle`.
     Failed { polling: Polling },
 }
@@ -153,7 +153,7 @@ impl Restart {
                     cx.act(Action::Compare { child, parent, cause });
                 }
             }
-            Self::TakingOver { child, polling, abort } => {
+            Self::HandingOver { child, polling, abort } => {
                 child.poll(cx);
                 if let Some(parent) = serving {
                     polling.observe(cx, parent);
@@ -179,7 +179,7 @@ impl Restart {
             Self::Draining { parent, since } => {
                 if cx.due(*since + cx.settings.drain_timeout) {
                     parent.terminate(cx, Termination::DrainTimeout);
-                } else if parent.is_drained(cx) {
+                } else if parent.poll_has_no_clients(cx) {
                     parent.terminate(cx, Termination::Drained);
                 }
             }
@@ -223,7 +223,7 @@ impl Restart {
                         cx.report(Notice::NotCompared { child: id, parts: unknown.join(", ") });
                     }
                     child.expect_live(cx.now);
-                    Self::TakingOver { child, polling: Polling::new(cx.now), abort: None }
+                    Self::HandingOver { child, polling: Polling::new(cx.now), abort: None }
                 } else {
                     // An answer from DNS, or room, can come with no ACK to prompt a comparison.
                     compare.poll.finish_and_slow_down(cx.now, compare.since);
@@ -237,7 +237,7 @@ impl Restart {
     /// The child serves, so it takes the place of the serving Envoy.
     pub fn on_child_live(&mut self, cx: &mut Context, serving: &mut Option<Envoy>) {
         *self = match std::mem::take(self) {
-            Self::TakingOver { mut child, .. } if child.termination().is_none() => {
+            Self::HandingOver { mut child, .. } if child.termination().is_none() => {
                 child.become_live(cx.now, serving.as_mut());
                 let id = child.id();
                 match serving.replace(child) {
@@ -258,7 +258,7 @@ impl Restart {
         serving: &mut Option<Envoy>,
         seen: ParentObservation,
     ) {
-        let (Self::TakingOver { polling, .. }
+        let (Self::HandingOver { polling, .. }
         | Self::Detaching { polling, .. }
         | Self::Failed { polling }) = self
         else {
@@ -269,7 +269,7 @@ impl Restart {
         let told_to_end = seen.terminate_pending == Some(true);
         match self {
             // Whatever its admin port says, a child that has got this far is serving.
-            Self::TakingOver { .. } if told_to_end => self.on_child_live(cx, serving),
+            Self::HandingOver { .. } if told_to_end => self.on_child_live(cx, serving),
             Self::Detaching { parent, .. } => {
                 let unseen = seen.terminate_pending.is_none()
                     && waited >= DETACH_UNSEEN
@@ -299,7 +299,7 @@ impl Restart {
     pub fn abort(&mut self, cx: &mut Context, reason: Termination) {
         match self {
             Self::Starting { child, .. } => child.terminate(cx, reason),
-            Self::TakingOver { abort, polling, .. } => {
+            Self::HandingOver { abort, polling, .. } => {
                 if matches!(reason, Termination::LostParent) {
                     *polling = Polling::new(cx.now);
                 }
@@ -312,7 +312,7 @@ impl Restart {
     /// The Envoy beside the serving one has exited. Returns that Envoy, and why the keeper ended it.
     pub fn on_exit(&mut self, now: Moment) -> Option<(Envoy, Option<Termination>)> {
         let (envoy, aborted) = match std::mem::take(self) {
-            Self::TakingOver { child, abort, .. } => {
+            Self::HandingOver { child, abort, .. } => {
                 *self = Self::Failed { polling: Polling::new(now) };
                 (child, abort.map(|(reason, _)| reason))
             }
@@ -330,18 +330,18 @@ impl Restart {
 
     /// Whether a child may have told the serving Envoy to drain.
     pub fn may_have_drained_parent(&self) -> bool {
-        matches!(self, Self::TakingOver { .. } | Self::Failed { .. })
+        matches!(self, Self::HandingOver { .. } | Self::Failed { .. })
     }
 
     pub fn child(&self) -> Option<&Envoy> {
         match self {
-            Self::Starting { child, .. } | Self::TakingOver { child, .. } => Some(child),
+            Self::Starting { child, .. } | Self::HandingOver { child, .. } => Some(child),
             _ => None,
         }
     }
 
     /// The Envoy that has been replaced.
-    pub fn parent(&self) -> Option<&Envoy> {
+    pub fn replaced(&self) -> Option<&Envoy> {
         match self {
             Self::Detaching { parent, .. } | Self::Draining { parent, .. } => Some(parent),
             _ => None,
@@ -351,7 +351,7 @@ impl Restart {
     pub fn envoy_mut(&mut self) -> Option<&mut Envoy> {
         match self {
             Self::Starting { child: envoy, .. }
-            | Self::TakingOver { child: envoy, .. }
+            | Self::HandingOver { child: envoy, .. }
             | Self::Detaching { parent: envoy, .. }
             | Self::Draining { parent: envoy, .. } => Some(envoy),
             _ => None,
@@ -372,7 +372,7 @@ impl Restart {
             }
             SavedRestart::TakingOver(child) => {
                 cx.act(Action::AllowHandover(child.id));
-                Self::TakingOver { child: envoy(child), polling, abort: None }
+                Self::HandingOver { child: envoy(child), polling, abort: None }
             }
             SavedRestart::Detaching(parent) => Self::Detaching { parent: envoy(parent), polling },
             SavedRestart::Draining(parent, since) => {

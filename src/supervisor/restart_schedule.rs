@@ -18,13 +18,14 @@ use crate::model::time::Moment;
 
 /// A parent sends a lost reply again after a second, and the next child must not get that reply.
 const AFTER_FAILED_CHILD: Duration = Duration::from_millis(1500);
-/// Each attempt costs a whole Envoy's start. Jitter takes off up to half, which leaves five minutes.
+/// The longest pause between failed hot restarts, each of which starts an Envoy. Jitter can halve it.
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 /// What earlier hot restarts and signals mean for the next one.
 #[derive(Default, Serialize, Deserialize)]
 pub struct RestartSchedule {
-    /// A cause that the bootstrap and the token do not show. Every Envoy up to this one has it.
+    /// A cause for a restart that neither the bootstrap nor the token shows, such as SIGHUP. The
+    /// cause applies to every Envoy with this ID or a lower one.
     forced: Option<(EnvoyId, RestartCause)>,
     /// An Envoy that cannot be hot-restarted, and why.
     unsupported: Option<(EnvoyId, String)>,

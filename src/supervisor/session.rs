@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::action::{Action, AgentAddresses};
+use super::action::{Action, StreamBootstraps};
 use super::backoff::Backoff;
 use super::context::Context;
 use crate::model::grpc::StreamError;
@@ -110,7 +110,12 @@ impl AdsSession {
     }
 
     /// Lets a waiting stream through to Consul, once its backoff is over.
-    pub fn connect(&mut self, cx: &mut Context, token: Option<&Token>, addresses: AgentAddresses) {
+    pub fn connect(
+        &mut self,
+        cx: &mut Context,
+        token: Option<&Token>,
+        addresses: StreamBootstraps,
+    ) {
         if let (Some(stream), Phase::Waiting) = (self.stream, self.phase)
             && self.backoff.is_due(cx)
         {

@@ -42,8 +42,8 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Whether new tokens get a hot restart: `--rotation` asks for one, and Envoy can do it here.
-    pub fn rotates_by_restart(&self) -> bool {
+    /// Whether new tokens may get a hot restart: `--rotation` asks for one, and Envoy can do it here.
+    pub fn allows_restart_for_tokens(&self) -> bool {
         self.rotation == RotationMode::HotRestart && self.no_hot_restart.is_none()
     }
 

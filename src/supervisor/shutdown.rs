@@ -50,9 +50,11 @@ impl Shutdown {
         }
         let delay_is_over = cx.due(self.since + cx.settings.shutdown_delay);
         // A replaced Envoy drains first. The serving one's connections are counted after that.
-        let is_alone = envoys.restart().parent().is_none();
+        let is_alone = envoys.restart().replaced().is_none();
         if self.is_out_of_time(cx)
-            || delay_is_over && is_alone && envoys.all_mut().all(|envoy| envoy.is_drained(cx))
+            || delay_is_over
+                && is_alone
+                && envoys.all_mut().all(|envoy| envoy.poll_has_no_clients(cx))
         {
             envoys.all_mut().for_each(|envoy| envoy.terminate(cx, Termination::Shutdown));
         }

@@ -20,7 +20,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(120);
 
 /// A token, and the rank of the best source that has given it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Candidate {
+pub struct RankedToken {
     pub token: Token,
     pub rank: Rank,
 }
@@ -117,7 +117,8 @@ impl Sources {
         &mut self.entries[index]
     }
 
-    /// Forgets each token that is not in use, and that no source has offered for a while.
+    /// Forgets each token that is neither in use nor on offer. An empty source still offers its
+    /// last tokens for `FORGET_AFTER`.
     pub fn prune(&mut self, cx: &mut Context, in_use: impl Fn(&Token) -> bool) {
         for source in self.states.iter_mut().filter(|source| !source.tokens.is_empty()) {
             if source.empty_since.is_some_and(|since| cx.due(since + FORGET_AFTER)) {
@@ -138,11 +139,11 @@ impl Sources {
     }
 
     /// The tokens on offer, best first.
-    pub fn offered(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
+    pub fn offered(&self) -> impl Iterator<Item = (RankedToken, &TokenEntry)> {
         self.states.iter().enumerate().flat_map(move |(rank, source)| {
             let entries = source.tokens.iter().filter_map(|token| self.entry(token));
             entries.map(move |entry| {
-                (Candidate { token: entry.token.clone(), rank: Rank(rank) }, entry)
+                (RankedToken { token: entry.token.clone(), rank: Rank(rank) }, entry)
             })
         })
     }

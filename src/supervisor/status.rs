@@ -141,7 +141,7 @@ impl Supervisor {
 
     fn generation(&self, envoy: &Envoy) -> Generation {
         let is_replaced =
-            self.envoys.restart().parent().is_some_and(|parent| parent.id() == envoy.id());
+            self.envoys.restart().replaced().is_some_and(|parent| parent.id() == envoy.id());
         let process = envoy.process();
         Generation {
             id: envoy.id().0,

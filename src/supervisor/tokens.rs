@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::action::{Action, AgentAddresses};
+use super::action::{Action, StreamBootstraps};
 use super::backoff::Failure;
 use super::context::Context;
-use super::sources::{Candidate, Sources, TokenEntry, TokenState};
+use super::sources::{RankedToken, Sources, TokenEntry, TokenState};
 use crate::model::consul::TokenLookup;
 use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, Rank, RunId};
@@ -26,13 +26,13 @@ pub struct Tokens {
 #[derive(Serialize, Deserialize)]
 enum Rotation {
     /// No token is known to work. Consul answers on the one that is being tried -> `Steady`.
-    Searching { trying: Option<Candidate>, last_accepted: Option<Candidate> },
+    Searching { trying: Option<RankedToken>, last_accepted: Option<RankedToken> },
     /// A better or newer token is due -> `Probing`. Consul refuses the token -> `Searching`.
-    Steady { active: Candidate },
+    Steady { active: RankedToken },
     /// `next` is tried on a second stream. Accepted -> `Switching`. Otherwise -> `Steady`.
-    Probing { active: Candidate, next: Token, run: RunId },
+    Probing { active: RankedToken, next: Token, run: RunId },
     /// Envoy's stream resumes on `to`. Consul answers -> `Steady`, or refuses it -> `Searching`.
-    Switching { to: Candidate, from: Candidate },
+    Switching { to: RankedToken, from: RankedToken },
 }
 
 /// What should happen to the active token.
@@ -40,9 +40,9 @@ enum Step {
     /// The active token stays, and no probe runs.
     Keep,
     /// The active token stays, while this candidate is tried on a second stream.
-    Probe(Candidate),
+    Probe(RankedToken),
     /// This candidate becomes the active token, without a probe.
-    FailOver(Candidate),
+    FailOver(RankedToken),
 }
 
 /// What the choice needs to know of the rest of the supervisor.
@@ -50,7 +50,7 @@ pub struct Circumstances {
     /// Whether the keeper's own login is about to bring a token.
     pub login_is_pending: bool,
     /// The serving Envoy, if Consul answers its stream. A probe copies that stream.
-    pub established: Option<(EnvoyId, AgentAddresses)>,
+    pub established: Option<(EnvoyId, StreamBootstraps)>,
 }
 
 /// What it means that Consul has answered Envoy's stream on a new token.
@@ -96,7 +96,7 @@ impl Tokens {
             Rotation::Switching { .. } => None,
             // Rules 1 and 2.
             Rotation::Steady { .. } | Rotation::Probing { .. } => {
-                let is_probed = |next: &Candidate| self.rotation.probed() == Some(&next.token);
+                let is_probed = |next: &RankedToken| self.rotation.probed() == Some(&next.token);
                 let is_busy = self.candidates().any(|(next, _)| is_probed(&next));
                 let can_probe = circumstances.established.is_some();
                 let due = self.candidates().find(|(next, entry)| {
@@ -149,7 +149,7 @@ impl Tokens {
     }
 
     /// Returns whether the token may work. A refused token stays refused while it takes its turn.
-    fn fail_over(&mut self, cx: &Context, next: Candidate) -> bool {
+    fn fail_over(&mut self, cx: &Context, next: RankedToken) -> bool {
         let entry = self.sources.entry_mut(&next.token).filter(|entry| entry.may_work());
         let may_work = entry.map(|entry| entry.on_failed_over(cx.now)).is_some();
         let last_accepted = self.rotation.last_accepted().cloned();
@@ -196,7 +196,7 @@ impl Tokens {
             (Some(to), Ok(())) => Rotation::Switching { to: to.clone(), from: active },
             _ => Rotation::Steady { active },
         };
-        let Some(Candidate { token, rank }) = next else { return };
+        let Some(RankedToken { token, rank }) = next else { return };
         let Some(entry) = self.sources.entry_mut(&token) else { return };
         let Err(error) = result else { return entry.on_accepted() };
         if entry.on_probe_failed(cx, &error) == Failure::New {
@@ -241,7 +241,7 @@ impl Tokens {
         }
     }
 
-    pub fn active_candidate(&self) -> Option<&Candidate> {
+    pub fn active_candidate(&self) -> Option<&RankedToken> {
         self.rotation.active()
     }
 
@@ -282,7 +282,7 @@ impl Tokens {
     }
 
     /// The tokens that would replace the active one, best first. None is from a lesser source.
-    pub fn candidates(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
+    pub fn candidates(&self) -> impl Iterator<Item = (RankedToken, &TokenEntry)> {
         self.sources.offered().take_while(|(candidate, _)| match self.rotation.active() {
             Some(active) => candidate.token != active.token && candidate.rank <= active.rank,
             None => true,
@@ -290,7 +290,7 @@ impl Tokens {
     }
 
     /// The tokens on offer, best first, and then the last accepted one.
-    fn known(&self) -> impl Iterator<Item = (Candidate, &TokenEntry)> {
+    fn known(&self) -> impl Iterator<Item = (RankedToken, &TokenEntry)> {
         let last = self.rotation.last_accepted();
         let last = last.and_then(|last| Some((last.clone(), self.sources.entry(&last.token)?)));
         self.sources.offered().chain(last)
@@ -307,7 +307,7 @@ impl Tokens {
             let SavedCandidate { token, source } = saved?;
             let rank = Rank(cx.settings.sources.iter().position(|known| known.name == source)?);
             self.sources.add(cx.now, &token);
-            Some(Candidate { token, rank })
+            Some(RankedToken { token, rank })
         });
         // The accepted token stays accepted, so that a waiting candidate still gets its probe.
         if let Some(last) = &last_accepted {
@@ -322,7 +322,7 @@ impl Tokens {
 }
 
 impl Rotation {
-    fn active(&self) -> Option<&Candidate> {
+    fn active(&self) -> Option<&RankedToken> {
         match self {
             Self::Searching { trying, .. } => trying.as_ref(),
             Self::Steady { active } | Self::Probing { active, .. } => Some(active),
@@ -330,7 +330,7 @@ impl Rotation {
         }
     }
 
-    fn last_accepted(&self) -> Option<&Candidate> {
+    fn last_accepted(&self) -> Option<&RankedToken> {
         match self {
             Self::Searching { last_accepted, .. } => last_accepted.as_ref(),
             Self::Steady { active } | Self::Probing { active, .. } => Some(active),
@@ -351,7 +351,7 @@ impl Rotation {
     }
 
     /// The active token and the last accepted one.
-    fn held_mut(&mut self) -> impl Iterator<Item = &mut Candidate> {
+    fn held_mut(&mut self) -> impl Iterator<Item = &mut RankedToken> {
         let (active, last_accepted) = match self {
             Self::Searching { trying, last_accepted } => (trying.as_mut(), last_accepted.as_mut()),
             Self::Steady { active } | Self::Probing { active, .. } => (Some(active), None),

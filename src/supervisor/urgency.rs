@@ -9,7 +9,7 @@ use crate::model::envoy::{EnvoyCommand, EnvoyEvent, WorkersReport};
 pub enum Urgency {
     /// The step only shows that all is as it was.
     Never,
-    /// The step starts nothing that outlasts an exec, and the next keeper would repeat it.
+    /// The save can wait. The step starts nothing that outlasts an exec, so the next keeper can repeat it.
     Soon,
     /// The save comes before any action, so that the next keeper knows all that was done.
     Now,

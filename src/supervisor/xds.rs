@@ -11,7 +11,8 @@ use crate::model::grpc::{Code, StreamError};
 use crate::model::health::{Condition, Reason};
 use crate::model::time::Moment;
 
-/// One code 10 follows any edit of the ACLs. Three in a row mean a dead registration.
+/// How many streams in a row must end with ABORTED (code 10) to show that the registration's token
+/// is dead. Any edit of the ACLs ends one stream in that way.
 const ABORTS_AS_EVIDENCE: u32 = 3;
 /// How long a stream may go unanswered before health says so.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -57,7 +58,7 @@ impl XdsStatus {
                 false
             }
             Some((Phase::AwaitingResponse, _)) => true,
-            // A new Envoy that has yet to ask does not put an earlier one's errors out of date.
+            // An Envoy that has not connected yet counts as unanswered only if no earlier fault is known.
             Some((Phase::Closed | Phase::Waiting, None)) if !self.has_fault() => true,
             Some(_) => self.silent_since.is_some(),
         };

@@ -9,16 +9,16 @@ use tokio::sync::Semaphore;
 
 use super::sync::locked;
 
-/// All [`Workers`] together use fewer threads than this, so no kind of work waits for another.
+/// All [`ThreadPool`] together use fewer threads than this, so no kind of work waits for another.
 pub const MAX_THREADS: usize = 64;
 
 /// A few threads for one kind of work, so that a hung mount cannot use up those of another.
-pub struct Workers {
+pub struct ThreadPool {
     threads: usize,
     permits: Mutex<BTreeMap<String, Arc<Semaphore>>>,
 }
 
-impl Workers {
+impl ThreadPool {
     pub const fn new(threads: usize) -> Self {
         Self { threads, permits: Mutex::new(BTreeMap::new()) }
     }

@@ -8,7 +8,7 @@ use std::{fs, io};
 
 use nix::sys::signal::Signal;
 
-use super::blocking::Workers;
+use super::blocking::ThreadPool;
 
 /// The fields that the keeper needs from the `stat` file of a process or a thread.
 pub struct Stat {
@@ -43,7 +43,7 @@ impl Stat {
 pub async fn read_proc<T: Send + 'static>(
     read: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> Option<T> {
-    static READERS: Workers = Workers::new(3);
+    static READERS: ThreadPool = ThreadPool::new(3);
     READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
 }
 

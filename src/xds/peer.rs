@@ -6,7 +6,7 @@ use std::rc::Rc;
 use tokio::sync::watch;
 
 use super::cache::Cache;
-use super::probe::Introduction;
+use super::probe::InitialRequest;
 use crate::model::ids::{EnvoyId, StreamId};
 use crate::model::xds::StreamEvent;
 
@@ -25,7 +25,7 @@ pub struct Peer {
     pub id: EnvoyId,
     pub cache: Rc<RefCell<Cache>>,
     /// How this Envoy opens its stream, once it has opened one.
-    pub introduction: RefCell<Option<Introduction>>,
+    pub initial_request: RefCell<Option<InitialRequest>>,
     /// Whether this Envoy, as the child of a hot restart, may take over.
     pub may_take_over: watch::Sender<bool>,
     report: Box<dyn Fn(RelayEvent)>,
@@ -41,7 +41,7 @@ impl Peer {
         Self {
             id,
             cache,
-            introduction: RefCell::default(),
+            initial_request: RefCell::default(),
             may_take_over,
             report: Box::new(report),
         }

@@ -21,7 +21,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How an Envoy opens its stream. Consul's answer can depend on every part of it.
 #[derive(Clone)]
-pub struct Introduction {
+pub struct InitialRequest {
     headers: HeaderMap,
     /// Envoy's `Node`, still encoded.
     node: Bytes,
@@ -29,8 +29,8 @@ pub struct Introduction {
     resumes: bool,
 }
 
-impl Introduction {
-    /// Takes the introduction from a real Envoy's request, if the request has the `Node`.
+impl InitialRequest {
+    /// Takes the initial request from a real Envoy's request, if the request has the `Node`.
     pub(super) fn from_request(headers: &HeaderMap, frame: &Bytes) -> Option<Self> {
         let DeltaRequest { node, .. } = codec::decode(frame)?;
         // The `Node` is copied, so that the rest of the request is not kept.
@@ -38,7 +38,7 @@ impl Introduction {
         Some(Self { headers: headers.clone(), node, resumes: false })
     }
 
-    /// Builds the best introduction that can be had without a running Envoy.
+    /// Builds the best initial request that can be had without a running Envoy.
     /// `version` has the form `1.40.2`.
     pub fn of(Bootstrap { proxy, node_name, .. }: &Bootstrap, version: Option<&str>) -> Self {
         let scope = [
@@ -75,7 +75,7 @@ impl Introduction {
 pub async fn probe(
     dialer: &Dialer,
     targets: &[Target],
-    Introduction { headers, node, resumes }: Introduction,
+    InitialRequest { headers, node, resumes }: InitialRequest,
     token: Option<&Token>,
 ) -> Result<(), StreamError> {
     let mut connection = dialer.dial(targets).await?;

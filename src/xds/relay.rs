@@ -22,10 +22,10 @@ use super::cache::Cache;
 use super::codec;
 use super::peer::Peer;
 pub use super::peer::RelayEvent;
-use super::probe::Introduction;
+use super::probe::InitialRequest;
 use super::proto::{ADS_METHOD, Any, DiscoveryResponse, RouteConfiguration};
 use super::reply::Responder;
-use super::stream::{AdsStream, Upstream};
+use super::stream::{AdsStream, ResponseSource};
 use super::upstream::Dialer;
 use crate::model::bootstrap::render::HANDOVER;
 use crate::model::envoy::PING_INTERVAL;
@@ -43,7 +43,7 @@ pub struct Relay {
     /// The Envoys by pid. Responses hold private keys, so no other process is served.
     allowed_pids: RefCell<HashMap<u32, Rc<Peer>>>,
     /// The open streams. A message connects a stream, and dropping the sender ends it.
-    streams: RefCell<HashMap<StreamId, mpsc::Sender<Upstream>>>,
+    streams: RefCell<HashMap<StreamId, mpsc::Sender<ResponseSource>>>,
     stream_count: Cell<u64>,
 }
 
@@ -85,7 +85,7 @@ impl Relay {
         self.allowed_pids.borrow_mut().retain(|_, peer| peer.id != id);
     }
 
-    pub fn connect(&self, stream: StreamId, upstream: Upstream) {
+    pub fn connect(&self, stream: StreamId, upstream: ResponseSource) {
         if let Some(orders) = self.streams.borrow().get(&stream) {
             // Sending fails only for a stream that is ending.
             let _ = orders.try_send(upstream);
@@ -106,8 +106,8 @@ impl Relay {
         Some(self.peer(id)?.cache.clone())
     }
 
-    pub fn introduction(&self, id: EnvoyId) -> Option<Introduction> {
-        self.peer(id)?.introduction.borrow().clone()
+    pub fn initial_request(&self, id: EnvoyId) -> Option<InitialRequest> {
+        self.peer(id)?.initial_request.borrow().clone()
     }
 
     fn peer(&self, id: EnvoyId) -> Option<Rc<Peer>> {

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::cache::Cache;
 use super::codec::{self, FrameDecoder, Piece};
 use super::peer::{Peer, RelayEvent};
-use super::probe::Introduction;
+use super::probe::InitialRequest;
 use super::proto::DeltaRequest;
 use super::replay::Replayer;
 use super::reply::Responder;
@@ -33,7 +33,7 @@ const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
 const QUEUED_REQUESTS: usize = 8;
 
 /// Where a stream gets its responses.
-pub enum Upstream {
+pub enum ResponseSource {
     Consul {
         token: Option<Token>,
         targets: Vec<Target>,
@@ -72,7 +72,7 @@ impl AdsStream {
         self,
         request: http::Request<RecvStream>,
         mut responder: Responder,
-        mut orders: mpsc::Receiver<Upstream>,
+        mut orders: mpsc::Receiver<ResponseSource>,
     ) {
         self.report(StreamEvent::Opened);
         let (mut head, body) = request.into_parts();
@@ -83,8 +83,8 @@ impl AdsStream {
         let (queue, requests) = mpsc::channel(QUEUED_REQUESTS);
         let serve = async {
             let (token, targets) = match orders.recv().await? {
-                Upstream::Consul { token, targets } => (token, targets),
-                Upstream::Replay(source) => {
+                ResponseSource::Consul { token, targets } => (token, targets),
+                ResponseSource::Replay(source) => {
                     let replayer = Replayer::new(source, self.peer.cache.clone());
                     self.replay(replayer, requests, &mut orders, &mut responder).await;
                     return None;
@@ -125,8 +125,10 @@ impl AdsStream {
             let length = chunk.len();
             for mut piece in decoder.feed(chunk) {
                 if let Piece::Frame(frame) = &mut piece {
-                    if self.peer.introduction.borrow().is_none() {
-                        self.peer.introduction.replace(Introduction::from_request(headers, frame));
+                    if self.peer.initial_request.borrow().is_none() {
+                        self.peer
+                            .initial_request
+                            .replace(InitialRequest::from_request(headers, frame));
                     }
                     let event = self.tracker.borrow_mut().on_request(frame);
                     event.into_iter().for_each(|event| self.report(event));
@@ -145,7 +147,7 @@ impl AdsStream {
         &self,
         mut replayer: Replayer,
         mut requests: mpsc::Receiver<Piece>,
-        orders: &mut mpsc::Receiver<Upstream>,
+        orders: &mut mpsc::Receiver<ResponseSource>,
         responder: &mut Responder,
     ) -> Option<()> {
         loop {

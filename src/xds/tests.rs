@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::codec::{frame, send};
 use super::proto::{ADS_METHOD, DeltaRequest};
 use super::relay::{self, Relay, RelayEvent};
-use super::stream::Upstream;
+use super::stream::ResponseSource;
 use crate::model::ids::{EnvoyId, StreamId};
 use crate::model::tls::Target;
 
@@ -44,7 +44,7 @@ async fn send_to_a_consul_that_does_not_read() {
 
     let (_response, mut stream) = envoy.send_request(post(ADS_METHOD), false).unwrap();
     while !matches!(heard.recv().await, Some(RelayEvent::Stream(..))) {}
-    relay.connect(StreamId(0), Upstream::Consul { token: None, targets: vec![target] });
+    relay.connect(StreamId(0), ResponseSource::Consul { token: None, targets: vec![target] });
     let (request, _respond) = requests.recv().await.unwrap();
     assert_eq!(request.uri().host(), Some("relay"), "Consul gets Envoy's authority");
     let message = frame(&DeltaRequest { node: vec![7; 24 << 20].into(), ..Default::default() });

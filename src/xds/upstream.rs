@@ -96,8 +96,8 @@ impl Dialer {
         });
     }
 
-    /// How long a stream may go unanswered before another address is tried. Every address may be
-    /// holding streams, so only the first is left early.
+    /// How long a stream may go unanswered before another address is tried. Only the first timeout
+    /// is short, since Consul may delay its answer at every address.
     pub fn answer_timeout(&self) -> Duration {
         if self.has_timed_out.get() { LONGEST_HOLD } else { FIRST_ANSWER_TIMEOUT }
     }

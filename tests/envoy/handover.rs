@@ -109,6 +109,9 @@ fn with_an_unknown_hot_restart_version_tokens_rotate_in_place_and_doctor_says_so
     let later = format!("[ $1 != --hot-restart-version ] || exec echo 12.104\nexec {real} \"$@\"");
     let (status, said) = lab.keeper().option("ENVOY", lab.script("later", &later)).doctor();
     assert!(status == 0 && said.contains("in place") && said.contains("12.104"), "{said}");
+    let warns = lab.script("warns", &format!("echo a warning >&2\nexec {real} \"$@\""));
+    let (_, said) = lab.keeper().option("ENVOY", warns).doctor();
+    assert!(said.contains("ok   hot restart"), "{said}");
 
     // Envoy's hot-restart version is the second word of the shared memory.
     let keeper = lab.keeper().start();

@@ -106,6 +106,12 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
     cluster.consul.restart();
     await_fit(&cluster);
 
+    // A token in the configuration wins, so a rotation of the environment's would change nothing.
+    cluster.hcl = format!("consul {{ token = {:?} }}", cluster.token);
+    cluster.restart_client();
+    await_failure(&cluster, "doctor", &["ignores its CONSUL_HTTP_TOKEN", "plugins.hcl", "remove"]);
+    cluster.hcl.clear();
+
     let reads = ["agent", "node", "service"]
         .map(|kind| format!(r#"{kind}_prefix "" {{ policy = "read" }}"#));
     cluster.token = api.token_with(&reads.join("\n"));

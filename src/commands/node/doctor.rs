@@ -3,15 +3,15 @@
 
 use std::collections::BTreeSet;
 
-use super::token_source::BadTokenFile;
+use super::token::BadTokenFile;
 use crate::commands::say;
 use crate::model::exit;
-use crate::model::finding::{Finding, Mark};
+use crate::model::finding::{Finding, Severity};
 use crate::model::token::Token;
-use crate::node::bare_envoys;
 use crate::node::findings::{Answers, findings};
 use crate::node::inventory::Inventory;
 use crate::node::observer::Observer;
+use crate::node::{bare_envoys, remedies};
 
 pub async fn doctor(
     mut observer: Observer,
@@ -20,11 +20,13 @@ pub async fn doctor(
 ) -> u8 {
     let mut all = Vec::new();
     let token = token.unwrap_or_else(|error| {
-        all.push(Finding::new(Mark::Fail, "options", error.to_string()));
+        all.push(Finding::new(Severity::Fail, "options", error.to_string()));
         None
     });
     let inventory = observer.look(token.as_ref(), &[]).await;
     all.extend(findings(&inventory, &ask(&observer, &inventory).await));
+    let overridden = remedies::overridden_token(&inventory, token.as_ref());
+    all.extend(overridden.map(|detail| Finding::new(Severity::Fail, "token", detail)));
     let has_failed = all.iter().any(Finding::has_failed);
     if as_json {
         say(format!("{:#}", serde_json::json!({"ok": !has_failed, "findings": all})));

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use hyper::{StatusCode, Uri};
 use tokio::sync::Mutex;
 
-use super::token_source::TokenSource;
+use super::token::CommandToken;
 use crate::commands::say;
 use crate::config::listen::Listen;
 use crate::http::exposition::{CLASSIC_TEXT, Family, SCRAPE_UP, page, relabel};
@@ -22,7 +22,7 @@ const REGISTRATIONS: &str = "envoy_keeper_node_registrations";
 
 pub async fn metrics(
     mut observer: Observer,
-    source: TokenSource,
+    source: CommandToken,
     listen: Option<&str>,
     env: &Env,
 ) -> u8 {
@@ -45,7 +45,7 @@ pub fn listen_on(address: &str, env: &Env) -> Option<Listener> {
     listener.map_err(|error| eprintln!("{error}")).ok()
 }
 
-pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: TokenSource) {
+pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: CommandToken) {
     let one_at_a_time = Mutex::new(());
     let respond = async move |uri: &Uri| {
         if uri.path() != "/metrics" {
@@ -58,7 +58,7 @@ pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: To
     server::serve(listener, respond).await;
 }
 
-async fn look(observer: &mut Observer, source: &TokenSource) -> (Inventory, Vec<KeeperSocket>) {
+async fn look(observer: &mut Observer, source: &CommandToken) -> (Inventory, Vec<KeeperSocket>) {
     let token = source.unattended_token(observer);
     let mut inventory = observer.look_at_registrations(token.as_ref(), &[]).await;
     let sockets = observer.sockets(&mut inventory);

@@ -5,7 +5,7 @@ mod doctor;
 mod metrics;
 mod release;
 mod status;
-mod token_source;
+mod token;
 mod watch;
 
 use std::path::PathBuf;
@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicBool;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::token_source::TokenSource;
+use self::token::CommandToken;
 use crate::cli::node::{NodeCommand, NodeOptions};
 use crate::config::{self, error::ConfigError};
 use crate::consul::client::Consul;
@@ -62,7 +62,7 @@ pub async fn execute(command: NodeCommand, env: &Env) -> u8 {
     }
 }
 
-fn parse(options: &NodeOptions, env: &Env) -> Result<(Node, TokenSource), Vec<ConfigError>> {
+fn parse(options: &NodeOptions, env: &Env) -> Result<(Node, CommandToken), Vec<ConfigError>> {
     let mut errors = Vec::new();
     let default = config::consul::default_http(None, true);
     let http = config::consul::parse_http(&options.consul, default, env, &mut errors);
@@ -76,7 +76,7 @@ fn parse(options: &NodeOptions, env: &Env) -> Result<(Node, TokenSource), Vec<Co
         consul_data_dir: options.consul_data_dir.clone(),
         consul: Consul::new(http),
     };
-    Ok((node, TokenSource { file, variable }))
+    Ok((node, CommandToken { file, variable }))
 }
 
 /// A flag that a stop signal raises, so that marks can be taken back. A second signal ends the

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use tokio::time::sleep;
 
 use super::metrics;
-use super::token_source::{BadTokenFile, TokenSource};
+use super::token::{BadTokenFile, CommandToken};
 use crate::commands::say;
 use crate::model::env::Env;
 use crate::model::exit;
@@ -43,7 +43,7 @@ struct Triggers {
 
 struct Watch {
     observer: Rc<Mutex<Observer>>,
-    source: TokenSource,
+    source: CommandToken,
     schedule: Schedule,
     /// Whether Nomad will start on the file's token. The command assumes so until Nomad starts on
     /// another token.
@@ -55,7 +55,7 @@ struct Watch {
 
 pub async fn watch(
     observer: Observer,
-    source: TokenSource,
+    source: CommandToken,
     listen: Option<&str>,
     env: &Env,
     stop: &AtomicBool,
@@ -129,8 +129,8 @@ impl Watch {
             Ok(Some(token)) if inventory.lookups.is_dead(token) => {
                 lines.push(format!("Consul does not know {token}; give --token-file a live token"));
             }
+            Ok(token) => lines.extend(remedies::overridden_token(inventory, token.as_ref())),
             Err(error) => lines.push(error.to_string()),
-            Ok(_) => {}
         }
         lines.extend(inventory.problems.iter().map(|problem| problem.detail.clone()));
         if inventory.client.is_some() && inventory.problems.is_empty() {

@@ -18,13 +18,13 @@ use rustls::sign::SingleCertAndKey;
 use self::verifier::{Authorities, Verifier};
 use crate::model::text::one_line;
 use crate::model::tls::{ClientCertificate, Identity, Tls, Trust};
-use crate::sys::blocking::Workers;
+use crate::sys::blocking::ThreadPool;
 
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Reads the certificates of `tls`, off the loop's thread.
 pub async fn load_config(tls: &Tls) -> Result<ClientConfig> {
-    static READERS: Workers = Workers::new(2);
+    static READERS: ThreadPool = ThreadPool::new(2);
     let (files, tls) = (format!("{:?} {:?}", tls.trust, tls.client), tls.clone());
     let read = READERS.run_for(files, READ_TIMEOUT, move || read_config(&tls)).await;
     read.map_err(|error| anyhow!("cannot read the certificates: {error}; check their mount"))?

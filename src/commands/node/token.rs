@@ -10,7 +10,7 @@ use crate::sys::file::read_tokens;
 
 /// Where a command gets its token for Consul.
 #[derive(Clone)]
-pub struct TokenSource {
+pub struct CommandToken {
     pub file: Option<PathBuf>,
     /// The token in `CONSUL_HTTP_TOKEN`, which counts only where there is no file.
     pub variable: Option<Token>,
@@ -21,7 +21,7 @@ pub struct TokenSource {
 #[error("--token-file {} {}", without_secrets(&.0.to_string_lossy()), .1)]
 pub struct BadTokenFile(PathBuf, TokenFileError);
 
-impl TokenSource {
+impl CommandToken {
     pub fn read(&self) -> Result<Option<Token>, BadTokenFile> {
         let Some(path) = &self.file else { return Ok(self.variable.clone()) };
         let tokens = read_tokens(path).map_err(|error| BadTokenFile(path.clone(), error))?;
