@@ -1,7 +1,7 @@
 //! `status` for a person, on one screen.
 
 use crate::model::json::label;
-use crate::model::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
+use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 use crate::model::status::{Generation, RegistrationState, SourceStatus, Status, TokenStatus};
 
 const EVENTS: usize = 5;
@@ -44,7 +44,9 @@ pub fn render(status: &Status) -> String {
     section("Stream", stream);
 
     let registration = match (status.registration.state, status.registration.renewed_seconds_ago) {
-        (RegistrationState::NoHttpAddress, _) if is_nomads(proxy) => NEEDS_NO_HTTP.into(),
+        (RegistrationState::NoHttpAddress, _) if is_nomads(proxy) => {
+            "left to `envoy-keeper node` on the host".into()
+        }
         (RegistrationState::NoHttpAddress, _) => super::NO_HTTP.into(),
         (RegistrationState::Untouched, Some(ago)) => format!("renewed by Nomad {} ago", span(ago)),
         (state, _) => label(state).replace('_', " "),

@@ -6,7 +6,8 @@ use super::status::{Fate, Status, StreamState};
 
 pub const NEEDS_TOKEN_FILE: &str = "Nomad puts no token in the bootstrap; mount its token file \
                                     into the sidecar, and name it with --agent-token-file";
-pub const NEEDS_NO_HTTP: &str = "the registration is left to `envoy-keeper node` on the host";
+pub const NEEDS_NO_HTTP: &str =
+    "not needed, since `envoy-keeper node` on the host renews the registration";
 
 /// Whether Nomad registered a service. Nomad's own services count too, whose IDs begin with
 /// `_nomad-client-` and `_nomad-server-`.

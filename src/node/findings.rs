@@ -114,7 +114,7 @@ impl Report<'_> {
             self.note(
                 Severity::Ok,
                 "sidecars",
-                "each keeper has a source other than Nomad's token",
+                "this Nomad gives them no token, but each keeper has one from a source",
             );
         } else {
             let or = if passes_on_token(version, true) {

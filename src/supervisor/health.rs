@@ -121,13 +121,24 @@ impl Supervisor {
         Some(Condition::critical(Reason::MissingListener, detail))
     }
 
+    /// Names a token file that gives no token while there is no other. Consul then hides the
+    /// proxy's registration, which looks as if the proxy were not registered.
+    fn missing_token_file(&self) -> Option<String> {
+        let mut sources = self.cx.settings.sources.iter().zip(self.tokens.sources().states());
+        let (source, state) = sources.find(|(source, _)| source.kind == SourceKind::TokenFile)?;
+        let error = state.error().filter(|_| self.tokens.active().is_none())?;
+        Some(format!(". There is no token from {}: it {error}", source.name))
+    }
+
     fn awaited(&self) -> String {
         if let Some(error) = self.login_error() {
             return format!("a login: {error}");
         }
         let Some(bootstrap) = self.bootstrap.current() else {
             let error = self.bootstrap.error();
-            return error.map_or("a bootstrap".into(), |error| format!("a bootstrap: {error}"));
+            let awaited =
+                error.map_or("a bootstrap".into(), |error| format!("a bootstrap: {error}"));
+            return awaited + &self.missing_token_file().unwrap_or_default();
         };
         let id = &bootstrap.proxy.id;
         let has_empty_list =

@@ -23,8 +23,10 @@ fn launch(lab: &Lab) -> Launch<'_> {
 #[test]
 fn a_sidecar_is_waited_for_and_its_changes_are_followed() {
     let (lab, consul, token) = setup();
-    lab.write("token", "long-dead");
+    std::fs::remove_file(lab.path("token")).unwrap();
     let keeper = launch(&lab).args("--sidecar-for web").spawn();
+    keeper.await_condition("starting", "There is no token from token: it does not exist");
+    lab.write("token", "long-dead");
     keeper.await_health(503, "acl_not_found");
     lab.write("token", &token);
     keeper.await_condition("starting", "a sidecar for web is not registered");
