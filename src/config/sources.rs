@@ -7,6 +7,7 @@ use super::nomad;
 use crate::cli::options::TokenOptions;
 use crate::model::env::Env;
 use crate::model::source::{SourceKind, TokenSource};
+use crate::model::text::without_secrets;
 use crate::model::token::Token;
 use crate::supervisor::settings::BootstrapKind;
 
@@ -56,7 +57,7 @@ pub(super) fn parse(
     }
     files.extend(options.agent_token_file.clone().map(|path| (SourceKind::AgentTokenFile, path)));
     for (kind, path) in files {
-        add(kind, path.display().to_string(), SourceConfig::File(path));
+        add(kind, without_secrets(&path.to_string_lossy()), SourceConfig::File(path));
     }
     if bootstrap != BootstrapKind::Agent {
         add(SourceKind::Bootstrap, "the bootstrap".into(), SourceConfig::Bootstrap);

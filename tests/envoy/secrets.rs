@@ -54,3 +54,15 @@ fn a_first_bootstrap_that_envoy_refuses_does_not_spill_its_token() {
     assert_eq!(keeper.process.exit_code(SOON), Some(1));
     assert!(keeper.log().contains("[redacted]") && !keeper.log().contains(MARK));
 }
+
+#[test]
+fn a_token_that_is_given_in_place_of_its_file_is_not_shown() {
+    const SECRET: &str = "6a0d4e1b-1111-2222-3333-444455556666";
+    let lab = Lab::new();
+    let launch = || lab.keeper().option("TOKEN_FILE", SECRET);
+    let (_, doctor) = launch().doctor();
+    let keeper = launch().start();
+    for said in [doctor, keeper.log(), keeper.full_status().to_string()] {
+        assert!(said.contains("does not exist") && !said.contains(SECRET), "{said}");
+    }
+}
