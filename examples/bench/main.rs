@@ -69,15 +69,11 @@ fn footprint() -> Vec<bool> {
     let before = cpu_time(keeper.pid());
     thread::sleep(IDLE);
     let busy = cpu_time(keeper.pid()) - before;
-    vec![
-        row("Memory, MiB", memory(&keeper), kib(bare.process.pid(), "VmRSS") as f64 / 1024.0, 0.11),
-        row(
-            "Idle CPU, ms a minute, against 0.1% of a core",
-            millis(busy),
-            millis(IDLE) / 1000.0,
-            1.0,
-        ),
-    ]
+    let bare_memory = kib(bare.process.pid(), "VmRSS") as f64 / 1024.0;
+    let is_small = row("Memory, MiB", memory(&keeper), bare_memory, 0.11);
+    heading("While idle", "Measured", "Budget");
+    let what = "CPU, ms a minute, against 0.1% of a core";
+    vec![is_small, row(what, millis(busy), millis(IDLE) / 1000.0, 1.0)]
 }
 
 /// Microseconds for each request, and the 99th percentile, from two busy connections.
@@ -128,8 +124,8 @@ fn main() -> std::process::ExitCode {
     let parts = [
         ("small", timing::small as fn() -> Vec<bool>),
         ("large", timing::large),
-        ("footprint", footprint),
         ("traffic", traffic),
+        ("footprint", footprint),
         ("side-work", side_work::compare),
         ("scale", scale::compare),
         ("node", node::compare),
