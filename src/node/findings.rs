@@ -186,7 +186,7 @@ impl Report<'_> {
         }
         match unwritable.map(Result::as_deref) {
             Some(Ok([])) => {
-                self.note(Severity::Ok, "acl", "Nomad's token may register its services")
+                self.note(Severity::Ok, "acl", "Nomad's token may register its services");
             }
             Some(Ok(names)) => {
                 let names = names.join(", ");
