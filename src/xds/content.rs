@@ -12,6 +12,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::proto::{DeltaResponse, ResourceHead};
 use crate::sys::memory::memfd;
@@ -20,6 +21,8 @@ use crate::sys::memory::memfd;
 /// resources, and more than 16 KiB.
 const WASTED_SHARE: usize = 4;
 const LEAST_WASTE: usize = 16 * 1024;
+/// The number of the field `resources` in a `DeltaDiscoveryResponse`.
+const RESOURCES_FIELD: u32 = 2;
 
 /// The first `length` bytes of a file, which never change.
 #[derive(Clone)]
@@ -32,10 +35,23 @@ pub struct Snapshot {
 #[derive(Default)]
 pub struct Content {
     snapshot: Option<Snapshot>,
-    /// The size of each current resource.
-    sizes: BTreeMap<String, usize>,
-    /// The sum of `sizes`.
+    /// Where each current resource lies in the file.
+    extents: BTreeMap<String, Extent>,
+    /// The sum of the current resources' sizes.
     size: usize,
+}
+
+/// The place of one resource in the file.
+#[derive(Clone, Copy)]
+struct Extent {
+    offset: usize,
+    size: usize,
+}
+
+/// Appends resources to a file.
+struct Appender<'a> {
+    file: BufWriter<&'a File>,
+    length: usize,
 }
 
 impl Snapshot {
@@ -61,43 +77,52 @@ impl Content {
         fresh: Vec<(String, Bytes)>,
         mut removed: Vec<String>,
     ) -> io::Result<()> {
-        removed.retain(|name| self.sizes.remove(name).inspect(|size| self.size -= size).is_some());
-        for (name, resource) in &fresh {
-            self.size += resource.len();
-            self.size -= self.sizes.insert(name.clone(), resource.len()).unwrap_or(0);
-        }
+        removed.retain(|name| self.forget(name));
+        fresh.iter().for_each(|(name, _)| _ = self.forget(name));
         let added: usize = fresh.iter().map(|(_, resource)| resource.len()).sum();
-        let waste = (self.length() + added).saturating_sub(self.size);
-        let (mut snapshot, first) = match self.snapshot.take() {
-            Some(snapshot) if waste <= (self.size / WASTED_SHARE).max(LEAST_WASTE) => {
-                (snapshot, removed.into_iter().map(removal).collect())
-            }
+        let waste = self.length().saturating_sub(self.size);
+        let limit = ((self.size + added) / WASTED_SHARE).max(LEAST_WASTE);
+        let Snapshot { file, length } = match self.snapshot.take() {
+            Some(snapshot) if waste <= limit => snapshot,
             old => {
-                let old = old.filter(|_| self.sizes.len() > fresh.len());
-                let mut kept = old.map(|old| old.read()).transpose()?.unwrap_or_default();
-                removed
-                    .iter()
-                    .chain(fresh.iter().map(|(name, _)| name))
-                    .for_each(|name| drop(kept.remove(name)));
-                let file = Rc::new(memfd("xds", &[])?);
-                (Snapshot { file, length: 0 }, Vec::from_iter(kept.into_values()))
+                removed.clear();
+                self.copy_to_new_file(old)?
             }
         };
-        let mut file = BufWriter::with_capacity(64 * 1024, &*snapshot.file);
-        // Encoded messages that follow each other are one message.
-        for resource in first.into_iter().chain(fresh.into_iter().map(|(_, resource)| resource)) {
-            let bytes =
-                DeltaResponse { resources: vec![resource], ..Default::default() }.encode_to_vec();
-            file.write_all(&bytes)?;
-            snapshot.length += bytes.len();
+        let mut appender = Appender::new(&file, length);
+        for name in removed {
+            appender.append(&removal(name))?;
         }
-        file.into_inner().map_err(|error| error.into_error())?;
-        self.snapshot = Some(snapshot);
+        for (name, resource) in fresh {
+            // A response may name a resource twice.
+            self.forget(&name);
+            self.size += resource.len();
+            self.extents.insert(name, appender.append(&resource)?);
+        }
+        self.snapshot = Some(Snapshot { length: appender.finish()?, file });
         Ok(())
     }
 
+    /// Makes a resource's bytes outdated, and tells whether there were any.
+    fn forget(&mut self, name: &str) -> bool {
+        self.extents.remove(name).inspect(|extent| self.size -= extent.size).is_some()
+    }
+
+    /// Copies the current resources one at a time, so that the whole file is never in the heap.
+    fn copy_to_new_file(&mut self, old: Option<Snapshot>) -> io::Result<Snapshot> {
+        let file = Rc::new(memfd("xds", &[])?);
+        let Some(old) = old else { return Ok(Snapshot { file, length: 0 }) };
+        let (mut appender, mut resource) = (Appender::new(&file, 0), Vec::new());
+        for extent in self.extents.values_mut() {
+            resource.resize(extent.size, 0);
+            old.file.read_exact_at(&mut resource, extent.offset as u64)?;
+            *extent = appender.append(&resource)?;
+        }
+        Ok(Snapshot { length: appender.finish()?, file })
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.sizes.keys()
+        self.extents.keys()
     }
 
     pub fn snapshot(&self) -> Option<&Snapshot> {
@@ -115,6 +140,29 @@ impl Content {
     }
 }
 
+impl<'a> Appender<'a> {
+    fn new(file: &'a File, length: usize) -> Self {
+        Self { file: BufWriter::with_capacity(16 * 1024, file), length }
+    }
+
+    /// Writes one item of the response's `resources`. Items that follow each other are one message.
+    fn append(&mut self, resource: &[u8]) -> io::Result<Extent> {
+        let mut prefix = Vec::new();
+        encode_key(RESOURCES_FIELD, WireType::LengthDelimited, &mut prefix);
+        encode_varint(resource.len() as u64, &mut prefix);
+        self.file.write_all(&prefix)?;
+        self.file.write_all(resource)?;
+        let extent = Extent { offset: self.length + prefix.len(), size: resource.len() };
+        self.length = extent.offset + extent.size;
+        Ok(extent)
+    }
+
+    /// Returns the file's new length.
+    fn finish(mut self) -> io::Result<usize> {
+        self.file.flush().map(|()| self.length)
+    }
+}
+
 fn removal(name: String) -> Bytes {
     ResourceHead { name, version: String::new() }.encode_to_vec().into()
 }
@@ -123,4 +171,28 @@ pub fn heads(resources: Vec<Bytes>) -> impl Iterator<Item = (ResourceHead, Bytes
     resources
         .into_iter()
         .filter_map(|bytes| Some((ResourceHead::decode(bytes.clone()).ok()?, bytes)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_has_the_current_resources_and_stays_small_through_many_rewrites() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut content, mut expected) = (Content::default(), BTreeMap::new());
+        for round in 0..500 {
+            let [removed, first, second] = [(); 3].map(|()| format!("r{}", random.u8(..12)));
+            let fresh = [first, second].map(|name| {
+                let version = round.to_string().repeat(random.usize(1..3000));
+                (name.clone(), Bytes::from(ResourceHead { name, version }.encode_to_vec()))
+            });
+            expected.remove(&removed);
+            expected.extend(fresh.clone());
+            content.update(fresh.into(), vec![removed]).unwrap();
+            assert_eq!(content.snapshot().unwrap().read().unwrap(), expected);
+            assert_eq!(content.size(), expected.values().map(Bytes::len).sum::<usize>());
+            assert!(content.length() < 2 * content.size() + 2 * LEAST_WASTE);
+        }
+    }
 }
