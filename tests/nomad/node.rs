@@ -88,7 +88,8 @@ pub fn passing(cluster: &Cluster) -> [bool; 2] {
 pub fn assert_failing_checks_arrive(cluster: &Cluster) {
     within(secs(60), "both services pass", || passing(cluster) == [true; 2]);
     fs::remove_file(cluster.path("site/healthy")).unwrap();
-    soon("every failing check reaches the catalog", || passing(cluster) == [false; 2]);
+    // If a restarted agent's first full sync fails, the agent syncs no check for up to 30 s.
+    within(secs(75), "every failing check reaches the catalog", || passing(cluster) == [false; 2]);
 }
 
 /// Gives the job's sidecar an upstream. With this type, Nomad does not register it at every sync.
