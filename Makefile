@@ -11,7 +11,7 @@ SEEDS ?= 1-30
 # Which part of the mutants to try. 0/10 is every tenth.
 SHARD ?= 0/1
 # The commit of the last release.
-RELEASED ?= e804a24
+RELEASED ?= 1f67fbe
 
 cpu = $(if $(filter arm64,$1),aarch64,x86_64)
 target = $(call cpu,$1)-unknown-linux-gnu

@@ -46,7 +46,7 @@ fn with_traffic_a_replay_cache_and_a_draining_parent_nothing_is_lost() {
 
         install(&lab, released.as_ref());
         keeper.signal(Signal::SIGUSR2);
-        keeper.await_log("version 2");
+        keeper.await_log("version 3");
         lab.assert_updates_arrive();
         load.assert_nothing_lost();
         keeper.signal(Signal::SIGTERM);

@@ -54,7 +54,7 @@ fn check_no_wrapper(state: &SavedState, env: &Env) -> Result<()> {
         "it is a wrapper that does not exec the keeper; make it do so"
     );
     ensure!(
-        state.version == 1 || env.get(reexec::VARIABLE).is_some(),
+        env.get(reexec::VARIABLE).is_some(),
         "it is a wrapper that clears the environment; make it keep {}",
         reexec::VARIABLE
     );

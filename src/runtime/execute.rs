@@ -102,7 +102,6 @@ impl Adapters {
         let snapshots =
             state.cache.into_iter().filter_map(|SavedResources(type_url, fd, length)| {
                 let file: std::fs::File = reexec::inherited(fd)?;
-                let length = length.or(file.metadata().ok().map(|file| file.len() as usize))?;
                 Some((type_url, Snapshot { file: file.into(), length }))
             });
         self.keep(Rc::new(Cache::restore(shared.replay_limit, snapshots.collect()).into()));

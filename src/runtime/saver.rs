@@ -98,11 +98,10 @@ impl Saver {
         }
         let kept = adapters.kept_files();
         let cache = kept.iter().map(|(type_url, snapshot)| {
-            SavedResources(type_url.clone(), snapshot.file.as_raw_fd(), Some(snapshot.length))
+            SavedResources(type_url.clone(), snapshot.file.as_raw_fd(), snapshot.length)
         });
         let state = SavedState {
             version: saved::VERSION,
-            started: 0,
             relay: self.sockets.relay,
             relay_name: self.sockets.relay_name.clone(),
             listener: self.sockets.listener,

@@ -84,10 +84,6 @@ impl Agent {
         status.lookups
     }
 
-    pub fn restore(&mut self, gateway: Option<Gateway>) {
-        self.gateway = gateway;
-    }
-
     pub fn on_rotated(&mut self) {
         self.request.backoff.retry_now();
     }

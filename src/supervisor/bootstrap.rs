@@ -152,11 +152,6 @@ impl BootstrapState {
         self.request.backoff.retry_now();
     }
 
-    /// Takes the bootstrap of an Envoy that is already running, until the source gives one.
-    pub fn restore(&mut self, running: LoadedBootstrap) {
-        self.current = Some(running);
-    }
-
     /// Whether `read` is what the file held when it was last read.
     pub fn has_read(&self, read: &Result<LoadedBootstrap, BootstrapError>) -> bool {
         match (read, &self.current, self.error()) {

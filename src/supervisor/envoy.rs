@@ -16,7 +16,6 @@ use super::session::{AdsSession, FailedStream};
 use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
-use crate::model::saved::v1::{Clock, SavedEnvoy};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
@@ -382,21 +381,6 @@ impl Envoy {
 
     pub fn session_mut(&mut self) -> &mut AdsSession {
         &mut self.session
-    }
-
-    /// Takes an Envoy from version 1 of the saved state. The pings start afresh.
-    pub fn migrate(now: Moment, saved: SavedEnvoy, clock: Clock) -> Self {
-        let started = clock.restore(saved.started);
-        let mut envoy = Self {
-            started,
-            state: if saved.is_live { State::Live { since: started } } else { State::Initializing },
-            live_poll: Poll::at(now),
-            version: saved.version,
-            ..Self::new(now, saved.id, saved.bootstrap.0, saved.token)
-        };
-        (envoy.listeners.open, envoy.listeners.are_given) = (saved.listeners, saved.got_listeners);
-        envoy.pings.ping_workers_at(now);
-        envoy
     }
 }
 

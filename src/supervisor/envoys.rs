@@ -20,7 +20,6 @@ use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, Rest
 use crate::model::exit::{self, Exit};
 use crate::model::ids::{EnvoyId, RunId, StreamId};
 use crate::model::notice::Notice;
-use crate::model::saved::v1::{Clock, SavedEnvoys};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::StreamEvent;
@@ -353,17 +352,6 @@ impl Envoys {
     /// How the last serving Envoy crashed, until another serves.
     pub fn last_crash(&self) -> Option<&ExitInfo> {
         self.cold_start_backoff.error()
-    }
-
-    /// Takes the Envoys from version 1 of the saved state.
-    pub fn migrate(&mut self, cx: &mut Context, saved: SavedEnvoys, clock: Clock) {
-        self.spawned = saved.spawned;
-        self.serving = saved.serving.map(|envoy| Envoy::migrate(cx.now, envoy, clock));
-        self.restart.migrate(cx, saved.restart, clock);
-        // Version 1 does not say why a restart is due.
-        if let Some(serving) = self.serving.as_ref().filter(|_| saved.is_restart_forced) {
-            self.schedule.on_signal(serving.id());
-        }
     }
 }
 

@@ -12,7 +12,6 @@ use crate::model::consul::{ConsulError, LoginToken};
 use crate::model::grpc::Code;
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
-use crate::model::saved::v1::{Clock, SavedLogin};
 use crate::model::source::SourceKind;
 use crate::model::time::Moment;
 use crate::model::token::Token;
@@ -161,15 +160,5 @@ impl Login {
     /// When `token` expires, if the latest login made it.
     pub fn expiry_of(&self, token: &Token) -> Option<Moment> {
         self.current.as_ref().filter(|current| current.token == *token)?.expires
-    }
-
-    /// Takes the keeper's own tokens from version 1 of the saved state.
-    pub fn migrate(&mut self, cx: &Context, saved: SavedLogin, clock: Clock, tokens: &mut Tokens) {
-        self.owned = saved.owned;
-        let Some(token) = saved.current else { return };
-        tokens.offer_from(cx, SourceKind::Login, Some(token.clone()));
-        let [expires, renew_at] =
-            [saved.expires, saved.renew_at].map(|at| Some(clock.restore(at?)));
-        self.current = Some(CurrentLogin { token, began: cx.now, expires, renew_at });
     }
 }

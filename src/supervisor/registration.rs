@@ -19,7 +19,6 @@ use crate::model::consul::{
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
-use crate::model::saved::v1::SavedRegistration;
 use crate::model::source::SourceKind;
 use crate::model::status::RegistrationState;
 use crate::model::time::Moment;
@@ -359,20 +358,6 @@ impl Registration {
             (_, Owner::Keeper { .. }) => RegistrationState::TakenOver,
             (_, Owner::Original) => RegistrationState::Untouched,
         }
-    }
-
-    /// Takes the registration's owner from version 1 of the saved state.
-    pub fn migrate(&mut self, saved: SavedRegistration) {
-        if let Some(takeover) = saved.takeover {
-            let checks = match saved.checks_token {
-                _ if saved.checks_are_stale => Checks::Stale,
-                Some(token) => Checks::On(token),
-                None => Checks::Unknown,
-            };
-            self.owner = Owner::Keeper { moved_to: saved.moved_to, takeover, checks };
-        }
-        self.resync = if saved.awaits_nomad { Resync::Due } else { Resync::Idle };
-        self.tokens_in_use = saved.tokens_in_use;
     }
 }
 

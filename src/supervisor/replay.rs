@@ -17,7 +17,6 @@ use crate::model::envoy::ExitInfo;
 use crate::model::ids::EnvoyId;
 use crate::model::notice::Notice;
 use crate::model::proxy::ProxyId;
-use crate::model::saved::v1::{Clock, SavedReplay};
 use crate::model::status::ReplayStatus;
 use crate::model::time::Moment;
 use crate::model::xds::{CacheState, ReplayProblem};
@@ -174,13 +173,5 @@ impl Replay {
             size_bytes: self.cache.size,
             age_seconds: self.source.as_ref().map(|source| (cx.now - source.confirmed).as_secs()),
         }
-    }
-
-    /// Takes what is known of the cache from version 1 of the saved state.
-    pub fn migrate(&mut self, saved: SavedReplay, clock: Clock, now: Moment) {
-        let SavedReplay { envoy, proxy, leaf_expires } = saved;
-        let leaf_expires = leaf_expires.map(|at| clock.restore(at));
-        self.source =
-            Some(ReplaySource { envoy, proxy, leaf_expires, confirmed: now, has_crashed: false });
     }
 }

@@ -17,7 +17,6 @@ use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, ParentObservation, RestartCause};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
-use crate::model::saved::v1::{Clock, SavedRestart};
 use crate::model::time::Moment;
 use crate::model::token::Token;
 
@@ -356,29 +355,5 @@ impl Restart {
             | Self::Draining { parent: envoy, .. } => Some(envoy),
             _ => None,
         }
-    }
-
-    /// Takes a handover from version 1 of the saved state.
-    pub fn migrate(&mut self, cx: &mut Context, saved: SavedRestart, clock: Clock) {
-        let (now, polling) = (cx.now, Polling::new(cx.now));
-        let envoy = |saved| Envoy::migrate(now, saved, clock);
-        *self = match saved {
-            SavedRestart::Idle => Self::Idle,
-            SavedRestart::Starting(child) => {
-                // Version 1 does not say what the child has refused, and killing it is harmless.
-                let mut child = envoy(child);
-                child.terminate(cx, Termination::Interrupted);
-                Self::starting(child, RestartCause::Signal)
-            }
-            SavedRestart::TakingOver(child) => {
-                cx.act(Action::AllowHandover(child.id));
-                Self::HandingOver { child: envoy(child), polling, abort: None }
-            }
-            SavedRestart::Detaching(parent) => Self::Detaching { parent: envoy(parent), polling },
-            SavedRestart::Draining(parent, since) => {
-                Self::Draining { parent: envoy(parent), since: clock.restore(since) }
-            }
-            SavedRestart::Failed => Self::Failed { polling },
-        };
     }
 }

@@ -9,10 +9,8 @@ use super::Supervisor;
 use super::action::Action;
 use super::event::Event;
 use super::settings::Settings;
-use super::shutdown::Shutdown;
-use crate::model::bootstrap::LoadedBootstrap;
 use crate::model::ids::EnvoyId;
-use crate::model::saved::{self, Bootstraps, SavedState, v1};
+use crate::model::saved::{self, Bootstraps, SavedState};
 use crate::model::time::Moment;
 
 impl Supervisor {
@@ -25,11 +23,6 @@ impl Supervisor {
         first: Vec<Event>,
     ) -> Result<Self> {
         let json = state.supervisor.get().as_bytes();
-        if state.version == 1 {
-            let mut supervisor = Self::new(settings, now, state.started, first);
-            supervisor.migrate(saved::read(json, bootstraps)?, v1::Clock::since(state.started));
-            return Ok(supervisor);
-        }
         let mut supervisor: Self = saved::read(json, bootstraps)?;
         let has_same_sources = supervisor.tokens.sources().states().len() == settings.sources.len();
         ensure!(has_same_sources, "the saved state has other token sources than the options");
@@ -40,26 +33,6 @@ impl Supervisor {
             }
         }
         Ok(supervisor)
-    }
-
-    /// Fills a new supervisor from version 1 of the saved state, which has no clocks of health.
-    fn migrate(&mut self, saved: v1::SavedSupervisor, clock: v1::Clock) {
-        let cx = &mut self.cx;
-        self.started = clock.0;
-        self.login.migrate(cx, saved.login, clock, &mut self.tokens);
-        self.tokens.migrate(cx, saved.active, saved.last_accepted);
-        self.envoys.migrate(cx, saved.envoys, clock);
-        self.registration.migrate(saved.registration);
-        self.agent.restore(saved.gateway);
-        if let Some(replay) = saved.replay {
-            self.replay.migrate(replay, clock, cx.now);
-        }
-        if let (None, Some(serving)) = (self.bootstrap.current(), self.envoys.serving()) {
-            self.bootstrap.restore(LoadedBootstrap::new(serving.bootstrap().clone(), None));
-        }
-        self.xds.restore(saved.not_found, cx.now);
-        self.shutdown =
-            saved.shutdown.map(|(since, status)| Shutdown::new(clock.restore(since), status));
     }
 
     /// Returns the actions whose results were lost, to be carried out again.

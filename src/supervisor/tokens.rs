@@ -10,7 +10,6 @@ use crate::model::consul::TokenLookup;
 use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, Rank, RunId};
 use crate::model::notice::Notice;
-use crate::model::saved::v1::SavedCandidate;
 use crate::model::source::SourceKind;
 use crate::model::token::Token;
 use crate::model::token_file::TokenFileError;
@@ -294,30 +293,6 @@ impl Tokens {
         let last = self.rotation.last_accepted();
         let last = last.and_then(|last| Some((last.clone(), self.sources.entry(&last.token)?)));
         self.sources.offered().chain(last)
-    }
-
-    /// Takes the active token and the last accepted one from version 1 of the saved state.
-    pub fn migrate(
-        &mut self,
-        cx: &Context,
-        active: Option<SavedCandidate>,
-        accepted: Option<SavedCandidate>,
-    ) {
-        let [trying, last_accepted] = [active, accepted].map(|saved| {
-            let SavedCandidate { token, source } = saved?;
-            let rank = Rank(cx.settings.sources.iter().position(|known| known.name == source)?);
-            self.sources.add(cx.now, &token);
-            Some(RankedToken { token, rank })
-        });
-        // The accepted token stays accepted, so that a waiting candidate still gets its probe.
-        if let Some(last) = &last_accepted {
-            self.sources.add(cx.now, &last.token).on_accepted();
-        }
-        self.rotation = match (trying, last_accepted) {
-            (Some(active), Some(last)) if active.token == last.token => Rotation::Steady { active },
-            // Version 1 does not say whether Consul has accepted the active token.
-            (trying, last_accepted) => Rotation::Searching { trying, last_accepted },
-        };
     }
 }
 

@@ -115,11 +115,6 @@ impl XdsStatus {
         }
     }
 
-    pub fn restore(&mut self, not_found: Option<String>, now: Moment) {
-        self.not_found = not_found;
-        self.expect_answer(now);
-    }
-
     /// Whether Consul was failing or silent when it was last tried.
     pub fn is_failing(&self, cx: &Context) -> bool {
         self.failures > 0 || self.not_found.is_some() || self.is_silent(cx)

@@ -42,7 +42,7 @@ fn sigusr2_runs_the_file_now_at_its_path_unless_that_cannot_take_over() {
 }
 
 #[test]
-fn each_version_of_the_saved_state_is_read_and_a_later_one_is_refused() {
+fn the_last_releases_state_is_read_and_an_older_or_a_later_one_is_refused() {
     let lab = Lab::new();
     let check = |state: &str| {
         fs::write(lab.path("state.json"), state).unwrap();
@@ -51,14 +51,14 @@ fn each_version_of_the_saved_state_is_read_and_a_later_one_is_refused() {
         command.args(["--token-file", &lab.arg("token")]);
         outcome(command.args(["--bootstrap", &lab.arg("bootstrap.json")]))
     };
-    let samples = [include_str!("state-v1.json"), include_str!("state-v2.json")];
-    for sample in samples {
-        assert_eq!(check(sample), (0, ("envoy-keeper can take over\n".into(), String::new())));
+    let sample = include_str!("state-v2.json");
+    assert_eq!(check(sample), (0, ("envoy-keeper can take over\n".into(), String::new())));
+    for version in [1, 99] {
+        let mut other: Value = serde_json::from_str(sample).unwrap();
+        other["version"] = version.into();
+        let (status, (_, error)) = check(&other.to_string());
+        assert!(status == 78 && error.contains(&format!("version {version},")), "{error}");
     }
-    let mut later: Value = serde_json::from_str(samples[1]).unwrap();
-    later["version"] = 99.into();
-    let (status, (_, error)) = check(&later.to_string());
-    assert!(status == 78 && error.contains("version 99"), "{error}");
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn a_package_upgrade_costs_no_request_and_spares_a_keeper_that_is_too_old() {
 
 #[test]
 #[ignore = "`make upgrade` builds the package that it needs, and runs it"]
-fn the_package_upgrades_a_running_0_1_0_and_costs_no_request() {
+fn the_package_upgrades_the_running_last_release_and_costs_no_request() {
     let released = PathBuf::from(std::env::var("RELEASED_PACKAGE").expect("run `make upgrade`"));
     let package = crate::dist().join("*.deb");
     let machine = Machine::boot("");
@@ -50,19 +50,23 @@ fn the_package_upgrades_a_running_0_1_0_and_costs_no_request() {
     };
     machine.install(&released);
     machine.sh("timeout 60 systemctl start envoy-keeper@web");
-    assert!(is_version("0.1.0"));
+    assert!(is_version("0.2.0"));
+    let pid = machine.sh("systemctl show --value -p MainPID envoy-keeper@web");
     let unit = || machine.sh("systemctl show -p MainPID -p NRestarts -p SubState envoy-keeper@web");
     let (before, envoy, load) = (unit(), keeper.envoy(), lab.load());
     let mut long = Connection::established(lab.layout.tcp);
 
     let said = machine.install(&package);
     assert!(!said.contains("cannot be upgraded") && !said.contains("downgrading"), "{said}");
-    soon("the new keeper runs", || is_version(env!("CARGO_PKG_VERSION")));
-    // systemd still applies the watchdog of 30 s with which the unit of 0.1.0 was started.
-    throughout(secs(35), "the same processes serve", || long.request().is_ok() && unit() == before);
+    let program = format!("readlink /proc/{pid}/exe");
+    soon("the new file runs", || machine.sh(&program) == "/usr/bin/envoy-keeper");
+    soon("it answers", || is_version(env!("CARGO_PKG_VERSION")));
+    throughout(secs(10), "the same processes serve", || long.request().is_ok() && unit() == before);
     assert_eq!(keeper.envoy(), envoy);
 
-    machine.rotate("second");
+    lab.xds.grant("second");
+    machine.sh("echo second >/etc/envoy-keeper/token");
+    keeper.await_token("second");
     lab.xds.revoke(FIRST);
     lab.assert_updates_arrive();
     long.request().unwrap();

@@ -12,9 +12,9 @@ use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
 
 /// A saved state around the supervisor's part, which is given as JSON.
-pub fn saved_state(version: u32, started_millis: u64, supervisor: &str) -> SavedState {
-    let state = json!({"version": version, "started": started_millis, "relay": 3,
-        "relay_name": "", "processes": [], "cache": [], "supervisor": "@SUPERVISOR@"});
+fn saved_state(supervisor: &str) -> SavedState {
+    let state = json!({"version": saved::VERSION, "relay": 3, "relay_name": "", "processes": [],
+        "cache": [], "bootstraps": {}, "supervisor": "@SUPERVISOR@"});
     let json = state.to_string().replace("\"@SUPERVISOR@\"", supervisor);
     SavedState::parse(json.as_bytes()).unwrap()
 }
@@ -22,7 +22,7 @@ pub fn saved_state(version: u32, started_millis: u64, supervisor: &str) -> Saved
 impl World {
     pub fn save(&self) -> (SavedState, Bootstraps) {
         let (supervisor, bootstraps) = saved::write(&self.supervisor).unwrap();
-        (saved_state(saved::VERSION, 0, supervisor.get()), bootstraps)
+        (saved_state(supervisor.get()), bootstraps)
     }
 
     /// Replaces the supervisor with one that is restored from `state` and from the files.

@@ -16,4 +16,3 @@ mod shutdown;
 mod status;
 mod streams;
 mod tokens;
-mod version_1;

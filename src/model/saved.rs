@@ -1,10 +1,8 @@
 //! The state that the keeper hands to itself across a crash or an upgrade.
 //!
-//! The state lives in a memfd, and holds tokens. A later keeper must read every earlier version: add
-//! optional fields, or raise [`VERSION`] and migrate. The supervisor is saved field by field, so
-//! that rule holds for each of its types that derives `Deserialize`.
-
-pub mod v1;
+//! The state lives in a memfd, and holds tokens. A keeper must read what the release before it
+//! wrote, so a new field needs a default. The supervisor is saved field by field, and that rule
+//! holds for each of its types that derives `Deserialize`.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,7 +20,7 @@ use super::ids::EnvoyId;
 use super::token::Token;
 use super::xds::TypeUrl;
 
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The bootstraps that a state refers to, by their digests.
 pub type Bootstraps = BTreeMap<String, Bootstrap>;
@@ -36,9 +34,6 @@ thread_local! {
 #[derive(Serialize, Deserialize)]
 pub struct SavedState {
     pub version: u32,
-    /// In version 1, when the keeper first started, in milliseconds of `CLOCK_MONOTONIC`.
-    #[serde(default, skip_serializing)]
-    pub started: u64,
     pub relay: i32,
     pub relay_name: String,
     pub listener: Option<i32>,
@@ -46,15 +41,14 @@ pub struct SavedState {
     pub processes: Vec<SavedProcess>,
     pub cache: Vec<SavedResources>,
     /// A bootstrap can be large and seldom changes, so each is saved apart from the rest.
-    #[serde(default)]
     pub bootstraps: BTreeMap<String, SavedDocument>,
     pub supervisor: Box<RawValue>,
 }
 
 /// One type of the replay cache: a `DeltaDiscoveryResponse` in a memfd, and how much of that file
-/// counts. Without a length, the whole file counts.
+/// counts.
 #[derive(Serialize, Deserialize)]
-pub struct SavedResources(pub TypeUrl, pub i32, #[serde(default)] pub Option<usize>);
+pub struct SavedResources(pub TypeUrl, pub i32, pub usize);
 
 /// A bootstrap's JSON text.
 #[derive(Serialize, Deserialize)]
@@ -74,7 +68,6 @@ pub struct SavedProcess {
     /// The pipe whose closing kills this Envoy.
     pub lifeline: i32,
     pub listeners: Arc<NotedListeners>,
-    #[serde(default)]
     pub shows_handover: bool,
     pub log: Option<SavedLog>,
     #[serde(default)]
@@ -115,8 +108,10 @@ impl SavedState {
         }
         let Versioned { version } = read(json, Bootstraps::new())?;
         ensure!(
-            (1..=VERSION).contains(&version),
-            "the saved state has version {version}, and this keeper reads up to {VERSION}"
+            (VERSION - 1..=VERSION).contains(&version),
+            "the saved state has version {version}, and this keeper reads {} and {VERSION}; \
+             upgrade one release at a time, or restart the keeper",
+            VERSION - 1
         );
         read(json, Bootstraps::new())
     }
