@@ -104,7 +104,7 @@ impl Session {
     pub fn responses(
         &mut self,
         snapshot: &Snapshot,
-        empty_answers: bool,
+        answers_empty: impl Fn(&str) -> bool,
         allowed: impl Fn(&str) -> bool,
     ) -> Vec<DeltaDiscoveryResponse> {
         let mut responses = Vec::new();
@@ -121,7 +121,7 @@ impl Session {
             let has_any = snapshot.0.get(type_url).is_some_and(|all| !all.is_empty());
             if allowed(type_url)
                 && let Some(response) =
-                    self.respond(snapshot, type_url, send, has_any || empty_answers)
+                    self.respond(snapshot, type_url, send, has_any || answers_empty(type_url))
             {
                 self.resend_children(&response);
                 responses.push(response);

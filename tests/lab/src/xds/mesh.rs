@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tonic::Status;
 
-use super::delta::Snapshot;
+use super::delta::{CLUSTER, LISTENER, ROUTES, Snapshot};
 use super::features::Feature;
 use super::layout::Layout;
 use crate::consul::Api;
@@ -54,6 +54,12 @@ pub struct Mesh {
     pub lua: Option<&'static str>,
     /// Marks every listener outbound, and answers with empty lists, as for an ingress gateway.
     pub gateway: bool,
+    /// With `gateway`, answers only clusters with an empty list, as for a mesh gateway.
+    pub is_mesh_gateway: bool,
+    /// An intention denies every client of the inbound listeners.
+    pub denies: bool,
+    /// The endpoint sets and routes that Consul has lost. It neither sends nor removes them.
+    pub lost: Vec<&'static str>,
     /// Leaves out the listeners of these names.
     pub without_listeners: Vec<&'static str>,
     pub features: Vec<Feature>,
@@ -65,4 +71,15 @@ pub struct Mesh {
     pub(super) bridges_closed: usize,
     /// What the fields above come to, for each layout. A large mesh is slow to make.
     pub(super) snapshots: Arc<Mutex<HashMap<Layout, Arc<Snapshot>>>>,
+}
+
+impl Mesh {
+    /// Whether Consul answers for this type when it has no resource of it.
+    pub(super) fn answers_empty(&self, type_url: &str) -> bool {
+        match type_url {
+            CLUSTER => self.gateway,
+            LISTENER | ROUTES => self.gateway && !self.is_mesh_gateway,
+            _ => false,
+        }
+    }
 }

@@ -26,7 +26,7 @@ pub use self::features::{Feature, SERVER};
 pub use self::layout::Layout;
 pub use self::mesh::Mesh;
 use self::stream::Shared;
-pub use self::stream::{ABORTED, Seen};
+pub use self::stream::{ABORTED, BAD_EXTENSION, NOT_GENERATED, Seen};
 use crate::pki::Leaf;
 
 pub struct Xds {

@@ -7,6 +7,8 @@ use envoy_types::pb::envoy::config::core::v3 as core;
 use envoy_types::pb::envoy::config::core::v3::data_source::Specifier::InlineString;
 use envoy_types::pb::envoy::config::endpoint::v3 as endpoint;
 use envoy_types::pb::envoy::config::listener::v3 as listener;
+use envoy_types::pb::envoy::config::rbac::v3::{Rbac, rbac};
+use envoy_types::pb::envoy::extensions::filters::network::rbac::v3::Rbac as RbacFilter;
 use envoy_types::pb::envoy::extensions::filters::network::tcp_proxy::v3 as tcp;
 use envoy_types::pb::envoy::extensions::transport_sockets::tls::v3 as tls;
 use envoy_types::pb::google::protobuf::Any;
@@ -123,6 +125,15 @@ pub fn listener(name: String, address: core::Address, filter: Any) -> listener::
         filter_chains: vec![listener::FilterChain { filters, ..Default::default() }],
         ..Default::default()
     }
+}
+
+/// The filter in which Consul puts intentions. Its rules list the exceptions, and there are none.
+pub fn intentions(denies: bool) -> listener::Filter {
+    let action = if denies { rbac::Action::Allow } else { rbac::Action::Deny };
+    let rules = Some(Rbac { action: action.into(), ..Default::default() });
+    let filter = RbacFilter { rules, stat_prefix: "connect_authz".into(), ..Default::default() };
+    let config = listener::filter::ConfigType::TypedConfig(any("network.rbac.v3.RBAC", &filter));
+    listener::Filter { name: "envoy.filters.network.rbac".into(), config_type: Some(config) }
 }
 
 pub fn tcp_proxy(stat_prefix: &str, cluster: &str) -> Any {

@@ -14,7 +14,8 @@ use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
 use super::layout::Layout;
 use super::mesh::Mesh;
 use super::resources::{
-    any, eds_cluster, endpoints, from_ads, listener, mutual_tls, socket, tcp_proxy, upstream_tls,
+    any, eds_cluster, endpoints, from_ads, intentions, listener, mutual_tls, socket, tcp_proxy,
+    upstream_tls,
 };
 
 /// The resources of the proxy at `layout`, which are made once for each edit of the mesh.
@@ -48,12 +49,14 @@ fn make(layout: &Layout, mesh: &Mesh) -> Snapshot {
         CLUSTER,
         clusters.iter().map(|cluster| (cluster.name.clone(), cluster.encode_to_vec())),
     );
-    snapshot.set(ENDPOINTS, upstreams.into_iter().enumerate().map(of_upstream).chain([of_app]));
+    let is_known = |(name, _): &(String, Vec<u8>)| !mesh.lost.contains(&name.as_str());
+    let all_endpoints = upstreams.into_iter().enumerate().map(of_upstream).chain([of_app]);
+    snapshot.set(ENDPOINTS, all_endpoints.filter(is_known));
     snapshot.set(
         LISTENER,
         listeners(layout, mesh).map(|listener| (listener.name.clone(), listener.encode_to_vec())),
     );
-    snapshot.set(ROUTES, [("routes".into(), routes(mesh))]);
+    snapshot.set(ROUTES, [("routes".into(), routes(mesh))].into_iter().filter(is_known));
     snapshot
 }
 
@@ -124,7 +127,10 @@ fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Lis
     ];
     let wanted = all.into_iter().filter(|(name, ..)| !mesh.without_listeners.contains(name));
     let usual = wanted.filter_map(|(name, at, direction, config)| {
-        let made = listener(format!("{name}:{}", at?), socket(at?), config);
+        let mut made = listener(format!("{name}:{}", at?), socket(at?), config);
+        if direction == Inbound {
+            made.filter_chains[0].filters.insert(0, intentions(mesh.denies));
+        }
         Some(listener::Listener { traffic_direction: direction.into(), ..made })
     });
     usual.chain(mesh.features.iter().filter_map(|feature| feature.listener()))

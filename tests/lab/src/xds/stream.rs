@@ -22,6 +22,12 @@ use super::mesh::Mesh;
 use super::snapshot::snapshot;
 
 pub const ABORTED: &str = "xDS stream terminated due to an irrecoverable error, please try again";
+/// What Consul says with code 3, when it cannot apply an extension that is `Required`.
+pub const BAD_EXTENSION: &str =
+    "failed to patch xDS resources in the \"builtin/ext-authz\" extension: no such upstream";
+/// What Consul says with code 14, when it cannot turn a proxy's settings into resources.
+pub const NOT_GENERATED: &str =
+    "failed to generate all xDS resources from the snapshot: invalid envoy_listener_json";
 /// How Consul 1.8 ends a stream whose number another has taken and given back.
 const WATCH_LOST: &str = "no config snapshot";
 
@@ -286,7 +292,8 @@ impl Stream {
         let allowed = |type_url: &str| {
             !mesh.withhold.is_some_and(|(from, held)| self.number >= from && held == kind(type_url))
         };
-        for response in self.session.responses(snapshot, mesh.gateway, allowed) {
+        let answers_empty = |type_url: &str| mesh.answers_empty(type_url);
+        for response in self.session.responses(snapshot, answers_empty, allowed) {
             if !mesh.delay.is_zero() {
                 tokio::time::sleep(mesh.delay).await;
             }
