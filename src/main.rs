@@ -21,15 +21,11 @@ use std::time::Duration;
 use std::{env, io};
 
 use crate::cli::Command;
-use crate::envoy::log_filter;
 use crate::model::env::Env;
 use crate::runtime::resume::{PAUSE_WHILE_STOPPING, must_give_up};
 use crate::sys::reexec::{self, Inheritance};
 
 fn main() -> io::Result<ExitCode> {
-    if env::args_os().next().is_some_and(|name| name == log_filter::NAME) {
-        return log_filter::run().map(|()| ExitCode::SUCCESS);
-    }
     let inherited = reexec::inherit();
     let env = capture_env();
     if let Some(status) = commands::image::run_script(&env) {
@@ -46,6 +42,7 @@ fn main() -> io::Result<ExitCode> {
         }
         error.exit()
     });
+    sys::signals::survive_file_size_limit();
     sys::memory::return_freed_memory();
     net::use_built_in_resolver();
     // The loop has one thread. A few others look up names and read files.

@@ -86,7 +86,7 @@ pub struct TokenOptions {
     /// Consul Enterprise namespace of that auth method [default: as for --namespace]
     #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub login_namespace: Option<String>,
-    /// How Envoy gets a new token [default: hot-restart; in-place with Envoy's --disable-hot-restart]
+    /// Whether a hot restart follows a new token [default: auto; in-place with Envoy's --disable-hot-restart]
     #[arg(long, hide_short_help = true, value_name = "MODE")]
     pub rotation: Option<RotationOption>,
     /// When to renew the service's registration
@@ -95,6 +95,13 @@ pub struct TokenOptions {
     /// How often Consul is made to recheck the token
     #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "10s", value_parser = period)]
     pub recheck_interval: Duration,
+}
+
+impl TokenOptions {
+    /// Whether one of these options says where a token comes from.
+    pub fn names_a_source(&self) -> bool {
+        !self.token_file.is_empty() || self.agent_token_file.is_some() || self.jwt_file.is_some()
+    }
 }
 
 /// How to reach Consul's HTTP API.
@@ -152,13 +159,13 @@ pub struct EnvoyOptions {
     /// The Envoy program
     #[arg(long, value_name = "PATH", default_value = "envoy")]
     pub envoy: PathBuf,
-    /// Longest that Envoy's main thread may be silent while its workers live
+    /// How long a silent main thread of Envoy is only a warning
     #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "10m", value_parser = period)]
     pub hang_timeout: Duration,
     /// Longest that a new Envoy may take to replace the serving one
     #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "2m", value_parser = period)]
     pub restart_timeout: Duration,
-    /// Longest that a replaced Envoy keeps its connections
+    /// Longest that a replaced Envoy holds up a restart that is needed
     #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "15m", value_parser = duration)]
     pub drain_timeout: Duration,
     /// Least time that Envoy serves after a stop signal
@@ -211,6 +218,7 @@ pub enum LogFormat {
 /// The values of `--rotation`.
 #[derive(Clone, Copy, ValueEnum)]
 pub enum RotationOption {
+    Auto,
     HotRestart,
     InPlace,
 }

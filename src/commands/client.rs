@@ -1,10 +1,11 @@
 //! `wait`, `health` and `status`: the commands that ask a running keeper.
 
 use std::fs;
+use std::os::unix::process::parent_id;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, bail};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
@@ -18,6 +19,7 @@ use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::health::Condition;
 use crate::model::proxy::socket_task;
+use crate::net::abstract_socket;
 use crate::net::http::Call;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,13 +30,12 @@ pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
     let end = Instant::now() + limit;
     loop {
         let left = end.saturating_duration_since(Instant::now());
-        let reason =
-            match get::<Condition>(&addresses.best(), "ready", left.clamp(2 * POLL, TIMEOUT)).await
-            {
-                Ok(readiness) if !readiness.is_critical() => return 0,
-                Ok(readiness) => readiness.to_string(),
-                Err(error) => error.to_string(),
-            };
+        let reason = match addresses.ask::<Condition>("ready", left.clamp(2 * POLL, TIMEOUT)).await
+        {
+            Ok(readiness) if !readiness.is_critical() => return 0,
+            Ok(readiness) => readiness.to_string(),
+            Err(error) => error.to_string(),
+        };
         if Instant::now() >= end {
             eprintln!("not ready after {}: {reason}", humantime::format_duration(limit));
             return 1;
@@ -45,7 +46,7 @@ pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
 
 pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
     let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
-    match get::<Condition>(&addresses.best(), "health", TIMEOUT).await {
+    match addresses.ask::<Condition>("health", TIMEOUT).await {
         Ok(health) => {
             say(&health);
             // Consul's script checks take 1 for a warning, and Docker for a failure.
@@ -61,9 +62,9 @@ pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
 pub async fn status(keeper: &KeeperOptions, env: &Env, json: bool) -> u8 {
     let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
     let shown = if json {
-        get::<Value>(&addresses.best(), "status", TIMEOUT).await.map(|status| format!("{status:#}"))
+        addresses.ask::<Value>("status", TIMEOUT).await.map(|status| format!("{status:#}"))
     } else {
-        get(&addresses.best(), "status", TIMEOUT).await.map(|status| status_view::render(&status))
+        addresses.ask("status", TIMEOUT).await.map(|status| status_view::render(&status))
     };
     match &shown {
         Ok(text) => say(text),
@@ -77,7 +78,8 @@ struct KeeperAddresses {
     socket: Option<Socket>,
     /// The allocation's folder of sockets, for a task that is not a proxy's and knows no port.
     shared_folder: Option<PathBuf>,
-    port: Address,
+    listen: Listen,
+    is_under_nomad: bool,
 }
 
 impl KeeperAddresses {
@@ -89,16 +91,48 @@ impl KeeperAddresses {
         Some(Self {
             socket: Socket::choose(keeper.socket.as_ref(), env).filter(|_| keeper.addr.is_none()),
             shared_folder: nomad::shared_folder(env).filter(|_| is_other_task),
-            port: listen.address().reachable(),
+            listen,
+            is_under_nomad: nomad::shared_folder(env).is_some(),
         })
     }
 
-    /// A socket comes first, since the default port may be another proxy's. A socket can appear at
-    /// any time, so each call looks again.
-    fn best(&self) -> Address {
+    async fn ask<T: DeserializeOwned>(&self, route: &str, timeout: Duration) -> Result<T> {
+        get(&self.find()?, route, timeout).await
+    }
+
+    /// A keeper can start at any time, so each call looks again.
+    fn find(&self) -> Result<Address> {
         let own = self.socket.as_ref().filter(|socket| !socket.is_optional || socket.path.exists());
-        let own = own.map(|socket| socket.path.clone());
-        own.or_else(|| self.only_socket()).map_or_else(|| self.port.clone(), Address::Unix)
+        if let Some(path) = own.map(|socket| socket.path.clone()).or_else(|| self.only_socket()) {
+            return Ok(Address::Unix(path));
+        }
+        if !self.listen.is_optional {
+            return Ok(self.listen.address().reachable());
+        }
+        let mut keepers = abstract_socket::neighbours().unwrap_or_default();
+        // A command that was run in a container from outside, such as a health check, has no parent.
+        let is_in_container = parent_id() == 0 && std::process::id() != 1;
+        let is_in_keepers_unit = (self.socket.iter().filter_map(|socket| socket.path.parent()))
+            .any(|folder| folder.to_string_lossy().contains("envoy-keeper"));
+        let is_placed = is_in_container || self.is_under_nomad || is_in_keepers_unit;
+        keepers.retain(|keeper| {
+            if is_placed {
+                is_in_container && keeper.shares_pid_namespace
+            } else {
+                keeper.wants_default_port
+            }
+        });
+        if keepers.iter().any(|keeper| keeper.shares_pid_namespace) {
+            keepers.retain(|keeper| keeper.shares_pid_namespace);
+        }
+        match &keepers[..] {
+            [only] => Ok(only.address.clone()),
+            [] if is_placed => {
+                bail!("no keeper of this task, unit or container answers; start it, or set --addr")
+            }
+            [] => Ok(self.listen.address()),
+            _ => bail!("several keepers run here; give each its own --listen, and set --addr"),
+        }
     }
 
     fn only_socket(&self) -> Option<PathBuf> {

@@ -120,6 +120,8 @@ impl Doctor<'_> {
         if self.report_preflight("envoy") {
             return;
         }
+        let tokens = self.config.sources.iter().flat_map(|(_, source)| offered(source, None));
+        tokens.flatten().for_each(|token| self.launcher.private.add(&token));
         let version = self.launcher.version().await;
         let version = version.and_then(|version| check_version(&version).map(|()| version));
         self.envoy_version = version.as_ref().ok().cloned();
@@ -162,6 +164,7 @@ impl Doctor<'_> {
                 self.note("bootstrap", Err(error.into()), Severity::warn_if(login_may_help));
             })
             .ok()?;
+        loaded.token.iter().for_each(|token| self.launcher.private.add(token));
         let mut checked = self.config.grpc.check(&loaded.bootstrap);
         if checked.is_ok() && self.envoy_version.is_some() {
             checked = self.launcher.validate(&loaded.bootstrap).await;

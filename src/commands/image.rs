@@ -19,6 +19,7 @@ use nix::unistd::{AccessFlags, Gid, Uid, access, dup, setgid, setgroups, setuid}
 
 use crate::config::envoy_args::EnvoyArgs;
 use crate::config::nomad;
+use crate::envoy::command::PrivateVariables;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::sys::memory::memfd;
@@ -119,7 +120,7 @@ fn envoy(mut arguments: Vec<OsString>, env: &Env) -> Result<Command> {
     let EnvoyArgs { bootstrap, only_prints_or_checks, .. } =
         EnvoyArgs::parse(arguments.clone(), &mut Vec::new());
     if only_prints_or_checks || is_asked_by_a_keeper(bootstrap.as_deref(), env) {
-        let mut bare = Command::new(REAL_ENVOY);
+        let mut bare = PrivateVariables::new().remove_from(Command::new(REAL_ENVOY));
         bare.args(arguments);
         return Ok(bare);
     }

@@ -10,14 +10,14 @@ use crate::cli::options::{LogFormat, Options};
 use crate::config::bootstrap::BootstrapConfig;
 use crate::config::preflight::Preflight;
 use crate::config::{Common, Config};
+use crate::envoy::command::PrivateVariables;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::finding::Finding;
-use crate::model::status::RotationMode;
 use crate::runtime::host::Host;
 use crate::runtime::resume::{back_off, must_give_up};
 use crate::runtime::{self, log};
-use crate::supervisor::settings::Reregister;
+use crate::supervisor::settings::{Reregister, Rotation};
 use crate::sys::log_queue::LogQueue;
 use crate::sys::memory::forbid_core_dumps;
 use crate::sys::process;
@@ -118,7 +118,8 @@ async fn resume(
 
 /// Replaces this process with Envoy, on the arguments as they were given. Only an error returns.
 fn become_envoy(config: &Common) -> Result<u8> {
-    let error = process::command(&config.envoy).args(&config.envoy_args.given).exec();
+    let mut command = PrivateVariables::new().remove_from(process::command(&config.envoy));
+    let error = command.args(&config.envoy_args.given).exec();
     bail!("cannot run {}: {error}; check --envoy", config.envoy.display())
 }
 
@@ -153,10 +154,10 @@ async fn supervise(
 fn log_limits(config: &Config, host: &Host) {
     let settings = host.settings(&config.common);
     match (&settings.no_hot_restart, settings.rotation) {
-        (Some(cause), RotationMode::HotRestart) => {
+        (Some(cause), Rotation::HotRestart) => {
             warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}");
         }
-        (Some(cause), RotationMode::InPlace) => {
+        (Some(cause), Rotation::Auto | Rotation::InPlace) => {
             info!("tokens rotate in place, and Envoy is never restarted: {cause}");
         }
         (None, _) => {}

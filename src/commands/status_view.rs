@@ -20,6 +20,12 @@ pub fn render(status: &Status) -> String {
     let rotation = label(status.rotation);
     let mut about = vec![format!("{proxy} (keeper {version}, up {up}, {rotation} rotation)")];
     about.extend(status.in_place_because.iter().map(|cause| format!("in place because {cause}")));
+    about.extend(
+        status
+            .workers_unjudged_because
+            .iter()
+            .map(|cause| format!("its workers cannot be judged, because {cause}")),
+    );
     about.extend(status.leaf_expires_in_seconds.map(|left| format!("its leaf {}", expiry(left))));
     section("Proxy", about);
 

@@ -3,10 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::error::ConfigError;
 use crate::model::bootstrap::ParseError;
 use crate::model::bootstrap::overlay::Overlay;
+use crate::model::look::Mentions;
 
 /// The options that steer hot restarts. The keeper sets them, and Envoy refuses a repeated option.
 const HOT_RESTART_OPTIONS: [&str; 9] = [
@@ -56,6 +58,8 @@ const NEEDED_EXTENSIONS: [&str; 2] = [
     "envoy.filters.http/envoy.filters.http.router",
 ];
 
+const DEFAULT_DRAIN_TIME: Duration = Duration::from_secs(600);
+
 /// Envoy's arguments, sorted by what becomes of them.
 #[derive(Default, Clone)]
 pub struct EnvoyArgs {
@@ -64,6 +68,8 @@ pub struct EnvoyArgs {
     /// The file that `-c` names.
     pub bootstrap: Option<PathBuf>,
     pub has_config_yaml: bool,
+    pub config_yaml_mentions: Mentions,
+    pub drain_time: Duration,
     /// What `--config-yaml` and `--service-node` change in the bootstrap.
     pub overlay: Overlay,
     pub disable_hot_restart: bool,
@@ -83,7 +89,7 @@ impl EnvoyArgs {
         if given.first().is_some_and(|first| is_envoy_itself(first)) {
             given.remove(0);
         }
-        let mut args = Self::default();
+        let mut args = Self { drain_time: DEFAULT_DRAIN_TIME, ..Self::default() };
         let mut service_node = None;
         for (option, value) in options(&given) {
             match (option.to_str().unwrap_or_default(), value) {
@@ -104,6 +110,12 @@ impl EnvoyArgs {
                 (name, value) => {
                     match (name, value.and_then(OsStr::to_str)) {
                         ("--service-node", Some(id)) if !id.is_empty() => service_node = Some(id),
+                        ("--drain-time-s", Some(seconds)) => {
+                            args.drain_time =
+                                seconds.parse::<u32>().map_or(args.drain_time, |seconds| {
+                                    Duration::from_secs(seconds.into())
+                                });
+                        }
                         ("--disable-extensions", Some(names)) => args.check_disabled(names),
                         _ => {}
                     }
@@ -123,6 +135,7 @@ impl EnvoyArgs {
             return;
         }
         self.has_config_yaml = true;
+        self.config_yaml_mentions = Mentions::of(&text.to_string_lossy());
         match Overlay::split(&text.to_string_lossy()) {
             Ok((overlay, others)) => {
                 self.overlay = overlay;

@@ -54,10 +54,10 @@ impl Listen {
         })
     }
 
-    /// Whether the port is only the default, and Nomad has given it to the job for something else.
-    /// The default lies in Nomad's range of dynamic ports.
-    pub fn is_the_jobs(&self, env: &Env) -> bool {
-        self.is_optional && nomad::has_port(env, self.port)
+    /// Whether the port is only the default, and Nomad has given it to a task, or could. The default
+    /// lies in Nomad's range of dynamic ports.
+    pub fn may_be_nomads(&self, env: &Env) -> bool {
+        self.is_optional && (nomad::may_be_on_host_network(env) || nomad::has_port(env, self.port))
     }
 
     pub fn address(&self) -> Address {

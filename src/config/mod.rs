@@ -24,8 +24,7 @@ use crate::model::address::MetricsUrl;
 use crate::model::consul::HttpConfig;
 use crate::model::env::Env;
 use crate::model::source::TokenSource;
-use crate::model::status::RotationMode;
-use crate::supervisor::settings::{BootstrapKind, Reregister, Settings};
+use crate::supervisor::settings::{BootstrapKind, Reregister, Rotation, Settings};
 
 const DISABLED: &str =
     "Envoy's arguments have --disable-hot-restart; set --rotation to override that";
@@ -95,7 +94,7 @@ impl Config {
             listen: listen
                 .map_err(|error| errors.push(error))
                 .ok()
-                .filter(|listen| !listen.is_the_jobs(env)),
+                .filter(|listen| !listen.may_be_nomads(env)),
             socket: Socket::choose(options.health.socket.as_ref(), env),
             replay_limit: options.grpc.replay_limit,
             merge_metrics: options.health.merge_metrics,
@@ -148,9 +147,10 @@ fn settings(
 ) -> Settings {
     let Options { tokens, grpc, envoy, health, .. } = options;
     let (rotation, no_hot_restart) = match tokens.rotation {
-        None if envoy_args.disable_hot_restart => (RotationMode::InPlace, Some(DISABLED.into())),
-        None | Some(RotationOption::HotRestart) => (RotationMode::HotRestart, None),
-        Some(RotationOption::InPlace) => (RotationMode::InPlace, None),
+        None if envoy_args.disable_hot_restart => (Rotation::InPlace, Some(DISABLED.into())),
+        None | Some(RotationOption::Auto) => (Rotation::Auto, None),
+        Some(RotationOption::HotRestart) => (Rotation::HotRestart, None),
+        Some(RotationOption::InPlace) => (Rotation::InPlace, None),
     };
     Settings {
         sources: sources.iter().map(|(source, _)| source.clone()).collect(),
@@ -159,6 +159,8 @@ fn settings(
         rotation,
         no_hot_restart,
         has_config_yaml: envoy_args.has_config_yaml,
+        config_yaml_mentions: envoy_args.config_yaml_mentions,
+        drain_time: envoy_args.drain_time,
         is_redirected: false,
         reregister: match tokens.reregister {
             ReregisterOption::Auto => Reregister::Auto,

@@ -81,6 +81,13 @@ pub fn keeper_port(env: &Env) -> Option<u16> {
     found?.parse().ok()
 }
 
+/// Whether this is a task of Nomad's, and nothing shows that its group has a network of its own.
+pub fn may_be_on_host_network(env: &Env) -> bool {
+    let is_sidecar = proxy_task(env).is_some_and(|task| task.gateway.is_none());
+    let has_interface = env.starting_with("NOMAD_ALLOC_INTERFACE_").next().is_some();
+    shared_folder(env).is_some() && !is_sidecar && !has_interface
+}
+
 /// Whether a task of the allocation, or one of its upstreams, listens on `port`.
 pub fn has_port(env: &Env, port: u16) -> bool {
     let prefixes = ["NOMAD_PORT_", "NOMAD_ALLOC_PORT_", "NOMAD_UPSTREAM_PORT_"];

@@ -57,8 +57,10 @@ impl Preflight {
         let findings = failures.chain(warnings).collect();
         let mut preflight = Self { common, source, findings, runs_bare };
         preflight.check_bootstrap(read);
-        // The keeper's own flag for a bootstrap shows that the keeper is wanted.
-        preflight.runs_bare.take_if(|_| options.bootstrap.names_a_source());
+        // The keeper's own flag for a bootstrap or a token shows that the keeper is wanted.
+        preflight
+            .runs_bare
+            .take_if(|_| options.bootstrap.names_a_source() || options.tokens.names_a_source());
         preflight
     }
 

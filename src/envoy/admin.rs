@@ -1,11 +1,11 @@
 //! Envoy's admin API.
 //!
-//! A child takes the admin port from its parent as it starts, but connections that are open stay
-//! with the parent. So the keeper holds a connection to each Envoy, and first checks which Envoy
-//! answers on it.
+//! A connection counts against Envoy's global limit, so none is kept as a rule. But a child takes
+//! the admin port from its parent as it starts, and only connections that are open stay with the
+//! parent. So from a hot restart on the keeper keeps one, and checks which Envoy answers on it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, SystemTime};
+use std::cell::{Cell, RefCell};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::HOST;
-use hyper::{Method, Request};
+use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -21,7 +21,6 @@ use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 
 use crate::model::address::Address;
-use crate::model::envoy::Leaf;
 use crate::model::text::one_line;
 use crate::net::dial;
 use crate::sys::blocking::timed_out;
@@ -37,13 +36,14 @@ pub struct Admin {
     address: Address,
     base_id: u32,
     epoch: u32,
+    /// Envoy's version, once this very Envoy has answered.
+    version: RefCell<Option<String>>,
+    may_lose_port: Cell<bool>,
     kept: Mutex<Option<Connection>>,
 }
 
 struct Connection {
     sender: SendRequest<Empty<Bytes>>,
-    /// The version of the Envoy at the other end, once that is known.
-    version: String,
     _task: JoinSet<hyper::Result<()>>,
 }
 
@@ -93,35 +93,25 @@ struct Named {
     name: String,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Certificates {
-    certificates: Vec<TlsContext>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct TlsContext {
-    cert_chain: Vec<Certificate>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Certificate {
-    subject_alt_names: Vec<AltName>,
-    valid_from: String,
-    expiration_time: String,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct AltName {
-    uri: String,
-}
-
 impl Admin {
     pub fn new(bound_to: &Address, base_id: u32, epoch: u32) -> Self {
-        Self { address: bound_to.reachable(), base_id, epoch, kept: Mutex::default() }
+        Self {
+            address: bound_to.reachable(),
+            base_id,
+            epoch,
+            version: RefCell::default(),
+            may_lose_port: Cell::new(false),
+            kept: Mutex::default(),
+        }
+    }
+
+    /// Sets whether a child may take the port, so that a connection must be kept. Returns what was
+    /// set before.
+    pub async fn set_may_lose_port(&self, may_lose: bool) -> bool {
+        if !may_lose {
+            self.kept.lock().await.take();
+        }
+        self.may_lose_port.replace(may_lose)
     }
 
     /// Runs `work` on a connection that leads to this very Envoy.
@@ -133,7 +123,7 @@ impl Admin {
                 None => self.connect().await?,
             };
             let answer = work(&mut connection).await;
-            *kept = Some(connection);
+            *kept = self.may_lose_port.get().then_some(connection);
             answer
         };
         tokio::time::timeout(TIMEOUT, exchange).await.map_err(|_| timed_out(TIMEOUT))?
@@ -141,21 +131,30 @@ impl Admin {
 
     async fn connect(&self) -> Result<Connection> {
         let mut connection = Connection::open(&self.address).await?;
+        if self.version.borrow().is_some() && !self.may_lose_port.get() {
+            return Ok(connection);
+        }
         let ServerInfo { version, command_line_options: options } =
             connection.json("/server_info").await?;
         let is_own =
             options.restart_epoch == self.epoch && options.base_id == self.base_id.to_string();
         ensure!(is_own, "another Envoy has its admin port");
-        connection.version = version_number(&version).unwrap_or_default();
+        self.version.replace(Some(version_number(&version).unwrap_or_default()));
         Ok(connection)
     }
 
     /// Envoy's version, if it serves.
     pub async fn version_if_live(&self) -> Option<String> {
         // A starting Envoy answers `/ready` at less cost than `/server_info`, so that comes first.
-        let is_any_live = async { Connection::open(&self.address).await?.ready().await };
-        tokio::time::timeout(TIMEOUT, is_any_live).await.ok()?.ok()?;
-        self.ask(async |admin| admin.ready().await.map(|()| admin.version.clone())).await.ok()
+        let is_any_live = async { Connection::open(&self.address).await?.is_ready().await };
+        let is_live = matches!(tokio::time::timeout(TIMEOUT, is_any_live).await, Ok(Ok(true)))
+            && self.ask(Connection::is_ready).await.ok()?;
+        self.version.borrow().clone().filter(|_| is_live)
+    }
+
+    /// Whether this Envoy, which is live, has been told to fail its health checks.
+    pub async fn is_draining(&self) -> bool {
+        matches!(self.ask(Connection::is_ready).await, Ok(false))
     }
 
     /// The listeners that have warmed. Envoy also lists those that were drained.
@@ -163,29 +162,6 @@ impl Admin {
         let listeners =
             self.ask(async |admin| admin.json::<Listeners>("/listeners?format=json").await);
         Ok(listeners.await?.listener_statuses)
-    }
-
-    /// The leaf certificate that runs out first. A terminating gateway has one for each service.
-    pub async fn leaf(&self) -> Result<Option<Leaf>> {
-        let all: Certificates = self.ask(async |admin| admin.json("/certs").await).await?;
-        let time = |text: &str| humantime::parse_rfc3339(text).ok();
-        let leaves = all.certificates.iter().flat_map(|context| &context.cert_chain);
-        let leaves: BTreeSet<_> = leaves
-            .filter_map(|leaf| {
-                let mut names = leaf.subject_alt_names.iter().map(|name| &name.uri);
-                let name = names.find(|uri| uri.contains("/svc/") || uri.contains("/gateway/"))?;
-                // A new trust domain is still the same service.
-                let service = name.splitn(4, '/').last()?;
-                Some((service, time(&leaf.expiration_time)?, time(&leaf.valid_from)?))
-            })
-            .collect();
-        // A listener that drains keeps its old leaf, so only each service's newest counts.
-        let newest = leaves.into_iter().map(|(service, until, from)| (service, (until, from)));
-        let newest: BTreeMap<_, _> = newest.collect();
-        Ok(newest.into_values().min().map(|(until, from)| {
-            let since = |start| until.duration_since(start).unwrap_or_default();
-            Leaf { life: since(from), left: since(SystemTime::now()) }
-        }))
     }
 
     /// Passes on what `/clusters` says of each host under these keys.
@@ -201,20 +177,16 @@ impl Admin {
         Ok(dump.configs.into_iter().map(|secret| secret.name).collect())
     }
 
-    /// The open connections of each listener, by its name in the statistics. Users can switch
-    /// these statistics off.
-    pub async fn connection_gauges(&self) -> Result<Vec<(String, usize)>> {
-        let mut gauges = Vec::new();
-        let each = |line: &str| {
-            let gauge = line.strip_prefix("listener.").and_then(|line| {
-                let (name, count) = line.split_once(".downstream_cx_active: ")?;
-                Some((name.to_owned(), count.parse().ok()?))
-            });
-            gauges.extend(gauge);
+    /// Passes on each counter and gauge that `query` selects. Users can switch statistics off.
+    pub async fn statistics(&self, query: &str, mut each: impl FnMut(&str, u64)) -> Result<()> {
+        let each_line = |line: &str| {
+            if let Some((name, Ok(value))) =
+                line.rsplit_once(": ").map(|(name, value)| (name, value.parse()))
+            {
+                each(name, value);
+            }
         };
-        let path = "/stats?type=Gauges&filter=%5Elistener.*downstream_cx_active";
-        self.ask(async |admin| admin.lines(path, each).await).await?;
-        Ok(gauges)
+        self.ask(async |admin| admin.lines(&format!("/stats?{query}"), each_line).await).await
     }
 
     /// Has listeners ask their clients to leave, while the listeners go on accepting connections.
@@ -232,15 +204,18 @@ impl Connection {
             http1::Builder::new().max_buf_size(MAX_LINE).handshake(TokioIo::new(socket)).await?;
         let mut task = JoinSet::new();
         task.spawn(connection);
-        Ok(Self { sender, version: String::new(), _task: task })
+        Ok(Self { sender, _task: task })
+    }
+
+    async fn request(&mut self, method: Method, path: &str) -> Result<Response<Incoming>> {
+        self.sender.ready().await?;
+        let request = Request::builder().method(method).uri(path).header(HOST, "localhost");
+        Ok(self.sender.send_request(request.body(Empty::new())?).await?)
     }
 
     /// Sends a request, and returns the body of a successful answer.
     async fn send(&mut self, method: Method, path: &str) -> Result<Incoming> {
-        self.sender.ready().await?;
-        let request = Request::builder().method(method).uri(path).header(HOST, "localhost");
-        let (head, body) =
-            self.sender.send_request(request.body(Empty::new())?).await?.into_parts();
+        let (head, body) = self.request(method, path).await?.into_parts();
         if !head.status.is_success() {
             // The connection can be used again only once the body has been read.
             read(body).await?;
@@ -249,8 +224,9 @@ impl Connection {
         Ok(body)
     }
 
-    async fn ready(&mut self) -> Result<()> {
-        read(self.send(Method::GET, "/ready").await?).await.map(drop)
+    async fn is_ready(&mut self) -> Result<bool> {
+        let (head, body) = self.request(Method::GET, "/ready").await?.into_parts();
+        read(body).await.map(|_| head.status.is_success())
     }
 
     async fn json<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {

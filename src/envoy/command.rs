@@ -1,14 +1,16 @@
 //! Runs the Envoy program: builds its command line, its environment and its bootstrap.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File};
-use std::os::fd::AsRawFd;
+use std::io::Write;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, io};
+use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use nix::sys::signal::SigSet;
@@ -52,9 +54,40 @@ pub struct Launcher {
     pub args: Vec<OsString>,
     pub relay_socket: String,
     pub hot_restart: bool,
-    /// Whether Envoy gets the stream's token, as it does when it restarts for each new one.
-    pub shares_token: bool,
     pub validation_timeout: Duration,
+    pub private: PrivateVariables,
+}
+
+/// The names of the variables that no run of Envoy's program gets.
+pub struct PrivateVariables(RefCell<BTreeSet<OsString>>);
+
+impl PrivateVariables {
+    /// Starts with the variables that are known by name, and any other that repeats their token.
+    pub fn new() -> Self {
+        let private = Self(RefCell::default());
+        for (name, value) in env::vars_os() {
+            let text = name.to_string_lossy();
+            if PRIVATE_VARIABLES.iter().any(|start| text.starts_with(start)) {
+                let token = Token::new(value.to_string_lossy().trim());
+                token.filter(|_| text.ends_with("_TOKEN")).inspect(|token| private.add(token));
+                private.0.borrow_mut().insert(name);
+            }
+        }
+        private
+    }
+
+    /// Adds each variable that holds `token`.
+    pub fn add(&self, token: &Token) {
+        let holders = env::vars_os().filter(|(_, value)| token.is_in(&value.to_string_lossy()));
+        self.0.borrow_mut().extend(holders.map(|(name, _)| name));
+    }
+
+    pub fn remove_from(&self, mut command: Command) -> Command {
+        for name in self.0.borrow().iter() {
+            command.env_remove(name);
+        }
+        command
+    }
 }
 
 impl Launcher {
@@ -64,24 +97,17 @@ impl Launcher {
         bootstrap: &Arc<Bootstrap>,
         rendering: Rendering,
         blocked: SigSet,
-    ) -> io::Result<(Command, File)> {
-        let token = rendering.token.clone();
+    ) -> io::Result<(Command, OwnedFd)> {
         let rendering = Rendering { relay_socket: self.relay_socket.clone(), ..rendering };
         let (bootstrap, program) = (bootstrap.clone(), self.program.clone());
         let prepare = move || {
             locate(&program).ok_or(io::Error::from(nix::Error::ENOENT))?;
-            memfd("bootstrap", bootstrap.render(&rendering).as_bytes())
+            in_memory(bootstrap.render(&rendering))
         };
         let file = PREPARERS.run(DEADLINE, prepare).await??;
-        let mut command = process::command_blocking(&self.program, blocked);
+        let mut command =
+            self.private.remove_from(process::command_blocking(&self.program, blocked));
         command.args(["-c", &format!("/dev/fd/{}", file.as_raw_fd())]).args(&self.args);
-        for (name, value) in env::vars_os() {
-            let is_private =
-                PRIVATE_VARIABLES.iter().any(|start| name.to_string_lossy().starts_with(start));
-            if is_private || token.as_ref().is_some_and(|token| value == token.expose()) {
-                command.env_remove(name);
-            }
-        }
         Ok((command, file))
     }
 
@@ -134,7 +160,7 @@ impl Launcher {
     }
 
     async fn print(&self, flag: &str) -> Result<String> {
-        let mut command = process::command(&self.program);
+        let mut command = self.private.remove_from(process::command(&self.program));
         command.arg(flag);
         let output = self.reaper.output(command, None, 1024, DEADLINE).await;
         let output = output.map_err(|error| anyhow!(self.failed(&error)))?;
@@ -154,6 +180,18 @@ impl Launcher {
 
     pub fn failed(&self, error: &io::Error) -> String {
         format!("cannot run {}: {error}; check --envoy", self.program.display())
+    }
+}
+
+/// A descriptor from which `text` can be read. A pipe serves where `ulimit -f` is too low for a memfd.
+fn in_memory(text: String) -> io::Result<OwnedFd> {
+    match memfd("bootstrap", text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => {
+            let (reader, mut writer) = io::pipe()?;
+            thread::Builder::new().spawn(move || writer.write_all(text.as_bytes()))?;
+            Ok(reader.into())
+        }
+        file => file.map(OwnedFd::from),
     }
 }
 

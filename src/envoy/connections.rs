@@ -3,13 +3,14 @@
 //! The kernel's tables list the whole network namespace, and are slow to read on a busy one. So
 //! this file remembers what the tables said of each socket.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 
-use super::sockets::{self, Inodes, TcpRow, bindings};
-use super::workers::is_ping_socket;
+use super::listening::Listening;
+use super::sockets::{self, Inodes, TcpRow, UnixRow, bindings, is_unreadable};
 use crate::model::address::Address;
+use crate::model::envoy::{ClientCount, PUBLIC_LISTENER};
 use crate::model::saved::NotedListeners;
 use crate::sys::unix_peers;
 
@@ -18,12 +19,13 @@ pub struct Connections {
     pid: u32,
     admin: Address,
     noted: NotedListeners,
+    listening: Listening,
     /// The paths of the unix sockets that Envoy has listened on.
     paths: BTreeSet<String>,
     /// Envoy's sockets at the last reading of the tables.
     seen: Inodes,
-    /// The sockets that Envoy accepted from a client.
-    clients: Inodes,
+    /// The sockets that Envoy accepted from a client, each with its local address.
+    clients: HashMap<u64, Address>,
     /// The sockets that Envoy's child had before the handover. No client can be behind them.
     childs_own: Inodes,
     /// Every socket that had been accepted when Envoy was replaced. This set is needed only where
@@ -37,39 +39,38 @@ impl Connections {
             pid,
             admin,
             noted,
+            listening: Listening::new(pid),
             paths: BTreeSet::new(),
             seen: Inodes::new(),
-            clients: Inodes::new(),
+            clients: HashMap::new(),
             childs_own: Inodes::new(),
             before_handover: None,
         }
     }
 
-    /// Notes the listening sockets. `listed` is where Envoy says that it listens.
-    pub fn note_listeners(&mut self, listed: Vec<Address>) -> io::Result<NotedListeners> {
-        for address in listed {
+    /// Notes the listening sockets. `listed` is where Envoy says that it listens, if it could be asked.
+    pub fn note_listeners(
+        &mut self,
+        listed: Option<BTreeMap<String, Address>>,
+    ) -> io::Result<NotedListeners> {
+        self.listening.read()?;
+        let own = self.listening.own().filter(|address| **address != self.admin);
+        let addresses: Vec<&Address> =
+            own.chain(listed.iter().flat_map(BTreeMap::values)).collect();
+        for address in addresses {
             match address {
                 Address::Tcp { .. } => self.noted.addresses.extend(address.socket_addr()),
                 Address::Unix(path) => drop(self.paths.insert(path.to_string_lossy().into())),
             }
         }
-        let owned = match sockets::owned(self.pid) {
-            Err(error) if is_unreadable(&error) => return Ok(self.noted.clone()),
-            owned => owned?,
-        };
-        let mut inodes = BTreeSet::new();
-        for table in sockets::tcp_tables(self.pid)? {
-            for row in table.take_while(|row| row.listens) {
-                if owned.contains(&row.inode) && !self.is_admin(row.local) {
-                    self.noted.addresses.insert(row.local);
-                    inodes.insert(row.inode);
-                }
-            }
-        }
-        // Once Envoy has no listener left, the earlier inodes are kept, to show that it has stopped
-        // listening.
-        if !inodes.is_empty() {
-            self.noted.inodes = inodes;
+        if let Some(mut listed) = listed {
+            // Envoy also lists listeners that never listen, such as those for UDP.
+            listed.retain(|name, address| {
+                self.listening.has(address)
+                    || self.noted.bound.get(name) == Some(address)
+                    || name.starts_with(PUBLIC_LISTENER)
+            });
+            self.noted.bound = listed;
         }
         Ok(self.noted.clone())
     }
@@ -83,59 +84,97 @@ impl Connections {
         Ok(())
     }
 
-    /// Whether Envoy has closed every listener that was noted.
-    pub fn has_stopped_listening(&mut self) -> io::Result<bool> {
-        let (owned, noted) = (sockets::owned(self.pid)?, &self.noted.inodes);
-        Ok(!noted.is_empty() && !noted.iter().any(|inode| owned.contains(inode)))
+    /// The listeners that have listened, and no longer do.
+    pub fn closed_listeners(&mut self) -> io::Result<Vec<String>> {
+        self.listening.closed(&self.noted.bound)
+    }
+
+    /// The sockets of Envoy's clients. Where its descriptors cannot be read, there may be more.
+    pub fn client_sockets(&mut self) -> io::Result<Inodes> {
+        match self.count(false) {
+            Err(error) if is_unreadable(&error) => self.accepted(),
+            count => count.map(|_| self.clients.keys().copied().collect()),
+        }
+    }
+
+    /// Those of `sockets` that Envoy still has.
+    pub fn still_open(&self, sockets: &Inodes) -> io::Result<Inodes> {
+        match sockets::owned(self.pid) {
+            Err(error) if is_unreadable(&error) => self.accepted(),
+            owned => owned,
+        }
+        .map(|open| &open & sockets)
     }
 
     /// Counts Envoy's clients. A stuck worker never closes a connection. So if Envoy has such a
     /// worker, a client that has closed its own end counts as gone.
-    pub fn count(&mut self, has_stuck_worker: bool) -> io::Result<usize> {
+    pub fn count(&mut self, has_stuck_worker: bool) -> io::Result<ClientCount> {
         let owned = sockets::owned(self.pid)?;
-        self.clients.retain(|inode| owned.contains(inode) && !has_stuck_worker);
-        if !self.clients.is_empty() && owned.is_subset(&self.seen) {
-            return Ok(self.clients.len());
+        self.clients.retain(|inode, _| owned.contains(inode) && !has_stuck_worker);
+        if self.clients.is_empty() || !owned.is_subset(&self.seen) {
+            self.find_clients(&owned, has_stuck_worker)?;
+            self.seen = owned;
         }
+        let addresses: HashSet<&Address> = self.clients.values().collect();
+        let listeners = addresses.into_iter().map(|address| self.listener_of(address).cloned());
+        Ok(ClientCount { total: self.clients.len(), listeners: listeners.collect() })
+    }
+
+    fn find_clients(&mut self, owned: &Inodes, has_stuck_worker: bool) -> io::Result<()> {
         let is_envoys = |inode: &u64| owned.contains(inode) || self.childs_own.contains(inode);
         let (accepted, others) = self.read_tcp(|row| is_envoys(&row.inode))?;
         let outgoing: HashSet<_> = others.iter().map(|row| (row.local, row.remote)).collect();
         let tcp = accepted.iter().map(|row| {
             let has_left = has_stuck_worker && !row.is_established;
-            (row.inode, !has_left && !outgoing.contains(&(row.remote, row.local)))
+            let is_client = !has_left && !outgoing.contains(&(row.remote, row.local));
+            (row.inode, is_client.then(|| row.local.into()))
         });
-        let mut found: Vec<(u64, bool)> = tcp.collect();
+        let mut found: Vec<(u64, Option<Address>)> = tcp.collect();
         // Once an upstream has finished sending, Envoy closes a client's connection while it still
         // holds some of what that client sent.
-        let has_left = !found.iter().any(|(_, is_client)| *is_client);
+        let has_left = found.iter().all(|(_, client)| client.is_none());
         let is_flushing = |row: &TcpRow| has_left && row.is_half_closed && !has_stuck_worker;
-        found.extend(others.iter().map(|row| (row.inode, is_flushing(row))));
-        let unix = self.read_unix(|inode, _| owned.contains(&inode))?;
+        found.extend(
+            others.iter().map(|row| (row.inode, is_flushing(row).then(|| row.local.into()))),
+        );
+        let unix = self.read_unix(|row| owned.contains(&row.inode))?;
         if !unix.is_empty() {
             // Where the kernel does not name the peers, each connection counts as a client.
             let peers = unix_peers::read().unwrap_or_default();
-            let is_client = |inode| !peers.get(&inode).is_some_and(is_envoys);
-            found.extend(unix.into_iter().map(|inode| (inode, is_client(inode))));
+            found.extend(unix.into_iter().map(|UnixRow { inode, path, .. }| {
+                let is_client = !peers.get(&inode).is_some_and(is_envoys);
+                (inode, is_client.then(|| Address::Unix(path.into())))
+            }));
         }
         // A reading can miss a socket as others open and close. Such a socket stays what it was.
-        for (inode, is_client) in found.into_iter().filter(|(inode, _)| owned.contains(inode)) {
-            if is_client {
-                self.clients.insert(inode);
-            } else {
-                self.clients.remove(&inode);
-            }
+        for (inode, client) in found.into_iter().filter(|(inode, _)| owned.contains(inode)) {
+            match client {
+                Some(address) => self.clients.insert(inode, address),
+                None => self.clients.remove(&inode),
+            };
         }
-        self.seen = owned;
-        Ok(self.clients.len())
+        Ok(())
+    }
+
+    /// The listener that accepts connections to `local`.
+    fn listener_of(&self, local: &Address) -> Option<&String> {
+        let on = |address: Address| self.noted.bound.iter().find(|(_, bound)| **bound == address);
+        let wider = local.socket_addr().into_iter().flat_map(bindings).map(Address::from);
+        [local.clone()].into_iter().chain(wider).find_map(on).map(|(name, _)| name)
+    }
+
+    /// Every connection of the network namespace that came to one of Envoy's addresses.
+    fn accepted(&self) -> io::Result<Inodes> {
+        let tcp = self.read_tcp(|row| row.inode != 0)?.0.into_iter();
+        let tcp = tcp.filter(|row| self.is_noted(row.local)).map(|row| row.inode);
+        let unix = self.read_unix(|row| self.paths.contains(&row.path))?;
+        Ok(tcp.chain(unix.iter().map(|row| row.inode)).collect())
     }
 
     /// The most connections that Envoy can have, for where its descriptors cannot be read.
     /// Connections that come after Envoy has been replaced are its child's.
     pub fn count_at_most(&mut self, is_replaced: bool) -> io::Result<usize> {
-        let tcp = self.read_tcp(|row| row.inode != 0)?.0.into_iter();
-        let tcp = tcp.filter(|row| self.is_noted(row.local)).map(|row| row.inode);
-        let mut all: Inodes = tcp.collect();
-        all.extend(self.read_unix(|_, path| self.paths.contains(path))?);
+        let mut all = self.accepted()?;
         if is_replaced {
             let before = self.before_handover.get_or_insert_with(|| all.clone());
             all.retain(|inode| before.contains(inode));
@@ -158,6 +197,7 @@ impl Connections {
         // The listeners of Envoy's child count too, since they were this Envoy's before.
         let (mut listening, mut rows) = (self.noted.addresses.clone(), Vec::new());
         for row in sockets::tcp_tables(self.pid)?.into_iter().flatten() {
+            let row = row?;
             if self.is_admin(row.local) {
                 continue;
             } else if row.listens {
@@ -169,13 +209,12 @@ impl Connections {
         Ok(rows.into_iter().partition(|row| bindings(row.local).any(|to| listening.contains(&to))))
     }
 
-    fn read_unix(&self, wanted: impl Fn(u64, &str) -> bool) -> io::Result<Vec<u64>> {
-        let accepted = sockets::accepted_unix(self.pid)?.filter(|(inode, path)| {
-            wanted(*inode, path)
-                && !is_ping_socket(path)
-                && self.admin != Address::Unix(path.into())
+    fn read_unix(&self, wanted: impl Fn(&UnixRow) -> bool) -> io::Result<Vec<UnixRow>> {
+        let mut rows = sockets::unix_table(self.pid)?;
+        rows.retain(|row| {
+            !row.listens && wanted(row) && self.admin != Address::Unix(row.path.clone().into())
         });
-        Ok(accepted.map(|(inode, _)| inode).collect())
+        Ok(rows)
     }
 
     fn is_noted(&self, local: SocketAddr) -> bool {
@@ -187,8 +226,4 @@ impl Connections {
     fn is_admin(&self, local: SocketAddr) -> bool {
         self.admin.socket_addr().is_some_and(|admin| bindings(local).any(|to| to == admin))
     }
-}
-
-pub fn is_unreadable(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::PermissionDenied
 }

@@ -4,15 +4,20 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use tokio::time::{Instant, sleep};
+
 use super::command::Launcher;
 use super::compare::{Report, changed_file};
 use super::process::EnvoyProcess;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::dependencies::Dependencies;
 use crate::model::envoy::{RestartCause, RestartError};
+use crate::model::text::one_line;
 
 /// How long the parent's report stays valid while its child starts.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
+/// How long `--rotation auto` waits for clients to leave, and for Consul to send everything again.
+const AUTO_PATIENCE: Duration = Duration::from_secs(5);
 
 /// An Envoy, and what its configuration depends on.
 pub struct Side {
@@ -28,8 +33,47 @@ pub async fn check_start(
     bootstrap: &Arc<Bootstrap>,
     cause: RestartCause,
 ) -> Result<(), RestartError> {
-    let (process, pid) = (&parent.process, parent.process.pid());
+    let process = parent.process.clone();
     process.domain.check_layout().map_err(|error| RestartError::Unsupported(error.to_string()))?;
+    let had_child = process.admin.set_may_lose_port(true).await;
+    let checked = check_replaceable(launcher, parent, age, bootstrap, cause).await;
+    process.admin.set_may_lose_port(had_child || checked.is_ok()).await;
+    checked
+}
+
+/// What a hot restart would cost that is only there for a new token. The text is a clause.
+pub async fn cost(parent: &Side, not_sent_again: impl Fn() -> Option<String>) -> Option<String> {
+    if let Some(host) = parent.dependencies.dns_hosts.first() {
+        let name = one_line(&host.hostname);
+        return Some(format!("a new Envoy would hold the admin port while it looks up {name}"));
+    }
+    if parent.dependencies.has_sds {
+        return Some("a new Envoy would hold the admin port while it waits for SDS".into());
+    }
+    let began = Instant::now();
+    let deadline = began + AUTO_PATIENCE;
+    let resent = async {
+        while not_sent_again().is_some() && Instant::now() < deadline {
+            sleep(began.elapsed() / 8).await;
+        }
+        not_sent_again()
+    };
+    match tokio::join!(resent, parent.process.clients.count_lasting(deadline)) {
+        (Some(resource), _) => Some(format!("Consul has not sent {resource} again")),
+        (None, None) => Some("Envoy's connections cannot be counted".into()),
+        (None, Some(0)) => None,
+        (None, Some(count)) => Some(format!("Envoy has lasting connections ({count})")),
+    }
+}
+
+async fn check_replaceable(
+    launcher: &Launcher,
+    parent: Side,
+    age: Duration,
+    bootstrap: &Arc<Bootstrap>,
+    cause: RestartCause,
+) -> Result<(), RestartError> {
+    let (process, pid) = (&parent.process, parent.process.pid());
     let room = async {
         process
             .room
@@ -37,16 +81,17 @@ pub async fn check_start(
             .await
             .map_err(|no_room| RestartError::NoRoom(no_room.advice()))
     };
-    let loss = async {
-        if cause.is_optional() { loss(&parent, age, bootstrap, cause).await } else { None }
-    };
+    let loss = async { if cause.is_optional() { loss(&parent, age, cause).await } else { None } };
     let (room, loss, is_same_program) = tokio::join!(room, loss, launcher.is_run_by(pid));
     room?;
     // Envoy's validation takes as long as the restart itself. The keeper skips it only where the
     // parent shows that it would pass: the program and the bootstrap are the same, and name no file
     // that could have changed.
     let Dependencies { files, unknown, has_sds, .. } = &*bootstrap.dependencies;
-    let is_same = matches!(cause, RestartCause::Token | RestartCause::TemplateToken);
+    let is_same = matches!(
+        cause,
+        RestartCause::Token | RestartCause::TokenIfFree | RestartCause::TemplateToken
+    );
     let may_read_files = !files.is_empty() || !unknown.is_empty() || *has_sds;
     if !is_same || may_read_files || !is_same_program {
         launcher
@@ -62,15 +107,10 @@ pub async fn check_start(
 }
 
 /// What `parent` has that a new Envoy would lose. The text is a clause.
-async fn loss(
-    parent: &Side,
-    age: Duration,
-    bootstrap: &Bootstrap,
-    cause: RestartCause,
-) -> Option<String> {
+async fn loss(parent: &Side, age: Duration, cause: RestartCause) -> Option<String> {
     let (report, is_drained, file) = tokio::join!(
         parent.report(),
-        parent.process.is_drained(bootstrap),
+        parent.is_drained(),
         changed_file(&parent.dependencies, SystemTime::now() - age),
     );
     let loss = match report {
@@ -118,6 +158,11 @@ pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) ->
 }
 
 impl Side {
+    /// Whether someone has taken this Envoy out of service, which a new Envoy would undo.
+    async fn is_drained(&self) -> bool {
+        self.process.admin.is_draining().await || self.process.clients.has_closed_listener().await
+    }
+
     async fn report(&self) -> anyhow::Result<Report> {
         let report = Report::read(&self.process.admin, &self.dependencies).await?;
         self.process.last_report.replace(Some(report.clone()));

@@ -3,47 +3,42 @@
 use std::cell::{Cell, RefCell};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::pin::pin;
 use std::rc::{Rc, Weak};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use tokio::sync::Mutex;
 use tokio::time::{sleep, timeout};
 
 use super::admin::Admin;
-use super::admin_address;
 use super::clients::Clients;
 use super::command::Launcher;
 use super::compare::Report;
 use super::hot_restart::{self, RestartDomain};
-use super::log::Log;
-use super::room::Room;
-use super::threads::Threads;
-use super::workers::{self, Pings};
+use super::room::{self, Room};
+use super::threads::{self, Threads};
+use super::{admin_address, statistics};
 use crate::model::address::Address;
 use crate::model::bootstrap::Bootstrap;
-use crate::model::bootstrap::render::{Rendering, WORKERS};
+use crate::model::bootstrap::render::Rendering;
 use crate::model::envoy::{
-    EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo, WorkersReport,
+    ClientCount, EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo,
 };
 use crate::model::ids::EnvoyId;
-use crate::model::saved::{NotedListeners, SavedPings, SavedProcess};
+use crate::model::look::Look;
+use crate::model::saved::{NotedListeners, SavedProcess};
 use crate::model::token::Token;
 use crate::sys::cgroup::Cgroups;
 use crate::sys::process::{Child, ExitStatus, Reaper};
+use crate::sys::procfs::read_proc;
+use crate::sys::sync::locked;
 
 /// How long an Envoy that is ended gets to flush its logs.
 const FLUSH: Duration = Duration::from_millis(500);
-/// The time between two readings of Envoy's threads. An idle worker wakes several times in it.
-const THREADS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A running Envoy, which is killed when this value is dropped.
 pub struct EnvoyProcess {
     child: Child,
-    /// An Envoy that an older keeper started has no log filter that this keeper knows of.
-    log: Option<Log>,
     epoch: u32,
     pub(super) domain: Rc<RestartDomain>,
     parent: Weak<Self>,
@@ -51,19 +46,13 @@ pub struct EnvoyProcess {
     admin_address: Address,
     pub(super) admin: Admin,
     pub(super) clients: Clients,
-    pings: Mutex<Pings>,
-    /// The pings as they were after the last round. The state can be saved during a round, when
-    /// `pings` is locked.
-    saved_pings: Cell<SavedPings>,
-    /// An Envoy that an older keeper started has no listener for pings.
-    has_ping_listener: Cell<bool>,
+    threads: Arc<Mutex<Threads>>,
+    has_read_statistics: Cell<bool>,
     pub(super) last_report: RefCell<Option<Report>>,
     /// The room for a child of this Envoy.
     pub room: Room,
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
-    /// Envoy's threads as they were before they may have got stuck.
-    threads_at_last_run: Cell<Option<Threads>>,
     cgroups: Cgroups,
     oom_kills_before: u64,
 }
@@ -83,12 +72,10 @@ impl EnvoyProcess {
         let parents_admin = parent.as_ref().map(|parent| &parent.admin_address);
         let admin_address = admin_address::choose(bootstrap, parents_admin, domain.base_id)?;
         let rendering = Rendering {
-            stream_token: token.clone().filter(|_| launcher.shares_token),
-            token: token.clone(),
+            token,
             chosen_admin: (bootstrap.admin.as_ref() != Some(&admin_address))
                 .then(|| admin_address.clone()),
             is_child: parent.is_some(),
-            workers_socket: Some(workers::socket_name(domain.base_id, epoch)),
             ..Rendering::default()
         };
         let (mut command, file) =
@@ -103,8 +90,6 @@ impl EnvoyProcess {
             tracing::warn!("Envoy starts without hot restarts: {error}");
             command.arg("--disable-hot-restart");
         }
-        let (pipe, stderr) = io::pipe()?;
-        command.stderr(stderr);
         if let Some(parent) = &parent {
             parent
                 .shows_handover
@@ -114,15 +99,8 @@ impl EnvoyProcess {
         if parent.is_some() {
             child.set_expendable(true);
         }
-        let secret = token.filter(|_| launcher.shares_token || bootstrap.repeats_token);
-        let log = Some(Log::start(&launcher.reaper, pipe, secret)?);
         let parent = parent.as_ref().map(Rc::downgrade).unwrap_or_default();
-        Ok(Self {
-            log,
-            parent,
-            has_ping_listener: true.into(),
-            ..Self::new(child, epoch, domain, admin_address, Arc::default())
-        })
+        Ok(Self { parent, ..Self::new(child, epoch, domain, admin_address, Arc::default()) })
     }
 
     /// Takes charge of an Envoy that an earlier keeper in this process started. The result is
@@ -135,35 +113,28 @@ impl EnvoyProcess {
         parent: Option<&Rc<Self>>,
     ) -> Option<Self> {
         let ProcessInfo { pid, epoch, admin } = saved.info;
-        let child = reaper.adopt(pid, Some(descriptor(saved.lifeline)?))?;
+        let child = reaper.adopt(pid, descriptor(saved.lifeline)?)?;
         // The earlier keeper may have ended in the middle of `kill_unless_serving`.
         child.signal(Signal::SIGCONT);
         let parent = parent.map(Rc::downgrade).unwrap_or_default();
-        let log =
-            saved.log.and_then(|log| Some(Log::restore(reaper, descriptor(log.pipe)?.into(), log)));
         let shows_handover = saved.shows_handover.into();
         Some(Self {
             parent,
-            log,
             shows_handover,
-            pings: Pings::new(pid, domain.base_id, epoch, saved.pings).into(),
-            saved_pings: saved.pings.into(),
             ..Self::new(child, epoch, domain, admin, saved.listeners)
         })
     }
 
-    pub fn save(&self, id: EnvoyId) -> Option<SavedProcess> {
+    pub fn save(&self, id: EnvoyId) -> SavedProcess {
         let (base_id, listeners) = (self.domain.base_id, self.clients.noted());
-        Some(SavedProcess {
+        SavedProcess {
             id,
             info: self.info(),
             base_id,
-            lifeline: self.child.lifeline()?,
+            lifeline: self.child.lifeline(),
             listeners,
             shows_handover: self.shows_handover.get(),
-            log: self.log.as_ref().map(Log::save),
-            pings: self.saved_pings.get(),
-        })
+        }
     }
 
     fn new(
@@ -176,17 +147,14 @@ impl EnvoyProcess {
         let cgroups = Cgroups::own();
         Self {
             clients: Clients::new(child.pid, admin_address.clone(), noted),
-            pings: Pings::new(child.pid, domain.base_id, epoch, SavedPings::default()).into(),
-            saved_pings: Cell::default(),
+            threads: Arc::new(Threads::new(child.pid).into()),
+            has_read_statistics: Cell::new(false),
             admin: Admin::new(&admin_address, domain.base_id, epoch),
             child,
-            log: None,
             epoch,
             domain,
             parent: Weak::new(),
             admin_address,
-            threads_at_last_run: Cell::default(),
-            has_ping_listener: false.into(),
             last_report: RefCell::default(),
             room: Room::default(),
             shows_handover: Cell::new(false),
@@ -217,24 +185,9 @@ impl EnvoyProcess {
     }
 
     pub async fn wait(&self) -> ExitInfo {
-        let mut log = pin!(async {
-            if let Some(log) = &self.log {
-                log.keep_filtered().await;
-            }
-        });
-        let mut has_log_ended = false;
-        let exit = loop {
-            tokio::select! {
-                exit = self.child.wait() => break exit,
-                () = &mut log, if !has_log_ended => has_log_ended = true,
-            }
-        };
+        let exit = self.child.wait().await;
         if let Some(parent) = self.parent.upgrade() {
             parent.hold_child_socket();
-        }
-        if !has_log_ended {
-            // Envoy's last lines should come before the keeper's line about its end.
-            let _ = timeout(FLUSH / 2, log).await;
         }
         let is_oom_killed = exit == ExitStatus::Signal(Signal::SIGKILL)
             && self.cgroups.oom_kills() > self.oom_kills_before;
@@ -266,9 +219,11 @@ impl EnvoyProcess {
             EnvoyCommand::CheckLive => {
                 return Some(EnvoyEvent::Live(self.admin.version_if_live().await));
             }
-            EnvoyCommand::PingWorkers => return Some(EnvoyEvent::Workers(self.ping().await)),
-            EnvoyCommand::CheckProgress => {
-                return Some(EnvoyEvent::Progress(self.do_threads_run().await));
+            EnvoyCommand::Look => return Some(EnvoyEvent::Looked(self.look().await)),
+            EnvoyCommand::ReadStatistics => {
+                let reading = statistics::read(&self.admin, !self.has_read_statistics.get()).await;
+                self.has_read_statistics.update(|has_read| has_read || reading.is_ok());
+                return Some(EnvoyEvent::Statistics(reading));
             }
             EnvoyCommand::ObserveHandover => {
                 return Some(EnvoyEvent::Handover(self.observe().await));
@@ -276,10 +231,12 @@ impl EnvoyProcess {
             EnvoyCommand::ListListeners => {
                 return Some(EnvoyEvent::Listeners(self.listeners().await));
             }
-            EnvoyCommand::ReadLeaf => return Some(EnvoyEvent::Leaf(self.admin.leaf().await.ok())),
-            EnvoyCommand::CountConnections => {
-                return Some(EnvoyEvent::Connections(self.count_connections().await));
+            EnvoyCommand::CountConnections | EnvoyCommand::CountEstablishedConnections => {
+                let is_stuck = command == EnvoyCommand::CountEstablishedConnections;
+                return Some(EnvoyEvent::Connections(self.count_connections(is_stuck).await));
             }
+            // The certificates are in the relay's cache, so the runtime answers this question.
+            EnvoyCommand::ReadLeaf => return command.unanswered(),
         }
         None
     }
@@ -287,11 +244,12 @@ impl EnvoyProcess {
     /// Stops Envoy before looking at it, so that it cannot take over between the look and the kill.
     async fn kill_unless_serving(&self) {
         self.child.signal(Signal::SIGSTOP);
-        let mut is_safe = false;
+        let (pid, mut is_safe) = (self.child.pid, false);
         for _ in 0..100 {
-            let Some(threads) = self.threads().await else { break };
-            is_safe = threads.workers() == 0;
-            if threads.is_stopped() || !is_safe {
+            let read = move || Ok((threads::are_stopped(pid)?, threads::workers(pid)?));
+            let Some((is_stopped, workers)) = read_proc(read).await else { break };
+            is_safe = workers.is_empty();
+            if is_stopped || !is_safe {
                 break;
             }
             sleep(Duration::from_millis(2)).await;
@@ -299,62 +257,39 @@ impl EnvoyProcess {
         self.child.signal(if is_safe { Signal::SIGKILL } else { Signal::SIGCONT });
     }
 
-    async fn threads(&self) -> Option<Threads> {
-        Threads::of(self.child.pid).await
-    }
-
-    async fn ping(&self) -> Option<WorkersReport> {
-        let mut pings = self.pings.lock().await;
-        let report = pings.round().await;
-        self.saved_pings.set(pings.save());
-        report.filter(|report| *report != WorkersReport::Closed || self.has_ping_listener.get())
-    }
-
-    /// Whether someone has drained this Envoy's listeners through the admin port.
-    pub(super) async fn is_drained(&self, bootstrap: &Bootstrap) -> bool {
-        match self.ping().await {
-            Some(WorkersReport::Draining) => !bootstrap.ends_keep_alive,
-            report => report == Some(WorkersReport::Closed),
-        }
-    }
-
-    /// Whether Envoy's threads still run. They are compared with the last reading that showed them
-    /// running, since a throttled worker does too little in one interval.
-    async fn do_threads_run(&self) -> Option<bool> {
-        let before = match self.threads_at_last_run.take() {
-            Some(threads) => threads,
-            None => self.threads().await?,
-        };
-        sleep(THREADS_INTERVAL).await;
-        let verdict = self.threads().await?.has_run_since(&before);
-        self.threads_at_last_run.set((verdict != Some(true)).then_some(before));
-        verdict
+    /// Looks at Envoy from outside, which adds nothing to what Envoy does.
+    async fn look(&self) -> Option<Look> {
+        let pid = self.child.pid;
+        let threads = self.threads.clone();
+        let connections = self.clients.connections.clone();
+        let look = read_proc(move || {
+            Ok(Look {
+                threads: locked(&threads).look()?,
+                closed: locked(&connections).closed_listeners()?,
+                without_file: None,
+                is_out_of_descriptors: room::is_out_of_descriptors(pid),
+            })
+        });
+        let look = look.await?;
+        Some(Look { without_file: self.clients.listener_without_file().await, ..look })
     }
 
     async fn observe(&self) -> ParentObservation {
         let pending = hot_restart::terminate_pending(self.child.pid);
-        let stopped_listening = match self.clients.has_stopped_listening().await {
-            Some(has_stopped) => has_stopped,
-            None => self.has_ping_listener.get() && self.pings.lock().await.is_refused().await,
-        };
-        ParentObservation {
-            terminate_pending: pending.filter(|_| self.shows_handover.get()),
-            stopped_listening,
-        }
+        let terminate_pending = pending.filter(|_| self.shows_handover.get());
+        let stopped_listening = self.clients.has_stopped_listening().await;
+        ParentObservation { terminate_pending, stopped_listening }
     }
 
     async fn listeners(&self) -> Option<Vec<String>> {
         let listed = self.admin.listeners().await.ok();
         self.clients.note_listeners(listed.as_deref()).await;
-        let names: Vec<String> = listed?.into_iter().map(|listener| listener.name).collect();
-        self.has_ping_listener.set(names.iter().any(|name| name == WORKERS));
-        Some(names)
+        Some(listed?.into_iter().map(|listener| listener.name).collect())
     }
 
-    pub async fn count_connections(&self) -> Option<usize> {
+    pub async fn count_connections(&self, has_stuck_worker: bool) -> Option<ClientCount> {
         let is_replaced = self.shows_handover.get()
             && hot_restart::terminate_pending(self.child.pid) == Some(true);
-        let is_stuck = is_replaced && self.pings.lock().await.has_stuck_worker();
-        self.clients.count(&self.admin, is_replaced, is_stuck).await
+        self.clients.count(&self.admin, is_replaced, has_stuck_worker).await
     }
 }

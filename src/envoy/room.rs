@@ -4,10 +4,12 @@
 //! the child meets then costs requests. So each limit is checked before the child starts, and again
 //! before the handover.
 
+use std::os::fd::AsFd;
 use std::sync::RwLock;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::Mutex;
 
 use crate::sys::cgroup::Cgroups;
@@ -23,8 +25,6 @@ const ROOM_FOR_CODE: u64 = 24 * MIB;
 const MEMORY_RESERVE: u64 = 16 * MIB;
 /// Envoy and the keeper start a few threads only when they need them.
 const TASK_RESERVE: u64 = 3;
-/// The process that filters a new Envoy's log needs this many tasks.
-const LOG_FILTER_TASKS: u64 = 2;
 /// A child holds a few more descriptors than its parent, until the handover is over.
 const DESCRIPTOR_RESERVE: u64 = 4;
 /// The stacks of Envoy's threads are usually this large.
@@ -82,7 +82,7 @@ impl Room {
 fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
     let (wanted, used) = (Usage::of(parent), child.map(Usage::of).unwrap_or_default());
     let (memory, tasks) = match child {
-        None => (memory_to_start(wanted.heap), wanted.tasks + LOG_FILTER_TASKS),
+        None => (memory_to_start(wanted.heap), wanted.tasks),
         Some(_) => (
             wanted.heap.saturating_sub(used.heap).max(MEMORY_RESERVE),
             wanted.tasks.saturating_sub(used.tasks),
@@ -93,6 +93,7 @@ fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
     check_memory(&cgroups, memory)?;
     check_process_limits(&wanted, parent, child)?;
     check_open_files(wanted.descriptors)?;
+    check_log()?;
     check_tasks(&cgroups, tasks + TASK_RESERVE)
 }
 
@@ -139,6 +140,17 @@ fn check_open_files(needed: u64) -> Result<(), NoRoom> {
     fits("this machine's limit on open files", needed, most.saturating_sub(open), "descriptors")
 }
 
+/// A child that cannot write its log waits with a lock that its parent's workers need too.
+fn check_log() -> Result<(), NoRoom> {
+    let stderr = io::stderr();
+    let mut log = [PollFd::new(stderr.as_fd(), PollFlags::POLLOUT)];
+    if poll(&mut log, PollTimeout::from(100_u8)) == Ok(0) {
+        let detail = "nobody reads it".into();
+        return Err(NoRoom { limit: "the buffer of standard error".into(), detail });
+    }
+    Ok(())
+}
+
 fn check_tasks(cgroups: &Cgroups, needed: u64) -> Result<(), NoRoom> {
     if let Some(limit) = cgroups.task_limit() {
         fits(&format!("the limit of {} tasks", limit.most), needed, limit.free, "threads")?;
@@ -164,13 +176,13 @@ fn start_threads(count: u64) -> io::Result<()> {
     })
 }
 
-/// Whether a running Envoy has used up its descriptors, and so cannot accept.
-pub async fn is_out_of_descriptors(pid: u32) -> bool {
-    let look = move || {
-        let most = limit(&procfs::text(&format!("{pid}/limits")), "Max open files");
-        Ok(most.is_some_and(|(soft, _)| descriptors(pid) + DESCRIPTOR_RESERVE > soft))
-    };
-    read_proc(look).await.unwrap_or(false)
+/// Whether a running Envoy has used up its descriptors, and so cannot accept. The call blocks.
+pub fn is_out_of_descriptors(pid: u32) -> bool {
+    let most = limit(&procfs::text(&format!("{pid}/limits")), "Max open files");
+    let is_used_up = |count: u64| most.is_some_and(|(soft, _)| count + DESCRIPTOR_RESERVE > soft);
+    // Counting can be slow, and the size of the kernel's table is an upper bound.
+    let table = value(&procfs::text(&format!("{pid}/status")), "FDSize:");
+    table.is_none_or(is_used_up) && is_used_up(descriptors(pid))
 }
 
 fn fits(limit: &str, needed: u64, free: u64, unit: &str) -> Result<(), NoRoom> {

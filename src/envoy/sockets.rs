@@ -1,6 +1,6 @@
 //! The sockets of a process and of its network namespace, as `/proc` shows them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -10,6 +10,7 @@ const TCP_CLOSE_WAIT: &str = "08";
 const TCP_LISTEN: &str = "0A";
 const UNIX_STREAM: &str = "0001";
 const UNIX_CONNECTED: &str = "03";
+const UNIX_LISTENS: &str = "00010000";
 
 pub type Inodes = HashSet<u64>;
 
@@ -25,53 +26,68 @@ pub struct TcpRow {
     pub inode: u64,
 }
 
+/// The accepting end of a unix connection, or a unix listener. The other end has no path.
+pub struct UnixRow {
+    pub path: String,
+    pub listens: bool,
+    pub inode: u64,
+}
+
 /// The sockets that `pid` holds. The kernel refuses to show them if the program has a file
 /// capability.
 pub fn owned(pid: u32) -> io::Result<Inodes> {
-    let mut inodes = Inodes::new();
+    Ok(descriptors(pid)?.into_keys().collect())
+}
+
+/// One descriptor for each socket that `pid` holds, by the socket's inode.
+pub fn descriptors(pid: u32) -> io::Result<HashMap<u64, u32>> {
+    let mut found = HashMap::new();
     for entry in fs::read_dir(format!("/proc/{pid}/fd"))? {
-        let target = match fs::read_link(entry?.path()) {
-            // A descriptor can close while the folder is read.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-            target => target?,
-        };
-        let inode =
-            target.to_str().and_then(|text| text.strip_prefix("socket:[")?.strip_suffix(']'));
-        inodes.extend(inode.and_then(|inode| inode.parse::<u64>().ok()));
+        let Ok(descriptor) = entry?.file_name().to_string_lossy().parse() else { continue };
+        found.extend(inode(pid, descriptor)?.map(|inode| (inode, descriptor)));
     }
-    Ok(inodes)
+    Ok(found)
+}
+
+/// The socket behind a descriptor of `pid`, unless the descriptor is closed or is no socket.
+pub fn inode(pid: u32, descriptor: u32) -> io::Result<Option<u64>> {
+    let target = match fs::read_link(format!("/proc/{pid}/fd/{descriptor}")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+        target => target?,
+    };
+    let inode = target.to_str().and_then(|text| text.strip_prefix("socket:[")?.strip_suffix(']'));
+    Ok(inode.and_then(|inode| inode.parse().ok()))
 }
 
 /// The tables of IPv4 and IPv6. Each table has its listeners first, and is read only as far as
 /// needed.
-pub fn tcp_tables(pid: u32) -> io::Result<Vec<impl Iterator<Item = TcpRow> + use<>>> {
-    let mut tables = vec![table(pid, "tcp")?];
-    match table(pid, "tcp6") {
+pub fn tcp_tables(pid: u32) -> io::Result<Vec<impl Iterator<Item = io::Result<TcpRow>> + use<>>> {
+    let mut tables = vec![table(pid, "tcp", TcpRow::parse)?];
+    match table(pid, "tcp6", TcpRow::parse) {
         // The second table is absent where IPv6 is off. Any other failure must not pass for "no
         // connection".
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         table => tables.push(table?),
     }
-    Ok(tables.into_iter().map(|table| table.filter_map(|line| TcpRow::parse(&line))).collect())
+    Ok(tables)
 }
 
-/// The inode and the path of the accepting end of each unix connection. The other end has no path.
-pub fn accepted_unix(pid: u32) -> io::Result<impl Iterator<Item = (u64, String)> + use<>> {
-    Ok(table(pid, "unix")?.filter_map(|line| {
-        match line.split_ascii_whitespace().collect::<Vec<_>>()[..] {
-            [_, _, _, _, UNIX_STREAM, UNIX_CONNECTED, inode, path, ..] => {
-                Some((inode.parse().ok()?, path.to_owned()))
-            }
-            _ => None,
-        }
-    }))
+pub fn unix_table(pid: u32) -> io::Result<Vec<UnixRow>> {
+    table(pid, "unix", UnixRow::parse)?.collect()
 }
 
-fn table(pid: u32, name: &str) -> io::Result<impl Iterator<Item = String> + use<>> {
+fn table<T>(
+    pid: u32,
+    name: &str,
+    parse: fn(&str) -> Option<T>,
+) -> io::Result<impl Iterator<Item = io::Result<T>> + use<T>> {
     let table = BufReader::new(File::open(format!("/proc/{pid}/net/{name}"))?);
-    // On a busy namespace most sockets are in TIME_WAIT, and no process owns those.
-    let lines = table.split(b'\n').map_while(Result::ok).filter(move |line| !is_time_wait(line));
-    Ok(lines.map(|line| String::from_utf8_lossy(&line).into_owned()))
+    Ok(table.split(b'\n').filter_map(move |line| match line {
+        // On a busy namespace most sockets are in TIME_WAIT, and no process owns those.
+        Ok(line) if is_time_wait(&line) => None,
+        Ok(line) => parse(&String::from_utf8_lossy(&line)).map(Ok),
+        Err(error) => Some(Err(error)),
+    }))
 }
 
 /// Whether a row is in TIME_WAIT. Only the state's column is read, since parsing every row is slow.
@@ -89,6 +105,22 @@ pub fn bindings(local: SocketAddr) -> impl Iterator<Item = SocketAddr> {
     ips.into_iter().map(move |ip| SocketAddr::new(ip, local.port()))
 }
 
+impl UnixRow {
+    fn parse(line: &str) -> Option<Self> {
+        // The path comes last, and can hold spaces.
+        let mut rest = line;
+        let [_, _, _, flags, kind, state, inode] = [(); 7].map(|()| {
+            let (field, after) = rest.trim_start().split_once(' ').unwrap_or_default();
+            rest = after;
+            field
+        });
+        let listens = flags == UNIX_LISTENS;
+        let is_wanted = kind == UNIX_STREAM && (listens || state == UNIX_CONNECTED);
+        Some(Self { path: rest.to_owned(), listens, inode: inode.parse().ok()? })
+            .filter(|_| is_wanted)
+    }
+}
+
 impl TcpRow {
     fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split_ascii_whitespace();
@@ -103,6 +135,10 @@ impl TcpRow {
             inode: fields.nth(5)?.parse().ok()?,
         })
     }
+}
+
+pub fn is_unreadable(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::PermissionDenied
 }
 
 fn parse_address(text: &str) -> Option<SocketAddr> {

@@ -1,134 +1,104 @@
-//! Tells a busy Envoy from a frozen one, by what `/proc` shows of its threads.
+//! Reads what an Envoy's threads are doing from `/proc`.
 //!
 //! The main thread takes updates and answers pings, and the workers carry the traffic.
 
-use std::collections::HashMap;
-use std::{fs, io};
+use std::collections::BTreeMap;
+use std::time::Duration;
+use std::{fs, io, thread};
 
-use crate::sys::procfs::{Stat, read_proc, value};
+use crate::model::look::{Counters, Thread};
+use crate::sys::procfs::{self, Stat, value};
 
-/// A thread that uses this much CPU time, with next to none in the kernel, does no I/O.
-const SPINNING_TICKS: u64 = 10;
-/// A running worker with less CPU time than this has had no fair chance to answer a ping.
-const STARVED_TICKS: u64 = 25;
+/// A worker that is only busy returns to its event loop within a few samples.
+const SAMPLES: u32 = 20;
+const SAMPLE_PAUSE: Duration = Duration::from_millis(1);
 
-/// An Envoy's threads at one moment, by their ids.
-pub struct Threads(HashMap<u32, Thread>);
-
-struct Thread {
-    is_worker: bool,
-    is_main: bool,
-    /// The letter that `ps` shows for the thread's state.
-    state: char,
-    /// Whether the thread sleeps in its event loop, or `None` where the kernel does not tell.
-    waits_for_events: Option<bool>,
-    sleeps: u64,
-    user_ticks: u64,
-    kernel_ticks: u64,
+/// The threads of one Envoy. The calls block.
+pub struct Threads {
+    pid: u32,
+    /// The workers' ids, by their names in the statistics.
+    workers: BTreeMap<String, u32>,
+    /// Whether two listings have agreed. Workers start together, and then never change.
+    are_all_known: bool,
 }
 
 impl Threads {
-    pub async fn of(pid: u32) -> Option<Self> {
-        read_proc(move || Self::read(pid)).await
+    pub fn new(pid: u32) -> Self {
+        Self { pid, workers: BTreeMap::new(), are_all_known: false }
     }
 
-    fn read(pid: u32) -> io::Result<Self> {
-        let mut threads = HashMap::new();
-        for entry in fs::read_dir(format!("/proc/{pid}/task"))? {
-            let Ok(id) = entry?.file_name().to_string_lossy().parse() else { continue };
-            let file = |name| fs::read_to_string(format!("/proc/{pid}/task/{id}/{name}"));
-            let wchan = file("wchan").unwrap_or_default();
-            let thread = Thread::parse(id == pid, &file("stat")?, &file("status")?, &wchan);
-            threads.insert(id, thread.ok_or(io::ErrorKind::InvalidData)?);
+    /// What each worker is doing, or the main thread until there are workers.
+    pub fn look(&mut self) -> io::Result<BTreeMap<String, Thread>> {
+        if !self.are_all_known {
+            let workers = workers(self.pid)?;
+            self.are_all_known = !workers.is_empty() && workers == self.workers;
+            self.workers = workers;
         }
-        Ok(Self(threads))
+        if self.workers.is_empty() {
+            // A large configuration keeps a starting Envoy running for long, with no I/O.
+            let main = match self.read(self.pid)? {
+                Thread::Running(_) => Thread::Well,
+                thread => thread,
+            };
+            return Ok([("main_thread".into(), main)].into());
+        }
+        let mut busy: Vec<u32> = self.workers.values().copied().collect();
+        for _ in 0..SAMPLES {
+            busy.retain(|id| self.waits_for_events(*id) != Some(true));
+            if busy.is_empty() {
+                break;
+            }
+            thread::sleep(SAMPLE_PAUSE);
+        }
+        let look_at = |id| if busy.contains(&id) { self.read(id) } else { Ok(Thread::Well) };
+        self.workers.iter().map(|(name, id)| Ok((name.clone(), look_at(*id)?))).collect()
     }
 
-    /// Counts the workers, which start only as an Envoy begins to serve.
-    pub fn workers(&self) -> usize {
-        self.0.values().filter(|thread| thread.is_worker).count()
+    fn file(&self, id: u32, name: &str) -> String {
+        procfs::text(&format!("{}/task/{id}/{name}", self.pid))
     }
 
-    /// Whether a worker has nothing to do.
-    pub fn has_idle_worker(&self, before: &Self) -> bool {
-        self.workers_since(before).any(|(now, then)| {
-            now.waits_for_events.unwrap_or(now.state == 'S' && now.sleeps != then.sleeps)
+    /// The result is `None` for a thread that runs, and where the kernel does not tell.
+    fn waits_for_events(&self, id: u32) -> Option<bool> {
+        let wchan = self.file(id, "wchan");
+        (wchan.len() > 1).then(|| wchan.contains("ep_poll") || wchan.contains("epoll"))
+    }
+
+    fn read(&self, id: u32) -> io::Result<Thread> {
+        let stat = Stat::parse(&self.file(id, "stat")).ok_or(io::ErrorKind::InvalidData)?;
+        let sleeps = value(&self.file(id, "status"), "voluntary_ctxt_switches:");
+        let counters = Counters {
+            sleeps: sleeps.ok_or(io::ErrorKind::InvalidData)?,
+            reads: value(&self.file(id, "io"), "syscr:").unwrap_or(0),
+            user_ticks: stat.user_ticks,
+            kernel_ticks: stat.kernel_ticks,
+        };
+        Ok(match (stat.state, self.waits_for_events(id)) {
+            ('T' | 't', _) => Thread::Stopped,
+            ('R', _) => Thread::Running(counters),
+            (_, Some(true)) => Thread::Well,
+            (_, Some(false)) | ('D', None) => Thread::Blocked(counters),
+            (_, None) => Thread::Asleep(counters),
         })
-    }
-
-    /// Whether a worker has wanted the CPU ever since `before`, and got little of it.
-    pub fn has_starved_worker(&self, before: &Self) -> bool {
-        let ticks = |thread: &Thread| thread.user_ticks + thread.kernel_ticks;
-        self.workers_since(before).any(|(now, then)| {
-            now.state == 'R'
-                && now.sleeps == then.sleeps
-                && ticks(now) < ticks(then) + STARVED_TICKS
-        })
-    }
-
-    fn workers_since<'a>(
-        &'a self,
-        before: &'a Self,
-    ) -> impl Iterator<Item = (&'a Thread, &'a Thread)> {
-        let workers = self.0.iter().filter(|(_, now)| now.is_worker);
-        workers.filter_map(|(id, now)| Some((now, before.0.get(id)?)))
-    }
-
-    pub fn is_stopped(&self) -> bool {
-        self.0.values().all(Thread::is_stopped)
-    }
-
-    /// Whether a worker has run its event loop since `before`. Until there are workers, any
-    /// activity of the main thread counts. The result is `None` if the threads got too little CPU
-    /// time to tell.
-    pub fn has_run_since(&self, before: &Self) -> Option<bool> {
-        let has_workers = self.workers() > 0;
-        let judged =
-            self.0.iter().filter(|(_, now)| if has_workers { now.is_worker } else { now.is_main });
-        let verdicts: Vec<Option<bool>> = judged
-            .map(|(id, now)| match before.0.get(id) {
-                _ if now.is_stopped() => Some(false),
-                Some(then) if has_workers || now.state != 'R' => now.runs_its_loop(then),
-                _ => Some(true),
-            })
-            .collect();
-        [Some(true), None]
-            .into_iter()
-            .find(|verdict| verdicts.contains(verdict))
-            .unwrap_or(Some(false))
     }
 }
 
-impl Thread {
-    fn parse(is_main: bool, stat: &str, status: &str, wchan: &str) -> Option<Self> {
-        let Stat { name, state, user_ticks, kernel_ticks, .. } = Stat::parse(stat)?;
-        Some(Self {
-            is_worker: name.starts_with("wrk:"),
-            is_main,
-            state,
-            waits_for_events: (wchan.len() > 1)
-                .then(|| wchan.contains("ep_poll") || wchan.contains("epoll")),
-            sleeps: value(status, "voluntary_ctxt_switches:")?,
-            user_ticks,
-            kernel_ticks,
-        })
-    }
+/// The ids of the workers, which start only as an Envoy begins to serve.
+pub fn workers(pid: u32) -> io::Result<BTreeMap<String, u32>> {
+    let named = |(id, stat): (u32, Stat)| Some((stat.name.strip_prefix("wrk:")?.to_owned(), id));
+    Ok(all(pid)?.into_iter().filter_map(named).collect())
+}
 
-    fn is_stopped(&self) -> bool {
-        matches!(self.state, 'T' | 't')
-    }
+pub fn are_stopped(pid: u32) -> io::Result<bool> {
+    Ok(all(pid)?.iter().all(|(_, stat)| matches!(stat.state, 'T' | 't')))
+}
 
-    /// A thread is stuck if it stays blocked, or spins without I/O. A saturated thread is not
-    /// stuck.
-    fn runs_its_loop(&self, then: &Self) -> Option<bool> {
-        let user = self.user_ticks.saturating_sub(then.user_ticks);
-        let kernel = self.kernel_ticks.saturating_sub(then.kernel_ticks);
-        match self.state {
-            _ if self.waits_for_events == Some(true) || self.sleeps != then.sleeps => Some(true),
-            // Interrupts are charged to the thread too: a stray tick, and about one in a hundred.
-            'R' if kernel > 1 + user / 50 => Some(true),
-            'R' if user < SPINNING_TICKS => None,
-            _ => Some(false),
-        }
+fn all(pid: u32) -> io::Result<Vec<(u32, Stat)>> {
+    let mut threads = Vec::new();
+    for entry in fs::read_dir(format!("/proc/{pid}/task"))? {
+        let entry = entry?;
+        let id = entry.file_name().to_string_lossy().parse().ok();
+        threads.extend(id.zip(Stat::parse(&fs::read_to_string(entry.path().join("stat"))?)));
     }
+    Ok(threads)
 }

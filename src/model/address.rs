@@ -9,7 +9,7 @@ use http::uri::Authority;
 use serde::{Deserialize, Serialize};
 
 /// A host and a port, or a unix socket.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Address {
     Tcp { host: String, port: u16 },

@@ -12,7 +12,7 @@ use super::json::{field, items, snake_case};
 use super::text::one_line;
 
 /// The extensions that Consul emits by itself, and that keep nothing from outside.
-const KNOWN_EXTENSIONS: [&str; 26] = [
+const KNOWN_EXTENSIONS: [&str; 28] = [
     "envoy.config.metrics.v3.DogStatsdSink",
     "envoy.config.metrics.v3.MetricsServiceConfig",
     "envoy.config.metrics.v3.StatsdSink",
@@ -33,8 +33,10 @@ const KNOWN_EXTENSIONS: [&str; 26] = [
     "envoy.extensions.filters.network.rbac.v3.RBAC",
     "envoy.extensions.filters.network.sni_cluster.v3.SniCluster",
     "envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy",
+    "envoy.extensions.filters.udp.dns_filter.v3.DnsFilterConfig",
     "envoy.extensions.transport_sockets.raw_buffer.v3.RawBuffer",
     "envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext",
+    "envoy.extensions.transport_sockets.tls.v3.SPIFFECertValidatorConfig",
     "envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext",
     "envoy.extensions.upstreams.http.v3.HttpProtocolOptions",
     // These two only wrap another extension's settings, and name it in `type_url`.
@@ -74,6 +76,7 @@ pub struct Dependencies {
     pub dns_hosts: BTreeSet<DnsHost>,
     /// Whether a secret comes from an SDS server other than Consul.
     pub has_sds: bool,
+    pub has_connection_limit: bool,
     /// The files that Envoy reads.
     pub files: BTreeSet<PathBuf>,
     /// What the keeper cannot compare between two Envoys, each as a noun phrase.
@@ -99,6 +102,7 @@ impl Dependencies {
         match (key, value.as_str()) {
             ("@type" | "type_url", Some(url)) => {
                 let name = url.rsplit('/').next().unwrap_or_default();
+                self.has_connection_limit |= name.ends_with(".ConnectionLimit");
                 if !KNOWN_EXTENSIONS.contains(&name) {
                     self.unknown.insert(format!("the extension {}", one_line(name)));
                 }
@@ -146,6 +150,7 @@ impl Dependencies {
     pub fn merge(&mut self, other: &Self) {
         self.dns_hosts.extend(other.dns_hosts.iter().cloned());
         self.has_sds |= other.has_sds;
+        self.has_connection_limit |= other.has_connection_limit;
         self.files.extend(other.files.iter().cloned());
         self.unknown.extend(other.unknown.iter().cloned());
     }

@@ -1,17 +1,19 @@
 //! What the keeper can tell an Envoy process, and learn of it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::address::Address;
+use super::look::{Look, NoStatistics, Statistics};
 
 /// The major and minor version of the oldest Envoy that knows every field which the keeper renders.
 pub const OLDEST_ENVOY: [u32; 2] = [1, 26];
-/// How often Envoy's main thread and its workers are pinged.
+/// The listener on which a sidecar takes its service's traffic.
+pub const PUBLIC_LISTENER: &str = "public_listener";
+/// How often Envoy's main thread is pinged, and its workers are looked at.
 pub const PING_INTERVAL: Duration = Duration::from_secs(3);
-/// A worker that misses this many rounds of pings in a row is stuck, and not only saturated.
-pub const MISSED_UNTIL_STUCK: u32 = 5;
 
 /// Something to do to one Envoy, or to find out about it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -27,12 +29,16 @@ pub enum EnvoyCommand {
     DrainAll,
     ReopenLogs,
     CheckLive,
-    CheckProgress,
-    PingWorkers,
+    /// Look at Envoy in `/proc`. The aliases are what 0.2.0 may have saved in its place.
+    #[serde(alias = "CheckProgress", alias = "PingWorkers")]
+    Look,
+    ReadStatistics,
     ObserveHandover,
     ListListeners,
     ReadLeaf,
     CountConnections,
+    /// Leave out the clients that have closed their end, which a stuck worker never notices.
+    CountEstablishedConnections,
 }
 
 impl EnvoyCommand {
@@ -40,12 +46,14 @@ impl EnvoyCommand {
     pub fn unanswered(self) -> Option<EnvoyEvent> {
         match self {
             Self::CheckLive => Some(EnvoyEvent::Live(None)),
-            Self::CheckProgress => Some(EnvoyEvent::Progress(None)),
-            Self::PingWorkers => Some(EnvoyEvent::Workers(None)),
+            Self::Look => Some(EnvoyEvent::Looked(None)),
+            Self::ReadStatistics => Some(EnvoyEvent::Statistics(Err(NoStatistics::Unanswered))),
             Self::ObserveHandover => Some(EnvoyEvent::Handover(ParentObservation::default())),
             Self::ListListeners => Some(EnvoyEvent::Listeners(None)),
             Self::ReadLeaf => Some(EnvoyEvent::Leaf(None)),
-            Self::CountConnections => Some(EnvoyEvent::Connections(None)),
+            Self::CountConnections | Self::CountEstablishedConnections => {
+                Some(EnvoyEvent::Connections(None))
+            }
             _ => None,
         }
     }
@@ -62,38 +70,34 @@ pub enum EnvoyEvent {
     Wrapped,
     /// Envoy's version, if its admin port says that it serves.
     Live(Option<String>),
-    /// Whether Envoy's workers run. Before Envoy has workers, this says whether its start advances.
-    Progress(Option<bool>),
-    Workers(Option<WorkersReport>),
+    Looked(Option<Look>),
+    Statistics(Result<Statistics, NoStatistics>),
     /// The configuration that Consul has given to Envoy has changed.
     Configured(Configuration),
     Handover(ParentObservation),
     Listeners(Option<Vec<String>>),
-    /// The certificate of the proxy's service, if Envoy has one.
-    Leaf(Option<Option<Leaf>>),
-    Connections(Option<usize>),
+    Leaf(Option<Certificates>),
+    Connections(Option<ClientCount>),
     /// This Envoy is not among the processes that the last keeper saved. `Exited` follows.
     Lost,
     Exited(ExitInfo),
 }
 
-/// How a round of pings to Envoy's workers went.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum WorkersReport {
-    /// How many rounds in a row the quickest worker has missed, and the slowest.
-    Missed { least: u32, most: u32 },
-    /// The workers take no new connection, although they are not busy.
-    NotAccepting,
-    /// The workers' answers ask clients to leave.
-    Draining,
-    /// The listener for the pings does not listen.
-    Closed,
+/// How many clients an Envoy has, and where.
+#[derive(Debug, Clone, Default)]
+pub struct ClientCount {
+    pub total: usize,
+    /// The listeners that have a client, or `None` if some client's listener is not known.
+    pub listeners: Option<BTreeSet<String>>,
 }
 
 /// The facts that decisions need about the configuration that Consul has given to an Envoy.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Configuration {
-    pub listeners: Vec<String>,
+    /// Consul's version of each listener, where it is known. `None` until Envoy has asked for them.
+    pub listeners: Option<BTreeMap<String, Option<String>>>,
+    /// Whether a listener has a limit on connections.
+    pub limits_connections: bool,
     /// The parts that may hold something which a child would lack, each as a noun phrase.
     pub unknown: Vec<String>,
     /// Whether Envoy has something that the keeper has yet to see, as after the keeper's crash.
@@ -124,6 +128,26 @@ pub struct Leaf {
     pub left: Duration,
 }
 
+/// What the certificates that Consul has given to an Envoy are worth now.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Certificates {
+    /// The leaf of the mesh that runs out first. A terminating gateway has one for each service.
+    pub leaf: Option<Leaf>,
+    pub fault: Option<ChainFault>,
+}
+
+/// Why a chain of certificates cannot complete a handshake. The worst comes last.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum ChainFault {
+    /// A certificate that is not the mesh's, such as a gateway's own, is out of date.
+    OutsideMesh,
+    /// A listener's leaf does not lead to the roots that the listener trusts.
+    Untrusted,
+    NotYetValid,
+    /// The leaf, an intermediate or the root has expired.
+    Expired,
+}
+
 /// How a process ended.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct ExitInfo {
@@ -144,13 +168,15 @@ pub enum RestartCause {
     TemplateToken,
     LostAdmin,
     Token,
+    /// The token has changed under `--rotation auto`, so the restart must cost nothing.
+    TokenIfFree,
 }
 
 impl RestartCause {
     /// Whether Envoy serves just as well without the restart. The keeper skips such a restart if
     /// a client's request could fail by it.
     pub fn is_optional(self) -> bool {
-        matches!(self, Self::LostAdmin | Self::Token)
+        matches!(self, Self::LostAdmin | Self::Token | Self::TokenIfFree)
     }
 
     pub fn text(self) -> &'static str {
@@ -159,7 +185,7 @@ impl RestartCause {
             Self::Signal => "SIGHUP asked for it",
             Self::StuckWorker => "a worker is stuck",
             Self::LostAdmin => "a failed restart took the admin port",
-            Self::Token | Self::TemplateToken => "the token changed",
+            Self::Token | Self::TokenIfFree | Self::TemplateToken => "the token changed",
         }
     }
 }

@@ -11,7 +11,7 @@ pub struct Code(pub u8);
 impl Code {
     pub const OK: Self = Self(0);
     pub const UNKNOWN: Self = Self(2);
-    /// Consul does not support this version of Envoy.
+    /// Consul does not support this version of Envoy, or cannot apply an extension.
     pub const INVALID_ARGUMENT: Self = Self(3);
     pub const PERMISSION_DENIED: Self = Self(7);
     /// A server sheds streams, to spread its load.
@@ -56,6 +56,17 @@ impl StreamError {
     pub fn message(&self) -> &str {
         let (Self::Status(_, message) | Self::Transport(message)) = self;
         message
+    }
+
+    /// Whether Consul cannot make a configuration from what it has been given. Consul has no code of
+    /// its own for that: code 3 also turns away an old Envoy, and code 14 is also an outage.
+    pub fn is_misconfiguration(&self) -> bool {
+        let says = |words| self.message().contains(words);
+        match self.code() {
+            Some(Code::INVALID_ARGUMENT) => !says("too old") && !says("not supported by Consul"),
+            Some(Code::UNAVAILABLE) => says("failed to generate") || says("failed to patch"),
+            _ => false,
+        }
     }
 
     /// Whether the token is at fault.

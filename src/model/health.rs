@@ -36,6 +36,7 @@ pub enum Reason {
     LeafExpired,
     WorkerStuck,
     EnvoyBusy,
+    Overloaded,
     ConsulUnreachable,
     NoConfig,
     ChecksStale,
@@ -48,7 +49,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub const ALL: [Self; 22] = [
+    pub const ALL: [Self; 23] = [
         Self::Ok,
         Self::AclNotFound,
         Self::Redirected,
@@ -62,6 +63,7 @@ impl Reason {
         Self::LeafExpired,
         Self::WorkerStuck,
         Self::EnvoyBusy,
+        Self::Overloaded,
         Self::ConsulUnreachable,
         Self::NoConfig,
         Self::ChecksStale,

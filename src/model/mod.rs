@@ -13,6 +13,7 @@ pub mod grpc;
 pub mod health;
 pub mod ids;
 pub mod json;
+pub mod look;
 pub mod nack;
 pub mod nomad;
 pub mod notice;

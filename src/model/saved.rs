@@ -14,6 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 
+use super::address::Address;
 use super::bootstrap::Bootstrap;
 use super::envoy::ProcessInfo;
 use super::ids::EnvoyId;
@@ -38,6 +39,7 @@ pub struct SavedState {
     pub relay_name: String,
     pub listener: Option<i32>,
     pub socket: Option<i32>,
+    pub abstract_socket: Option<i32>,
     pub processes: Vec<SavedProcess>,
     pub cache: Vec<SavedResources>,
     /// A bootstrap can be large and seldom changes, so each is saved apart from the rest.
@@ -69,26 +71,6 @@ pub struct SavedProcess {
     pub lifeline: i32,
     pub listeners: Arc<NotedListeners>,
     pub shows_handover: bool,
-    pub log: Option<SavedLog>,
-    #[serde(default)]
-    pub pings: SavedPings,
-}
-
-/// The pings that an Envoy's workers have yet to answer. An exec closes their connections.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub struct SavedPings {
-    /// How many rounds the workers have missed.
-    pub missed: u32,
-    /// The most connections that a stuck worker still counts for those pings.
-    pub unanswered: usize,
-}
-
-/// What it takes to replace the process that filters an Envoy's log.
-#[derive(Serialize, Deserialize)]
-pub struct SavedLog {
-    pub pipe: i32,
-    pub filter: u32,
-    pub secret: Option<Token>,
 }
 
 /// The sockets that an Envoy has been seen to listen on.
@@ -96,8 +78,9 @@ pub struct SavedLog {
 pub struct NotedListeners {
     /// Every address that Envoy has listened on, and may still have connections from.
     pub addresses: BTreeSet<SocketAddr>,
-    /// The listening sockets that Envoy had when the keeper last looked.
-    pub inodes: BTreeSet<u64>,
+    /// The address of each listener that has been seen to listen.
+    #[serde(default)]
+    pub bound: BTreeMap<String, Address>,
 }
 
 impl SavedState {
@@ -118,11 +101,9 @@ impl SavedState {
 
     /// Every descriptor that the state names.
     pub fn descriptors(&self) -> Vec<i32> {
-        let mut all =
-            Vec::from_iter([Some(self.relay), self.listener, self.socket].into_iter().flatten());
-        for process in &self.processes {
-            all.extend(process.log.iter().map(|log| log.pipe).chain([process.lifeline]));
-        }
+        let sockets = [Some(self.relay), self.listener, self.socket, self.abstract_socket];
+        let mut all = Vec::from_iter(sockets.into_iter().flatten());
+        all.extend(self.processes.iter().map(|process| process.lifeline));
         all.extend(self.cache.iter().map(|SavedResources(_, file, _)| *file));
         all.extend(self.bootstraps.values().filter_map(|document| match document {
             SavedDocument::Descriptor(file) => Some(*file),

@@ -21,6 +21,7 @@ pub struct Status {
     pub gateway: Option<Gateway>,
     pub rotation: RotationMode,
     pub in_place_because: Option<String>,
+    pub workers_unjudged_because: Option<String>,
     pub leaf_expires_in_seconds: Option<u64>,
     pub active_token: Option<ActiveToken>,
     pub sources: Vec<SourceStatus>,
@@ -32,10 +33,9 @@ pub struct Status {
 }
 
 /// How Envoy gets a new token.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RotationMode {
-    #[default]
     HotRestart,
     InPlace,
 }

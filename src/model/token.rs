@@ -11,6 +11,8 @@ use super::text::one_line;
 
 pub const HEADER: &str = "x-consul-token";
 const MAX_LENGTH: usize = 32 * 1024;
+/// A shorter token, such as `root`, can turn up in a text by chance.
+pub const MIN_UNMISTAKABLE: usize = 16;
 
 /// A secret that fits an HTTP header. A token prints as the first 8 hex digits of its SHA-256.
 #[derive(Clone)]
@@ -34,6 +36,12 @@ impl Token {
 
     pub fn expose(&self) -> &str {
         self.secret.expose_secret()
+    }
+
+    /// Whether `text` gives this token away.
+    pub fn is_in(&self, text: &str) -> bool {
+        let secret = self.expose();
+        text.trim() == secret || secret.len() >= MIN_UNMISTAKABLE && text.contains(secret)
     }
 
     pub fn redact(&self, text: &str) -> String {

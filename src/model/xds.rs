@@ -16,6 +16,7 @@ impl TypeUrl {
     pub const ENDPOINTS: &str =
         "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment";
     pub const LISTENER: &str = "type.googleapis.com/envoy.config.listener.v3.Listener";
+    pub const ROUTES: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
 
     pub fn is(&self, type_url: &str) -> bool {
         self.0 == type_url
@@ -63,7 +64,7 @@ pub struct CacheState {
 pub enum ReplayProblem {
     #[error("--replay-limit is 0")]
     Off,
-    #[error("the configuration is larger than --replay-limit")]
+    #[error("the configuration is larger than --replay-limit, or than the limit on file size")]
     TooLarge,
     #[error("no Envoy has had its clusters and listeners yet")]
     Empty,

@@ -5,6 +5,7 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -59,22 +60,33 @@ pub async fn connect(address: &Address) -> io::Result<Box<dyn Io>> {
 /// A socket's path in a form that fits a socket address. An allocation's paths are often too long.
 pub struct SocketPath {
     pub path: PathBuf,
-    _folder: Option<File>,
+    _file: Option<File>,
 }
 
 impl SocketPath {
     pub fn new(path: &Path) -> io::Result<Self> {
         if let Some(name) = path.to_str().and_then(|path| path.strip_prefix('@')) {
-            return Ok(Self { path: format!("\0{name}").into(), _folder: None });
+            return Ok(Self { path: format!("\0{name}").into(), _file: None });
         }
-        match (path.parent(), path.file_name()) {
-            (Some(folder), Some(name)) if path.as_os_str().len() > MAX_SOCKET_PATH => {
-                let folder =
-                    OpenOptions::new().read(true).custom_flags(nix::libc::O_PATH).open(folder)?;
-                let path = Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name);
-                Ok(Self { path, _folder: Some(folder) })
-            }
-            _ => Ok(Self { path: path.to_owned(), _folder: None }),
+        if path.as_os_str().len() <= MAX_SOCKET_PATH {
+            return Ok(Self { path: path.to_owned(), _file: None });
         }
+        Self::by_descriptor(path)
     }
+
+    fn by_descriptor(path: &Path) -> io::Result<Self> {
+        let file = OpenOptions::new().read(true).custom_flags(nix::libc::O_PATH).open(path)?;
+        Ok(Self { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), _file: Some(file) })
+    }
+}
+
+/// Listens on `path`. A path that is too long is bound under a short name, and then renamed.
+pub fn bind_unix(path: &Path) -> io::Result<UnixListener> {
+    let Some(folder) = path.parent().filter(|_| path.as_os_str().len() > MAX_SOCKET_PATH) else {
+        return UnixListener::bind(SocketPath::new(path)?.path);
+    };
+    let folder = SocketPath::by_descriptor(folder)?;
+    let bound =
+        tempfile::Builder::new().make_in(&folder.path, |short| UnixListener::bind(short))?;
+    bound.persist_noclobber(path).map_err(|failure| failure.error)
 }

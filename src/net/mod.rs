@@ -1,5 +1,6 @@
 //! Sockets, TLS and the HTTP client that the adapters share.
 
+pub mod abstract_socket;
 pub mod dial;
 pub mod http;
 pub mod redirect;

@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::{AbortHandle, spawn_local};
 
@@ -18,10 +20,14 @@ use crate::envoy::command::Launcher;
 use crate::envoy::handover::{self, Side};
 use crate::envoy::hot_restart::RestartDomain;
 use crate::envoy::process::EnvoyProcess;
-use crate::model::envoy::{Configuration, EnvoyEvent, ExitInfo, RestartCause, RestartError};
+use crate::model::bootstrap::Bootstrap;
+use crate::model::envoy::{
+    Configuration, EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, RestartError,
+};
 use crate::model::ids::{EnvoyId, RunId};
 use crate::model::notice::Notice;
 use crate::model::saved::{SavedProcess, SavedResources, SavedState};
+use crate::model::token::Token;
 use crate::model::xds::TypeUrl;
 use crate::supervisor::Supervisor;
 use crate::supervisor::action::{Action, Cleanup, RunningEnvoy, Spawn};
@@ -56,6 +62,7 @@ struct Shared {
     loader: Loader,
     consul: ConsulTasks,
     replay_limit: usize,
+    restarts_for_tokens: bool,
     processes: RefCell<BTreeMap<EnvoyId, Rc<EnvoyProcess>>>,
 }
 
@@ -83,6 +90,7 @@ impl Adapters {
             loader: Loader::new(&config.bootstrap, &config.common, reaper),
             consul: ConsulTasks::new(&config.common),
             replay_limit: config.common.replay_limit,
+            restarts_for_tokens: settings.allows_restart_for_tokens(),
             grpc: config.common.grpc,
             processes: RefCell::default(),
         };
@@ -143,12 +151,12 @@ impl Adapters {
     }
 
     pub fn saved_processes(&self) -> Vec<SavedProcess> {
-        self.shared
-            .processes
-            .borrow()
-            .iter()
-            .filter_map(|(id, process)| process.save(*id))
-            .collect()
+        self.shared.processes.borrow().iter().map(|(id, process)| process.save(*id)).collect()
+    }
+
+    /// Keeps each variable that holds one of `tokens` from every later run of Envoy.
+    pub fn hide<'a>(&self, tokens: impl Iterator<Item = &'a Token>) {
+        tokens.for_each(|token| self.shared.launcher.private.add(token));
     }
 
     pub fn kept_files(&self) -> &[(TypeUrl, Snapshot)] {
@@ -203,9 +211,8 @@ impl Adapters {
             }
             Action::EndStream(stream) => shared.relay.end(stream),
             Action::ProbeToken { run, envoy, token, addresses } => self.run(run, async move {
-                if let Some(parent) = shared.process(envoy).filter(|_| shared.launcher.shares_token)
-                {
-                    // A hot restart follows the probe, so its slowest check runs meanwhile.
+                if let Some(parent) = shared.process(envoy).filter(|_| shared.restarts_for_tokens) {
+                    // A hot restart may follow the probe, so its slowest check runs meanwhile.
                     spawn_local(async move { parent.room.check(parent.pid(), None).await });
                 }
                 let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
@@ -220,14 +227,7 @@ impl Adapters {
                 Event::BootstrapFetched(run, shared.loader.load(token.as_ref(), after).await)
             }),
             Action::Validate { run, parent, bootstrap, age, cause } => self.run(run, async move {
-                let result = match shared.side(&parent) {
-                    Some(parent) => {
-                        handover::check_start(&shared.launcher, parent, age, &bootstrap, cause)
-                            .await
-                    }
-                    None => Err(RestartError::Child("has no parent to replace".into())),
-                };
-                Event::Validated(run, result)
+                Event::Validated(run, shared.validate(&parent, age, &bootstrap, cause).await)
             }),
             Action::Spawn(spawn) => drop(spawn_local(shared.run_envoy(spawn))),
             Action::Compare { child, parent, cause } => drop(spawn_local(async move {
@@ -242,6 +242,12 @@ impl Adapters {
             }
             Action::Envoy(id, command) => drop(spawn_local(async move {
                 let answer = match shared.process(id) {
+                    _ if command == EnvoyCommand::ReadLeaf => {
+                        let cache = shared.relay.cache(id);
+                        Some(EnvoyEvent::Leaf(
+                            cache.and_then(|cache| cache.borrow().certificates()),
+                        ))
+                    }
                     Some(process) => process.execute(command).await,
                     None => command.unanswered(),
                 };
@@ -285,6 +291,24 @@ impl Shared {
         let mut dependencies = self.relay.cache(envoy.id)?.borrow().dependencies();
         dependencies.merge(&envoy.bootstrap.dependencies);
         Some(Side { process: self.process(envoy.id)?, dependencies })
+    }
+
+    async fn validate(
+        &self,
+        parent: &RunningEnvoy,
+        age: Duration,
+        bootstrap: &Arc<Bootstrap>,
+        cause: RestartCause,
+    ) -> Result<(), RestartError> {
+        let Some((side, cache)) = self.side(parent).zip(self.relay.cache(parent.id)) else {
+            return Err(RestartError::Child("has no parent to replace".into()));
+        };
+        if cause == RestartCause::TokenIfFree
+            && let Some(cost) = handover::cost(&side, || cache.borrow().not_sent_again()).await
+        {
+            return Err(RestartError::WouldLose(cost));
+        }
+        handover::check_start(&self.launcher, side, age, bootstrap, cause).await
     }
 
     /// What `child` is still missing before it may take over from `parent`.

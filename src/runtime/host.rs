@@ -14,12 +14,12 @@ use socket2::{Domain, Type};
 use crate::config::Common;
 use crate::config::consul::TlsOptions;
 use crate::config::listen::{Listen, Socket};
-use crate::envoy::command::{Launcher, locate};
+use crate::envoy::command::{Launcher, PrivateVariables, locate};
 use crate::envoy::hot_restart::check_shared_memory;
 use crate::model::finding::{Finding, Severity};
 use crate::model::saved::SavedState;
 use crate::model::tls::DataSource;
-use crate::net::dial::{SocketPath, look_up};
+use crate::net::dial::{SocketPath, bind_unix, look_up};
 use crate::net::redirect::is_redirected;
 use crate::net::tls::{check_ca, check_identity, check_name};
 use crate::supervisor::settings::Settings;
@@ -125,7 +125,7 @@ pub fn launcher(
         args: config.envoy_args.passed.clone(),
         relay_socket,
         hot_restart: settings.no_hot_restart.is_none(),
-        shares_token: settings.allows_restart_for_tokens(),
+        private: PrivateVariables::new(),
         validation_timeout: settings.restart_timeout,
     }
 }
@@ -159,14 +159,16 @@ fn bind_ipv4_and_ipv6(port: u16) -> io::Result<TcpListener> {
 }
 
 pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {
-    let short = SocketPath::new(&socket.path)?;
     // A keeper that was killed leaves its socket behind. The default name is this keeper's alone.
     let is_socket =
-        fs::symlink_metadata(&short.path).is_ok_and(|file| file.file_type().is_socket());
-    if socket.is_optional || is_socket && UnixStream::connect(&short.path).is_err() {
-        let _ = fs::remove_file(&short.path);
+        fs::symlink_metadata(&socket.path).is_ok_and(|file| file.file_type().is_socket());
+    let is_dead = || {
+        SocketPath::new(&socket.path).and_then(|short| UnixStream::connect(&short.path)).is_err()
+    };
+    if socket.is_optional || is_socket && is_dead() {
+        let _ = fs::remove_file(&socket.path);
     }
-    UnixListener::bind(&short.path)
+    bind_unix(&socket.path)
 }
 
 /// Files that are absent or empty may yet be written, so only the others can be at fault.

@@ -196,6 +196,11 @@ impl Runtime {
                 relay_name: relay.1.clone(),
                 listener: host.listener.as_ref().map(AsRawFd::as_raw_fd),
                 socket: routes::serve(&mut host, common.socket.clone(), queries)?,
+                abstract_socket: routes::serve_abstract(
+                    saved.as_ref().and_then(|state| state.abstract_socket),
+                    common.listen.as_ref(),
+                    queries,
+                ),
             }),
             metrics: Metrics::new(&settings.sources),
             merger: common.merge_metrics.then(|| Merger::new(common.app_metrics.clone())),
@@ -215,6 +220,7 @@ impl Runtime {
             tracing::error!("cannot start: {error}");
             start_again(log);
         }
+        runtime.adapters.hide(runtime.supervisor.known_tokens());
         runtime.supervisor.resume().into_iter().for_each(|action| runtime.adapters.execute(action));
         signals::send_again(runtime.supervisor.is_stopping());
         events.send(Event::Tick);
@@ -259,6 +265,10 @@ impl Runtime {
         let health = self.supervisor.health();
         let urgency = actions.iter().map(Urgency::of_action).fold(urgency, Urgency::max);
         self.saver.save_if_due(&self.supervisor, &self.adapters, urgency, &health);
+        if actions.iter().any(|action| matches!(action, Action::Spawn(_) | Action::Validate { .. }))
+        {
+            self.adapters.hide(self.supervisor.known_tokens());
+        }
         let mut exit = None;
         for action in actions {
             match action {

@@ -15,14 +15,16 @@ use tokio::time::{sleep, timeout};
 use super::execute::Adapters;
 use super::host::{Host, bind_socket};
 use super::log::EventLog;
-use crate::config::listen::Socket;
+use crate::config::listen::{Listen, Socket};
 use crate::http::merge::Merger;
 use crate::http::metrics::{Metrics, OPENMETRICS};
 use crate::http::server::{self, Listener, Response};
 use crate::model::health::Condition;
 use crate::model::ids::EnvoyId;
+use crate::net::abstract_socket;
 use crate::supervisor::Supervisor;
 use crate::sys::blocking::ThreadPool;
+use crate::sys::reexec;
 
 /// How long `/status` waits for a count of connections, before it leaves the count out.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);
@@ -57,6 +59,19 @@ pub fn serve(
         spawn_local(serve_socket(socket, host.socket.take(), descriptor.clone(), queries.clone()));
     }
     Ok(descriptor)
+}
+
+/// Serves the routes on the abstract socket, and returns its descriptor. The keeper can do without.
+pub fn serve_abstract(
+    saved: Option<RawFd>,
+    listen: Option<&Listen>,
+    queries: &mpsc::Sender<Query>,
+) -> Option<RawFd> {
+    let bind = || abstract_socket::bind(listen.is_some_and(|listen| listen.is_optional)).ok();
+    let socket: UnixListener = saved.and_then(reexec::inherited).or_else(bind)?;
+    let descriptor = socket.as_raw_fd();
+    spawn_local(serve_on(Listener::unix(socket).ok()?, queries.clone()));
+    Some(descriptor)
 }
 
 async fn serve_on(listener: Listener, queries: mpsc::Sender<Query>) {
@@ -162,9 +177,10 @@ impl Responder<'_> {
             for (generation, process) in status.generations.iter_mut().zip(processes) {
                 if let Some(process) = process {
                     // The count has its own task, as cancelling it can cost the admin connection.
-                    let count = spawn_local(async move { process.count_connections().await });
+                    let count = spawn_local(async move { process.count_connections(false).await });
                     let count = timeout(COUNT_TIMEOUT, count).await;
-                    generation.connections = count.ok().and_then(Result::ok).flatten();
+                    generation.connections =
+                        count.ok().and_then(Result::ok).flatten().map(|count| count.total);
                 }
             }
             let _ = reply.send(server::json(StatusCode::OK, &status));

@@ -38,6 +38,7 @@ pub struct Sockets {
     pub relay_name: String,
     pub listener: Option<RawFd>,
     pub socket: Rc<Cell<Option<RawFd>>>,
+    pub abstract_socket: Option<RawFd>,
 }
 
 /// The part of the state that is saved at once whenever it changes.
@@ -106,6 +107,7 @@ impl Saver {
             relay_name: self.sockets.relay_name.clone(),
             listener: self.sockets.listener,
             socket: self.sockets.socket.get(),
+            abstract_socket: self.sockets.abstract_socket,
             processes: adapters.saved_processes(),
             cache: cache.collect(),
             bootstraps: documents,

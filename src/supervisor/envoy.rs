@@ -1,5 +1,6 @@
 //! One Envoy process, as the supervisor knows it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,13 +10,15 @@ use serde::{Deserialize, Serialize};
 use super::action::{Action, RunningEnvoy, Spawn, StreamBootstraps};
 use super::backoff::Poll;
 use super::context::Context;
+use super::drain::Drain;
 use super::leaf::LeafState;
 use super::listeners::Listeners;
-use super::liveness::{Liveness, Pings};
-use super::session::{AdsSession, FailedStream};
+use super::liveness::{Liveness, Rounds};
+use super::session::{AdsSession, FailedStream, Phase};
 use crate::model::bootstrap::Bootstrap;
-use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ProcessInfo};
+use crate::model::envoy::{ClientCount, EnvoyCommand, EnvoyEvent, ProcessInfo};
 use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::look::Mentions;
 use crate::model::time::Moment;
 use crate::model::token::Token;
 use crate::model::xds::{StreamEvent, TypeUrl};
@@ -44,8 +47,8 @@ enum State {
 /// Why the keeper ends an Envoy. The text follows "Envoy", as in "Envoy lost its parent".
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Termination {
+    #[serde(alias = "HangTimeout")]
     Frozen,
-    HangTimeout,
     Wrapped,
     Superseded,
     LostParent,
@@ -58,6 +61,7 @@ pub enum Termination {
     },
     Drained,
     DrainTimeout,
+    ListenerChanged,
     Shutdown,
 }
 
@@ -76,7 +80,8 @@ pub struct Envoy {
     /// When something last happened that may have made this Envoy live, or left it idle.
     last_change: Moment,
     live_poll: Poll,
-    pings: Pings,
+    #[serde(default)]
+    rounds: Rounds,
     listeners: Listeners,
     leaf: LeafState,
     /// The parts of Consul's configuration that the keeper cannot compare between two Envoys.
@@ -88,6 +93,16 @@ pub struct Envoy {
     /// How many counts in a row have found no connection.
     empty_counts: u32,
     connection_poll: Option<Poll>,
+    /// The listeners that had a client at the last count, if that is known.
+    #[serde(default)]
+    listeners_in_use: Option<BTreeSet<String>>,
+    #[serde(default)]
+    limits_connections: bool,
+    #[serde(default)]
+    drain: Drain,
+    /// Whether this Envoy pauses between failed streams. One that 0.2.0 started does not.
+    #[serde(default)]
+    backs_off: bool,
 }
 
 impl Envoy {
@@ -109,7 +124,7 @@ impl Envoy {
             session: AdsSession::default(),
             last_change: now,
             live_poll: Poll::at(now + Duration::from_secs(1)),
-            pings: Pings::new(now),
+            rounds: Rounds::default(),
             listeners: Listeners::default(),
             leaf: LeafState::default(),
             unknown_from_consul: Vec::new(),
@@ -117,6 +132,10 @@ impl Envoy {
             in_place: None,
             empty_counts: 0,
             connection_poll: None,
+            listeners_in_use: None,
+            limits_connections: false,
+            drain: Drain::default(),
+            backs_off: true,
         };
         envoy.listeners.ask_at(now);
         envoy.leaf.read_at(now);
@@ -138,20 +157,24 @@ impl Envoy {
                     self.command(cx, EnvoyCommand::Kill);
                 }
             }
-            EnvoyEvent::Pong => self.pings.on_pong(),
-            EnvoyEvent::Progress(seen) => {
-                if let Some(has_progressed) = seen {
-                    self.pings.on_progress(*has_progressed);
+            EnvoyEvent::Pong => self.rounds.on_pong(),
+            EnvoyEvent::Looked(look) => {
+                self.rounds.on_looked(now, look.as_ref(), self.mentions(cx));
+                if let Some(look) = look {
+                    self.listeners.on_looked(look, &self.bootstrap);
                 }
             }
-            EnvoyEvent::Workers(report) => {
-                self.pings.on_workers(*report);
-                if let Some(report) = report {
-                    self.listeners.on_pinged(*report, &self.bootstrap);
-                }
+            EnvoyEvent::Statistics(reading) => {
+                let reading = reading.as_ref().map_err(|error| *error);
+                self.rounds.on_statistics(now, reading, self.mentions(cx));
             }
             EnvoyEvent::Configured(configuration) => {
-                self.listeners.on_given(now, &configuration.listeners);
+                if let Some(given) = &configuration.listeners {
+                    let changed = self.listeners.on_given(now, given);
+                    changed.into_iter().for_each(|name| self.drain.on_changed(now, name));
+                }
+                self.leaf.read_at(now);
+                self.limits_connections = configuration.limits_connections;
                 self.has_unseen_resources = configuration.has_unseen_resources;
                 if !self.has_unseen_resources {
                     self.unknown_from_consul.clone_from(&configuration.unknown);
@@ -165,7 +188,7 @@ impl Envoy {
                 self.listeners.on_listed(cx, names.as_deref(), &self.bootstrap);
             }
             EnvoyEvent::Leaf(answer) => self.leaf.on_read(cx, *answer),
-            EnvoyEvent::Connections(count) => self.on_connection_count(now, *count),
+            EnvoyEvent::Connections(count) => self.on_connection_count(now, count.as_ref()),
             EnvoyEvent::Lost
             | EnvoyEvent::Wrapped
             | EnvoyEvent::Handover(_)
@@ -173,8 +196,17 @@ impl Envoy {
         }
     }
 
-    fn on_connection_count(&mut self, now: Moment, count: Option<usize>) {
-        self.empty_counts = if count == Some(0) { self.empty_counts + 1 } else { 0 };
+    fn mentions(&self, cx: &Context) -> Mentions {
+        let from_consul = Mentions { limits: self.limits_connections, stats_matcher: false };
+        self.bootstrap.mentions.or(cx.settings.config_yaml_mentions).or(from_consul)
+    }
+
+    fn on_connection_count(&mut self, now: Moment, count: Option<&ClientCount>) {
+        let is_empty = count.is_some_and(|count| count.total == 0);
+        self.empty_counts = if is_empty { self.empty_counts + 1 } else { 0 };
+        if let Some(count) = count {
+            self.listeners_in_use.clone_from(&count.listeners);
+        }
         if let Some(poll) = &mut self.connection_poll {
             let since = if self.empty_counts == 1 { now } else { self.last_change };
             poll.finish_and_slow_down(now, since);
@@ -194,7 +226,7 @@ impl Envoy {
                 self.expect_live(cx.now);
             }
             if !type_url.is(TypeUrl::ENDPOINTS) {
-                self.leaf.on_update(cx);
+                self.leaf.read_at(cx.now);
             }
         }
         self.session.on_event(cx, stream, event)
@@ -208,28 +240,22 @@ impl Envoy {
 
     /// A child counts as having the listeners and the leaf of `parent` until its own are read, so
     /// that health does not flicker.
-    pub fn become_live(&mut self, now: Moment, parent: Option<&mut Self>) {
+    pub fn become_live(&mut self, now: Moment, parent: Option<&Self>) {
         self.state = State::Live { since: now };
-        self.pings.ping_workers_at(now);
         if let Some(parent) = parent {
             self.listeners.open.clone_from(&parent.listeners.open);
-            self.leaf.reading = parent.leaf.reading;
+            (self.leaf.reading, self.leaf.fault) = (parent.leaf.reading, parent.leaf.fault);
             self.version = self.version.take().or(parent.version.clone());
-            parent.pings.forget_workers();
         }
     }
 
-    /// Ends this Envoy if it is frozen, or has been busy for longer than `--hang-timeout`.
+    /// Looks at this Envoy, and ends it on evidence that no worker serves.
     pub fn check_liveness(&mut self, cx: &mut Context) {
-        if self.pings.count_round(cx) {
-            self.command(cx, EnvoyCommand::CheckProgress);
+        if self.rounds.start_look(cx) {
+            self.command(cx, EnvoyCommand::Look);
         }
-        let is_hung =
-            self.pings.silence().is_some_and(|silence| silence >= cx.settings.hang_timeout);
-        if self.pings.is_frozen_for_good() {
+        if self.rounds.workers().are_stuck_for_good() {
             self.terminate(cx, Termination::Frozen);
-        } else if is_hung && !cx.settings.is_redirected {
-            self.terminate(cx, Termination::HangTimeout);
         }
     }
 
@@ -240,15 +266,14 @@ impl Envoy {
                 self.command(cx, EnvoyCommand::CheckLive);
             }
             State::Live { .. } => {
-                // Envoy answers in order, so the leaf is known by the time that it counts as ready.
                 if self.leaf.start_poll(cx) {
                     self.command(cx, EnvoyCommand::ReadLeaf);
                 }
                 if self.listeners.start_poll(cx) {
                     self.command(cx, EnvoyCommand::ListListeners);
                 }
-                if self.pings.are_workers_due(cx) {
-                    self.command(cx, EnvoyCommand::PingWorkers);
+                if self.rounds.start_reading(cx) {
+                    self.command(cx, EnvoyCommand::ReadStatistics);
                 }
                 if self.session.is_established() && self.leaf.take_fresh_stream(cx.now) {
                     self.session.end(cx);
@@ -265,7 +290,7 @@ impl Envoy {
         parts.map(String::as_str).chain(argument)
     }
 
-    /// Why `token` gets no hot restart, although `--rotation` asks for one.
+    /// Why `token` gets no hot restart, although `--rotation` allows one.
     pub fn in_place_because(&self, cx: &Context, token: Option<&Token>) -> Option<String> {
         let moved = self.in_place.as_ref().filter(|(moved, _)| moved.as_ref() == token);
         let unknown = self.unknown_parts(cx).next().map(|what| {
@@ -289,9 +314,32 @@ impl Envoy {
             self.last_change = cx.now;
         }
         if self.connection_poll.get_or_insert_with(|| Poll::at(cx.now)).start(cx) {
-            self.command(cx, EnvoyCommand::CountConnections);
+            let count = if self.has_stuck_worker() {
+                EnvoyCommand::CountEstablishedConnections
+            } else {
+                EnvoyCommand::CountConnections
+            };
+            self.command(cx, count);
         }
         self.empty_counts >= EMPTY_COUNTS_UNTIL_DRAINED
+    }
+
+    /// Ends this Envoy, which was replaced at `since`, once it is done or must not serve on.
+    pub fn end_if_drained(&mut self, cx: &mut Context, since: Moment) {
+        if self.drain.has_timed_out(cx, since) {
+            self.terminate(cx, Termination::DrainTimeout);
+        } else if self.poll_has_no_clients(cx) {
+            self.terminate(cx, Termination::Drained);
+        } else if self.drain.has_outdated_client(cx, self.listeners_in_use.as_ref()) {
+            self.terminate(cx, Termination::ListenerChanged);
+        }
+    }
+
+    /// Ends a stream that cannot go to Consul now, so that Envoy does not count itself connected.
+    pub fn end_waiting_stream(&mut self, cx: &mut Context) {
+        if self.backs_off && self.session.phase() == Phase::Waiting {
+            self.session.end(cx);
+        }
     }
 
     /// Ends this Envoy, once. Only an Envoy that serves and answers gets time to flush its logs.
@@ -308,11 +356,19 @@ impl Envoy {
     }
 
     pub fn liveness(&self) -> Liveness {
-        self.pings.liveness()
+        self.rounds.liveness()
     }
 
     pub fn has_stuck_worker(&self) -> bool {
-        self.pings.has_stuck_worker()
+        self.rounds.workers().are_some_stuck()
+    }
+
+    pub fn rounds(&self) -> &Rounds {
+        &self.rounds
+    }
+
+    pub fn drain_mut(&mut self) -> &mut Drain {
+        &mut self.drain
     }
 
     /// Whether this Envoy has completed its start. A live Envoy stays live until it exits.
@@ -387,8 +443,7 @@ impl Envoy {
 impl fmt::Display for Termination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Frozen => "stopped answering",
-            Self::HangTimeout => "was busy for longer than --hang-timeout",
+            Self::Frozen => "had no worker that served",
             Self::Wrapped => "was started by a wrapper that does not exec it; correct --envoy",
             Self::Superseded => "never served, and another bootstrap is to be tried",
             Self::Interrupted => "was still starting when the keeper started again",
@@ -401,6 +456,7 @@ impl fmt::Display for Termination {
             Self::RestartTimeout { missing: None } => "was not ready within --restart-timeout",
             Self::Drained => "had no connection left",
             Self::DrainTimeout => "reached --drain-timeout",
+            Self::ListenerChanged => "had a client on a listener that Consul has changed",
             Self::Shutdown => "was stopped with the keeper",
         })
     }

@@ -82,10 +82,14 @@ impl Envoys {
 
     fn start_hot_restart(&mut self, cx: &mut Context, desired: &Desired) {
         let is_validated = self.restart.take_validated().as_ref() == Some(desired.bootstrap);
-        if !self.restart.can_begin() {
+        let cause = self.restart_cause(cx, desired);
+        self.restart.set_awaited(cx.now, cause.is_some_and(|cause| !cause.is_optional()));
+        if cause == Some(RestartCause::TokenIfFree) && !self.may_be_free(cx, desired)
+            || !self.restart.can_begin()
+        {
             return;
         }
-        let Some((parent, cause)) = self.serving().zip(self.restart_cause(cx, desired)) else {
+        let Some((parent, cause)) = self.serving().zip(cause) else {
             return self.schedule.reset();
         };
         if desired.is_outdated || self.restart_obstacle(cx, desired, cause).is_some() {
@@ -100,6 +104,29 @@ impl Envoys {
             let validation = Validation { bootstrap, cause, token: desired.token.cloned() };
             self.restart.validate(cx, parent, age, validation);
         }
+    }
+
+    /// Whether `--rotation auto` goes on towards a hot restart now. It waits for the stream to move,
+    /// and for nothing else: with any obstacle, the token stays in place.
+    fn may_be_free(&mut self, cx: &mut Context, desired: &Desired) -> bool {
+        let has_moved = self.serving().is_some_and(|serving| {
+            let session = serving.session();
+            session.is_established()
+                && session.established_token() == desired.token
+                && !serving.has_unseen_resources()
+        });
+        if !has_moved || self.restart.child().is_some() {
+            return false;
+        }
+        let obstacle = self.restart_obstacle(cx, desired, RestartCause::TokenIfFree);
+        obstacle.map(|because| self.stay_in_place(cx, desired.token.cloned(), because)).is_none()
+    }
+
+    fn stay_in_place(&mut self, cx: &mut Context, token: Option<Token>, because: String) {
+        if let Some(serving) = &mut self.serving {
+            serving.stay_in_place(token, because.clone());
+        }
+        cx.report(Notice::InPlace { because });
     }
 
     fn spawn(
@@ -144,7 +171,7 @@ impl Envoys {
         }
     }
 
-    /// Puts every stream on `token`. With `token_is_coming`, waiting streams go on waiting.
+    /// Puts every stream on `token`. With `token_is_coming`, no stream goes to Consul.
     pub fn reconcile_streams(
         &mut self,
         cx: &mut Context,
@@ -164,6 +191,9 @@ impl Envoys {
             // A child must show that its own bootstrap's address works.
             let addresses = envoy.stream_bootstraps(newest.filter(|_| child != Some(envoy.id())));
             envoy.session_mut().connect(cx, token, addresses);
+        }
+        if let Some(serving) = &mut self.serving {
+            serving.end_waiting_stream(cx);
         }
     }
 
@@ -185,18 +215,21 @@ impl Envoys {
     }
 
     /// Returns why the keeper must exit, if it must.
-    pub fn on_event(&mut self, cx: &mut Context, id: EnvoyId, event: EnvoyEvent) -> Option<Exit> {
+    pub fn on_event(
+        &mut self,
+        cx: &mut Context,
+        id: EnvoyId,
+        mut event: EnvoyEvent,
+    ) -> Option<Exit> {
         let is_serving = self.serving().is_some_and(|envoy| envoy.id() == id);
         let is_child = self.restart.child().is_some_and(|envoy| envoy.id() == id);
         let is_handing_over = !is_serving || self.restart.may_have_drained_parent();
         let envoy = self.all_mut().find(|envoy| envoy.id() == id)?;
-        match event {
-            // A drain that the child has asked for is nobody's fault.
-            EnvoyEvent::Workers(_) if is_handing_over => {
-                envoy.on_event(cx, &EnvoyEvent::Workers(None));
-            }
-            _ => envoy.on_event(cx, &event),
+        // A drain that the child has asked for is nobody's fault.
+        if is_handing_over && let EnvoyEvent::Looked(Some(look)) = &mut event {
+            look.closed.clear();
         }
+        envoy.on_event(cx, &event);
         let is_starting = !envoy.is_live() && envoy.termination().is_none();
         match event {
             EnvoyEvent::Live(Some(_)) if is_child => {
@@ -238,7 +271,7 @@ impl Envoys {
         let envoy = self.serving.take()?;
         self.restart.abort(cx, Termination::LostParent);
         match envoy.termination() {
-            Some(reason @ (Termination::Frozen | Termination::HangTimeout)) => {
+            Some(reason @ Termination::Frozen) => {
                 info.message = format!("{reason}, and {}", info.message);
             }
             Some(_) => return None,
@@ -280,13 +313,13 @@ impl Envoys {
     pub fn on_validated(&mut self, cx: &mut Context, run: RunId, result: Result<(), RestartError>) {
         let validation = self.restart.on_validated(run, result.is_ok());
         let (Some(validation), Err(error)) = (validation, result) else { return };
-        match (&error, &mut self.serving) {
-            (RestartError::WouldLose(loss), serving) if validation.cause == RestartCause::Token => {
-                if let Some(serving) = serving {
-                    serving.stay_in_place(validation.token, loss.clone());
-                }
-                return cx.report(Notice::InPlace { because: loss.clone() });
-            }
+        let stays_in_place = validation.cause == RestartCause::TokenIfFree
+            || validation.cause == RestartCause::Token
+                && matches!(error, RestartError::WouldLose(_));
+        if stays_in_place {
+            return self.stay_in_place(cx, validation.token, error.to_string());
+        }
+        match (&error, &self.serving) {
             (RestartError::Invalid(_), _) => self.last_failed = Some(validation.bootstrap),
             (RestartError::Unsupported(cause), Some(serving)) => {
                 self.schedule.on_unsupported(serving.id(), cause.clone());
@@ -297,7 +330,7 @@ impl Envoys {
     }
 
     pub fn on_compared(&mut self, cx: &mut Context, child: EnvoyId, missing: Option<String>) {
-        self.restart.on_compared(cx, child, missing);
+        self.restart.on_compared(cx, child, missing, self.serving.as_mut());
     }
 
     /// SIGHUP asks for a fresh stream, and for a hot restart where Envoy can do one.

@@ -4,21 +4,17 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Supervisor;
-use super::envoy::Envoy;
-use super::listeners::Stopped;
-use super::liveness::Liveness;
 use super::restart::Restart;
 use super::settings::Reregister;
 use super::sources::TokenState;
 use super::xds::{graced, unreachable};
 use crate::model::consul::{ConsulError, TokenLookup};
+use crate::model::envoy::RestartCause;
 use crate::model::grpc::Code;
-use crate::model::health::{Condition, REDIRECTED, Reason};
+use crate::model::health::{Condition, Reason};
 use crate::model::ids::Rank;
 use crate::model::nack;
 use crate::model::source::{SourceKind, TokenSource};
-use crate::model::text::one_line;
-use crate::model::xds::TypeUrl;
 
 /// How long a restart may take before health warns of it.
 const SLOW_RESTART: Duration = Duration::from_secs(3);
@@ -32,20 +28,9 @@ impl Supervisor {
         worst.unwrap_or_else(|| Condition::ok("Envoy serves, and Consul feeds it."))
     }
 
-    /// Whether Envoy can carry traffic, whatever Consul says.
-    pub fn readiness(&self) -> Condition {
-        self.not_ready().unwrap_or_else(|| Condition::ok("Envoy can carry traffic."))
-    }
-
     /// All that is wrong, worst first.
     pub fn conditions(&self) -> Vec<Condition> {
         let single = [
-            self.not_ready(),
-            self.redirected(),
-            self.envoy_busy(),
-            self.worker_stuck(),
-            self.listener_not_open(),
-            self.leaf_expired(),
             self.unproven_token(),
             self.acl_not_found(),
             self.xds.condition(&self.cx),
@@ -55,148 +40,13 @@ impl Supervisor {
             self.nomad_silent(),
             self.restart_pending(),
         ];
-        let mut all: Vec<Condition> = single.into_iter().flatten().collect();
+        let mut all: Vec<Condition> =
+            self.envoy_conditions().into_iter().chain(single).flatten().collect();
         all.extend(self.rejected_tokens());
         all.extend(self.dead_nomad_tokens());
         all.extend(self.rejected_updates());
         all.sort_by_key(|condition| (Reverse(condition.status), condition.reason));
         all
-    }
-
-    fn not_ready(&self) -> Option<Condition> {
-        let (reason, detail) = match (self.envoys.serving(), self.envoys.last_crash()) {
-            _ if self.shutdown.is_some() => {
-                (Reason::Stopping, "The keeper is stopping; send traffic elsewhere.".into())
-            }
-            (Some(envoy), _) if envoy.liveness() == Liveness::Frozen => (
-                Reason::EnvoyDown,
-                "Envoy's workers do not answer, and it will be replaced.".into(),
-            ),
-            (Some(envoy), _) if envoy.is_live() => return self.not_listening(envoy),
-            (_, Some(crash)) => {
-                let detail = format!("Envoy {}; another is starting. Read its log.", crash.message);
-                (Reason::EnvoyDown, detail)
-            }
-            _ => (Reason::Starting, format!("Waiting for {}.", self.awaited())),
-        };
-        Some(Condition::critical(reason, detail))
-    }
-
-    /// Envoy calls itself live once it has given up waiting, even with no listener at all.
-    fn not_listening(&self, envoy: &Envoy) -> Option<Condition> {
-        let listeners = envoy.listeners();
-        let refused = envoy.session().nacks().iter().find(|(kind, _)| kind.is(TypeUrl::LISTENER));
-        // Consul sends an empty list of listeners only to a gateway. The list also looks empty
-        // after an update that the keeper could not read.
-        let is_gateway = self.gateway().is_some()
-            || listeners.has_empty_list()
-                && !envoy.bootstrap().proxy.is_sidecar()
-                && envoy.unknown_parts(&self.cx).next().is_none();
-        let may_have_none = is_gateway && listeners.are_given && refused.is_none();
-        let has_some = listeners.has_dynamic(envoy.bootstrap()) || may_have_none;
-        let detail = if let Some(stopped) = listeners.stopped() {
-            match stopped {
-                Stopped::Drained => "Envoy's listeners were drained through its admin port. \
-                                     To have them serve again, send SIGHUP or restart the task."
-                    .into(),
-                Stopped::NotAccepting => "Envoy accepts no new connection. Look at its limits on \
-                                          open files and connections, and at its overload manager."
-                    .into(),
-            }
-        } else if has_some && !listeners.is_public_missing() {
-            let required = &self.cx.settings.required_listeners;
-            let name = required.iter().find(|name| !listeners.has(name))?;
-            let remedy = "check that this node and the registration support it";
-            format!("Envoy has no listener {name}; {remedy}.")
-        } else if let Some((_, error)) = refused {
-            format!("Envoy has no listener for its traffic: {error}. {}.", nack::remedy(error))
-        } else if let Some(name) = listeners.missing() {
-            not_open(name)
-        } else {
-            return Some(Condition::critical(
-                Reason::Starting,
-                format!("Waiting for {}.", self.awaited()),
-            ));
-        };
-        Some(Condition::critical(Reason::MissingListener, detail))
-    }
-
-    /// Names a token file that gives no token while there is no other. Consul then hides the
-    /// proxy's registration, which looks as if the proxy were not registered.
-    fn missing_token_file(&self) -> Option<String> {
-        let mut sources = self.cx.settings.sources.iter().zip(self.tokens.sources().states());
-        let (source, state) = sources.find(|(source, _)| source.kind == SourceKind::TokenFile)?;
-        let error = state.error().filter(|_| self.tokens.active().is_none())?;
-        Some(format!(". There is no token from {}: it {error}", source.name))
-    }
-
-    fn awaited(&self) -> String {
-        if let Some(error) = self.login_error() {
-            return format!("a login: {error}");
-        }
-        let Some(bootstrap) = self.bootstrap.current() else {
-            let error = self.bootstrap.error();
-            let awaited =
-                error.map_or("a bootstrap".into(), |error| format!("a bootstrap: {error}"));
-            return awaited + &self.missing_token_file().unwrap_or_default();
-        };
-        let id = &bootstrap.proxy.id;
-        let has_empty_list =
-            self.envoys.serving().is_some_and(|envoy| envoy.listeners().has_empty_list());
-        match self.envoys.serving().map(Envoy::session) {
-            Some(_) if has_empty_list && self.gateway().is_none() => format!(
-                "a listener, as Consul has none for {id}. If that is a gateway with no route yet, \
-                 add --gateway api, or set ENVOY_KEEPER_GATEWAY=api"
-            ),
-            Some(session) if session.is_established() => {
-                format!("Envoy to open the listeners of {id}")
-            }
-            Some(session)
-                if !self.xds.is_silent(&self.cx)
-                    && let Some(error) = session.error() =>
-            {
-                format!("Consul: {error}")
-            }
-            _ => format!("Consul to configure {id}; check that it is registered"),
-        }
-    }
-
-    /// The redirection may well be why Envoy does not get ready, and is then critical too.
-    fn redirected(&self) -> Option<Condition> {
-        let condition = match self.not_ready() {
-            _ if !self.cx.settings.is_redirected || self.shutdown.is_some() => return None,
-            Some(_) => Condition::critical,
-            None => Condition::warning,
-        };
-        Some(condition(Reason::Redirected, REDIRECTED))
-    }
-
-    fn envoy_busy(&self) -> Option<Condition> {
-        self.envoys.serving().filter(|envoy| envoy.liveness() == Liveness::Busy)?;
-        let detail = "Envoy's main thread is busy, so updates wait, but its workers serve. \
-                      Look for a large update, a blocked file or too little CPU.";
-        Some(Condition::warning(Reason::EnvoyBusy, detail))
-    }
-
-    fn worker_stuck(&self) -> Option<Condition> {
-        self.envoys.serving().filter(|envoy| envoy.has_stuck_worker())?;
-        let detail = "One of Envoy's workers is stuck, and the connections that it has hang. \
-                      Look for a filter that loops or blocks.";
-        Some(Condition::warning(Reason::WorkerStuck, detail))
-    }
-
-    /// Warns of a listener that Envoy can serve without. A refused listener has its own condition.
-    fn listener_not_open(&self) -> Option<Condition> {
-        let serving = self.envoys.serving().filter(|envoy| envoy.session().nacks().is_empty())?;
-        let name = serving.listeners().missing().filter(|_| self.not_ready().is_none())?;
-        Some(Condition::warning(Reason::MissingListener, not_open(name)))
-    }
-
-    fn leaf_expired(&self) -> Option<Condition> {
-        self.envoys.serving()?.leaf().reading.filter(|leaf| leaf.expires() <= self.cx.now)?;
-        let detail = "Envoy's leaf certificate has expired, so no new connection in the mesh \
-                      succeeds. Check Consul, its CA, and the token that registered the service.";
-        Some(Condition::critical(Reason::LeafExpired, detail))
     }
 
     fn unproven_token(&self) -> Option<Condition> {
@@ -216,7 +66,7 @@ impl Supervisor {
     }
 
     /// Why there is no token to be had, if the keeper's own login should supply it.
-    fn login_error(&self) -> Option<&ConsulError> {
+    pub(super) fn login_error(&self) -> Option<&ConsulError> {
         self.login.error().filter(|_| self.tokens.usable().is_none())
     }
 
@@ -331,7 +181,10 @@ impl Supervisor {
             return Some(Condition::warning(Reason::RestartPending, detail));
         }
         let desired = self.bootstrap.desired(&self.tokens).filter(|_| self.shutdown.is_none())?;
-        let cause = self.envoys.restart_cause(&self.cx, &desired)?;
+        let cause = self
+            .envoys
+            .restart_cause(&self.cx, &desired)
+            .filter(|cause| *cause != RestartCause::TokenIfFree)?;
         let is_established =
             self.envoys.serving().is_some_and(|envoy| envoy.session().is_established());
         let obstacle = match (self.envoys.restart(), self.envoys.restart().child()) {
@@ -371,9 +224,4 @@ impl Supervisor {
     fn nomad_remedy(&self, rank: Rank) -> Option<&'static str> {
         self.source(rank).kind.nomad_remedy().filter(|_| self.is_registered_by_nomad())
     }
-}
-
-fn not_open(listener: &str) -> String {
-    let remedy = "Find out why its routes or its secrets do not arrive";
-    format!("Envoy has not opened the listener {}. {remedy}.", one_line(listener))
 }

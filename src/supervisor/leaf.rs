@@ -1,4 +1,4 @@
-//! The leaf certificate that an Envoy has: when to read it, and when it is late.
+//! The certificates that an Envoy has: when to judge them, and when the leaf is late.
 
 use std::time::Duration;
 
@@ -6,11 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::backoff::Poll;
 use super::context::Context;
-use crate::model::envoy::Leaf;
+use crate::model::envoy::{Certificates, ChainFault, Leaf};
 use crate::model::time::Moment;
-
-/// The longest time between two readings. A file or an SDS server can change a leaf with no update.
-const LONGEST_UNREAD: Duration = Duration::from_secs(600);
 
 /// A leaf certificate, and when it was read.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -23,6 +20,8 @@ pub struct LeafReading {
 #[derive(Default, Serialize, Deserialize)]
 pub struct LeafState {
     pub reading: Option<LeafReading>,
+    #[serde(default)]
+    pub fault: Option<ChainFault>,
     /// When Envoy got a fresh stream because the leaf was late.
     fresh_stream: Option<Moment>,
     poll: Poll,
@@ -44,7 +43,7 @@ impl LeafReading {
 }
 
 impl LeafState {
-    /// Whether to ask Envoy now. If so, the question counts as asked.
+    /// Whether to judge the certificates now. If so, the question counts as asked.
     pub fn start_poll(&mut self, cx: &mut Context) -> bool {
         self.poll.start(cx)
     }
@@ -53,27 +52,17 @@ impl LeafState {
         self.poll.schedule(at);
     }
 
-    /// An update may have brought a new leaf. Reading is slow on a large mesh, so the read waits.
-    pub fn on_update(&mut self, cx: &Context) {
-        let is_urgent = self.reading.is_some_and(LeafReading::is_late);
-        self.read_at(if is_urgent { cx.now } else { cx.now + cx.settings.poll_interval() });
-    }
-
-    /// `answer` is `None` if Envoy could not be asked.
-    pub fn on_read(&mut self, cx: &Context, answer: Option<Option<Leaf>>) {
-        if let Some(leaf) = answer {
-            self.reading = leaf.map(|leaf| LeafReading { at: cx.now, leaf });
+    /// `answer` is `None` if the keeper has seen no certificate. The wall clock can jump, so they
+    /// are judged again and again.
+    pub fn on_read(&mut self, cx: &Context, answer: Option<Certificates>) {
+        if let Some(Certificates { leaf, fault }) = answer {
+            (self.reading, self.fault) = (leaf.map(|leaf| LeafReading { at: cx.now, leaf }), fault);
         }
-        let pause = match self.reading {
-            _ if answer.is_none() => cx.settings.poll_interval(),
-            // An expiry must be seen in Envoy, not only worked out.
-            Some(LeafReading { leaf, .. }) if self.is_late() && !leaf.left.is_zero() => {
-                cx.settings.slow_poll_interval().min(leaf.left)
-            }
-            Some(_) if self.is_late() => cx.settings.slow_poll_interval(),
-            reading => reading.map_or(Duration::MAX, LeafReading::time_until_late),
-        };
-        self.poll.finish(Some(cx.now + pause.min(LONGEST_UNREAD)));
+        let fresh = self.reading.filter(|_| answer.is_some()).into_iter();
+        let turns = fresh.flat_map(|reading| [reading.time_until_late(), reading.leaf.left]);
+        let pause =
+            turns.filter(|pause| !pause.is_zero()).fold(cx.settings.poll_interval(), Duration::min);
+        self.poll.finish(Some(cx.now + pause));
         self.fresh_stream = self.fresh_stream.filter(|_| self.is_late());
     }
 

@@ -1,5 +1,6 @@
 //! Whether each listener that an Envoy should have accepts connections.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use super::backoff::{Ongoing, Poll};
 use super::context::Context;
 use crate::model::bootstrap::Bootstrap;
-use crate::model::bootstrap::render::OWN_LISTENERS;
-use crate::model::envoy::WorkersReport;
+use crate::model::bootstrap::render::is_own_listener;
+use crate::model::envoy::PUBLIC_LISTENER;
+use crate::model::look::Look;
 use crate::model::time::Moment;
 
 /// How often Envoy is asked while something is amiss. Otherwise Envoy is asked only after an update,
@@ -17,8 +19,8 @@ use crate::model::time::Moment;
 const POLL_IN_DOUBT: Duration = Duration::from_secs(2);
 /// How long a new listener may take to warm.
 const WARMING: Duration = Duration::from_secs(3);
-/// The listener on which a sidecar takes its service's traffic.
-const PUBLIC: &str = "public_listener";
+/// One look can fall into the moment in which an update replaces a listener.
+const CLOSED_UNTIL_DRAINED: u32 = 2;
 
 /// The listeners of one Envoy.
 #[derive(Default, Serialize, Deserialize)]
@@ -31,15 +33,16 @@ pub struct Listeners {
     given: Vec<String>,
     /// A listener of `given` that is not open.
     missing: Option<Ongoing>,
-    stopped: Option<Stopped>,
+    /// Consul's last known version of each listener.
+    #[serde(default)]
+    versions: BTreeMap<String, String>,
+    /// How many looks in a row have found a listener of `given` closed.
+    #[serde(default)]
+    closed_looks: u32,
+    /// A listener whose unix socket has lost its file.
+    #[serde(default)]
+    pub without_file: Option<String>,
     poll: Poll,
-}
-
-/// Why the listeners that are open take no traffic, or should get none.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Stopped {
-    Drained,
-    NotAccepting,
 }
 
 impl Listeners {
@@ -52,18 +55,30 @@ impl Listeners {
         self.poll.schedule(at);
     }
 
-    pub fn on_given(&mut self, now: Moment, names: &[String]) {
-        self.given = names.to_vec();
-        self.missing.take_if(|missing| !names.contains(&missing.cause));
+    /// Returns the listeners that Consul has changed or removed.
+    pub fn on_given(
+        &mut self,
+        now: Moment,
+        given: &BTreeMap<String, Option<String>>,
+    ) -> Vec<String> {
+        let has_changed = |name: &String, old: &mut String| {
+            given.get(name).is_none_or(|new| new.as_ref().is_some_and(|new| new != old))
+        };
+        let changed = self.versions.extract_if(.., has_changed).map(|(name, _)| name).collect();
+        self.versions
+            .extend(given.iter().filter_map(|(name, new)| Some((name.clone(), new.clone()?))));
+        self.given = given.keys().cloned().collect();
+        self.missing.take_if(|missing| !given.contains_key(&missing.cause));
         self.ask_at(now);
+        changed
     }
 
     pub fn on_listed(&mut self, cx: &Context, names: Option<&[String]>, bootstrap: &Bootstrap) {
         if let Some(names) = names {
-            let others = names.iter().filter(|name| !OWN_LISTENERS.contains(&name.as_str()));
+            let others = names.iter().filter(|name| !is_own_listener(name));
             self.open = Arc::new(others.cloned().collect());
             let missing = self.given.iter().filter(|name| !self.open.contains(name));
-            let first = missing.min_by_key(|name| !is_named(name, PUBLIC));
+            let first = missing.min_by_key(|name| !is_named(name, PUBLIC_LISTENER));
             Ongoing::update(&mut self.missing, cx.now, first.cloned());
         }
         let is_in_doubt = names.is_none()
@@ -73,15 +88,11 @@ impl Listeners {
         self.poll.finish(is_in_doubt.then(|| cx.now + POLL_IN_DOUBT));
     }
 
-    pub fn on_pinged(&mut self, report: WorkersReport, bootstrap: &Bootstrap) {
-        self.stopped = match report {
-            WorkersReport::Closed => Some(Stopped::Drained),
-            WorkersReport::Draining if !bootstrap.ends_keep_alive => Some(Stopped::Drained),
-            WorkersReport::NotAccepting => Some(Stopped::NotAccepting),
-            // Without an answer, nothing shows that the state has changed.
-            WorkersReport::Missed { least: 1.., .. } => self.stopped,
-            _ => None,
-        };
+    pub fn on_looked(&mut self, look: &Look, bootstrap: &Bootstrap) {
+        let is_wanted = |name: &String| self.given.contains(name) || !bootstrap.uses_lds;
+        self.without_file = look.without_file.clone().filter(is_wanted);
+        self.closed_looks =
+            if look.closed.iter().any(is_wanted) { self.closed_looks.saturating_add(1) } else { 0 };
     }
 
     /// Whether Envoy listens for the mesh. The bootstrap's own listeners only serve metrics.
@@ -107,12 +118,18 @@ impl Listeners {
 
     /// Whether Envoy should take its service's traffic, and cannot.
     pub fn is_public_missing(&self) -> bool {
-        self.missing.as_ref().is_some_and(|missing| is_named(&missing.cause, PUBLIC))
-            && !self.has(PUBLIC)
+        self.missing.as_ref().is_some_and(|missing| is_named(&missing.cause, PUBLIC_LISTENER))
+            && !self.has(PUBLIC_LISTENER)
     }
 
-    pub fn stopped(&self) -> Option<Stopped> {
-        self.stopped
+    /// Whether the public listener is there, and no client can reach it.
+    pub fn is_public_without_file(&self) -> bool {
+        self.without_file.as_ref().is_some_and(|name| is_named(name, PUBLIC_LISTENER))
+    }
+
+    /// Whether listeners have been closed through the admin port.
+    pub fn are_drained(&self) -> bool {
+        self.closed_looks >= CLOSED_UNTIL_DRAINED
     }
 }
 

@@ -1,4 +1,4 @@
-//! Whether an Envoy's main thread and its workers still run.
+//! Looks at an Envoy every few seconds: whether its main thread and its workers run, and its load.
 //!
 //! Missed pings are counted, not timed, so that a pause of the whole machine harms nobody.
 
@@ -8,17 +8,15 @@ use serde::{Deserialize, Serialize};
 
 use super::backoff::Poll;
 use super::context::Context;
-use crate::model::envoy::{MISSED_UNTIL_STUCK, PING_INTERVAL, WorkersReport};
+use super::load::{Load, Overload};
+use super::workers::Workers;
+use crate::model::envoy::PING_INTERVAL;
+use crate::model::look::{Look, Mentions, NoStatistics, Statistics};
 use crate::model::time::Moment;
 
-const MISSED_UNTIL_SUSPECT: u32 = 2;
 const MISSED_UNTIL_SILENT: u32 = 3;
-/// How many rounds of pings every worker must miss, before Envoy is killed.
-const MISSED_UNTIL_KILLED: u32 = 8;
-/// How many checks in `/proc` must find the threads of a silent Envoy stuck, before it is killed.
-const STUCK_UNTIL_KILLED: u32 = 6;
 
-/// What the pings and the threads in `/proc` say of an Envoy.
+/// What the pings, `/proc` and the statistics say of an Envoy.
 #[derive(PartialEq)]
 pub enum Liveness {
     Responsive,
@@ -28,91 +26,80 @@ pub enum Liveness {
     Frozen,
 }
 
-/// The pings that one Envoy has missed.
-#[derive(Serialize, Deserialize)]
-pub struct Pings {
-    next: Moment,
+/// The rounds of looking at one Envoy, and what they have shown.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Rounds {
+    next: Option<Moment>,
     missed_by_main_thread: u32,
-    /// The rounds that the quickest worker and the slowest have missed, while they can be pinged.
-    missed_by_workers: Option<(u32, u32)>,
-    workers_poll: Poll,
-    /// How many checks in `/proc` in a row have found the threads stuck. There is no other evidence
-    /// while Envoy starts, or once Envoy has stopped listening.
-    stuck_in_proc: u32,
+    look: Poll,
+    reading: Poll,
+    workers: Workers,
+    load: Load,
+    /// Whether the statistics that tell of the workers exist, once they have been read.
+    has_statistics: Option<bool>,
 }
 
-impl Pings {
-    pub fn new(now: Moment) -> Self {
-        Self {
-            next: now + PING_INTERVAL,
-            missed_by_main_thread: 0,
-            missed_by_workers: None,
-            workers_poll: Poll::default(),
-            stuck_in_proc: 0,
+impl Rounds {
+    /// Counts a round, if one is due. Returns whether to look at Envoy in `/proc` now.
+    pub fn start_look(&mut self, cx: &mut Context) -> bool {
+        if cx.every(self.next.get_or_insert(cx.now + PING_INTERVAL), PING_INTERVAL) {
+            self.missed_by_main_thread = self.missed_by_main_thread.saturating_add(1);
+            self.look.schedule(cx.now);
         }
+        self.look.start(cx)
     }
 
-    /// Counts a round, if one is due. Returns whether to check Envoy's threads in `/proc`.
-    pub fn count_round(&mut self, cx: &mut Context) -> bool {
-        if !cx.every(&mut self.next, PING_INTERVAL) {
-            return false;
-        }
-        self.missed_by_main_thread = self.missed_by_main_thread.saturating_add(1);
-        self.ping_workers_at(cx.now);
-        self.missed_by_main_thread >= MISSED_UNTIL_SUSPECT
-    }
-
-    pub fn ping_workers_at(&mut self, at: Moment) {
-        self.workers_poll.schedule(at);
-    }
-
-    pub fn are_workers_due(&mut self, cx: &mut Context) -> bool {
-        self.workers_poll.start(cx)
+    /// Whether to read the statistics now. If so, they count as asked for.
+    pub fn start_reading(&mut self, cx: &mut Context) -> bool {
+        self.reading.start(cx)
     }
 
     pub fn on_pong(&mut self) {
-        (self.missed_by_main_thread, self.stuck_in_proc) = (0, 0);
+        self.missed_by_main_thread = 0;
     }
 
-    pub fn on_workers(&mut self, report: Option<WorkersReport>) {
-        self.workers_poll.finish(None);
-        self.missed_by_workers = match report {
-            Some(WorkersReport::Missed { least, most }) => Some((least, most)),
-            Some(WorkersReport::Draining) => Some((0, 0)),
-            Some(WorkersReport::NotAccepting | WorkersReport::Closed) | None => None,
-        };
-    }
-
-    pub fn on_progress(&mut self, has_progressed: bool) {
-        // An answer is better evidence than anything in `/proc`.
-        let has_answered = matches!(self.missed_by_workers, Some((0, _)));
-        let is_suspect = self.missed_by_main_thread >= MISSED_UNTIL_SUSPECT && !has_answered;
-        self.stuck_in_proc = if is_suspect && !has_progressed { self.stuck_in_proc + 1 } else { 0 };
-    }
-
-    /// Forgets the pings of a replaced Envoy, whose workers are no longer pinged.
-    pub fn forget_workers(&mut self) {
-        self.missed_by_workers = None;
-    }
-
-    pub fn liveness(&self) -> Liveness {
-        match (self.missed_by_main_thread >= MISSED_UNTIL_SILENT, self.stuck_in_proc) {
-            _ if self.missed_by_all_workers() >= MISSED_UNTIL_STUCK => Liveness::Frozen,
-            (false, _) => Liveness::Responsive,
-            (true, 0) => Liveness::Busy,
-            (true, _) => Liveness::Frozen,
+    /// The statistics are slow to read, so that is done only where there is something to learn.
+    pub fn on_looked(&mut self, now: Moment, look: Option<&Look>, mentions: Mentions) {
+        self.look.finish(None);
+        let Some(look) = look else { return };
+        self.workers.on_looked(&look.threads);
+        if !mentions.limits {
+            self.load = Load::default();
+        }
+        self.load.is_out_of_descriptors = look.is_out_of_descriptors;
+        let is_wanted = self.load.count_round() && mentions.limits
+            || self.has_statistics.is_none() && mentions.stats_matcher
+            || self.workers.needs_statistics();
+        if is_wanted && !look.is_out_of_descriptors {
+            self.reading.schedule(now);
         }
     }
 
-    /// Whether some workers are stuck, while others serve.
-    pub fn has_stuck_worker(&self) -> bool {
-        matches!(self.missed_by_workers, Some((..MISSED_UNTIL_STUCK, MISSED_UNTIL_STUCK..)))
+    pub fn on_statistics(
+        &mut self,
+        now: Moment,
+        reading: Result<&Statistics, NoStatistics>,
+        mentions: Mentions,
+    ) {
+        self.reading.finish(None);
+        self.workers.on_statistics(reading.ok());
+        if mentions.limits {
+            self.load.on_statistics(now, reading);
+        }
+        if let Ok(reading) = reading {
+            // Only the first reading lists the statistics that are still 0.
+            self.has_statistics
+                .get_or_insert(reading.uptime.is_some() && !reading.mega_misses.is_empty());
+        }
     }
 
-    /// Whether Envoy has been frozen for so long that the keeper kills it.
-    pub fn is_frozen_for_good(&self) -> bool {
-        self.stuck_in_proc >= STUCK_UNTIL_KILLED
-            || self.missed_by_all_workers() >= MISSED_UNTIL_KILLED
+    pub fn liveness(&self) -> Liveness {
+        match self.silence() {
+            _ if self.workers.are_all_stuck() => Liveness::Frozen,
+            Some(_) => Liveness::Busy,
+            None => Liveness::Responsive,
+        }
     }
 
     /// How long the main thread has not answered, once that counts as silence.
@@ -121,7 +108,15 @@ impl Pings {
         (missed >= MISSED_UNTIL_SILENT).then(|| PING_INTERVAL * (missed - 1))
     }
 
-    fn missed_by_all_workers(&self) -> u32 {
-        self.missed_by_workers.map_or(0, |(least, _)| least)
+    pub fn workers(&self) -> &Workers {
+        &self.workers
+    }
+
+    pub fn overload(&self) -> Option<Overload> {
+        self.load.overload()
+    }
+
+    pub fn lacks_statistics(&self) -> bool {
+        self.has_statistics == Some(false)
     }
 }

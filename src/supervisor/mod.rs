@@ -10,13 +10,16 @@ mod agent;
 mod backoff;
 mod bootstrap;
 mod context;
+mod drain;
 mod envoy;
+mod envoy_health;
 mod envoys;
 pub mod event;
 mod health;
 mod leaf;
 mod listeners;
 mod liveness;
+mod load;
 mod login;
 mod registration;
 mod replay;
@@ -32,6 +35,7 @@ mod sources;
 mod status;
 mod tokens;
 pub mod urgency;
+mod workers;
 mod xds;
 
 use serde::{Deserialize, Serialize};
@@ -110,6 +114,11 @@ impl Supervisor {
     /// When to send [`Event::Tick`] if nothing else happens.
     pub fn deadline(&self) -> Option<Moment> {
         self.cx.deadline()
+    }
+
+    /// Every token that some source has offered, and that is still of use.
+    pub fn known_tokens(&self) -> impl Iterator<Item = &Token> {
+        self.tokens.sources().entries().iter().map(|entry| entry.token())
     }
 
     fn apply(&mut self, event: Event) {
@@ -374,7 +383,7 @@ impl Supervisor {
         self.rotates_by_restart() && !repeats_token
     }
 
-    /// Whether new tokens get a hot restart: `--rotation` asks for one, and Envoy can do it.
+    /// Whether new tokens get a hot restart: `--rotation` allows one, and Envoy can do it.
     fn rotates_by_restart(&self) -> bool {
         self.cx.settings.allows_restart_for_tokens()
             && self.envoys.no_hot_restart(&self.cx).is_none()

@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 use super::action::{Action, RunningEnvoy};
 use super::backoff::Poll;
 use super::context::Context;
+use super::drain::Drain;
 use super::envoy::{Envoy, Termination, WORKERS_START};
 use super::liveness::Liveness;
+use super::settings::Rotation;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::envoy::{EnvoyCommand, ParentObservation, RestartCause};
 use crate::model::ids::{EnvoyId, RunId};
@@ -48,7 +50,7 @@ pub enum Restart {
     /// The child serves, but would abort without its parent. The child has told the parent to
     /// end, which is its last message -> `Draining`.
     Detaching { parent: Envoy, polling: Polling },
-    /// The parent has no connection left, or `--drain-timeout` passes -> the parent ends -> `Idle`.
+    /// The parent has no connection left, or its [`Drain`] is over -> the parent ends -> `Idle`.
     Draining { parent: Envoy, since: Moment },
     /// The child died while `HandingOver`, and may have told the parent to drain first.
     /// The parent stops listening -> `Draining`, and a cold start. Otherwise -> `Idle`.
@@ -175,13 +177,7 @@ impl Restart {
                     self.drain_parent(cx);
                 }
             }
-            Self::Draining { parent, since } => {
-                if cx.due(*since + cx.settings.drain_timeout) {
-                    parent.terminate(cx, Termination::DrainTimeout);
-                } else if parent.poll_has_no_clients(cx) {
-                    parent.terminate(cx, Termination::Drained);
-                }
-            }
+            Self::Draining { parent, since } => parent.end_if_drained(cx, *since),
             Self::Failed { polling } => {
                 let is_pending = |parent: &&Envoy| {
                     parent.liveness() != Liveness::Responsive || cx.now < polling.since + LAST_ORDER
@@ -211,12 +207,23 @@ impl Restart {
         }
     }
 
-    pub fn on_compared(&mut self, cx: &mut Context, id: EnvoyId, missing: Option<String>) {
+    pub fn on_compared(
+        &mut self,
+        cx: &mut Context,
+        id: EnvoyId,
+        missing: Option<String>,
+        parent: Option<&mut Envoy>,
+    ) {
         *self = match std::mem::take(self) {
             Self::Starting { mut child, cause, mut compare, .. } if child.id() == id => {
                 let fault = Self::fault(cx, &child, cause);
                 if missing.is_none() && fault.is_none() && child.termination().is_none() {
                     cx.act(Action::AllowHandover(id));
+                    if let Some(parent) = parent {
+                        let is_spared =
+                            cause.is_optional() && cx.settings.rotation == Rotation::Auto;
+                        *parent.drain_mut() = Drain::new(is_spared);
+                    }
                     let unknown: Vec<&str> = child.unknown_parts(cx).collect();
                     if !unknown.is_empty() {
                         cx.report(Notice::NotCompared { child: id, parts: unknown.join(", ") });
@@ -237,7 +244,7 @@ impl Restart {
     pub fn on_child_live(&mut self, cx: &mut Context, serving: &mut Option<Envoy>) {
         *self = match std::mem::take(self) {
             Self::HandingOver { mut child, .. } if child.termination().is_none() => {
-                child.become_live(cx.now, serving.as_mut());
+                child.become_live(cx.now, serving.as_ref());
                 let id = child.id();
                 match serving.replace(child) {
                     Some(parent) => {
@@ -344,6 +351,13 @@ impl Restart {
         match self {
             Self::Detaching { parent, .. } | Self::Draining { parent, .. } => Some(parent),
             _ => None,
+        }
+    }
+
+    /// Notes whether a restart that is really needed waits for the replaced Envoy.
+    pub fn set_awaited(&mut self, now: Moment, is_awaited: bool) {
+        if let Self::Detaching { parent, .. } | Self::Draining { parent, .. } = self {
+            parent.drain_mut().set_awaited(now, is_awaited);
         }
     }
 

@@ -8,12 +8,11 @@ use super::backoff::{Backoff, Failure};
 use super::bootstrap::Desired;
 use super::context::Context;
 use super::envoy::{Envoy, Termination};
-use super::listeners::Stopped;
 use super::liveness::Liveness;
+use super::settings::Rotation;
 use crate::model::envoy::{RestartCause, RestartError};
 use crate::model::ids::EnvoyId;
 use crate::model::notice::Notice;
-use crate::model::status::RotationMode;
 use crate::model::time::Moment;
 
 /// A parent sends a lost reply again after a second, and the next child must not get that reply.
@@ -38,7 +37,7 @@ impl RestartSchedule {
     /// Why `serving` should be replaced. The cause is derived, so restarts that wait merge into one.
     pub fn cause(&self, cx: &Context, serving: &Envoy, desired: &Desired) -> Option<RestartCause> {
         let has_old_token =
-            cx.settings.rotation == RotationMode::HotRestart && serving.token() != desired.token;
+            cx.settings.rotation != Rotation::InPlace && serving.token() != desired.token;
         let may_restart = || serving.in_place_because(cx, desired.token).is_none();
         match self.forced_cause(serving) {
             _ if !serving.is_live() => None,
@@ -49,7 +48,9 @@ impl RestartSchedule {
                 Some(RestartCause::TemplateToken)
             }
             Some(cause) => Some(cause),
-            None => (has_old_token && may_restart()).then_some(RestartCause::Token),
+            None if !has_old_token || !may_restart() => None,
+            None if cx.settings.rotation == Rotation::Auto => Some(RestartCause::TokenIfFree),
+            None => Some(RestartCause::Token),
         }
     }
 
@@ -81,22 +82,21 @@ impl RestartSchedule {
         // What Consul says of one proxy tells nothing about another.
         let same_proxy = serving.bootstrap().proxy == desired.bootstrap.proxy;
         let is_resuming = desired.is_probed && session.error().is_none();
-        let is_drained = serving.listeners().stopped() == Some(Stopped::Drained);
         if let Some(cause) = self.no_hot_restart(cx, Some(serving)) {
             Some(cause.clone())
         } else if let Some(parent) = draining {
-            Some(format!("{} is still draining; it starts once that has ended", parent.id()))
-        } else if is_drained && cause != RestartCause::Signal {
+            Some(format!("{} is still draining", parent.id()))
+        } else if serving.listeners().are_drained() && cause != RestartCause::Signal {
             Some(
-                "it would undo the drain of Envoy's listeners; send SIGHUP if you want that".into(),
+                "a new Envoy would undo the drain of Envoy's listeners; send SIGHUP if you want that".into(),
             )
         } else if let Some(what) = serving.unknown_parts(cx).next().filter(|_| cause.is_optional())
         {
             Some(format!("a new Envoy may lack what {what} holds; send SIGHUP to restart anyway"))
         } else if serving.liveness() != Liveness::Responsive {
-            Some("Envoy is busy; it starts once Envoy answers".into())
+            Some("Envoy is busy".into())
         } else if same_proxy && !session.is_established() && !is_resuming {
-            Some("Consul does not answer; it starts once Consul does".into())
+            Some("Consul does not answer".into())
         } else if cause.is_optional() && serving.has_unseen_resources() {
             Some("Consul has yet to send Envoy's configuration again".into())
         } else if serving.bootstrap() == desired.bootstrap && !session.nacks().is_empty() {

@@ -86,7 +86,7 @@ impl AdsSession {
         None
     }
 
-    /// The stream is gone. Envoy opens another at once.
+    /// The stream is gone. Envoy opens another within a second.
     pub fn on_lost(&mut self) {
         (self.stream, self.phase) = (None, Phase::Closed);
     }

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use crate::model::look::Mentions;
 use crate::model::proxy::Gateway;
 use crate::model::source::TokenSource;
-use crate::model::status::RotationMode;
 
 /// The longest pause between two questions to the agent, whatever `--recheck-interval` is.
 const LONGEST_POLL: Duration = Duration::from_secs(10);
@@ -16,11 +16,14 @@ pub struct Settings {
     pub sources: Vec<TokenSource>,
     pub bootstrap_kind: BootstrapKind,
     pub gateway: Option<Gateway>,
-    pub rotation: RotationMode,
+    pub rotation: Rotation,
     /// Why Envoy cannot hot-restart here at all.
     pub no_hot_restart: Option<String>,
     /// Whether Envoy's arguments add to its bootstrap, with `--config-yaml`.
     pub has_config_yaml: bool,
+    pub config_yaml_mentions: Mentions,
+    /// Envoy's `--drain-time-s`: how long Envoy keeps the clients of a listener that has changed.
+    pub drain_time: Duration,
     /// A transparent proxy's rules catch the keeper's connections, so Envoy may only seem silent.
     pub is_redirected: bool,
     pub reregister: Reregister,
@@ -42,20 +45,30 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// Whether new tokens may get a hot restart: `--rotation` asks for one, and Envoy can do it here.
+    /// Whether new tokens may get a hot restart: `--rotation` allows one, and Envoy can do it here.
     pub fn allows_restart_for_tokens(&self) -> bool {
-        self.rotation == RotationMode::HotRestart && self.no_hot_restart.is_none()
+        self.rotation != Rotation::InPlace && self.no_hot_restart.is_none()
     }
 
-    /// How often the agent is asked for its leader and for the checks.
+    /// How often the agent is asked for its leader and for the checks, and certificates are judged.
     pub fn poll_interval(&self) -> Duration {
         self.recheck_interval.min(LONGEST_POLL)
     }
 
-    /// How often a late leaf certificate is read again, and how often each token is looked up.
+    /// How often each token is looked up.
     pub fn slow_poll_interval(&self) -> Duration {
         self.poll_interval() * 6
     }
+}
+
+/// What follows once the stream has moved to a new token.
+#[derive(Debug, Clone, Copy, PartialEq, Default)]
+pub enum Rotation {
+    /// A hot restart, if it costs nothing.
+    #[default]
+    Auto,
+    HotRestart,
+    InPlace,
 }
 
 /// Where the bootstrap comes from.

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 use super::Supervisor;
 use super::envoy::Envoy;
 use super::session::Phase;
+use super::settings::Rotation;
 use super::sources::{TokenEntry, TokenState};
 use crate::model::address::Address;
 use crate::model::consul::TokenLookup;
@@ -21,8 +22,10 @@ impl Supervisor {
     pub fn status(&self, clock: SystemTime) -> Status {
         let settings = &self.cx.settings;
         let serving = self.envoys.serving();
+        let is_auto = settings.rotation == Rotation::Auto;
         let in_place_because = (serving.filter(|_| self.restarts_for_token_alone()))
-            .and_then(|envoy| envoy.in_place_because(&self.cx, self.tokens.active()));
+            .and_then(|envoy| envoy.in_place_because(&self.cx, self.tokens.active()))
+            .or(self.envoys.no_hot_restart(&self.cx).filter(|_| is_auto).cloned());
         let by_restart = self.rotates_by_restart() && in_place_because.is_none();
         let leaf = serving.and_then(|envoy| envoy.leaf().reading);
         Status {
@@ -36,6 +39,8 @@ impl Supervisor {
             gateway: self.gateway(),
             rotation: if by_restart { RotationMode::HotRestart } else { RotationMode::InPlace },
             in_place_because,
+            workers_unjudged_because: (serving.filter(|envoy| envoy.rounds().lacks_statistics()))
+                .map(|_| "server.uptime or server.*.watchdog_mega_miss is switched off".into()),
             leaf_expires_in_seconds: leaf.map(|leaf| (leaf.expires() - self.cx.now).as_secs()),
             active_token: self.tokens.active_candidate().map(|active| ActiveToken {
                 source: settings.sources[active.rank.0].name.clone(),
@@ -120,6 +125,7 @@ impl Supervisor {
             Some(Phase::Established { .. }) => StreamState::Answered,
             Some(Phase::Connecting | Phase::AwaitingResponse) => StreamState::Unanswered,
             Some(Phase::Waiting | Phase::Replaying) => StreamState::Retrying,
+            Some(Phase::Closed) if self.xds.is_failing(&self.cx) => StreamState::Retrying,
             Some(Phase::Closed) | None => StreamState::Closed,
         };
         let last_ending = self.xds.last_error().map(|(at, error)| LastEnding {

@@ -2,7 +2,7 @@
 
 use super::action::Action;
 use super::event::Event;
-use crate::model::envoy::{EnvoyCommand, EnvoyEvent, WorkersReport};
+use crate::model::envoy::{EnvoyCommand, EnvoyEvent};
 
 /// When the state must be saved.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -17,10 +17,10 @@ pub enum Urgency {
 
 impl Urgency {
     pub fn of_event(event: &Event) -> Self {
-        use EnvoyEvent::{Exited, Pong, Spawned, Workers};
+        use EnvoyEvent::{Exited, Leaf, Looked, Pong, Spawned, Statistics};
         match event {
-            Event::Tick
-            | Event::Envoy(_, Pong | Workers(Some(WorkersReport::Missed { most: 0, .. }))) => {
+            // The next keeper looks for itself.
+            Event::Tick | Event::Envoy(_, Pong | Looked(_) | Statistics(_) | Leaf(_)) => {
                 Self::Never
             }
             Event::Envoy(_, Spawned(_) | Exited(_)) => Self::Now,
@@ -36,7 +36,10 @@ impl Urgency {
 
     pub fn of_action(action: &Action) -> Self {
         match action {
-            Action::Envoy(_, EnvoyCommand::PingWorkers) => Self::Never,
+            Action::Envoy(
+                _,
+                EnvoyCommand::Look | EnvoyCommand::ReadStatistics | EnvoyCommand::ReadLeaf,
+            ) => Self::Never,
             Action::Envoy(_, question) if question.unanswered().is_some() => Self::Soon,
             Action::ConnectStream { .. }
             | Action::EndStream(_)

@@ -18,6 +18,8 @@ const ABORTS_AS_EVIDENCE: u32 = 3;
 const SILENCE: Duration = Duration::from_secs(3);
 /// How long servers may turn streams away before that counts as an outage.
 const SHEDDING: Duration = Duration::from_secs(10);
+/// The start of the paths on which Nomad forwards an allocation's connections to Consul.
+const NOMAD_SOCKETS: &str = "alloc/tmp/consul_";
 
 /// What has gone wrong since a stream last held.
 ///
@@ -31,6 +33,9 @@ pub struct XdsStatus {
     denied: Option<Ongoing>,
     /// Consul does not support this Envoy, with code 3.
     unsupported: Option<Ongoing>,
+    /// Consul cannot make a configuration from what it has been given.
+    #[serde(default)]
+    misconfigured: Option<Ongoing>,
     /// A server sheds streams, with code 8.
     shedding: Option<Ongoing>,
     /// Streams fail in any other way.
@@ -66,7 +71,9 @@ impl XdsStatus {
     }
 
     fn has_fault(&self) -> bool {
-        self.denied.is_some() || self.unsupported.is_some() || self.outage.is_some()
+        [&self.denied, &self.unsupported, &self.misconfigured, &self.outage]
+            .iter()
+            .any(|fault| fault.is_some())
     }
 
     fn on_established(&mut self, cx: &mut Context) {
@@ -96,6 +103,9 @@ impl XdsStatus {
             }
             Some(Code::UNAUTHENTICATED) => self.not_found = message,
             Some(Code::PERMISSION_DENIED) => Ongoing::update(&mut self.denied, now, message),
+            _ if error.is_misconfiguration() => {
+                Ongoing::update(&mut self.misconfigured, now, message);
+            }
             Some(Code::INVALID_ARGUMENT) => Ongoing::update(&mut self.unsupported, now, message),
             Some(Code::RESOURCE_EXHAUSTED) => Ongoing::update(&mut self.shedding, now, message),
             _ => Ongoing::update(&mut self.outage, now, message),
@@ -168,18 +178,31 @@ impl XdsStatus {
                 detail.into(),
             ));
         }
+        if let Some(denied) = &self.denied {
+            // While something else fails, a denial counts only for as long as it was seen.
+            let is_latest = self.is_latest(denied);
+            let lasted = if is_latest { cx.now } else { denied.last_seen } - denied.since;
+            if is_latest || lasted >= graces.auth_grace {
+                let detail =
+                    format!("Consul says: {}. Supply a token with service:write.", denied.cause);
+                return Some(graced(lasted, graces.auth_grace, Reason::PermissionDenied, detail));
+            }
+        }
+        // A new Envoy would get nothing at all, so these never turn critical.
         let refusals = [
             (&self.unsupported, Reason::EnvoyUnsupported, "Run an Envoy that this Consul supports"),
-            (&self.denied, Reason::PermissionDenied, "Supply a token with service:write"),
+            (
+                &self.misconfigured,
+                Reason::NoConfig,
+                "Correct that in Consul; Envoy keeps what it has",
+            ),
         ];
         for (fault, reason, remedy) in refusals {
-            let Some(fault) = fault else { continue };
-            // While something else fails, a refusal counts only for as long as it was seen.
-            let is_latest = self.is_latest(fault);
-            let lasted = if is_latest { cx.now } else { fault.last_seen } - fault.since;
-            if is_latest || lasted >= graces.auth_grace {
-                let detail = format!("Consul says: {}. {remedy}.", fault.cause);
-                return Some(graced(lasted, graces.auth_grace, reason, detail));
+            if let Some(fault) = fault.as_ref().filter(|fault| self.is_latest(fault)) {
+                return Some(Condition::warning(
+                    reason,
+                    format!("Consul says: {}. {remedy}.", fault.cause),
+                ));
             }
         }
         let shedding = self.shedding.as_ref().filter(|fault| cx.now - fault.since >= SHEDDING);
@@ -192,7 +215,12 @@ impl XdsStatus {
 }
 
 pub fn unreachable(cx: &Context, outage: &Ongoing) -> Condition {
-    let detail = format!("{}. Envoy keeps its last configuration; check Consul.", outage.cause);
+    let suspects = if outage.cause.contains(NOMAD_SOCKETS) {
+        "Nomad, whose socket that is, and then Consul"
+    } else {
+        "Consul"
+    };
+    let detail = format!("{}. Envoy keeps its last configuration; check {suspects}.", outage.cause);
     graced(cx.now - outage.since, cx.settings.outage_grace, Reason::ConsulUnreachable, detail)
 }
 

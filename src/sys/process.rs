@@ -60,12 +60,7 @@ impl fmt::Display for ExitStatus {
 #[derive(Clone, Default)]
 pub struct Reaper(Arc<Mutex<Children>>);
 
-type Children = HashMap<Pid, Tracked>;
-
-struct Tracked {
-    exit: watch::Sender<Option<ExitStatus>>,
-    may_be_stopped: bool,
-}
+type Children = HashMap<Pid, watch::Sender<Option<ExitStatus>>>;
 
 impl Reaper {
     /// Starts reaping, orphans included, which matters to a container's first process.
@@ -84,27 +79,20 @@ impl Reaper {
     fn reap(&self) {
         let mut children = locked(&self.0);
         loop {
-            let (pid, exit) =
-                match waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED)) {
-                    Ok(WaitStatus::Stopped(pid, _)) => {
-                        if children.get(&pid).is_some_and(|child| !child.may_be_stopped) {
-                            let _ = kill(pid, Signal::SIGKILL);
-                        }
-                        continue;
-                    }
-                    Ok(WaitStatus::Exited(pid, code)) => (pid, ExitStatus::Code(code as u8)),
-                    Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ExitStatus::Signal(signal)),
-                    // A child that a real-time signal killed has been reaped, but nix names neither
-                    // the signal nor the pid.
-                    Err(Errno::EINVAL) => {
-                        let gone = children.keys().find(|pid| kill(**pid, None).is_err());
-                        let Some(pid) = gone else { continue };
-                        (*pid, ExitStatus::Signal(Signal::SIGKILL))
-                    }
-                    _ => return,
-                };
+            let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+                Ok(WaitStatus::Exited(pid, code)) => (pid, ExitStatus::Code(code as u8)),
+                Ok(WaitStatus::Signaled(pid, signal, _)) => (pid, ExitStatus::Signal(signal)),
+                // A child that a real-time signal killed has been reaped, but nix names neither
+                // the signal nor the pid.
+                Err(Errno::EINVAL) => {
+                    let gone = children.keys().find(|pid| kill(**pid, None).is_err());
+                    let Some(pid) = gone else { continue };
+                    (*pid, ExitStatus::Signal(Signal::SIGKILL))
+                }
+                _ => return,
+            };
             if let Some(child) = children.remove(&pid) {
-                child.exit.send_replace(Some(exit));
+                child.send_replace(Some(exit));
             }
         }
     }
@@ -130,31 +118,21 @@ impl Reaper {
                 Ok(())
             });
         }
-        let mut child = self.spawn_untied(command.stdin(Stdio::null()))?;
-        child.lifeline = Some(lifeline.into());
-        Ok(child)
-    }
-
-    /// Starts a process that ends by itself, and is never killed.
-    pub fn spawn_untied(&self, command: &mut Command) -> io::Result<Child> {
         let mut children = locked(&self.0);
-        let pid = command.process_group(0).spawn()?.id();
-        Ok(self.track(&mut children, pid, None))
+        let pid = command.stdin(Stdio::null()).process_group(0).spawn()?.id();
+        Ok(self.track(&mut children, pid, lifeline.into()))
     }
 
     /// Takes charge of a child from before an exec. This call must come before [`Self::start`].
-    pub fn adopt(&self, pid: u32, lifeline: Option<OwnedFd>) -> Option<Child> {
+    pub fn adopt(&self, pid: u32, lifeline: OwnedFd) -> Option<Child> {
         let is_left = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         waitid(Id::Pid(Pid::from_raw(pid.cast_signed())), is_left).ok()?;
         Some(self.track(&mut locked(&self.0), pid, lifeline))
     }
 
-    fn track(&self, children: &mut Children, pid: u32, lifeline: Option<OwnedFd>) -> Child {
+    fn track(&self, children: &mut Children, pid: u32, lifeline: OwnedFd) -> Child {
         let (sender, exit) = watch::channel(None);
-        children.insert(
-            Pid::from_raw(pid.cast_signed()),
-            Tracked { exit: sender, may_be_stopped: true },
-        );
+        children.insert(Pid::from_raw(pid.cast_signed()), sender);
         Child { pid, exit, reaper: self.clone(), lifeline }
     }
 
@@ -207,17 +185,17 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// A running child. If the child has a lifeline, dropping this value kills its process group.
+/// A running child. Dropping this value kills its process group.
 pub struct Child {
     pub pid: u32,
     exit: watch::Receiver<Option<ExitStatus>>,
     reaper: Reaper,
-    lifeline: Option<OwnedFd>,
+    lifeline: OwnedFd,
 }
 
 impl Child {
-    pub fn lifeline(&self) -> Option<RawFd> {
-        self.lifeline.as_ref().map(AsRawFd::as_raw_fd)
+    pub fn lifeline(&self) -> RawFd {
+        self.lifeline.as_raw_fd()
     }
 
     /// Sets whether the kernel kills this child first if memory runs out. Left to itself the kernel
@@ -231,14 +209,6 @@ impl Child {
             && let Err(error) = score.and_then(|score| fs::write(&path, score))
         {
             tracing::debug!("cannot write {path}: {error}");
-        }
-    }
-
-    /// Has the reaper kill this child as soon as it is stopped, since other processes wait for it.
-    pub fn kill_if_stopped(&self) {
-        if let Some(child) = locked(&self.reaper.0).get_mut(&Pid::from_raw(self.pid.cast_signed()))
-        {
-            child.may_be_stopped = false;
         }
     }
 
@@ -259,8 +229,6 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if self.lifeline.is_some() {
-            self.signal(Signal::SIGKILL);
-        }
+        self.signal(Signal::SIGKILL);
     }
 }

@@ -44,6 +44,12 @@ impl Signals {
     }
 }
 
+/// A memfd counts against `ulimit -f`. With SIGXFSZ blocked, a write past the limit only fails.
+pub fn survive_file_size_limit() {
+    // Blocking fails only for a signal that does not exist.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
+}
+
 fn take(file: &SignalFd) -> io::Result<Signal> {
     // A crash signal from outside must not come between taking a signal and noting it.
     let crashes = SigSet::from_iter(CRASHES);

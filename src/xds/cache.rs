@@ -8,13 +8,15 @@ use std::io;
 
 use bytes::Bytes;
 
+use super::chains::Chains;
 use super::content::{Content, Snapshot, heads};
 use super::outline;
 use super::proto::{DeltaRequest, DeltaResponse};
 use crate::model::dependencies::Dependencies;
-use crate::model::envoy::Configuration;
+use crate::model::envoy::{Certificates, Configuration};
 use crate::model::text::one_line;
 use crate::model::xds::{CacheState, ReplayProblem, TypeUrl};
+use crate::net::tls::chain::Chain;
 
 /// What one Envoy has, by type.
 #[derive(Default)]
@@ -49,6 +51,9 @@ struct Resources {
     dependencies: BTreeMap<String, Dependencies>,
     /// The resources that Envoy got before this keeper ran, and that Consul is to send again.
     unseen: BTreeSet<String>,
+    /// The endpoints or routes that Consul has not sent on the latest stream.
+    not_sent_again: BTreeSet<String>,
+    chains: Chains,
 }
 
 impl Cache {
@@ -67,6 +72,15 @@ impl Cache {
             );
         }
         cache
+    }
+
+    /// Envoy has opened a stream, on which Consul sends again what Envoy asks for by name.
+    pub fn on_stream(&mut self) {
+        for (type_url, resources) in &mut self.types {
+            if type_url.is(TypeUrl::ENDPOINTS) || type_url.is(TypeUrl::ROUTES) {
+                resources.not_sent_again = resources.versions.keys().cloned().collect();
+            }
+        }
     }
 
     /// Takes a stream's first request of a type, in which Envoy says what it wants and has.
@@ -92,6 +106,9 @@ impl Cache {
             }
         }
         resources.unseen.retain(|name| request.initial_versions.contains_key(name));
+        resources.not_sent_again.retain(|name| request.initial_versions.contains_key(name));
+        let gone = before.keys().filter(|name| !request.initial_versions.contains_key(*name));
+        gone.for_each(|name| resources.chains.remove(name));
         // Envoy keeps what it asks for by name, even where it reports no version, as for a secret.
         let is_kept = |name: &String| {
             request.initial_versions.contains_key(name) || !is_wildcard && is_wanted(name)
@@ -133,6 +150,7 @@ impl Cache {
             let names = resources.subscribed.iter().flatten();
             resources.versions.extend(names.map(|name| (name.clone(), None)));
             resources.may_have_unknown = true;
+            resources.chains = Chains::default();
             return self.on_unread();
         };
         // Envoy ignores a resource that it has just unsubscribed from.
@@ -148,6 +166,7 @@ impl Cache {
             resources.forget(name);
         }
         for (head, resource) in &fresh {
+            resources.chains.add(&head.name, resource);
             let found = outline::dependencies(resource);
             if found != Dependencies::default() {
                 resources.dependencies.insert(head.name.clone(), found);
@@ -166,6 +185,7 @@ impl Cache {
         (resources.was_refused, resources.may_have_unknown) = (true, true);
         resources.versions.extend(names_in(&response).map(|name| (name, None)));
         resources.in_doubt.extend(names_in(&response));
+        names_in(&response).for_each(|name| resources.chains.remove(&name));
     }
 
     /// A stream has ended, and Envoy may have applied all, some or none of this response.
@@ -229,15 +249,28 @@ impl Cache {
     }
 
     pub fn configuration(&self) -> Configuration {
-        let listeners = self.of_type(TypeUrl::LISTENER);
         Configuration {
-            listeners: listeners
-                .iter()
-                .flat_map(|resources| resources.versions.keys().cloned())
-                .collect(),
+            listeners: self.of_type(TypeUrl::LISTENER).map(|listeners| listeners.versions.clone()),
+            limits_connections: self.each_dependencies().any(|found| found.has_connection_limit),
             unknown: self.unknown().into_iter().collect(),
             has_unseen_resources: self.has_unseen_resources(),
         }
+    }
+
+    /// The worst of Envoy's chains, or `None` if the keeper has seen none.
+    pub fn certificates(&self) -> Option<Certificates> {
+        let chains = self.types.values().flat_map(|resources| resources.chains.in_use());
+        chains.map(Chain::judge).reduce(|one, other| Certificates {
+            leaf: one.leaf.into_iter().chain(other.leaf).min_by_key(|leaf| leaf.left),
+            fault: one.fault.max(other.fault),
+        })
+    }
+
+    /// Something that Envoy has and Consul has not sent on the latest stream, as a noun phrase.
+    pub fn not_sent_again(&self) -> Option<String> {
+        self.types.iter().find_map(|(type_url, resources)| {
+            Some(format!("the {type_url} {}", one_line(resources.not_sent_again.first()?)))
+        })
     }
 
     fn has_unseen_resources(&self) -> bool {
@@ -355,6 +388,8 @@ impl Resources {
         self.in_doubt.remove(name);
         self.dependencies.remove(name);
         self.unseen.remove(name);
+        self.not_sent_again.remove(name);
+        self.chains.remove(name);
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod cache;
 #[cfg(test)]
 mod cache_tests;
+mod chains;
 mod codec;
 pub mod content;
 mod outline;

@@ -196,13 +196,13 @@ fn type_urls(bytes: &[u8]) -> impl Iterator<Item = String> {
 }
 
 /// One field of a message, with `bytes` or an `integer`. A field of fixed width has neither.
-struct Field<'a> {
-    number: u32,
-    bytes: &'a [u8],
+pub struct Field<'a> {
+    pub number: u32,
+    pub bytes: &'a [u8],
     integer: u64,
 }
 
-fn fields(mut rest: &[u8]) -> impl Iterator<Item = Field<'_>> {
+pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = Field<'_>> {
     std::iter::from_fn(move || {
         let (number, wire_type) = decode_key(rest.first().and(Some(&mut rest))?).ok()?;
         let mut field = Field { number, bytes: &[], integer: 0 };
@@ -221,11 +221,11 @@ fn fields(mut rest: &[u8]) -> impl Iterator<Item = Field<'_>> {
 }
 
 /// The bytes of the field with this number.
-fn part(bytes: &[u8], number: u32) -> &[u8] {
+pub fn part(bytes: &[u8], number: u32) -> &[u8] {
     fields(bytes).filter(|field| field.number == number).last().map_or(&[], |field| field.bytes)
 }
 
-fn text(bytes: &[u8]) -> String {
+pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 

@@ -31,9 +31,9 @@ use crate::model::bootstrap::render::HANDOVER;
 use crate::model::envoy::PING_INTERVAL;
 use crate::model::grpc::Code;
 use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::xds::TypeUrl;
 
 const RDS_METHOD: &str = "/envoy.service.route.v3.RouteDiscoveryService/StreamRoutes";
-const ROUTES: &str = "type.googleapis.com/envoy.config.route.v3.RouteConfiguration";
 
 /// The relay's state.
 pub struct Relay {
@@ -185,9 +185,12 @@ async fn serve_handover(
     let answer = async {
         if allowed.wait_for(|allowed| *allowed).await.is_ok() {
             let value = RouteConfiguration { name: HANDOVER.into() }.encode_to_vec();
-            let resources = vec![Any { type_url: ROUTES.into(), value }];
+            let resources = vec![Any { type_url: TypeUrl::ROUTES.into(), value }];
             responder
-                .send(codec::frame(&DiscoveryResponse { resources, type_url: ROUTES.into() }))
+                .send(codec::frame(&DiscoveryResponse {
+                    resources,
+                    type_url: TypeUrl::ROUTES.into(),
+                }))
                 .await;
         }
         // The stream stays open, since Envoy would only open another.

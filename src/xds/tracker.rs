@@ -27,6 +27,7 @@ pub struct Tracker {
 
 impl Tracker {
     pub fn new(cache: Rc<RefCell<Cache>>) -> Self {
+        cache.borrow_mut().on_stream();
         Self { cache, in_flight: HashMap::new(), token: None }
     }
 

@@ -28,16 +28,15 @@ use super::dependencies::Dependencies;
 use super::file::FileError;
 use super::grpc::StreamError;
 use super::json::{self, Shallow, field, field_mut, items, put};
+use super::look::Mentions;
 use super::proxy::{Gateway, ProxyId};
 use super::text;
-use super::token::{self, Token};
+use super::token::{self, MIN_UNMISTAKABLE, Token};
 
 pub const MAX_SIZE: u64 = 16 * 1024 * 1024;
 /// The mark stands for the token in a document, so that two documents which differ only in their
 /// tokens are equal.
 const TOKEN_MARK: &str = r"\u0000token\u0000";
-/// A shorter token, such as `root`, can turn up in a bootstrap by chance.
-const MIN_UNMISTAKABLE: usize = 16;
 
 /// What is wrong with a bootstrap's text. The message follows the name of the source, and quotes
 /// none of the text, which may hold a token.
@@ -152,8 +151,7 @@ pub struct Bootstrap {
     pub uses_lds: bool,
     /// Whether a custom template also uses the token outside the xDS stream.
     pub repeats_token: bool,
-    /// Whether Envoy may ask clients to leave for another reason than a drain.
-    pub ends_keep_alive: bool,
+    pub mentions: Mentions,
     pub dependencies: Arc<Dependencies>,
 }
 
@@ -284,7 +282,7 @@ impl Bootstrap {
             static_listeners: listeners.map_or(0, |listeners| listeners.len()),
             uses_lds,
             repeats_token: document.contains(TOKEN_MARK),
-            ends_keep_alive: document.contains("disable_http_keepalive"),
+            mentions: Mentions::of(&document),
             dependencies: Arc::default(),
             digest: BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, document.as_bytes())),
             document: document.into(),

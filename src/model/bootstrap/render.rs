@@ -13,27 +13,26 @@ use crate::model::token::{self, Token};
 /// Envoy takes over once every listener has its routes. This listener binds no port, waits without a
 /// time limit, and asks the relay, so the moment of the handover is the keeper's to choose.
 pub const HANDOVER: &str = "envoy_keeper_handover";
-/// The listener through which the keeper pings Envoy's workers.
-pub const WORKERS: &str = "envoy_keeper_workers";
-/// The listeners that the keeper adds, and the name that they share in Envoy's statistics.
-pub const OWN_LISTENERS: [&str; 2] = [HANDOVER, WORKERS];
-pub const OWN_STATS: &str = "envoy_keeper";
+/// The name of the keeper's listener in Envoy's statistics, and how its own name begins.
+pub const OWN_PREFIX: &str = "envoy_keeper";
 const FILTERS: &str = "type.googleapis.com/envoy.extensions.filters";
+
+/// Whether the keeper has added this listener. An Envoy that 0.2.0 started has a second one.
+pub fn is_own_listener(name: &str) -> bool {
+    name.strip_prefix(OWN_PREFIX).is_some_and(|rest| ["_handover", "_workers"].contains(&rest))
+}
 
 /// What differs from one Envoy to the next on the same bootstrap.
 #[derive(Clone, Default)]
 pub struct Rendering {
     pub relay_socket: String,
-    /// The token for wherever a custom template had one outside the xDS stream.
+    /// The xDS stream's metadata gets this token's fingerprint. The token itself goes only where a
+    /// custom template had one outside that stream.
     pub token: Option<Token>,
-    /// The token for the xDS stream's metadata.
-    pub stream_token: Option<Token>,
     /// The admin address that the keeper chose, for a bootstrap that has port 0 or no address.
     pub chosen_admin: Option<Address>,
     /// Whether this Envoy is the child of a hot restart.
     pub is_child: bool,
-    /// Where [`WORKERS`] listens. An Envoy that only checks the bootstrap has no such listener.
-    pub workers_socket: Option<String>,
 }
 
 impl Bootstrap {
@@ -54,13 +53,11 @@ impl Bootstrap {
             }
         }
         statics.set("clusters", &clusters);
-        let handover = rendering.is_child.then(|| handover_listener(relay));
-        let workers = rendering.workers_socket.as_deref().map(workers_listener);
-        let own: Vec<_> = handover.iter().chain(&workers).map(json::raw).collect();
-        if !own.is_empty() {
+        if rendering.is_child {
+            let handover = json::raw(&handover_listener(relay));
             let listed = statics.list("listeners");
             let mut listeners: Vec<&RawValue> = serde_json::from_str(&listed).unwrap_or_default();
-            listeners.extend(own.iter().map(AsRef::as_ref));
+            listeners.push(&handover);
             statics.set("listeners", &listeners);
         }
         sections.set("static_resources", &statics);
@@ -78,7 +75,7 @@ impl Bootstrap {
         }
         let mut dynamic = sections.tree("dynamic_resources").unwrap_or_default();
         if let Some(service) = ads_service(&mut dynamic) {
-            lead_to_relay(service, relay, rendering.stream_token.as_ref());
+            lead_to_relay(service, relay, rendering.token.as_ref());
         }
         if let Some(ads) = field_mut(&mut dynamic, &["ads_config"]) {
             // Envoy's `Node` is 60 KB, and Consul reads it only from a stream's first request.
@@ -92,19 +89,21 @@ impl Bootstrap {
 
 fn lead_to_relay(service: &mut Value, relay: &str, token: Option<&Token>) {
     let mut metadata: Vec<Value> = items(field(service, &["initial_metadata"])).cloned().collect();
-    metadata.extend(token.map(|token| json!({"key": token::HEADER, "value": token.expose()})));
+    // The relay replaces this header. The fingerprint shows which token an Envoy was started for.
+    metadata.extend(token.map(|token| json!({"key": token::HEADER, "value": token.to_string()})));
     put(service, "initial_metadata", metadata.into());
     if let Some(grpc) = field_mut(service, &["envoy_grpc"]) {
         put(grpc, "cluster_name", relay.into());
-        put(grpc, "retry_policy", retry_at_once());
+        put(grpc, "retry_policy", retry_within("1s"));
     }
 }
 
-/// Envoy should come back at once, since the relay holds it to the keeper's retry schedule.
+/// Envoy comes back at once after a stream that was answered, and otherwise within `longest`. The
+/// keeper's own retry schedule decides which of those streams reach Consul.
 ///
 /// This is the newest field that the keeper renders, so it sets `model::envoy::OLDEST_ENVOY`.
-fn retry_at_once() -> Value {
-    json!({"retry_back_off": {"base_interval": "0.001s", "max_interval": "0.05s"}})
+fn retry_within(longest: &str) -> Value {
+    json!({"retry_back_off": {"base_interval": "0.001s", "max_interval": longest}})
 }
 
 /// Copies `part`, with `port` wherever the port is 0.
@@ -181,7 +180,7 @@ fn handover_listener(relay: &str) -> Value {
         "api_config_source": {
             "api_type": "GRPC",
             "transport_api_version": "V3",
-            "grpc_services": [{"envoy_grpc": {"cluster_name": relay, "retry_policy": retry_at_once()}}],
+            "grpc_services": [{"envoy_grpc": {"cluster_name": relay, "retry_policy": retry_within("0.05s")}}],
         },
     });
     let rds = json!({"route_config_name": HANDOVER, "config_source": source});
@@ -189,22 +188,6 @@ fn handover_listener(relay: &str) -> Value {
     let mut listener =
         http_listener(HANDOVER, &nowhere, json!({"stat_prefix": HANDOVER, "rds": rds}));
     listener["bind_to_port"] = false.into();
-    listener["stat_prefix"] = OWN_STATS.into();
-    listener
-}
-
-fn workers_listener(socket: &str) -> Value {
-    let routes = json!([{"match": {"prefix": "/"}, "direct_response": {"status": 200}}]);
-    let manager = json!({
-        "stat_prefix": WORKERS,
-        "codec_type": "HTTP1",
-        "route_config": {"virtual_hosts": [{"name": WORKERS, "domains": ["*"], "routes": routes}]},
-    });
-    let mut listener = http_listener(WORKERS, &Address::Unix(socket.into()), manager);
-    listener["stat_prefix"] = OWN_STATS.into();
-    listener["traffic_direction"] = "INBOUND".into();
-    listener["connection_balance_config"] = json!({"exact_balance": {}});
-    // This listener must not ignore the global connection limit: Envoy would free a place for each
-    // ping that never took one, and so raise that limit without end.
+    listener["stat_prefix"] = OWN_PREFIX.into();
     listener
 }

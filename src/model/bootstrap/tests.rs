@@ -50,8 +50,7 @@ pub fn sample(proxy_id: &str, edition: u8) -> Bootstrap {
 fn rendered(bootstrap: &Bootstrap, token: Option<&str>) -> Value {
     let token = token.and_then(Token::new);
     let relay_socket = "@relay".into();
-    let rendering =
-        Rendering { stream_token: token.clone(), token, relay_socket, ..Rendering::default() };
+    let rendering = Rendering { token, relay_socket, ..Rendering::default() };
     serde_json::from_str(&bootstrap.render(&rendering)).unwrap()
 }
 
@@ -79,7 +78,7 @@ fn every_spelling_gives_the_same_token_and_addresses() {
         assert_eq!(bootstrap.consul, [Address::Unix("/run/grpc.sock".into())]);
         let text = rendered(&bootstrap, Some("next")).to_string();
         assert_eq!(text.matches(token::HEADER).count(), 1);
-        assert!(text.contains("next") && !text.contains(SECRET) && !text.contains("grpc.sock"));
+        assert!(!text.contains("next") && !text.contains(SECRET) && !text.contains("grpc.sock"));
     }
 }
 
@@ -188,10 +187,9 @@ fn nothing_is_rendered_that_the_oldest_envoy_does_not_know() {
         "envoy_telemetry_collector_bind_socket_dir": "/run",
     }));
     let text = built.unwrap().bootstrap.render(&Rendering {
-        stream_token: Token::new(SECRET),
+        token: Token::new(SECRET),
         chosen_admin: Some(Address::Unix("/admin".into())),
         is_child: true,
-        workers_socket: Some("@workers".into()),
         ..Rendering::default()
     });
     let document: Value = serde_json::from_str(&text).unwrap();

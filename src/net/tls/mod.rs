@@ -1,5 +1,6 @@
 //! TLS towards Consul. Files are read for each connection, so renewed ones are picked up.
 
+pub mod chain;
 pub mod failure;
 mod pem;
 mod verifier;

@@ -72,7 +72,7 @@ pub fn bootstrap_store(trusted_ca: &DataSource, checks: &ValidationContext) -> R
 }
 
 /// Returns `None` if there is not one valid certificate.
-fn store_of(found: Vec<CertificateDer<'_>>) -> Option<Store> {
+pub fn store_of(found: Vec<CertificateDer<'_>>) -> Option<Store> {
     let valid: Vec<_> = found.iter().filter_map(|der| Certificate::parse_trusted(der)).collect();
     let mut store = Store::new();
     valid.iter().for_each(|certificate| store.add(certificate));
@@ -121,7 +121,7 @@ fn read(source: &DataSource) -> Result<String> {
 }
 
 /// Envoy also reads the two other labels that OpenSSL can put on a certificate.
-fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
+pub fn certificates(pem: &str) -> Vec<CertificateDer<'static>> {
     let pem = pem.replace(" TRUSTED CERTIFICATE-", " CERTIFICATE-");
     let pem = pem.replace(" X509 CERTIFICATE-", " CERTIFICATE-");
     CertificateDer::pem_slice_iter(pem.as_bytes()).flatten().collect()

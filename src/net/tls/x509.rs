@@ -7,6 +7,7 @@
 
 use std::ffi::{CStr, c_int, c_long, c_ulong};
 use std::net::IpAddr;
+use std::ops::Range;
 use std::ptr::{NonNull, null, null_mut};
 
 use aws_lc_sys as lc;
@@ -103,6 +104,17 @@ impl Certificate {
             }
         }
         found
+    }
+
+    /// When the certificate is valid, in seconds since 1970.
+    pub fn validity(&self) -> Option<Range<i64>> {
+        let (mut start, mut end) = (0, 0);
+        // SAFETY: the certificate is alive, and so are its two times.
+        let is_read = unsafe {
+            lc::ASN1_TIME_to_posix(lc::X509_get0_notBefore(self.0.get()), &mut start) == 1
+                && lc::ASN1_TIME_to_posix(lc::X509_get0_notAfter(self.0.get()), &mut end) == 1
+        };
+        is_read.then_some(start..end)
     }
 
     /// The public key, as a `SubjectPublicKeyInfo` in DER.

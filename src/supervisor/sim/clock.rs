@@ -88,9 +88,7 @@ impl World {
 
     fn answer_pings(&mut self) {
         for id in self.envoy_ids() {
-            let process = self.processes.get_mut(&id).filter(|process| process.main_thread_runs());
-            if let Some(process) = process {
-                (process.last_pong, process.stopped_readings) = (Some(self.now), 0);
+            if self.processes.get(&id).is_some_and(|process| process.main_thread_runs()) {
                 self.send(Event::Envoy(id, EnvoyEvent::Pong));
             }
         }

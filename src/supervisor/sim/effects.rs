@@ -7,7 +7,8 @@ use crate::model::address::Address;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
 use crate::model::consul::{ConsulError, RegistrationResult};
 use crate::model::envoy::{
-    EnvoyCommand, EnvoyEvent, Leaf, ParentObservation, ProcessInfo, RestartError,
+    Certificates, ClientCount, EnvoyCommand, EnvoyEvent, Leaf, ParentObservation, ProcessInfo,
+    RestartError,
 };
 use crate::model::grpc::StreamError;
 use crate::model::ids::{EnvoyId, RunId};
@@ -78,8 +79,8 @@ impl World {
                 process.was_seen_live |= answers && process.is_live;
                 EnvoyEvent::Live((answers && process.is_live).then(|| "1.40.2".into()))
             }
-            EnvoyCommand::CheckProgress => EnvoyEvent::Progress(Some(process.read_threads())),
-            EnvoyCommand::PingWorkers => EnvoyEvent::Workers(Some(process.ping_workers())),
+            EnvoyCommand::Look => EnvoyEvent::Looked(Some(process.look())),
+            EnvoyCommand::ReadStatistics => EnvoyEvent::Statistics(process.read_statistics()),
             EnvoyCommand::ObserveHandover => {
                 let has_heard = answers && process.replaced_at.is_some();
                 let terminate_pending = (!process.hides_signals).then_some(has_heard);
@@ -96,10 +97,13 @@ impl World {
             EnvoyCommand::ReadLeaf => {
                 let leaf =
                     self.leaf_expires.map(|at| Leaf { life: LEAF_LIFE, left: at - self.now });
-                EnvoyEvent::Leaf(answers.then_some(leaf))
+                EnvoyEvent::Leaf(Some(Certificates { leaf, fault: self.chain_fault }))
             }
-            EnvoyCommand::CountConnections => {
-                EnvoyEvent::Connections(succeeds.then_some(process.connections))
+            EnvoyCommand::CountConnections | EnvoyCommand::CountEstablishedConnections => {
+                let listeners = Some(self.listeners.iter().take(1).cloned().collect());
+                EnvoyEvent::Connections(
+                    succeeds.then_some(ClientCount { total: process.connections, listeners }),
+                )
             }
             EnvoyCommand::DrainInbound | EnvoyCommand::DrainAll | EnvoyCommand::ReopenLogs => {
                 return None;

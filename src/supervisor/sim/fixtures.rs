@@ -46,6 +46,7 @@ pub fn settings(sources: &[SourceKind]) -> Settings {
         retry_max_backoff: secs(15),
         hang_timeout: secs(600),
         restart_timeout: secs(120),
+        drain_time: secs(600),
         drain_timeout: secs(900),
         shutdown_timeout: secs(4),
         ..Settings::default()

@@ -1,9 +1,11 @@
 //! A simulated Envoy process.
 
-use crate::model::envoy::WorkersReport;
 use crate::model::ids::{EnvoyId, StreamId};
+use crate::model::look::{Counters, Look, NoStatistics, Statistics, Thread};
 use crate::model::time::Moment;
 use crate::model::token::Token;
+
+const WORKERS: [&str; 2] = ["worker_0", "worker_1"];
 
 /// An Envoy's stream, as the relay has it.
 #[derive(Default, Clone)]
@@ -50,6 +52,12 @@ pub enum Threads {
     MainThreadBusy,
     OneWorkerStuck,
     AllWorkersStuck,
+    /// Every worker loops in a filter that makes system calls, so that it looks active in `/proc`.
+    AllWorkersLoop,
+    /// Every worker serves, and never sleeps.
+    Saturated,
+    /// Every worker wants to run, and hardly gets to.
+    Starved,
     /// No thread runs, as after SIGSTOP.
     Stopped,
 }
@@ -61,8 +69,13 @@ pub struct Process {
     pub threads: Threads,
     pub parent: Option<EnvoyId>,
     pub connections: usize,
-    /// What the pings to its workers find, in place of what its threads would give.
-    pub workers: Option<WorkersReport>,
+    /// What a look finds, apart from the threads.
+    pub look: Look,
+    /// What a reading finds, apart from what the threads would give.
+    pub statistics: Statistics,
+    pub turns_keeper_away: bool,
+    /// Whether this Envoy waits a moment before it opens its next stream.
+    pub is_pausing: bool,
     /// Whether `/proc` hides the signals that are pending for this Envoy.
     pub hides_signals: bool,
     pub is_configured: bool,
@@ -72,16 +85,15 @@ pub struct Process {
     pub was_seen_live: bool,
     /// When a child took over from this Envoy.
     pub replaced_at: Option<Moment>,
+    pub has_outdated_listener: bool,
     pub has_refused: bool,
     pub has_failed_stream: bool,
     pub was_replayed: bool,
     pub was_asked_to_end: bool,
     pub is_draining: bool,
-    pub last_pong: Option<Moment>,
-    /// How many readings of `/proc` in a row have found its threads stopped.
-    pub stopped_readings: u32,
-    /// How many rounds of pings in a row its slowest worker has missed.
-    pub missed_rounds: u32,
+    pub counters: Counters,
+    /// How many looks in a row have found no worker that serves.
+    pub idle_looks: u32,
     /// Whether the keeper has ever had enough evidence to call this Envoy frozen.
     pub has_seemed_frozen: bool,
 }
@@ -91,23 +103,39 @@ impl Process {
         !matches!(self.threads, Threads::MainThreadBusy | Threads::Stopped)
     }
 
-    /// Reads the threads in `/proc`. Returns whether they have run since the last reading.
-    pub fn read_threads(&mut self) -> bool {
-        let is_stopped = self.threads == Threads::Stopped;
-        self.stopped_readings = if is_stopped { self.stopped_readings + 1 } else { 0 };
-        self.has_seemed_frozen |= self.stopped_readings >= 6;
-        !is_stopped
+    /// Looks at the two workers in `/proc`, where they have run for a round since the last look.
+    pub fn look(&mut self) -> Look {
+        use Threads::*;
+        let none_serves = matches!(self.threads, Stopped | AllWorkersStuck | AllWorkersLoop);
+        self.idle_looks = if none_serves { self.idle_looks + 1 } else { 0 };
+        self.has_seemed_frozen |= self.idle_looks >= 7;
+        self.counters.user_ticks += if self.threads == Starved { 1 } else { 300 };
+        self.counters.reads += u64::from(matches!(self.threads, AllWorkersLoop | Saturated));
+        let running = Thread::Running(self.counters);
+        let threads = match self.threads {
+            Running | MainThreadBusy => [Thread::Well; 2],
+            OneWorkerStuck => [Thread::Well, running],
+            AllWorkersStuck | AllWorkersLoop | Saturated | Starved => [running; 2],
+            Stopped => [Thread::Stopped; 2],
+        };
+        Look {
+            threads: WORKERS.map(String::from).into_iter().zip(threads).collect(),
+            ..self.look.clone()
+        }
     }
 
-    pub fn ping_workers(&mut self) -> WorkersReport {
-        if self.replaced_at.is_some() || self.is_draining {
-            return WorkersReport::Closed;
-        }
-        let all_miss = matches!(self.threads, Threads::Stopped | Threads::AllWorkersStuck);
-        let some_miss = all_miss || self.threads == Threads::OneWorkerStuck;
-        self.missed_rounds = if some_miss { self.missed_rounds + 1 } else { 0 };
-        let least = if all_miss { self.missed_rounds } else { 0 };
-        self.has_seemed_frozen |= least >= 8;
-        self.workers.unwrap_or(WorkersReport::Missed { least, most: self.missed_rounds })
+    pub fn read_statistics(&mut self) -> Result<Statistics, NoStatistics> {
+        use Threads::*;
+        let stuck = match self.threads {
+            MainThreadBusy | Stopped => return Err(NoStatistics::Unanswered),
+            _ if self.turns_keeper_away => return Err(NoStatistics::TurnedAway),
+            Running | Saturated | Starved => &WORKERS[..0],
+            OneWorkerStuck => &WORKERS[1..],
+            AllWorkersStuck | AllWorkersLoop => &WORKERS[..],
+        };
+        *self.statistics.uptime.get_or_insert(0) += u64::from(stuck.is_empty());
+        self.statistics.received += u64::from(self.threads == Saturated);
+        let misses = WORKERS.map(|name| (name.into(), u64::from(stuck.contains(&name))));
+        Ok(Statistics { mega_misses: misses.into(), ..self.statistics.clone() })
     }
 }

@@ -14,10 +14,9 @@ use crate::model::grpc::Code;
 use crate::model::health::Reason;
 use crate::model::ids::{EnvoyId, Rank};
 use crate::model::source::SourceKind::{Login, TokenFile};
-use crate::model::status::RotationMode;
 use crate::model::token_file::TokenFileError;
 use crate::supervisor::event::Event;
-use crate::supervisor::settings::{BootstrapKind, Reregister};
+use crate::supervisor::settings::{BootstrapKind, Reregister, Rotation};
 
 fn seeds(usual: Range<u64>) -> Range<u64> {
     let Ok(given) = std::env::var("SIM_SEEDS") else { return usual };
@@ -42,9 +41,8 @@ impl Run {
         settings.bootstrap_kind = random.choice(kinds).unwrap();
         let modes = [Reregister::Auto, Reregister::Auto, Reregister::Always, Reregister::Never];
         settings.reregister = random.choice(modes).unwrap();
-        if random.u8(..3) == 0 {
-            settings.rotation = RotationMode::InPlace;
-        }
+        settings.rotation =
+            random.choice([Rotation::Auto, Rotation::HotRestart, Rotation::InPlace]).unwrap();
         (settings.auth_grace, settings.outage_grace) = (secs(20), secs(30));
         settings.drain_timeout = secs(40);
         let first = vec![write(first_file, "0")];
@@ -75,7 +73,8 @@ impl Run {
             396 => set_threads(world, envoy, Threads::MainThreadBusy),
             397 => set_threads(world, envoy, Threads::Stopped),
             398 => set_threads(world, envoy, Threads::OneWorkerStuck),
-            399..405 => set_threads(world, envoy, Threads::Running),
+            399 => set_threads(world, envoy, Threads::Saturated),
+            400..405 => set_threads(world, envoy, Threads::Running),
             405..413 => set_connections(world, envoy, random.usize(..2)),
             413..429 => restart(world),
             429 if pick < 2 => world.send(Event::Stop),

@@ -88,14 +88,15 @@ impl World {
         // An Envoy that has only just gone live may be ended, unless its parent has stopped listening.
         let has_parent = process.parent.is_some_and(|parent| self.processes.contains_key(&parent));
         let serves = process.is_live && (process.was_seen_live || has_parent);
-        let is_frozen = process.has_seemed_frozen
-            || self.now - process.last_pong.unwrap_or(self.now) >= self.settings.hang_timeout;
-        if !serves || is_frozen || self.record.may_stop(&self.settings) {
+        if !serves || process.has_seemed_frozen || self.record.may_stop(&self.settings) {
             return;
         }
         let Some(since) = process.replaced_at else { panic!("an Envoy that serves is left alone") };
         let has_clients = process.connections > 0 && self.now - since < self.settings.drain_timeout;
-        assert!(!has_clients, "a replaced Envoy keeps its clients");
+        assert!(
+            !has_clients || process.has_outdated_listener,
+            "a replaced Envoy keeps its clients"
+        );
     }
 
     fn check_spawn(&self, Spawn { parent, token, .. }: &Spawn) {
@@ -122,7 +123,7 @@ impl World {
         assert!(is_critical || !is_down, "no false green");
         assert!(serves || !self.is_ready(), "ready only with an Envoy");
         let grace = |code| match code {
-            Code::PERMISSION_DENIED | Code::INVALID_ARGUMENT => Some(self.settings.auth_grace),
+            Code::PERMISSION_DENIED => Some(self.settings.auth_grace),
             Code::UNAVAILABLE => Some(self.settings.outage_grace),
             _ => None,
         };

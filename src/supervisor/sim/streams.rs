@@ -32,6 +32,7 @@ impl World {
             Stream::Replay { id, .. } => {
                 (Stream::Replay { id, is_acknowledged: true }, StreamEvent::Ack(listeners()))
             }
+            Stream::Closed if process.is_pausing => return false,
             Stream::Closed => {
                 self.streams_opened += 1;
                 (Stream::Waiting(StreamId(self.streams_opened)), StreamEvent::Opened)

@@ -8,7 +8,7 @@ use super::fixtures::{YEAR, bootstrap, secs, settings, write};
 use super::process::{Process, Stage, Stream};
 use super::record::Record;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
-use crate::model::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartError};
+use crate::model::envoy::{ChainFault, EnvoyCommand, EnvoyEvent, ExitInfo, RestartError};
 use crate::model::health::{HealthStatus, Reason};
 use crate::model::ids::{EnvoyId, Rank, StreamId};
 use crate::model::notice::{LogLine, Notice};
@@ -38,10 +38,11 @@ pub struct World {
     pub bootstrap: Result<LoadedBootstrap, BootstrapError>,
     /// What the checks before a hot restart find.
     pub validation: Result<(), RestartError>,
-    /// The listeners that every Envoy has open.
+    /// The listeners that every Envoy has open. All clients are on the first.
     pub listeners: Vec<String>,
     /// When the leaf certificate that every Envoy has expires.
     pub leaf_expires: Option<Moment>,
+    pub chain_fault: Option<ChainFault>,
     /// The actions that fail while the clock runs.
     pub fails: Kind,
     /// The actions that stay in the backlog while the clock runs.
@@ -91,6 +92,7 @@ impl World {
             validation: Ok(()),
             listeners: vec!["public_listener:0.0.0.0:21000".into()],
             leaf_expires: None,
+            chain_fault: None,
             fails: NOTHING,
             holds: NOTHING,
             backlog: Vec::new(),
@@ -133,6 +135,7 @@ impl World {
         }
         self.record.was_told_to_stop |= matches!(event, Event::Stop);
         self.files.extend(file_of(&event));
+        self.processes.values_mut().for_each(|process| process.is_pausing = false);
         let kept = self.kept;
         for action in self.supervisor.handle(self.now, event) {
             self.check_action(&action);
@@ -166,9 +169,8 @@ impl World {
         match action {
             Action::Spawn(ref spawn) => {
                 self.note(format!("Spawn {spawn:?}"));
-                let (parent, last_pong) = (spawn.parent, Some(self.now));
                 self.processes
-                    .insert(spawn.id, Process { parent, last_pong, ..Process::default() });
+                    .insert(spawn.id, Process { parent: spawn.parent, ..Process::default() });
                 self.backlog.push(action);
             }
             Action::ConnectStream { stream, token, .. } => {
@@ -213,6 +215,8 @@ impl World {
         let process = self.processes.values_mut().find(|process| process.stream.id() == Some(id));
         if let Some(process) = process {
             process.was_replayed |= matches!(stream, Stream::Replay { .. });
+            process.is_pausing =
+                matches!((&process.stream, &stream), (Stream::Waiting(_), Stream::Closed));
             process.stream = stream;
         }
     }

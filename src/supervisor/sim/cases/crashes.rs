@@ -22,8 +22,7 @@ fn a_start_says_what_it_waits_for() {
     world.expect(Critical, Reason::Starting, "check that it is registered");
     world.consul.xds = Xds::Works;
     world.settle();
-    let listeners = vec!["public_listener".into()];
-    configure(&mut world, 1, Configuration { listeners, ..Configuration::default() });
+    configure(&mut world, 1, with_listeners(&[PUBLIC], "1"));
     world.expect(Critical, Reason::Starting, "Envoy to open the listeners");
     world.run(millis(20));
     assert!(world.is_ready());

@@ -12,27 +12,30 @@ fn with_leaf(left: u64) -> World {
 }
 
 #[test]
-fn a_sound_leaf_is_read_every_ten_minutes_and_soon_after_an_update_that_can_change_it() {
+fn certificates_are_judged_every_10_seconds_and_after_an_update_that_can_change_them() {
     let mut world = with_leaf(50_000);
     assert_eq!(world.status().leaf_expires_in_seconds, Some(49_997));
-    world.run(secs(20));
     world.update(1, TypeUrl::ENDPOINTS, Ok(()));
     world.run_until(READ_LEAF);
-    assert_eq!(world.pauses(READ_LEAF).last(), Some(&secs(600)));
-    world.settle();
+    assert_eq!(world.pauses(READ_LEAF).last(), Some(&secs(10)));
+    world.run(secs(1));
+    world.leaf_expires = Some(world.now + secs(40_000));
     world.update(1, TypeUrl::CLUSTER, Ok(()));
-    assert_eq!(world.run_until(READ_LEAF), secs(10));
-    world.expect_count(CONNECT, 1);
+    world.settle();
+    assert_eq!(world.status().leaf_expires_in_seconds, Some(40_000));
 }
 
 #[test]
-fn a_leaf_that_could_not_be_read_is_read_again_after_10_seconds() {
+fn no_fault_of_a_chain_is_ok_and_only_an_expiry_in_the_mesh_is_critical() {
+    use crate::model::envoy::ChainFault::*;
     let mut world = with_leaf(50_000);
-    world.envoy(1).threads = Threads::MainThreadBusy;
-    world.update(1, TypeUrl::CLUSTER, Ok(()));
-    world.run_until(READ_LEAF);
-    assert_eq!(world.run_until(READ_LEAF), secs(10));
-    assert!(world.status().leaf_expires_in_seconds.is_some());
+    for (fault, status) in
+        [(OutsideMesh, Warning), (Untrusted, Warning), (NotYetValid, Warning), (Expired, Critical)]
+    {
+        world.chain_fault = Some(fault);
+        world.run(secs(10));
+        world.expect(status, Reason::LeafExpired, "");
+    }
 }
 
 #[test]
@@ -40,8 +43,7 @@ fn each_leaf_gets_one_fresh_stream_when_it_enters_the_last_5_percent_of_its_life
     let mut world = with_leaf(3600 + 103);
     assert_eq!(world.run_until(CONNECT), secs(100));
     world.settle();
-    assert_eq!(world.run_until(READ_LEAF), secs(60));
-    world.settle();
+    world.run(secs(60));
     world.expect_count(CONNECT, 2);
     world.leaf_expires = Some(world.now + secs(3600 + 30));
     world.update(1, TypeUrl::CLUSTER, Ok(()));
@@ -53,10 +55,9 @@ fn an_expired_leaf_is_critical_until_a_new_one_comes() {
     let mut world = with_leaf(33);
     world.run(secs(29));
     world.expect_ok();
-    assert_eq!(world.run_until(READ_LEAF), secs(1));
+    world.run(secs(1));
     world.expect(Critical, Reason::LeafExpired, "has expired");
-    assert_eq!(world.run_until(READ_LEAF), secs(60));
-    world.settle();
+    world.run(secs(60));
     world.leaf_expires = Some(world.now + LEAF_LIFE);
     world.update(1, TypeUrl::CLUSTER, Ok(()));
     world.settle();

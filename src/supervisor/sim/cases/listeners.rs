@@ -3,7 +3,6 @@
 use super::prelude::*;
 
 const LIST: Kind = kind!(Action::Envoy(_, EnvoyCommand::ListListeners));
-const PUBLIC: &str = "public_listener:0.0.0.0:21000";
 
 fn names(names: &[&str]) -> Vec<String> {
     names.iter().map(|name| name.to_string()).collect()
@@ -12,7 +11,7 @@ fn names(names: &[&str]) -> Vec<String> {
 /// Consul gives Envoy the listeners `given`, and Envoy opens those in `open`.
 fn set_listeners(world: &mut World, given: &[&str], open: &[&str]) {
     world.listeners = names(open);
-    configure(world, 1, Configuration { listeners: names(given), ..Configuration::default() });
+    configure(world, 1, with_listeners(given, "1"));
     world.settle();
 }
 
@@ -98,7 +97,7 @@ fn neither_the_bootstraps_listeners_nor_the_keepers_make_envoy_ready() {
     let mut world = running_on(edited_bootstrap(|document| {
         document["static_resources"]["listeners"] = serde_json::json!([{"name": "metrics"}]);
     }));
-    set_listeners(&mut world, &[], &["metrics", "envoy_keeper_workers"]);
+    set_listeners(&mut world, &[], &["metrics", "envoy_keeper_handover"]);
     world.expect(Critical, Reason::Starting, "a listener, as Consul has none");
     world.listeners.push(PUBLIC.into());
     world.run(secs(2));
@@ -146,40 +145,32 @@ fn a_required_listener_is_matched_with_or_without_its_address() {
 
 #[test]
 fn listeners_that_were_drained_are_critical_and_only_sighup_undoes_that() {
-    for report in [WorkersReport::Closed, WorkersReport::Draining] {
-        let mut world = World::healthy();
-        world.envoy(1).workers = Some(report);
-        world.run(secs(3));
-        world.expect(Critical, Reason::MissingListener, "were drained through its admin port");
-        world.set_bootstrap(Ok(bootstrap(1)));
-        world.run(secs(3));
-        world.expect_condition(Reason::RestartPending, "it would undo the drain");
-        world.send(Event::Reload);
-        world.run(secs(1));
-        world.expect_envoys(&[2]);
-        world.expect_ok();
-    }
-}
-
-#[test]
-fn an_overload_manager_that_ends_keep_alive_is_no_drain() {
-    let mut world = running_on(edited_bootstrap(|document| {
-        document["overload_manager"] = "envoy.overload_actions.disable_http_keepalive".into();
-    }));
-    world.envoy(1).workers = Some(WorkersReport::Draining);
-    world.run(secs(3));
-    world.expect_ok();
-}
-
-#[test]
-fn an_envoy_that_accepts_no_connection_is_not_ready_until_a_worker_answers() {
     let mut world = World::healthy();
-    for report in [WorkersReport::NotAccepting, WorkersReport::Missed { least: 1, most: 1 }] {
-        world.envoy(1).workers = Some(report);
-        world.run(secs(3));
-        world.expect(Critical, Reason::MissingListener, "accepts no new connection");
-    }
-    world.envoy(1).workers = None;
+    set_listeners(&mut world, &[PUBLIC], &[PUBLIC]);
+    world.envoy(1).look.closed = names(&["removed:1"]);
+    world.run(secs(9));
+    world.expect_ok();
+    world.envoy(1).look.closed = names(&[PUBLIC]);
     world.run(secs(3));
     world.expect_ok();
+    world.run(secs(3));
+    world.expect(Critical, Reason::MissingListener, "were drained through its admin port");
+    world.set_bootstrap(Ok(bootstrap(1)));
+    world.run(secs(3));
+    world.expect_condition(Reason::RestartPending, "would undo the drain");
+    world.send(Event::Reload);
+    world.run(secs(1));
+    world.expect_envoys(&[2]);
+    world.expect_ok();
+}
+
+#[test]
+fn a_socket_without_its_file_is_critical_only_for_the_public_listener() {
+    let mut world = World::healthy();
+    set_listeners(&mut world, &[PUBLIC, "db:1"], &[PUBLIC, "db:1"]);
+    for (name, status) in [("db:1", Warning), (PUBLIC, Critical)] {
+        world.envoy(1).look.without_file = Some(name.into());
+        world.run(secs(3));
+        world.expect(status, Reason::MissingListener, name);
+    }
 }

@@ -1,16 +1,15 @@
-//! Envoys that are busy, stuck or frozen, as `docs/architecture.md` describes them under "Pings".
+//! Envoys that are busy, stuck or frozen, or only look so.
 
 use super::prelude::*;
 
-const PING_WORKERS: Kind = kind!(Action::Envoy(_, EnvoyCommand::PingWorkers));
-const READ_THREADS: Kind = kind!(Action::Envoy(_, EnvoyCommand::CheckProgress));
+const LOOK: Kind = kind!(Action::Envoy(_, EnvoyCommand::Look));
 
 #[test]
-fn a_healthy_envoy_is_pinged_from_its_start_every_3_seconds_and_proc_is_left_alone() {
+fn a_healthy_envoy_is_looked_at_every_3_seconds_and_its_statistics_are_left_alone() {
     let mut world = World::starting(|_| {});
     world.run(secs(31));
-    world.expect_count(PING_WORKERS, 11);
-    world.expect_count(READ_THREADS, 0);
+    world.expect_count(LOOK, 10);
+    world.expect_count(READ_STATISTICS, 0);
 }
 
 #[test]
@@ -23,7 +22,7 @@ fn a_pause_of_the_whole_machine_is_not_a_frozen_envoy() {
 }
 
 #[test]
-fn a_busy_envoy_is_ready_and_is_left_until_the_hang_timeout() {
+fn a_busy_envoy_is_ready_and_critical_after_the_hang_timeout_and_never_killed() {
     let mut world = World::healthy();
     world.envoy(1).threads = Threads::MainThreadBusy;
     world.run(secs(8));
@@ -32,12 +31,14 @@ fn a_busy_envoy_is_ready_and_is_left_until_the_hang_timeout() {
     world.expect(Warning, Reason::EnvoyBusy, "its workers serve");
     assert!(world.is_ready());
     world.set_bootstrap(Ok(bootstrap(1)));
-    world.expect_condition(Reason::RestartPending, "it starts once Envoy answers");
-    assert!((591..=594).contains(&world.run_until(KILL).as_secs()));
-    world.run(secs(1));
-    world.expect_envoys(&[2]);
-    world.expect_ok();
-    world.expect_logged("crashed", "was busy for longer than --hang-timeout, and died", 1);
+    world.expect_condition(Reason::RestartPending, "Envoy is busy");
+    world.run(secs(590));
+    world.expect(Warning, Reason::EnvoyBusy, "");
+    world.run(secs(5));
+    world.expect(Critical, Reason::EnvoyBusy, "");
+    world.run(secs(3600));
+    world.expect_envoys(&[1]);
+    assert!(world.is_ready());
 }
 
 #[test]
@@ -49,7 +50,7 @@ fn a_stopped_envoy_is_down_within_12_seconds_and_replaced_within_30() {
     world.run(secs(16));
     world.expect_envoys(&[2]);
     world.expect_ok();
-    world.expect_logged("crashed", "stopped answering, and died", 1);
+    world.expect_logged("crashed", "had no worker that served, and died", 1);
 }
 
 #[test]
@@ -71,26 +72,29 @@ fn an_envoy_that_runs_again_in_time_starts_its_count_afresh() {
 }
 
 #[test]
-fn an_answer_from_a_worker_outweighs_proc() {
-    for report in [WorkersReport::Missed { least: 0, most: 0 }, WorkersReport::Draining] {
+fn workers_that_are_saturated_or_starved_are_left_alone() {
+    for threads in [Threads::Saturated, Threads::Starved] {
         let mut world = World::healthy();
-        let envoy = world.envoy(1);
-        (envoy.threads, envoy.workers) = (Threads::Stopped, Some(report));
-        world.run(secs(60));
+        world.envoy(1).threads = threads;
+        world.run(secs(3600));
         world.expect_envoys(&[1]);
-        world.expect_condition(Reason::EnvoyBusy, "");
+        assert!(
+            !world.trace.iter().any(|(_, what)| what.contains("Stuck") || what.contains("Down"))
+        );
     }
 }
 
 #[test]
-fn when_all_workers_are_stuck_envoy_is_down_after_five_rounds_and_killed_after_eight() {
-    let mut world = World::healthy();
-    world.envoy(1).threads = Threads::AllWorkersStuck;
-    world.run(secs(14));
-    world.expect_ok();
-    world.run(secs(1));
-    assert_eq!(world.reasons(), [Reason::EnvoyDown]);
-    assert_eq!(world.run_until(KILL), secs(9));
+fn when_all_workers_are_stuck_envoy_is_down_within_18_seconds_and_killed_9_later() {
+    for (threads, until_down) in [(Threads::AllWorkersStuck, 15), (Threads::AllWorkersLoop, 18)] {
+        let mut world = World::healthy();
+        world.envoy(1).threads = threads;
+        world.run(secs(until_down - 1));
+        world.expect_ok();
+        world.run(secs(1));
+        assert_eq!(world.reasons(), [Reason::EnvoyDown]);
+        assert_eq!(world.run_until(KILL), secs(9));
+    }
 }
 
 #[test]

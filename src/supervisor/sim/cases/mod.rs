@@ -1,11 +1,13 @@
 //! Single courses of events. Their expected values come from the manual in `docs/`.
 
+mod auto;
 mod bootstrap;
 mod crashes;
 mod handover;
 mod leaf;
 mod listeners;
 mod liveness;
+mod load;
 mod login;
 mod prelude;
 mod registration;

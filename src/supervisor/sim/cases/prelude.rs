@@ -1,7 +1,7 @@
 //! The names that the cases share.
 
 pub use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
-pub use crate::model::envoy::{Configuration, EnvoyCommand, EnvoyEvent, WorkersReport};
+pub use crate::model::envoy::{Configuration, EnvoyCommand, EnvoyEvent};
 pub use crate::model::grpc::Code;
 pub use crate::model::health::HealthStatus::{Critical, Warning};
 pub use crate::model::health::Reason;
@@ -13,7 +13,7 @@ pub use crate::model::token_file::TokenFileError;
 pub use crate::model::xds::TypeUrl;
 pub use crate::supervisor::action::{Action, Cleanup, ConsulRequest};
 pub use crate::supervisor::event::Event;
-pub use crate::supervisor::settings::{BootstrapKind, Reregister};
+pub use crate::supervisor::settings::{BootstrapKind, Reregister, Rotation};
 pub use crate::supervisor::sim::consul::Xds;
 pub use crate::supervisor::sim::fixtures::*;
 pub use crate::supervisor::sim::process::Threads;
@@ -41,6 +41,7 @@ pub const HANDOVER: Kind = kind!(Action::AllowHandover(_));
 pub const KILL: Kind = kind!(Action::Envoy(_, EnvoyCommand::Kill));
 pub const TERMINATE: Kind = kind!(Action::Envoy(_, EnvoyCommand::Terminate));
 pub const READ_LEAF: Kind = kind!(Action::Envoy(_, EnvoyCommand::ReadLeaf));
+pub const READ_STATISTICS: Kind = kind!(Action::Envoy(_, EnvoyCommand::ReadStatistics));
 pub const LOG_IN: Kind = kind!(Action::Consul(_, ConsulRequest::LogIn));
 pub const LOG_OUT: Kind = kind!(Action::Consul(_, ConsulRequest::LogOut(_)));
 pub const ASK_AGENT: Kind = kind!(Action::Consul(_, ConsulRequest::AskAgent { .. }));
@@ -50,6 +51,7 @@ pub const POLL_MARK: Kind = |action| op(action) == Some(RegistrationOp::PollResy
 pub const TAKE_OVER: Kind = |action| matches!(op(action), Some(RegistrationOp::TakeOver { .. }));
 pub const EXIT: Kind = kind!(Action::Exit(..));
 
+pub const PUBLIC: &str = "public_listener:0.0.0.0:21000";
 pub const OUTAGE: Xds = Xds::Fails(Code::UNAVAILABLE);
 
 /// What `action` does about the registration, if anything.
@@ -62,7 +64,12 @@ pub fn op(action: &Action) -> Option<RegistrationOp> {
 
 /// A healthy keeper whose tokens move in place, so that its first Envoy stays.
 pub fn in_place() -> World {
-    World::healthy_with(|settings| settings.rotation = RotationMode::InPlace)
+    World::healthy_with(|settings| settings.rotation = Rotation::InPlace)
+}
+
+/// A healthy keeper that hot-restarts for each token, whatever that costs.
+pub fn hot_restarting() -> World {
+    World::healthy_with(|settings| settings.rotation = Rotation::HotRestart)
 }
 
 /// A keeper that has only just started, and whose one source is its own login.
@@ -81,6 +88,12 @@ pub fn running_on(bootstrap: LoadedBootstrap) -> World {
 /// Tells the keeper what Consul has given to the Envoy with this number.
 pub fn configure(world: &mut World, number: u64, configuration: Configuration) {
     world.send(Event::Envoy(EnvoyId(number), EnvoyEvent::Configured(configuration)));
+}
+
+/// A configuration that has these listeners, each in this version.
+pub fn with_listeners(names: &[&str], version: &str) -> Configuration {
+    let listeners = names.iter().map(|name| (name.to_string(), Some(version.into())));
+    Configuration { listeners: Some(listeners.collect()), ..Configuration::default() }
 }
 
 /// Stops the keeper, and returns what it clears up in Consul.

@@ -20,7 +20,7 @@ fn with_repeated_token() -> LoadedBootstrap {
 
 #[test]
 fn a_new_token_gets_a_hot_restart_which_begins_as_soon_as_the_probe_is_answered() {
-    let mut world = World::healthy();
+    let mut world = hot_restarting();
     world.consul.xds = Xds::Silent;
     world.send(write(0, "b"));
     world.settle();
@@ -183,7 +183,7 @@ fn a_bootstrap_that_changes_during_its_check_is_checked_again() {
 fn where_hot_restarts_are_off_only_a_changed_bootstrap_is_a_warning() {
     let mut world = World::healthy_with(|settings| {
         settings.no_hot_restart = Some("--disable-hot-restart".into());
-        settings.rotation = RotationMode::InPlace;
+        settings.rotation = Rotation::InPlace;
     });
     world.send(write(0, "b"));
     world.run(secs(1));
@@ -235,7 +235,7 @@ fn a_restart_waits_for_consul_unless_it_is_for_another_proxy() {
     world.run(secs(1));
     world.set_bootstrap(Ok(bootstrap(1)));
     world.run(secs(10));
-    world.expect_condition(Reason::RestartPending, "it starts once Consul does");
+    world.expect_condition(Reason::RestartPending, "Consul does not answer");
     world.expect_count(VALIDATE, 0);
     world.set_bootstrap(Ok(other_bootstrap()));
     world.expect_count(VALIDATE, 1);
@@ -251,7 +251,7 @@ fn a_stream_that_only_resumes_after_sighup_is_no_warning() {
 #[test]
 fn a_restart_for_a_token_waits_until_the_keeper_has_seen_the_whole_configuration() {
     for (event, waits) in [(write(0, "b"), true), (Event::Reload, false)] {
-        let mut world = World::healthy();
+        let mut world = hot_restarting();
         configure(&mut world, 1, Configuration { has_unseen_resources: true, ..with_lua() });
         world.send(event);
         world.run(secs(1));
@@ -266,7 +266,7 @@ fn a_restart_for_a_token_waits_until_the_keeper_has_seen_the_whole_configuration
 
 #[test]
 fn after_a_refused_update_only_a_changed_bootstrap_gets_a_hot_restart() {
-    let mut world = World::healthy();
+    let mut world = hot_restarting();
     world.update(1, "Route", Err("bad"));
     world.send(write(0, "b"));
     world.run(secs(1));

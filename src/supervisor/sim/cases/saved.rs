@@ -142,17 +142,16 @@ fn the_state_is_saved_before_what_outlasts_an_exec_soon_after_news_and_never_for
     let (id, run) = (EnvoyId(1), RunId(1));
     let from_envoy = |event| Urgency::of_event(&Event::Envoy(id, event));
     let to_envoy = |command| Urgency::of_action(&Action::Envoy(id, command));
-    let missed = |most| EnvoyEvent::Workers(Some(WorkersReport::Missed { least: 0, most }));
     let never = [
         Urgency::of_event(&Event::Tick),
         from_envoy(EnvoyEvent::Pong),
-        from_envoy(missed(0)),
-        to_envoy(EnvoyCommand::PingWorkers),
+        from_envoy(EnvoyEvent::Looked(None)),
+        to_envoy(EnvoyCommand::Look),
     ];
     let soon = [
         Urgency::of_event(&write(0, "a")),
-        from_envoy(missed(1)),
-        to_envoy(EnvoyCommand::ReadLeaf),
+        from_envoy(EnvoyEvent::Listeners(None)),
+        to_envoy(EnvoyCommand::ListListeners),
         Urgency::of_action(&Action::EndStream(StreamId(1))),
     ];
     let now = [

@@ -48,7 +48,6 @@ fn each_fault_is_a_warning_until_its_own_grace_ends() {
     for (xds, grace, reason, words) in [
         (OUTAGE, 30, Reason::ConsulUnreachable, "no (code 14)"),
         (Xds::Fails(Code::PERMISSION_DENIED), 20, Reason::PermissionDenied, "service:write"),
-        (Xds::Fails(Code::INVALID_ARGUMENT), 20, Reason::EnvoyUnsupported, "no (code 3)"),
         (Xds::Silent, 30, Reason::NoConfig, "registered with this agent"),
     ] {
         let mut world = World::healthy_with(|settings| {
@@ -62,6 +61,15 @@ fn each_fault_is_a_warning_until_its_own_grace_ends() {
         world.expect(Critical, reason, words);
         assert!(world.is_ready());
     }
+}
+
+#[test]
+fn a_configuration_that_consul_cannot_make_stays_a_warning() {
+    let mut world = World::healthy();
+    world.consul.xds = Xds::Fails(Code::INVALID_ARGUMENT);
+    world.end_streams();
+    world.run(secs(3600));
+    world.expect(Warning, Reason::NoConfig, "Consul says: no (code 3)");
 }
 
 #[test]
@@ -93,7 +101,7 @@ fn an_envoy_that_opens_no_stream_gets_no_green_and_hides_no_earlier_fault() {
         (Xds::Works, Reason::NoConfig),
         (OUTAGE, Reason::ConsulUnreachable),
         (Xds::Fails(Code::PERMISSION_DENIED), Reason::PermissionDenied),
-        (Xds::Fails(Code::INVALID_ARGUMENT), Reason::EnvoyUnsupported),
+        (Xds::Fails(Code::INVALID_ARGUMENT), Reason::NoConfig),
     ] {
         let mut world = World::healthy();
         world.consul.xds = xds;

@@ -1,0 +1,81 @@
+//! Whether Envoy's listeners listen, by the kernel's own tables.
+//!
+//! Envoy goes on listing a listener that was drained, and a connection would count as traffic.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use super::sockets::{self, is_unreadable};
+use crate::model::address::Address;
+
+/// The listening sockets of one Envoy. The calls block.
+pub struct Listening {
+    pid: u32,
+    /// Each socket's address, with its descriptor and inode where those can be read.
+    sockets: Vec<(Address, Option<(u32, u64)>)>,
+}
+
+impl Listening {
+    pub fn new(pid: u32) -> Self {
+        Self { pid, sockets: Vec::new() }
+    }
+
+    /// Reads the tables. Where Envoy's descriptors cannot be read, every listener of the network
+    /// namespace counts as Envoy's.
+    pub fn read(&mut self) -> io::Result<()> {
+        let mut rows = Vec::new();
+        for table in sockets::tcp_tables(self.pid)? {
+            for row in table.take_while(|row| row.as_ref().map_or(true, |row| row.listens)) {
+                rows.push(row.map(|row| (row.local.into(), row.inode))?);
+            }
+        }
+        let unix = sockets::unix_table(self.pid)?.into_iter().filter(|row| row.listens);
+        rows.extend(unix.map(|row| (Address::Unix(row.path.into()), row.inode)));
+        self.sockets = match sockets::descriptors(self.pid) {
+            Ok(owned) => (rows.into_iter())
+                .filter_map(|(address, inode)| Some((address, Some((*owned.get(&inode)?, inode)))))
+                .collect(),
+            Err(error) if is_unreadable(&error) => {
+                rows.into_iter().map(|(address, _)| (address, None)).collect()
+            }
+            Err(error) => return Err(error),
+        };
+        // A worker can have a socket of its own for each listener, and those close together.
+        self.sockets.dedup_by(|one, other| one.0 == other.0);
+        Ok(())
+    }
+
+    /// Whether the last reading found a socket on `address`.
+    pub fn has(&self, address: &Address) -> bool {
+        self.find(address).is_some()
+    }
+
+    /// The addresses that the last reading has shown to be Envoy's.
+    pub fn own(&self) -> impl Iterator<Item = &Address> {
+        self.sockets.iter().filter(|(_, held)| held.is_some()).map(|(address, _)| address)
+    }
+
+    /// The listeners of `bound` that no longer listen. The tables are slow, so they are read only
+    /// if a descriptor has changed.
+    pub fn closed(&mut self, bound: &BTreeMap<String, Address>) -> io::Result<Vec<String>> {
+        let is_held = |address| {
+            self.find(address).flatten().is_some_and(|(descriptor, inode)| {
+                sockets::inode(self.pid, descriptor).is_ok_and(|now| now == Some(inode))
+            })
+        };
+        if !bound.values().all(is_held) {
+            self.read()?;
+        }
+        Ok(bound
+            .iter()
+            .filter(|(_, address)| !self.has(address))
+            .map(|(name, _)| name.clone())
+            .collect())
+    }
+
+    fn find(&self, address: &Address) -> Option<Option<(u32, u64)>> {
+        // Envoy and the kernel can write one IPv6 address in two ways.
+        let address = address.socket_addr().map_or_else(|| address.clone(), Address::from);
+        self.sockets.iter().find(|(own, _)| *own == address).map(|(_, held)| *held)
+    }
+}
