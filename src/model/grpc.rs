@@ -72,6 +72,13 @@ impl StreamError {
     /// Whether the token is at fault.
     pub fn is_auth_failure(&self) -> bool {
         matches!(self.code(), Some(Code::UNAUTHENTICATED | Code::PERMISSION_DENIED))
+            && !self.is_down_policy()
+    }
+
+    /// Whether the agent denies every token, because it cannot ask its servers. Consul then gives
+    /// these words as the token's accessor.
+    pub fn is_down_policy(&self) -> bool {
+        self.message().contains("primary-dc-down")
     }
 }
 

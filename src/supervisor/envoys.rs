@@ -107,7 +107,7 @@ impl Envoys {
     }
 
     /// Whether `--rotation auto` goes on towards a hot restart now. It waits for the stream to move,
-    /// and for nothing else: with any obstacle, the token stays in place.
+    /// and for a restart that is just ending. With any obstacle, the token stays in place.
     fn may_be_free(&mut self, cx: &mut Context, desired: &Desired) -> bool {
         let has_moved = self.serving().is_some_and(|serving| {
             let session = serving.session();
@@ -115,7 +115,9 @@ impl Envoys {
                 && session.established_token() == desired.token
                 && !serving.has_unseen_resources()
         });
-        if !has_moved || self.restart.child().is_some() {
+        let is_ending = self.restart.replaced().is_some()
+            && self.serving().is_some_and(|serving| !serving.has_settled(cx));
+        if !has_moved || is_ending || self.restart.child().is_some() {
             return false;
         }
         let obstacle = self.restart_obstacle(cx, desired, RestartCause::TokenIfFree);

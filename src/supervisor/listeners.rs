@@ -90,7 +90,7 @@ impl Listeners {
 
     pub fn on_looked(&mut self, look: &Look, bootstrap: &Bootstrap) {
         let is_wanted = |name: &String| self.given.contains(name) || !bootstrap.uses_lds;
-        self.without_file = look.without_file.clone().filter(is_wanted);
+        self.without_file = look.without_file.clone();
         self.closed_looks =
             if look.closed.iter().any(is_wanted) { self.closed_looks.saturating_add(1) } else { 0 };
     }

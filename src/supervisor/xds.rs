@@ -102,7 +102,9 @@ impl XdsStatus {
                 Ongoing::update(&mut self.denied, now, denied);
             }
             Some(Code::UNAUTHENTICATED) => self.not_found = message,
-            Some(Code::PERMISSION_DENIED) => Ongoing::update(&mut self.denied, now, message),
+            Some(Code::PERMISSION_DENIED) if !error.is_down_policy() => {
+                Ongoing::update(&mut self.denied, now, message);
+            }
             _ if error.is_misconfiguration() => {
                 Ongoing::update(&mut self.misconfigured, now, message);
             }

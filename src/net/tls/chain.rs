@@ -84,3 +84,23 @@ impl Chain {
         Verdict { holds, mesh_leaf: Some(valid), fault }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lab::pki::Ca;
+
+    use super::*;
+
+    #[test]
+    fn only_a_listener_must_trust_its_own_leaf_and_only_a_spiffe_certificate_is_a_leaf() {
+        let (mesh, other) = (Ca::named("mesh"), Ca::named("other"));
+        let judge =
+            |own, roots, is_of_listener| Chain::new(Pem { own, roots, is_of_listener }).judge();
+        let leaf = || mesh.leaf(50).certificate;
+        assert_eq!(judge(leaf(), other.pem() + &mesh.pem(), true).fault, None);
+        assert_eq!(judge(leaf(), other.pem(), true).fault, Some(ChainFault::Untrusted));
+        assert_eq!(judge(leaf(), other.pem(), false).fault, None);
+        let outside = judge(other.issue("shop.test").certificate, mesh.pem(), true);
+        assert!(outside.leaf.is_none() && outside.fault.is_none());
+    }
+}
