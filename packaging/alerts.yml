@@ -18,7 +18,7 @@ groups:
 
       # The wait is longer than the default --drain-timeout, because a restart may have to wait that long.
       - alert: EnvoyKeeperWarning
-        expr: envoy_keeper_health{reason!~"ok|candidate_unproven|envoy_busy|worker_stuck"} == 1
+        expr: envoy_keeper_health{reason!~"ok|candidate_unproven|envoy_busy|envoy_unsupported|overloaded|worker_stuck"} == 1
         for: 20m
         labels: { severity: warning }
         annotations:
@@ -50,10 +50,10 @@ groups:
           summary: "Consul is late in renewing the leaf certificate of {{ $labels.instance }}."
 
       - alert: EnvoyKeeperLeafExpired
-        expr: envoy_keeper_health{reason="leaf_expired"} > 0
+        expr: envoy_keeper_health{reason="leaf_expired"} == 2
         labels: { severity: critical }
         annotations:
-          summary: "The leaf certificate of {{ $labels.instance }} has expired."
+          summary: "The leaf certificate of {{ $labels.instance }}, or its CA, has expired."
 
       - alert: EnvoyKeeperLoginFailing
         expr: increase(envoy_keeper_logins_total{outcome="failed"}[2m]) > 0
@@ -68,13 +68,20 @@ groups:
         annotations:
           summary: "The Envoy of {{ $labels.instance }} keeps crashing or freezing."
 
-      # The wait is half of the default --hang-timeout, after which the keeper replaces Envoy.
+      # The wait is half of the default --hang-timeout, after which health turns critical.
       - alert: EnvoyKeeperEnvoyBusy
         expr: envoy_keeper_health{reason="envoy_busy"} > 0
         for: 5m
         labels: { severity: warning }
         annotations:
           summary: "The Envoy of {{ $labels.instance }} serves, but its main thread applies no update."
+
+      - alert: EnvoyKeeperOverloaded
+        expr: envoy_keeper_health{reason="overloaded"} > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The Envoy of {{ $labels.instance }} sheds load; `envoy-keeper status` names the limit."
 
       - alert: EnvoyKeeperWorkerStuck
         expr: envoy_keeper_health{reason="worker_stuck"} > 0

@@ -27,6 +27,19 @@ job "api-gateway" {
       port "keeper" {}
     }
 
+    # A restart would keep a dead workload token, so Nomad replaces the whole allocation, and soon.
+    restart {
+      attempts = 0
+      mode     = "fail"
+    }
+
+    reschedule {
+      delay          = "5s"
+      delay_function = "exponential"
+      max_delay      = "30s"
+      unlimited      = true
+    }
+
     # The check has a service of its own, so that a dead token takes no gateway out of the catalog.
     service {
       name = "api-gateway-keeper"
@@ -40,7 +53,7 @@ job "api-gateway" {
         interval = "5s"
         timeout  = "2s"
 
-        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
+        # Nomad acts on this even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"
@@ -72,7 +85,14 @@ job "api-gateway" {
       config {
         image      = var.consul_image
         entrypoint = ["/bin/sh", "-c"]
-        args       = ["consul connect envoy -gateway api -register -service ${NOMAD_JOB_ID} -bootstrap >${NOMAD_ALLOC_DIR}/envoy_bootstrap.json"]
+
+        # Whoever may read the allocation's files can read alloc/, so the token is taken out.
+        args = [<<-SCRIPT
+          set -o pipefail
+          consul connect envoy -gateway api -register -service ${NOMAD_JOB_ID} -bootstrap |
+            awk '{ gsub(ENVIRON["CONSUL_HTTP_TOKEN"], ""); print }' >${NOMAD_ALLOC_DIR}/envoy_bootstrap.json
+        SCRIPT
+        ]
       }
 
       resources {

@@ -20,6 +20,19 @@ job "gateway" {
       port "keeper" {}
     }
 
+    # A restart would keep a dead workload token, so Nomad replaces the whole allocation, and soon.
+    restart {
+      attempts = 0
+      mode     = "fail"
+    }
+
+    reschedule {
+      delay          = "5s"
+      delay_function = "exponential"
+      max_delay      = "30s"
+      unlimited      = true
+    }
+
     # The check has a service of its own, so that a dead token takes no gateway out of the mesh.
     service {
       name = "mesh-gateway-keeper"
@@ -33,7 +46,7 @@ job "gateway" {
         interval = "5s"
         timeout  = "2s"
 
-        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
+        # Nomad acts on this even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"

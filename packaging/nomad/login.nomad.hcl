@@ -20,6 +20,19 @@ job "web" {
       port "keeper" {}
     }
 
+    # A restart would keep a dead workload token, so Nomad replaces the whole allocation, and soon.
+    restart {
+      attempts = 0
+      mode     = "fail"
+    }
+
+    reschedule {
+      delay          = "5s"
+      delay_function = "exponential"
+      max_delay      = "30s"
+      unlimited      = true
+    }
+
     # The check has a service of its own, so that a dead token takes no instance out of the mesh.
     service {
       name = "web-keeper"
@@ -33,7 +46,7 @@ job "web" {
         interval = "5s"
         timeout  = "2s"
 
-        # Nomad restarts the tasks even when a dead token keeps the check's result from the catalog.
+        # Nomad acts on this even when a dead token keeps the check's result from the catalog.
         check_restart {
           limit = 3
           grace = "60s"
@@ -54,8 +67,8 @@ job "web" {
           }
 
           env {
-            # Nomad's stock arguments would make the keeper rotate in place.
-            ENVOY_KEEPER_ROTATION = "hot-restart"
+            # With Nomad's stock arguments alone, a new token would never get a hot restart.
+            ENVOY_KEEPER_ROTATION = "auto"
 
             # The keeper needs Consul's HTTP API to renew the registration.
             CONSUL_HTTP_ADDR = "http://${attr.unique.network.ip-address}:8500"
