@@ -182,11 +182,11 @@ impl Soak<'_> {
         self.heal();
     }
 
-    /// Anonymous memory in KiB and descriptors, at a moment with one Envoy and one log filter.
+    /// Anonymous memory in KiB and descriptors, at a moment with one Envoy.
     fn footprint(&self) -> (u64, usize) {
         self.look();
         let pid = self.keeper.pid();
-        let sample = || (children(pid).len() == 2).then(|| (kib(pid, "RssAnon"), descriptors(pid)));
+        let sample = || (children(pid).len() == 1).then(|| (kib(pid, "RssAnon"), descriptors(pid)));
         await_some("no other child is left", SOON, sample)
     }
 }

@@ -8,7 +8,7 @@ mod timing;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use lab::process::{children, cpu_time, kib};
+use lab::process::{cpu_time, kib};
 use lab::traffic::Connection;
 use lab::*;
 
@@ -46,13 +46,10 @@ fn report(what: &str, ours: f64, base: f64) -> bool {
     true
 }
 
-/// In MiB: the keeper's resident memory, its replay cache, and its log filter's own pages.
+/// In MiB: the keeper's resident memory, and its replay cache.
 fn memory(keeper: &Keeper) -> f64 {
-    let envoys = keeper.envoys();
-    let filters = children(keeper.pid()).into_iter().filter(|pid| !envoys.contains(pid));
     let cache = keeper.status()["replay"]["size_bytes"].as_u64().unwrap() / 1024;
-    let filters: u64 = filters.map(|pid| kib(pid, "RssAnon")).sum();
-    (kib(keeper.pid(), "VmRSS") + cache + filters) as f64 / 1024.0
+    (kib(keeper.pid(), "VmRSS") + cache) as f64 / 1024.0
 }
 
 fn footprint() -> Vec<bool> {
@@ -62,18 +59,38 @@ fn footprint() -> Vec<bool> {
     let consul = lab.consul();
     lab.write_bootstrap(&consul.token(), |_| {});
     let keeper = lab.keeper().args(format!("--http-addr {}", consul.address)).start();
+    lab.xds.grow(1);
     let envoy = keeper.envoy();
     lab.write("token", consul.token());
     keeper.await_successor(envoy);
     keeper.await_one_generation();
-    let before = cpu_time(keeper.pid());
-    thread::sleep(IDLE);
-    let busy = cpu_time(keeper.pid()) - before;
+    let large = [(); 2].map(|()| Lab::new());
+    large.iter().for_each(|lab| lab.xds.grow(2000));
+    let (watched, unwatched) = (large[0].keeper().start(), start_bare(&large[1]));
+    let pids = [keeper.pid(), watched.envoy(), unwatched.process.pid()];
+    thread::sleep(IDLE / 6);
+    let round = |_| {
+        let before = pids.map(cpu_time);
+        thread::sleep(IDLE / 2);
+        std::array::from_fn(|at| 2.0 * millis(cpu_time(pids[at]) - before[at]))
+    };
+    let rounds: [[f64; 3]; 5] = std::array::from_fn(round);
+    let busy = median(rounds.map(|[keeper, ..]| keeper).into());
+    let looking = median(rounds.map(|[_, watched, unwatched]| watched - unwatched).into());
     let bare_memory = kib(bare.process.pid(), "VmRSS") as f64 / 1024.0;
     let is_small = row("Memory, MiB", memory(&keeper), bare_memory, 0.11);
     heading("While idle", "Measured", "Budget");
-    let what = "CPU, ms a minute, against 0.1% of a core";
-    vec![is_small, row(what, millis(busy), millis(IDLE) / 1000.0, 1.0)]
+    let per_mille = millis(IDLE) / 1000.0;
+    vec![
+        is_small,
+        row("CPU, ms a minute, against 0.05% of a core", busy, per_mille / 2.0, 1.0),
+        row(
+            "CPU of an Envoy with 2,000 clusters beyond bare Envoy's, against 0.1%",
+            looking,
+            per_mille,
+            1.0,
+        ),
+    ]
 }
 
 /// Microseconds for each request, and the 99th percentile, from two busy connections.

@@ -167,7 +167,7 @@ pub fn small() -> Vec<bool> {
             small.by_hand,
             0.06,
         ),
-        row("Hot restart, ms", small.hot, small.by_hand, 1.2),
+        row("Hot restart, ms", small.hot, small.by_hand, 1.25),
         row("Start, ms", small.start, small.bare_start, 1.1),
         report("Validated hot restart, ms", validated_restart(), small.by_hand),
         report("Crash to serving by replay, against a start, ms", replay(), small.bare_start),

@@ -1,5 +1,6 @@
 //! The main job on real Consul's own certificates, clusters, endpoints, listeners and routes.
 
+use lab::lasting::Lasting;
 use lab::sidecars::Sidecars;
 use lab::traffic::{App, Connection, Load};
 use lab::*;
@@ -57,6 +58,43 @@ fn carry_mutual_tls_through_rotations_and_a_new_root(mode: &str) {
     loads.into_iter().for_each(Load::assert_nothing_lost);
 }
 
+/// No option is set but the bootstrap, the token file and Consul's address.
+#[test]
+fn on_the_defaults_short_and_lasting_connections_outlive_every_token() {
+    let mesh = Sidecars::register();
+    let start = |lab: &Lab| lab.keeper().env("CONSUL_HTTP_ADDR", mesh.consul.address).start();
+    let (keepers, loads) = (mesh.labs().map(start), mesh.load());
+    let mut old = None;
+    let mut rotate = || {
+        let new = mesh.consul.token();
+        mesh.labs().iter().for_each(|lab| lab.write("token", &new));
+        keepers.iter().for_each(|keeper| keeper.await_token(&new));
+        mesh.consul.revoke(&old.replace(new).unwrap_or(mesh.token.clone()));
+        loads.iter().for_each(Load::await_more);
+    };
+    let envoys = || keepers.each_ref().map(|keeper| keeper.envoy());
+    let hot_restart = |rotate: &mut dyn FnMut()| {
+        let before = envoys();
+        rotate();
+        for (keeper, envoy) in keepers.iter().zip(before) {
+            keeper.await_successor(envoy);
+            keeper.await_one_generation();
+        }
+    };
+    hot_restart(&mut rotate);
+
+    let (mut lasting, before) =
+        ([Lasting::plain(mesh.tcp()), Lasting::half_closed(mesh.tcp())], envoys());
+    for _ in 0..3 {
+        rotate();
+        keepers.iter().for_each(|keeper| keeper.await_in_place("lasting connections"));
+        assert!(lasting.iter_mut().all(Lasting::flows));
+    }
+    assert!(envoys() == before && mesh.labs().iter().all(|lab| handshakes(lab) > 0));
+    keepers.iter().for_each(|keeper| drop(keeper.await_health(200, "ok")));
+    loads.into_iter().for_each(Load::assert_nothing_lost);
+}
+
 #[test]
 fn mutual_tls_survives_hot_restarts_and_a_new_root() {
     carry_mutual_tls_through_rotations_and_a_new_root("hot-restart");
@@ -91,7 +129,7 @@ fn a_terminating_gateway_whose_service_has_a_host_name_still_hot_restarts() {
         bootstrap["node"] = json!({"id": "exit", "cluster": "exit"});
     });
     let _sidecar = mesh.keeper(&mesh.web).start();
-    let keeper = mesh.keeper(&lab).args("--gateway terminating").start();
+    let keeper = mesh.keeper(&lab).args("--gateway terminating --rotation hot-restart").start();
     soon("requests pass", || {
         Connection::open(mesh.tcp()).and_then(|mut open| open.request()).is_ok()
     });

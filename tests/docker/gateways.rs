@@ -93,6 +93,10 @@ fn api_gateways_are_ready_without_a_route_and_serve_once_they_have_one() {
     let first =
         ["nomad-workloads", "envoy-keeper"].map(|name| cluster.consul.logins(name)).concat();
     assert_eq!(first.len(), 2);
+    let shared = format!("{}/*/alloc", cluster.allocation_dir().parent().unwrap().display());
+    let holders = |text: &str| process::sh(&format!("grep -rlsF -D skip {text} {shared} || :"));
+    assert!(holders("x-consul-token").contains("envoy_bootstrap.json"));
+    first.iter().for_each(|token| assert_eq!(holders(token), ""));
     first.iter().for_each(|token| cluster.consul.revoke(token));
     let edition = cluster.xds.publish();
     within(secs(60), "an update arrives", || traffic::edition(shipped) == Some(edition));

@@ -39,7 +39,7 @@ fn the_client_meta_alone_makes_an_unchanged_job_survive_a_rotation() {
 }
 
 #[test]
-fn the_standard_job_waits_for_the_mesh_hot_restarts_and_is_restarted_without_a_token() {
+fn the_standard_job_waits_for_the_mesh_and_hot_restarts_and_fails_only_its_own_check() {
     let mut cluster = Cluster::with_docker();
     cluster.xds.withhold("Listener");
     cluster.submit(&shipped("standard"));
@@ -73,8 +73,33 @@ fn the_standard_job_waits_for_the_mesh_hot_restarts_and_is_restarted_without_a_t
             .filter(|names| *names != json!([]))
     });
     assert_eq!((failing, cluster.is_in_mesh()), (json!(["web-keeper"]), true));
-    within(secs(150), "Nomad restarts the allocation", || cluster.task("app")["Restarts"] != 0);
-    assert!(cluster.task("app")["Events"].to_string().contains("healthcheck"));
+}
+
+#[test]
+fn a_dead_workload_token_gives_the_standard_job_a_new_allocation_within_45_seconds_of_the_stop() {
+    let mut cluster = Cluster::with_docker();
+    cluster.program = tool("nomad-1.11.3");
+    cluster.restart_client();
+    let selector = "\"nomad_service\" in value";
+    cluster.trust_identities("nomad-workloads", "consul.io", selector, "${value.nomad_service}");
+    let identity = "port = \"8080\"\nidentity {\naud = [\"consul.io\"]\nttl = \"1h\"\n}";
+    cluster.submit(&shipped("standard").replace("port = \"8080\"", identity));
+    cluster.await_serving();
+    let (keeper, old) = (cluster.keeper(), cluster.allocation());
+    cluster.consul.logins("nomad-workloads").iter().for_each(|token| cluster.consul.revoke(token));
+    keeper.await_health(503, "acl_not_found");
+    within(secs(150), "Nomad stops the allocation", || keeper.get("/live").0 != 200);
+    within(secs(45), "a new allocation runs", || {
+        let allocations = cluster.get("/v1/job/web/allocations");
+        allocations
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|new| new["ID"] != old["ID"] && new["TaskStates"]["app"]["State"] == "running")
+    });
+    within(secs(60), "it is healthy", || {
+        cluster.consul.get("health/service/web-keeper?passing")[0].is_object()
+    });
 }
 
 #[test]

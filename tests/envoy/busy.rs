@@ -6,19 +6,18 @@ use lab::process::{is_running, kib, sh};
 use lab::*;
 
 #[test]
-fn a_held_main_thread_is_only_a_warning_until_the_hang_timeout() {
+fn a_held_main_thread_is_a_warning_then_critical_and_is_never_killed() {
     on_each_envoy(|lab| {
-        let keeper = lab.keeper().args("--hang-timeout 30s").start();
+        let keeper = lab.keeper().args("--hang-timeout 21s").start();
         let (load, envoy) = (lab.load(), keeper.envoy());
-        let _release = lab.hold_main_thread();
+        let release = lab.hold_main_thread();
         keeper.await_health(200, "envoy_busy");
-        throughout(secs(16), "Envoy is busy, and still ready", || {
-            keeper.has_health(200, "envoy_busy") && keeper.is_ready()
-        });
+        keeper.await_health_within(secs(40), 503, "envoy_busy");
+        throughout(secs(10), "Envoy is still ready", || keeper.is_ready());
+        release();
+        keeper.await_health(200, "ok");
+        assert_eq!(keeper.envoys(), [envoy]);
         load.assert_nothing_lost();
-        lab.xds.edit(|mesh| mesh.ca_file = None);
-        keeper.await_successor(envoy);
-        keeper.await_log("busy for longer than --hang-timeout");
     });
 }
 
@@ -42,15 +41,15 @@ fn a_log_that_nobody_reads_stops_nothing_and_its_losses_are_reported() {
     sh(&format!("mkfifo {}", lab.arg("log")));
     let log = std::fs::OpenOptions::new().read(true).write(true).open(lab.path("log")).unwrap();
     let launch = lab.keeper().through(&["sh", "-c", "exec \"$0\" \"$@\" 2>log"]);
-    let keeper =
-        launch.args("--log-level debug --retry-max-backoff 1ms").envoy_args("-l trace").start();
-    let (load, old) = (lab.load(), keeper.envoy());
-    // The keeper logs a long line for each failed stream.
-    lab.xds.edit(|mesh| mesh.fault = Some(xds::Status::internal("é".repeat(600))));
+    let launch = launch.args("--log-level debug --retry-max-backoff 1ms");
+    let keeper = launch.envoy_args("--log-path /dev/null").start();
+    let load = lab.load();
+    // The keeper logs a long line for each failed stream. Envoy does not pause after an answer.
+    lab.xds.edit(|mesh| mesh.flap = Some(xds::Status::internal("é".repeat(600))));
     within(secs(60), "the queue overflows", || lab.xds.streams().len() > 300);
-    lab.xds.edit(|mesh| mesh.fault = None);
+    lab.xds.edit(|mesh| mesh.flap = None);
     lab.supply("second");
-    keeper.await_successor(old);
+    keeper.await_token("second");
     keeper.await_health(200, "ok");
     lab.assert_updates_arrive();
     load.assert_nothing_lost();
@@ -61,11 +60,7 @@ fn a_log_that_nobody_reads_stops_nothing_and_its_losses_are_reported() {
         let lines = lines.map(|line| String::from_utf8_lossy(&line).into_owned());
         lines.filter(|line| line.contains("were dropped")).try_for_each(|line| sender.send(line))
     });
-    let mut missing = vec!["lines of the log were dropped", "lines of Envoy's log were dropped"];
-    while !missing.is_empty() {
-        let line = reports.recv_timeout(SOON).unwrap();
-        missing.retain(|words| !line.contains(words));
-    }
+    reports.recv_timeout(SOON).unwrap();
 }
 
 #[test]

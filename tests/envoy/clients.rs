@@ -13,7 +13,7 @@ fn a_drain_and_a_stop_do_not_wait_for_envoys_own_connections() {
     for over_tcp in [false, true] {
         let lab = Lab::new();
         lab.stream_metrics_to_itself(over_tcp);
-        let keeper = lab.keeper().args("--shutdown-timeout 1m").start();
+        let keeper = lab.keeper().hot_restarting().args("--shutdown-timeout 1m").start();
         lab.assert_waits_only_for_clients(keeper);
     }
 }

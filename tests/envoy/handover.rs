@@ -121,7 +121,7 @@ fn with_an_unknown_hot_restart_version_tokens_rotate_in_place_and_doctor_says_so
     lab.supply("second");
     keeper.await_token("second");
     lab.xds.revoke(FIRST);
-    keeper.await_condition("restart_pending", "12.104");
+    keeper.await_in_place("12.104");
     lab.assert_updates_arrive();
     assert_eq!(keeper.envoys(), [envoy]);
     load.assert_nothing_lost();

@@ -43,12 +43,53 @@ fn a_proxy_whose_only_listener_cannot_bind_is_not_ready_and_names_the_port() {
 }
 
 #[test]
-fn code_3_is_an_unsupported_envoy() {
+fn what_would_leave_a_new_envoy_with_nothing_stays_a_warning_in_consuls_words() {
     let lab = Lab::new();
-    let keeper = lab.keeper().args(BRISK).args("--auth-grace 2s").start();
-    lab.xds.edit(|mesh| mesh.fault = Some(Status::invalid_argument("Envoy 1.1.0 is too old")));
-    assert!(keeper.await_health(200, "envoy_unsupported").contains("is too old"));
-    keeper.await_health(503, "envoy_unsupported");
+    let keeper = lab.keeper().args(BRISK).args("--auth-grace 0s").start();
+    for (fault, reason) in [
+        (Status::invalid_argument("Envoy 1.1.0 is too old"), "envoy_unsupported"),
+        (Status::invalid_argument(xds::BAD_EXTENSION), "no_config"),
+        (Status::unavailable(xds::NOT_GENERATED), "no_config"),
+        (
+            Status::permission_denied(
+                "Permission denied: token with AccessorID 'primary-dc-down' lacks permission",
+            ),
+            "consul_unreachable",
+        ),
+    ] {
+        lab.xds.edit(|mesh| mesh.fault = Some(fault.clone()));
+        keeper.await_condition(reason, &fault.message()[..20]);
+        throughout(secs(2), "it is a warning", || keeper.has_health(200, reason));
+    }
+}
+
+#[test]
+fn when_nomads_socket_is_gone_health_names_nomad() {
+    let lab = Lab::new();
+    let socket = json!({"pipe": {"path": lab.path("alloc/tmp/consul_grpc.sock")}});
+    lab.write_bootstrap(FIRST, |bootstrap| *agent_address(bootstrap) = socket);
+    lab.keeper().spawn().await_condition("consul_unreachable", "check Nomad");
+}
+
+#[test]
+fn without_the_statistics_status_says_that_the_workers_cannot_be_judged() {
+    for (matcher, is_unjudged) in [
+        (json!({"reject_all": true}), true),
+        (json!({"exclusion_list": {"patterns": [{"prefix": "cluster."}]}}), false),
+    ] {
+        let lab = Lab::new();
+        lab.write_bootstrap(FIRST, |bootstrap| {
+            bootstrap["stats_config"] = json!({"stats_matcher": matcher});
+        });
+        let keeper = lab.keeper().start();
+        let says_so = || keeper.status()["workers_unjudged_because"].is_string();
+        if is_unjudged {
+            soon("status says so", says_so);
+        } else {
+            throughout(secs(5), "status does not", || !says_so());
+        }
+        assert!(keeper.has_health(200, "ok"));
+    }
 }
 
 #[test]

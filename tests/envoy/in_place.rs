@@ -90,7 +90,7 @@ fn a_template_that_uses_the_token_gets_its_hot_restart_all_the_same() {
 #[test]
 fn a_child_that_gets_something_unknown_while_it_starts_does_not_take_over() {
     let lab = Lab::new();
-    let keeper = lab.keeper().start();
+    let keeper = lab.keeper().hot_restarting().start();
     let (load, old) = (lab.load(), keeper.envoy());
     lab.xds.withhold("RouteConfiguration");
     lab.supply("second");

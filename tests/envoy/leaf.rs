@@ -64,3 +64,22 @@ fn a_leaf_that_has_expired_is_critical_until_the_next_comes() {
     give(&lab, with_hours_left(100));
     keeper.await_health(200, "ok");
 }
+
+#[test]
+fn a_chain_that_cannot_complete_a_handshake_is_not_ok() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().start();
+    let (valid, expired, early) = (|| -50..50, || -50..-1, || 1..50);
+    for (chain, status) in [
+        ([expired(), valid(), valid()], 503),
+        ([valid(), expired(), valid()], 503),
+        ([valid(), valid(), early()], 200),
+        ([valid(), early(), valid()], 200),
+        ([early(), valid(), valid()], 200),
+    ] {
+        give(&lab, Leaf::with_intermediate(chain));
+        keeper.await_health(status, "leaf_expired");
+        give(&lab, Leaf::with_intermediate([valid(), valid(), valid()]));
+        keeper.await_health(200, "ok");
+    }
+}

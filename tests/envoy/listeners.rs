@@ -6,7 +6,7 @@ use lab::*;
 
 #[test]
 fn listeners_that_were_drained_are_not_ready_and_only_sighup_undoes_that() {
-    for query in ["", "?inboundonly", "?graceful&inboundonly&skip_exit"] {
+    for query in ["", "?inboundonly"] {
         let lab = Lab::new();
         let keeper = lab.keeper().start();
         let old = keeper.envoy();
@@ -49,50 +49,29 @@ fn a_public_listener_that_cannot_bind_is_not_ready_though_the_others_listen() {
 }
 
 #[test]
-fn an_envoy_that_its_overload_manager_keeps_from_accepting_is_not_ready_and_is_left_alone() {
+fn a_listener_whose_socket_file_is_deleted_is_not_ok() {
     let lab = Lab::new();
-    let monitor = "envoy.resource_monitors.injected_resource";
-    let kind = "type.googleapis.com/envoy.extensions.resource_monitors.injected_resource.v3.InjectedResourceConfig";
-    lab.write("pressure", "0");
-    lab.write_bootstrap(FIRST, |bootstrap| {
-        bootstrap["overload_manager"] = json!({
-            "refresh_interval": "0.1s",
-            "resource_monitors": [{"name": monitor, "typed_config": {"@type": kind, "filename": lab.path("pressure")}}],
-            "actions": [{"name": "envoy.overload_actions.stop_accepting_connections",
-                "triggers": [{"name": monitor, "threshold": {"value": 0.5}}]}],
-        });
-    });
+    lab.switch_on([
+        Feature::Server(lab.layout.app),
+        Feature::PipeListener(lab.path("upstream.sock")),
+    ]);
     let keeper = lab.keeper().start();
-    let mut long = Connection::established(lab.layout.tcp);
-    let press = |level| {
-        lab.write("next", level);
-        std::fs::rename(lab.path("next"), lab.path("pressure")).unwrap();
-    };
-    press("1");
-    assert!(keeper.await_health(503, "missing_listener").contains("accepts no new connection"));
-    throughout(secs(24), "its connections live", || long.request().is_ok());
-    press("0");
-    keeper.await_health(200, "ok");
+    soon("the socket is there", || std::fs::remove_file(lab.path("upstream.sock")).is_ok());
+    assert!(keeper.await_health(200, "missing_listener").contains("socket file"));
 }
 
 #[test]
-fn envoys_global_connection_limit_holds_and_is_not_ready_while_it_is_reached() {
+fn an_overload_manager_in_config_yaml_that_ends_keep_alive_is_no_drain() {
     let lab = Lab::new();
-    let kind = "type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig";
-    lab.write_bootstrap(FIRST, |bootstrap| {
-        bootstrap["overload_manager"] = json!({"resource_monitors": [{
-            "name": "envoy.resource_monitors.global_downstream_max_connections",
-            "typed_config": {"@type": kind, "max_active_downstream_connections": 10},
-        }]});
-    });
-    let keeper = lab.keeper().args("--recheck-interval 200ms").start();
-    let mut clients = Vec::new();
-    throughout(secs(8), "the limit holds", || {
-        let mut client = Connection::open(lab.layout.tcp).ok();
-        clients.extend(client.take_if(|client| client.request().is_ok()));
-        clients.len() <= 10
-    });
-    assert!(keeper.await_health(503, "missing_listener").contains("accepts no new connection"));
-    drop(clients);
-    keeper.await_health(200, "ok");
+    let manager = lab.overload_manager("overload_actions.disable_http_keepalive");
+    let keeper = lab
+        .keeper()
+        .envoy_args(format!("--config-yaml {}", json!({"overload_manager": manager})))
+        .start();
+    lab.set_pressure(1);
+    assert!(keeper.await_health(200, "overloaded").contains("disable_http_keepalive"));
+    assert!(
+        keeper.is_ready()
+            && Connection::open(lab.layout.inbound).unwrap().request().unwrap().closing
+    );
 }

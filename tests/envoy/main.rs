@@ -1,6 +1,7 @@
 //! These tests run the keeper with real Envoy and the xDS stand-in, and need no root.
 
 mod allocation;
+mod auto;
 mod built;
 mod busy;
 mod certificates;

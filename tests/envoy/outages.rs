@@ -5,7 +5,7 @@ use lab::traffic::Connection;
 use lab::xds::{ABORTED, Code, Status, Xds};
 use lab::*;
 
-use crate::{BRISK, tls_socket, write_bootstrap_with_cluster};
+use crate::BRISK;
 
 fn fail_with(lab: &Lab, status: Status) {
     lab.xds.edit(|mesh| mesh.fault = Some(status));
@@ -154,20 +154,6 @@ fn code_10_again_and_again_is_a_stale_registration_and_once_is_not() {
     assert!(keeper.await_health(503, "registration_stale").contains("--http-addr"));
     lab.xds.edit(|mesh| mesh.fault = None);
     keeper.await_health(200, "ok");
-}
-
-#[test]
-fn a_certificate_in_its_last_twentieth_is_a_stale_registration() {
-    let lab = Lab::new();
-    let keeper = lab.keeper().args("--recheck-interval 50ms").start();
-    for (hours_left, reason) in [(4, "registration_stale"), (6, "ok")] {
-        let (old, leaf) = (keeper.envoy(), pki::Ca::named("mesh").leaf(hours_left));
-        let pair = json!({"certificate_chain": {"inline_string": leaf.certificate}, "private_key": {"inline_string": leaf.key}});
-        let socket = tls_socket(json!({"tls_certificates": [pair]}));
-        write_bootstrap_with_cluster(&lab, json!({"name": "db", "transport_socket": socket}));
-        keeper.await_successor(old);
-        keeper.await_health(200, reason);
-    }
 }
 
 #[test]

@@ -1,9 +1,8 @@
 //! Envoy outlives a crash of the keeper.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
-use lab::process::{children, signal};
+use lab::process::{is_running, signal};
 use lab::traffic::Connection;
 use lab::*;
 
@@ -72,18 +71,16 @@ fn a_crash_at_any_moment_of_a_rotation_costs_no_request() {
 fn a_parent_that_ends_just_before_a_crash_leaves_its_child_the_shared_memory() {
     let lab = Lab::new();
     let keeper = lab.keeper().start();
-    within(secs(60), "a crash comes before the parent's end is saved", || {
-        let (parent, _long) = (keeper.envoy(), Connection::established(lab.layout.tcp));
-        keeper.signal(Signal::SIGHUP);
-        keeper.await_successor(parent);
-        // The keeper waits a moment for the rest of an Envoy's log before it records the exit.
-        let _log = fs::File::options().write(true).open(format!("/proc/{parent}/fd/2")).unwrap();
-        signal(parent, Signal::SIGKILL);
-        soon("the parent is reaped", || !children(keeper.pid()).contains(&parent));
-        keeper.crash(Signal::SIGABRT);
-        keeper.await_health(200, "ok");
-        keeper.log().contains("ended while the keeper started again")
-    });
+    let (parent, long) = (keeper.envoy(), Connection::established(lab.layout.tcp));
+    keeper.signal(Signal::SIGHUP);
+    keeper.await_successor(parent);
+    keeper.signal(Signal::SIGSTOP);
+    signal(parent, Signal::SIGKILL);
+    soon("the parent is gone", || !is_running(parent));
+    [Signal::SIGABRT, Signal::SIGCONT].into_iter().for_each(|how| keeper.signal(how));
+    keeper.await_log("has started again");
+    keeper.await_one_generation();
+    drop(long);
     assert!(keeper.shared_memory().exists());
     let envoy = keeper.envoy();
     lab.supply("second");

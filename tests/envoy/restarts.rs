@@ -24,7 +24,7 @@ fn assert_a_later_restart_succeeds(lab: &Lab, keeper: &Keeper, old: u32) {
 #[test]
 fn a_replaced_envoy_keeps_its_connections_while_later_restarts_merge() {
     on_each_envoy(|lab| {
-        let keeper = lab.keeper().start();
+        let keeper = lab.keeper().hot_restarting().start();
         let (load, first) = (lab.load(), keeper.envoy());
         let mut long = Connection::established(lab.layout.tcp);
         lab.supply("one");
@@ -48,7 +48,7 @@ fn a_replaced_envoy_keeps_its_connections_while_later_restarts_merge() {
         throughout(secs(1), "one restart did for all", || {
             keeper.envoy() == third && keeper.has_health(200, "ok")
         });
-        assert!(lab.admin("/config_dump").unwrap().contains("\"four\""));
+        assert!(lab.admin("/config_dump").unwrap().contains(&keeper::fingerprint("four")));
         load.assert_nothing_lost();
     });
 }
@@ -95,7 +95,7 @@ fn cluster_that_reads(file: &str) -> Value {
 #[track_caller]
 fn assert_a_rotation_keeps_the_admin_port(lab: &Lab, keeper: &Keeper) {
     lab.supply("second");
-    keeper.await_condition("restart_pending", "ca.pem");
+    keeper.await_in_place("ca.pem");
     assert_eq!(lab.admin("/ready").as_deref(), Some("LIVE\n"));
 }
 
@@ -259,7 +259,7 @@ fn sigusr1_makes_envoy_reopen_its_logs() {
 #[test]
 fn a_refused_update_shows_and_holds_restarts_back() {
     on_each_envoy(|lab| {
-        let keeper = lab.keeper().args("--recheck-interval 200ms").start();
+        let keeper = lab.keeper().hot_restarting().args("--recheck-interval 200ms").start();
         let old = keeper.envoy();
         lab.xds.edit(|mesh| mesh.bad_listener = true);
         let detail = keeper.await_health(200, "config_rejected");

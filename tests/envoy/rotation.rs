@@ -14,7 +14,7 @@ fn a_hundred_hot_restarts_lose_no_request() {
         envoy = keeper.await_successor(envoy);
         lab.xds.revoke(&std::mem::replace(&mut old, token));
     }
-    assert!(lab.admin("/config_dump").unwrap().contains("token-99"));
+    assert!(lab.admin("/config_dump").unwrap().contains(&keeper::fingerprint("token-99")));
     lab.assert_updates_arrive();
     load.assert_nothing_lost();
     assert_eq!(keeper.metric("restarts_total{outcome=\"succeeded\"}"), Some(100.0));
@@ -39,7 +39,7 @@ fn a_hundred_rotations_in_place_keep_envoy_and_a_long_connection() {
     lab.assert_updates_arrive();
     load.assert_nothing_lost();
     assert_eq!(keeper.envoy(), envoy);
-    assert!(!lab.admin("/config_dump").unwrap().contains("x-consul-token"));
+    assert!(lab.admin("/config_dump").unwrap().contains(&keeper::fingerprint(FIRST)));
 }
 
 #[test]
@@ -131,7 +131,7 @@ fn the_best_source_that_works_is_used() {
 #[test]
 fn a_rewritten_bootstrap_rotates_and_only_the_new_token_is_sent() {
     let lab = Lab::new();
-    let keeper = lab.keeper().start();
+    let keeper = lab.keeper().hot_restarting().start();
     let envoy = keeper.envoy();
     let _long = Connection::established(lab.layout.tcp);
     lab.xds.grant("second");

@@ -8,7 +8,7 @@ const MARK: &str = "marker";
 
 #[test]
 fn no_token_shows_in_logs_arguments_routes_or_files_even_at_trace_level() {
-    for rotation in ["hot-restart", "in-place"] {
+    for rotation in ["auto", "hot-restart", "in-place"] {
         let lab = Lab::new();
         lab.write("tmp/empty", "");
         let launch =
@@ -32,7 +32,7 @@ fn no_token_shows_in_logs_arguments_routes_or_files_even_at_trace_level() {
             ["/health", "/ready", "/live", "/status", "/metrics"].map(|route| keeper.get(route).1),
         );
         shown.extend(["cmdline", "environ"].map(|name| proc_file(keeper.envoy(), name)));
-        shown.extend((rotation == "in-place").then(|| lab.admin("/config_dump").unwrap()));
+        shown.push(lab.admin("/config_dump").unwrap());
         for text in shown {
             assert!(!text.is_empty());
             assert_eq!(text.lines().find(|line| line.contains(MARK)), None);
@@ -52,7 +52,7 @@ fn a_first_bootstrap_that_envoy_refuses_does_not_spill_its_token() {
     lab.write_bootstrap(FIRST, |bootstrap| bootstrap["stats_flush_interval"] = "0s".into());
     let mut keeper = lab.keeper().args("--retry-backoff 10ms").spawn();
     assert_eq!(keeper.process.exit_code(SOON), Some(1));
-    assert!(keeper.log().contains("[redacted]") && !keeper.log().contains(MARK));
+    assert!(keeper.log().contains(&keeper::fingerprint(FIRST)) && !keeper.log().contains(MARK));
 }
 
 #[test]
@@ -65,4 +65,43 @@ fn a_token_that_is_given_in_place_of_its_file_is_not_shown() {
     for said in [doctor, keeper.log(), keeper.full_status().to_string()] {
         assert!(said.contains("does not exist") && !said.contains(SECRET), "{said}");
     }
+}
+
+#[test]
+fn no_run_of_envoys_program_inherits_a_token_and_its_own_log_file_has_none() {
+    let lab = Lab::new();
+    let record = format!("echo \"$*\" >>runs; env >>runs; exec {} \"$@\"", lab.envoy.display());
+    lab.supply("file-marker");
+    let envoy = lab.script("envoy", &record);
+    let variables = |launch: keeper::Launch<'_>| {
+        let launch = launch.option("ENVOY", &envoy).env("CONSUL_HTTP_TOKEN", "env-marker");
+        let launch = launch.env("OF_ANOTHER_NAME", "Bearer env-marker").env("HARMLESS", "kept");
+        launch.envoy_args("-l debug --log-path envoy.log").command("run")
+    };
+    let mut doctor = lab
+        .keeper()
+        .option("ENVOY", &envoy)
+        .env("CONSUL_HTTP_TOKEN", "env-marker")
+        .env("COPY", "file-marker")
+        .command("doctor");
+    process::outcome(&mut doctor);
+    process::outcome(variables(lab.keeper()).arg("--version"));
+    let _process = process::Process::start(
+        variables(lab.keeper()).env("COPY", FIRST),
+        &lab.path("keeper.log"),
+    );
+    let keeper = keeper::Routes(lab.at(20400));
+    let old = keeper.envoy();
+    lab.write_bootstrap(FIRST, |bootstrap| bootstrap["node"]["cluster"] = "renamed".into());
+    keeper.await_successor(old);
+    assert!(lab.admin("/config_dump").unwrap().contains(&keeper::fingerprint("file-marker")));
+
+    let [runs, log] = ["runs", "envoy.log"].map(|name| fs::read_to_string(lab.path(name)).unwrap());
+    assert!(
+        ["--version", "validate", "epoch 1", "HARMLESS=kept"]
+            .iter()
+            .all(|part| runs.contains(part))
+    );
+    assert!(log.contains("x-consul-token"));
+    assert_eq!(runs.lines().chain(log.lines()).find(|line| line.contains(MARK)), None);
 }

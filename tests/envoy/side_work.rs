@@ -1,30 +1,11 @@
-//! A failure of the log filter, the socket or a scrape affects nothing else.
+//! A failure of the socket or a scrape affects nothing else.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 
-use lab::process::{children, descriptors, is_running, signal};
+use lab::process::descriptors;
 use lab::*;
-
-#[test]
-fn a_log_filter_that_is_killed_or_stopped_is_replaced() {
-    let lab = Lab::new();
-    let keeper = lab.keeper().envoy_args("-l trace").start();
-    let (load, envoy) = (lab.load(), keeper.envoy());
-    for (round, how) in [Signal::SIGKILL, Signal::SIGSTOP].into_iter().enumerate() {
-        let filter = children(keeper.pid()).into_iter().find(|pid| *pid != envoy).unwrap();
-        signal(filter, how);
-        soon("the filter is gone", || !is_running(filter));
-        let (before, marker) = (load.served(), format!("/marker-{round}"));
-        soon("far more than a pipe holds is logged", || load.served() > before + 100);
-        lab.admin(&marker);
-        keeper.await_log(&marker);
-        assert_eq!(keeper.log().matches("starting another").count(), round + 1);
-    }
-    assert!(!keeper.log().contains(FIRST));
-    load.assert_nothing_lost();
-}
 
 #[test]
 fn a_socket_that_is_deleted_is_bound_again() {

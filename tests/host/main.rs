@@ -1,5 +1,6 @@
 //! These tests run the keeper under real limits and in namespaces, and need root.
 
+mod neighbours;
 mod outliving;
 mod room;
 mod throttled;
@@ -20,8 +21,8 @@ fn assert_rotates_in_place(lab: &Lab, keeper: &Keeper, why: &str) {
     lab.supply("second");
     keeper.await_token("second");
     lab.xds.revoke(FIRST);
-    assert!(keeper.await_health(200, "restart_pending").contains(why));
-    assert!(keeper.log().lines().any(|line| line.contains("WARN") && line.contains(why)));
+    keeper.await_in_place(why);
+    assert!(keeper.has_health(200, "ok") && keeper.log().contains(why));
     lab.assert_updates_arrive();
     assert_eq!(keeper.envoy(), envoy);
     load.assert_nothing_lost();
@@ -54,6 +55,7 @@ fn under_a_tight_memory_limit_tokens_rotate_in_place_until_there_is_room() {
         let old = keeper.envoy();
         assert_rotates_in_place(&lab, &keeper, "memory limit of 48 MiB");
         group.limit_memory(128);
+        lab.supply("third");
         keeper.await_successor(old);
         keeper.await_health(200, "ok");
     });
@@ -72,7 +74,7 @@ fn begin_hot_restart(lab: &Lab, keeper: &Keeper) -> (u32, u64) {
 #[test]
 fn a_child_does_not_take_over_while_memory_is_tight() {
     let (lab, group) = (Lab::new(), Cgroup::with_memory(128));
-    let keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).start();
+    let keeper = lab.keeper().hot_restarting().through(&["sh", "-c", &group.entry()]).start();
     let (load, parent) = (lab.load(), keeper.envoy());
     let (child, used) = begin_hot_restart(&lab, &keeper);
     group.limit_memory(used / 1024 + 15);
@@ -89,7 +91,7 @@ fn a_child_does_not_take_over_while_memory_is_tight() {
 #[test]
 fn if_memory_runs_out_in_a_hot_restart_the_child_is_killed_and_not_the_parent() {
     let (lab, group) = (Lab::new(), Cgroup::with_memory(80));
-    let keeper = lab.keeper().through(&["sh", "-c", &group.entry()]).start();
+    let keeper = lab.keeper().hot_restarting().through(&["sh", "-c", &group.entry()]).start();
     let (load, parent) = (lab.load(), keeper.envoy());
     let (child, used) = begin_hot_restart(&lab, &keeper);
     let too_much = 82 * 1024 - used;
@@ -147,7 +149,10 @@ fn as_the_first_process_it_reaps_orphans_and_heeds_signals() {
 fn copied_programs(lab: &Lab) -> keeper::Launch<'_> {
     run(std::process::Command::new("cp").args([&keeper::program(), &lab.envoy, &lab.path("")]));
     fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    lab.keeper().program(lab.path("envoy-keeper")).option("ENVOY", lab.arg("envoy"))
+    lab.keeper()
+        .hot_restarting()
+        .program(lab.path("envoy-keeper"))
+        .option("ENVOY", lab.arg("envoy"))
 }
 
 fn start_as_uid_101_on_a_read_only_root(lab: &Lab) -> Keeper {

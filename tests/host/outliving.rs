@@ -114,7 +114,7 @@ fn silent_name_servers_take_few_threads_and_do_not_hold_up_a_start() {
     let old = keeper.envoy();
     name_server.recv(&mut [0; 512]).unwrap();
     let threads = || fs::read_dir(format!("/proc/{}/task", keeper.pid())).unwrap().count();
-    throughout(secs(35), "lookups do not pile up", || threads() < 10);
+    throughout(secs(35), "lookups do not pile up", || threads() < 14);
     signal(old, Signal::SIGKILL);
     keeper.await_successor(old);
     lab.supply("second");

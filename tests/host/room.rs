@@ -9,13 +9,14 @@ use crate::{assert_rotates_in_place, begin_hot_restart, copied_programs};
 
 const BRISK: &str = "--retry-max-backoff 500ms";
 
-/// Checks that no child starts under a limit, and that one takes over once `lift` has lifted it.
+/// Checks that no child starts under a limit, and that the next token gets one once `lift` has lifted it.
 #[track_caller]
 fn assert_waits_for_room(lab: &Lab, keeper: &Keeper, limit: &str, lift: impl FnOnce()) {
     let (old, load) = (keeper.envoy(), lab.load());
     assert_rotates_in_place(lab, keeper, limit);
     assert!(lab.admin("/ready").is_some() && !keeper.log().contains("Envoy #2"));
     lift();
+    lab.supply("third");
     keeper.await_successor(old);
     keeper.await_health(200, "ok");
     load.assert_nothing_lost();
@@ -71,7 +72,8 @@ fn a_limit_on_address_space() {
 #[test]
 fn a_child_does_not_take_over_once_a_neighbour_has_taken_its_tasks() {
     let (lab, group) = (Lab::new(), Cgroup::with_tasks(1000));
-    let keeper = lab.keeper().workers(8).through(&["sh", "-c", &group.entry()]).start();
+    let keeper =
+        lab.keeper().hot_restarting().workers(8).through(&["sh", "-c", &group.entry()]).start();
     let (load, parent) = (lab.load(), keeper.envoy());
     let (child, _) = begin_hot_restart(&lab, &keeper);
     group.limit_tasks(group.tasks() + 4);

@@ -4,11 +4,13 @@
 
 mod addresses;
 mod bootstraps;
+mod intentions;
 mod job;
 mod options;
 mod outside;
+mod overload;
 mod remedies;
-mod saturated;
+mod statistics;
 mod variables;
 
 use std::io::Write;
@@ -36,9 +38,30 @@ struct Side<'a> {
     keeper: Option<Keeper>,
     /// The pid of the Envoy that this side began with.
     envoy: u32,
+    _bare: Option<Bare>,
 }
 
-impl Side<'_> {
+impl<'a> Side<'a> {
+    /// `setup` is a shell command that runs first, in the proxy's process.
+    fn start(lab: &'a Lab, is_kept: bool, setup: &str) -> Self {
+        let script = format!("cd {}; {setup}; exec \"$0\" \"$@\"", lab.arg(""));
+        let wrap = |envoy: Command| {
+            let mut shell = Command::new("sh");
+            shell.args(["-c", &script]).arg(envoy.get_program()).args(envoy.get_args());
+            shell
+        };
+        let bare = (!is_kept).then(|| Bare::spawn(lab, wrap));
+        let keeper = is_kept.then(|| lab.keeper().through(&["sh", "-c", &script]).start());
+        // Many answers in a row show that Envoy has ejected any instance that was dead from the start.
+        soon("the proxy serves", || {
+            (0..20).all(|_| traffic::edition(lab.layout.inbound).is_some())
+        });
+        let envoy = bare
+            .as_ref()
+            .map_or_else(|| keeper.as_ref().unwrap().envoy(), |bare| bare.process.pid());
+        Self { lab, keeper, envoy, _bare: bare }
+    }
+
     /// Supplies a new token. The old one stays valid, so bare Envoy is not harmed.
     fn rotate(&self) {
         self.lab.supply("second");
@@ -65,32 +88,33 @@ fn holds_within(limit: Duration, holds: impl Fn() -> bool) -> bool {
     })
 }
 
-/// Runs one side of a test. `setup` is a shell command that runs first, in the proxy's process.
+/// Runs `test` for bare Envoy and for the keeper at once, and returns the results in that order.
+fn on_both_sides<T: Send>(test: impl Fn(&Lab, bool) -> T + Sync) -> [T; 2] {
+    let run = |is_kept| {
+        // Each side has its own name server, and can reach nothing else.
+        lab::host::isolate();
+        test(&Lab::new(), is_kept)
+    };
+    std::thread::scope(|scope| {
+        [false, true]
+            .map(|is_kept| scope.spawn(move || run(is_kept)))
+            .map(|side| side.join().unwrap())
+    })
+}
+
+/// Runs one side of a test. Its lasting connections would spare it every hot restart by default.
 fn run<T>(
+    lab: &Lab,
     is_kept: bool,
     setup: &str,
     prepare: &impl Fn(&Lab) -> T,
     hardship: &impl Fn(&Side, T),
 ) -> Outcome {
-    // Each side has its own name server, and can reach nothing else.
-    lab::host::isolate();
-    let lab = Lab::new();
-    let prepared = prepare(&lab);
-    let script = format!("cd {}; {setup}; exec \"$0\" \"$@\"", lab.arg(""));
-    let wrap = |envoy: Command| {
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &script]).arg(envoy.get_program()).args(envoy.get_args());
-        shell
-    };
-    let bare = (!is_kept).then(|| Bare::spawn(&lab, wrap));
-    let keeper = is_kept.then(|| lab.keeper().through(&["sh", "-c", &script]).start());
-    // Many answers in a row show that Envoy has ejected any instance that was dead from the start.
-    soon("the proxy serves", || (0..20).all(|_| traffic::edition(lab.layout.inbound).is_some()));
+    let prepared = prepare(lab);
+    let side =
+        Side::start(lab, is_kept, &format!("export ENVOY_KEEPER_ROTATION=hot-restart; {setup}"));
     let load = lab.load();
     let connections: Vec<_> = (0..3).map(|_| Connection::established(lab.layout.tcp)).collect();
-    let envoy =
-        bare.as_ref().map_or_else(|| keeper.as_ref().unwrap().envoy(), |bare| bare.process.pid());
-    let side = Side { lab: &lab, keeper, envoy };
     hardship(&side, prepared);
     let edition = lab.xds.publish();
     Outcome {
@@ -117,12 +141,8 @@ fn compare_prepared<T>(
     prepare: impl Fn(&Lab) -> T + Sync,
     hardship: impl Fn(&Side, T) + Sync,
 ) {
-    let [bare, kept] = std::thread::scope(|scope| {
-        let (prepare, hardship) = (&prepare, &hardship);
-        let sides = [(false, setups[0]), (true, setups[1])];
-        sides
-            .map(|(is_kept, setup)| scope.spawn(move || run(is_kept, setup, prepare, hardship)))
-            .map(|side| side.join().unwrap())
+    let [bare, kept] = on_both_sides(|lab, is_kept| {
+        run(lab, is_kept, setups[usize::from(is_kept)], &prepare, &hardship)
     });
     assert!(kept.applies_updates || bare.applies_updates, "neither works, which proves nothing");
     let is_no_worse = kept.lost_requests <= bare.lost_requests
@@ -189,7 +209,8 @@ fn a_stalled_log() {
             side.lab.arg("log")
         );
         sh(&fill);
-        side.rotate_and_wait();
+        side.rotate();
+        side.endure(secs(5));
     });
 }
 
@@ -214,6 +235,17 @@ fn a_tight_limit_on_descriptors() {
         idle.iter_mut().for_each(|client| drop(client.write_all(b"GET /he")));
         side.rotate_and_wait();
     });
+}
+
+#[test]
+fn a_limit_on_file_size_below_the_size_of_the_mesh() {
+    for blocks in [2048, 1] {
+        compare_with([&format!("exec 2>/dev/null; ulimit -f {blocks}"); 2], |side| {
+            side.lab.xds.grow(1000);
+            side.rotate();
+            side.endure(secs(8));
+        });
+    }
 }
 
 #[test]

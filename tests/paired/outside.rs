@@ -243,3 +243,16 @@ fn an_instance_that_has_been_ejected() {
     let prepare = |lab: &Lab| lab.switch_on([Feature::SecondInstance(lab.at(8081))]);
     compare_prepared(PLAIN, prepare, |side, ()| side.rotate_in_place("ejected"));
 }
+
+#[test]
+fn by_default_a_token_does_not_cost_the_admin_port_while_dns_is_down() {
+    let prepare = |lab: &Lab| by_dns(lab, false, &["a.test"]);
+    compare_prepared(["unset ENVOY_KEEPER_ROTATION"; 2], prepare, |side, dns| {
+        dns.answer_only(&[]);
+        side.rotate();
+        throughout(secs(8), "Envoy is ready", || {
+            side.lab.admin("/ready").is_some_and(|state| state.contains("LIVE"))
+        });
+        side.keeper.iter().for_each(|keeper| keeper.await_in_place("a.test"));
+    });
+}

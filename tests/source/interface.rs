@@ -29,7 +29,7 @@ const FLAGS: [(&str, &str); 11] = [
 const REASONS: &str = "ok acl_not_found redirected starting stopping envoy_down missing_listener \
     envoy_unsupported permission_denied registration_stale envoy_busy consul_unreachable no_config \
     checks_stale nomad_silent candidate_rejected token_fallback restart_pending config_rejected \
-    leaf_expired worker_stuck candidate_unproven";
+    leaf_expired worker_stuck candidate_unproven overloaded";
 /// `tests/consul/metrics.rs` has `token_expiry_seconds` and `scrape_up`.
 const SERIES: &str = r#"ready crashes_total own_crashes_total replays_total replay_usable
     rotation_duration_seconds_count generations{state="serving"} stream_endings_total{code="16"}
@@ -41,7 +41,8 @@ const STATUS_FIELDS: &str = "status reason detail conditions ready version envoy
     sources/1/tokens/0/sha256 stream/state stream/failures registration/state registration/problem \
     registration/renewed_seconds_ago generations/0/pid generations/0/epoch generations/0/state \
     generations/0/age_seconds generations/0/connections replay/usable replay/problem \
-    replay/size_bytes replay/age_seconds events/0 in_place_because leaf_expires_in_seconds";
+    replay/size_bytes replay/age_seconds events/0 in_place_because workers_unjudged_because
+    leaf_expires_in_seconds";
 
 #[test]
 fn commands_keep_their_flags() {

@@ -62,6 +62,11 @@ impl Launch<'_> {
         self
     }
 
+    /// Has each token get a hot restart, whatever that costs.
+    pub fn hot_restarting(self) -> Self {
+        self.option("ROTATION", "hot-restart")
+    }
+
     pub fn workers(mut self, count: u32) -> Self {
         self.envoy_args[1] = count.to_string();
         self

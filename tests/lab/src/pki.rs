@@ -1,5 +1,6 @@
 //! Certificates and signed identities, made anew for each test.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -34,14 +35,41 @@ impl Leaf {
         let ca = Ca::named("mesh");
         Self { root: ca.pem(), pair: ca.leaf_within(SystemTime::now(), SystemTime::now() + life) }
     }
+
+    /// A chain whose root, intermediate and leaf are valid within these hours from now.
+    pub fn with_intermediate([root, intermediate, leaf]: [Range<i64>; 3]) -> Self {
+        let at = |hours: i64| {
+            let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
+            UNIX_EPOCH + Duration::from_secs(now.saturating_add_signed(hours * 3600))
+        };
+        let authority = |name, hours: Range<i64>| {
+            let mut params = Ca::params(name);
+            (params.not_before, params.not_after) = (at(hours.start).into(), at(hours.end).into());
+            params
+        };
+        let key = || KeyPair::generate().unwrap();
+        let root = CertifiedIssuer::self_signed(authority("root", root), key()).unwrap();
+        let middle =
+            Ca(CertifiedIssuer::signed_by(authority("intermediate", intermediate), key(), &root)
+                .unwrap());
+        let mut pair = middle.leaf_within(at(leaf.start), at(leaf.end));
+        pair.certificate += &middle.pem();
+        Self { root: root.pem(), pair }
+    }
 }
 
 impl Ca {
     pub fn named(name: &str) -> Self {
+        Self(
+            CertifiedIssuer::self_signed(Self::params(name), KeyPair::generate().unwrap()).unwrap(),
+        )
+    }
+
+    fn params(name: &str) -> CertificateParams {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        params
     }
 
     pub fn pem(&self) -> String {

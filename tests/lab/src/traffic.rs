@@ -39,7 +39,7 @@ pub fn edition(proxy: SocketAddr) -> Option<u64> {
     Connection::open(proxy).ok()?.request().ok()?.edition
 }
 
-/// An application that answers every request with 200.
+/// An application that answers every request with 200. Its answer to `/lasting` never ends.
 pub struct App {
     address: SocketAddr,
     stopped: Arc<AtomicBool>,
@@ -52,19 +52,36 @@ impl App {
         let stop = stopped.clone();
         thread::spawn(move || {
             for socket in listener.incoming().flatten().take_while(|_| !stop.load(Relaxed)) {
-                thread::spawn(move || {
-                    for _ in BufReader::new(&socket)
-                        .lines()
-                        .map_while(Result::ok)
-                        .filter(String::is_empty)
-                    {
-                        let _ =
-                            (&socket).write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok");
-                    }
-                });
+                thread::spawn(move || serve(&socket));
             }
         });
         Self { address, stopped }
+    }
+}
+
+fn serve(mut socket: &TcpStream) -> io::Result<()> {
+    let mut lines = BufReader::new(socket).lines().map_while(Result::ok);
+    loop {
+        let head: String = lines.by_ref().take_while(|line| !line.is_empty()).collect();
+        if head.is_empty() {
+            return Ok(());
+        }
+        if head.contains(" /lasting ") {
+            return answer_for_ever(socket, head.contains("websocket"));
+        }
+        socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\nok")?;
+    }
+}
+
+fn answer_for_ever(mut socket: &TcpStream, is_upgrade: bool) -> io::Result<()> {
+    socket.write_all(if is_upgrade {
+        b"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n"
+    } else {
+        b"HTTP/1.1 200 OK\r\ncontent-type: application/grpc\r\ntransfer-encoding: chunked\r\n\r\n"
+    })?;
+    loop {
+        socket.write_all(b"1\r\n.\r\n")?;
+        thread::sleep(Duration::from_millis(50));
     }
 }
 
@@ -129,7 +146,7 @@ impl Connection {
     }
 }
 
-/// Steady traffic from two clients. One keeps its connection, and the other reconnects each time.
+/// Steady traffic from two clients. One keeps its connection for a moment, and the other reconnects each time.
 pub struct Load {
     stopped: Arc<AtomicBool>,
     served: Arc<AtomicU64>,
@@ -160,7 +177,8 @@ impl Load {
                     match connection.and_then(|mut client| Ok((client.request()?, client))) {
                         Ok((answer, connection)) => {
                             served.fetch_add(1, Relaxed);
-                            kept = (keep_alive && !answer.closing).then_some(connection);
+                            let stays = keep_alive && !answer.closing && fastrand::u8(..10) > 0;
+                            kept = stays.then_some(connection);
                         }
                         Err(error) => failures.push(format!("at {:?}: {error}", start.elapsed())),
                     }

@@ -58,6 +58,7 @@ pub struct Mesh {
     pub is_mesh_gateway: bool,
     /// An intention denies every client of the inbound listeners.
     pub denies: bool,
+    pub max_inbound_connections: Option<u64>,
     /// The endpoint sets and routes that Consul has lost. It neither sends nor removes them.
     pub lost: Vec<&'static str>,
     /// Leaves out the listeners of these names.

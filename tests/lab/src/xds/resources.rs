@@ -8,10 +8,11 @@ use envoy_types::pb::envoy::config::core::v3::data_source::Specifier::InlineStri
 use envoy_types::pb::envoy::config::endpoint::v3 as endpoint;
 use envoy_types::pb::envoy::config::listener::v3 as listener;
 use envoy_types::pb::envoy::config::rbac::v3::{Rbac, rbac};
+use envoy_types::pb::envoy::extensions::filters::network::connection_limit::v3::ConnectionLimit;
 use envoy_types::pb::envoy::extensions::filters::network::rbac::v3::Rbac as RbacFilter;
 use envoy_types::pb::envoy::extensions::filters::network::tcp_proxy::v3 as tcp;
 use envoy_types::pb::envoy::extensions::transport_sockets::tls::v3 as tls;
-use envoy_types::pb::google::protobuf::Any;
+use envoy_types::pb::google::protobuf::{Any, UInt64Value};
 use prost::Message;
 
 use crate::pki::{Leaf, Pair};
@@ -134,6 +135,24 @@ pub fn intentions(denies: bool) -> listener::Filter {
     let filter = RbacFilter { rules, stat_prefix: "connect_authz".into(), ..Default::default() };
     let config = listener::filter::ConfigType::TypedConfig(any("network.rbac.v3.RBAC", &filter));
     listener::Filter { name: "envoy.filters.network.rbac".into(), config_type: Some(config) }
+}
+
+/// The filter that Consul adds for `max_inbound_connections`.
+pub fn connection_limit(most: u64) -> listener::Filter {
+    let max_connections = Some(UInt64Value { value: most });
+    let limit = ConnectionLimit {
+        stat_prefix: "inbound_connection_limit".into(),
+        max_connections,
+        ..Default::default()
+    };
+    let config = listener::filter::ConfigType::TypedConfig(any(
+        "network.connection_limit.v3.ConnectionLimit",
+        &limit,
+    ));
+    listener::Filter {
+        name: "envoy.filters.network.connection_limit".into(),
+        config_type: Some(config),
+    }
 }
 
 pub fn tcp_proxy(stat_prefix: &str, cluster: &str) -> Any {

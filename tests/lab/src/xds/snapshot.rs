@@ -14,8 +14,8 @@ use super::delta::{CLUSTER, ENDPOINTS, LISTENER, ROUTES, Snapshot};
 use super::layout::Layout;
 use super::mesh::Mesh;
 use super::resources::{
-    any, eds_cluster, endpoints, from_ads, intentions, listener, mutual_tls, socket, tcp_proxy,
-    upstream_tls,
+    any, connection_limit, eds_cluster, endpoints, from_ads, intentions, listener, mutual_tls,
+    socket, tcp_proxy, upstream_tls,
 };
 
 /// The resources of the proxy at `layout`, which are made once for each edit of the mesh.
@@ -115,6 +115,10 @@ fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Lis
         stat_prefix: "web".into(),
         route_specifier: Some(http::http_connection_manager::RouteSpecifier::Rds(rds)),
         http_filters: http_filters.collect(),
+        upgrade_configs: vec![http::http_connection_manager::UpgradeConfig {
+            upgrade_type: "websocket".into(),
+            ..Default::default()
+        }],
         ..Default::default()
     };
     mesh.features.iter().for_each(|feature| feature.edit_manager(&mut manager));
@@ -130,6 +134,9 @@ fn listeners(layout: &Layout, mesh: &Mesh) -> impl Iterator<Item = listener::Lis
         let mut made = listener(format!("{name}:{}", at?), socket(at?), config);
         if direction == Inbound {
             made.filter_chains[0].filters.insert(0, intentions(mesh.denies));
+            made.filter_chains[0]
+                .filters
+                .splice(..0, mesh.max_inbound_connections.map(connection_limit));
         }
         Some(listener::Listener { traffic_direction: direction.into(), ..made })
     });
