@@ -29,7 +29,7 @@ pub struct Load {
     pub is_out_of_descriptors: bool,
     actions: Vec<String>,
     /// How many connections the limits had turned away by the last reading.
-    refused: Option<u64>,
+    refused: u64,
     /// When a limit last turned a client away, and how many connections Envoy had then.
     at_limit: Option<(Moment, u64)>,
     rounds_to_wait: u64,
@@ -56,7 +56,7 @@ impl Load {
             Err(NoStatistics::Unanswered) => return,
         };
         self.actions.clone_from(&reading.overload_actions);
-        if self.refused.replace(reading.refused).is_some_and(|before| reading.refused > before) {
+        if std::mem::replace(&mut self.refused, reading.refused) < reading.refused {
             self.at_limit = Some((now, reading.connections.max(1)));
         }
         self.at_limit.take_if(|(at, full)| {

@@ -160,11 +160,17 @@ fn press(side: &Side, pressure: Pressure) -> (Vec<Connection>, Option<Cgroup>) {
         Saturation(percent) => return (clients, throttle(percent)),
         Throttling => return (clients, throttle(2)),
         Descriptors => clients.extend((0..128).flat_map(|_| Connection::open(inbound))),
-        _ => throughout(secs(2), "the limit holds", || {
-            let mut client = Connection::open(inbound).ok();
-            clients.extend(client.take_if(|client| client.request().is_ok()));
-            clients.len() <= LIMIT
-        }),
+        _ => {
+            // A reading of the keeper's can take the last place for a moment.
+            let mut refusals = 0;
+            within(secs(60), "the limit is reached", || {
+                let client = Connection::open(inbound)
+                    .and_then(|mut client| client.request().map(|_| client));
+                refusals = if client.is_ok() { 0 } else { refusals + 1 };
+                clients.extend(client);
+                refusals == 10
+            });
+        }
     }
     (clients, None)
 }

@@ -63,6 +63,8 @@ fn connected_state_falls_when_the_token_or_consul_does() {
                 || lab.admin("/stats?filter=connected_state").unwrap().ends_with(" 1\n");
             assert!(is_connected());
             fault(lab);
+            // Consul checks an idle stream's token only with an update.
+            lab.xds.publish();
             soon("it falls", || !is_connected());
             let looks = (0..50).inspect(|_| side.endure(secs(1) / 10)).filter(|_| is_connected());
             assert!(looks.count() <= 10);
