@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::command::Launcher;
 use super::compare::{Report, changed_file};
+use super::hot_restart;
 use super::process::EnvoyProcess;
 use crate::model::bootstrap::Bootstrap;
 use crate::model::dependencies::Dependencies;
@@ -49,6 +50,12 @@ pub async fn cost(parent: &Side, not_sent_again: impl Fn() -> Option<String>) ->
     }
     if parent.dependencies.has_sds {
         return Some("a new Envoy would hold the admin port while it waits for SDS".into());
+    }
+    if hot_restart::ends_at_handover(parent.process.pid()) {
+        return Some(
+            "Envoy's wrapper has unblocked SIGTERM, so Envoy would not drain; write it for bash"
+                .into(),
+        );
     }
     let began = Instant::now();
     let deadline = began + AUTO_PATIENCE;

@@ -19,7 +19,7 @@ use anyhow::{Result, anyhow, bail};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::task::JoinSet;
 
-use crate::sys::procfs::pending_signals;
+use crate::sys::procfs::{self, pending_signals};
 
 const SHM: &str = "/dev/shm";
 /// The keeper knows two layouts of shared memory: that of x86-64, and that of arm64, whose mutexes
@@ -45,6 +45,12 @@ pub fn check_version(version: &str) -> Result<()> {
 /// The signals that every Envoy runs with blocked.
 pub fn blocked_signals() -> SigSet {
     Signal::SIGTERM.into()
+}
+
+/// Whether `parent` would obey its child's order to end. Debian's `sh` unblocks every signal when it
+/// runs a command, so a wrapper script can bring that about.
+pub fn ends_at_handover(parent: u32) -> bool {
+    procfs::blocked_signals(parent).is_some_and(|blocked| !blocked.contains(&Signal::SIGTERM))
 }
 
 /// Whether `parent` has been told to end.

@@ -277,6 +277,10 @@ impl Envoys {
                 info.message = format!("{reason}, and {}", info.message);
             }
             Some(_) => return None,
+            // A parent whose SIGTERM is not blocked obeys its child's order to end.
+            None if info.status == 0 && matches!(self.restart, Restart::HandingOver { .. }) => {
+                return None;
+            }
             None if info.status == 0 => return Some(told_to_quit()),
             None => {}
         }

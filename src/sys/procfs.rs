@@ -79,8 +79,16 @@ pub fn descriptors(pid: u32) -> u64 {
 
 /// The signals that wait for a process which blocks them. Some sandboxes do not show them.
 pub fn pending_signals(pid: u32) -> Option<Vec<Signal>> {
+    signals(pid, "ShdPnd:")
+}
+
+pub fn blocked_signals(pid: u32) -> Option<Vec<Signal>> {
+    signals(pid, "SigBlk:")
+}
+
+fn signals(pid: u32, key: &str) -> Option<Vec<Signal>> {
     let status = text(&format!("{pid}/status"));
-    let mask = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
+    let mask = status.lines().find_map(|line| line.strip_prefix(key))?;
     let mask = u64::from_str_radix(mask.trim(), 16).ok()?;
     Some(Signal::iterator().filter(|signal| mask & (1 << (*signal as u32 - 1)) != 0).collect())
 }

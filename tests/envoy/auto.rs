@@ -55,8 +55,12 @@ fn a_connection_of_the_last_moment_has_no_deadline_until_a_restart_is_needed() {
         "case \"$*\" in *'epoch 1'*) until [ -e go ]; do sleep 0.05; done; esac; exec {} \"$@\"",
         lab.envoy.display()
     );
-    let keeper =
-        lab.keeper().option("ENVOY", lab.script("envoy", &wait)).args("--drain-timeout 1s").start();
+    lab.write("wrapper", wait);
+    let keeper = lab
+        .keeper()
+        .option("ENVOY", lab.script("envoy", "exec bash wrapper \"$@\""))
+        .args("--drain-timeout 1s")
+        .start();
     let old = keeper.envoy();
     lab.supply("second");
     keeper.await_child(old);
@@ -83,4 +87,22 @@ fn what_consul_has_lost_keeps_the_envoy_that_still_has_it() {
         assert!(keeper.envoys() == [envoy] && keeper.has_health(200, "ok"));
         load.assert_nothing_lost();
     }
+}
+
+#[test]
+fn an_envoy_that_would_end_without_a_drain_gets_no_restart_for_a_token_and_survives_another() {
+    let lab = Lab::new();
+    let wrapper = lab.script(
+        "envoy",
+        &format!("exec dash -c '/bin/true; exec \"$0\" \"$@\"' {} \"$@\"", lab.envoy.display()),
+    );
+    let keeper = lab.keeper().option("ENVOY", wrapper).start();
+    rotate_in_place(&lab, &keeper, [FIRST, "second"], "unblocked SIGTERM");
+    for _ in 0..5 {
+        let old = keeper.envoy();
+        keeper.signal(Signal::SIGHUP);
+        keeper.await_successor(old);
+        keeper.await_one_generation();
+    }
+    lab.assert_updates_arrive();
 }

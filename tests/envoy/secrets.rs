@@ -74,14 +74,17 @@ fn no_run_of_envoys_program_inherits_a_token_and_its_own_log_file_has_none() {
     lab.supply("file-marker");
     let envoy = lab.script("envoy", &record);
     let variables = |launch: keeper::Launch<'_>| {
-        let launch = launch.option("ENVOY", &envoy).env("CONSUL_HTTP_TOKEN", "env-marker");
-        let launch = launch.env("OF_ANOTHER_NAME", "Bearer env-marker").env("HARMLESS", "kept");
+        let launch =
+            launch.option("ENVOY", &envoy).env("CONSUL_HTTP_TOKEN", "env-marker-of-some-length");
+        let launch = launch
+            .env("OF_ANOTHER_NAME", "Bearer env-marker-of-some-length")
+            .env("HARMLESS", "kept");
         launch.envoy_args("-l debug --log-path envoy.log").command("run")
     };
     let mut doctor = lab
         .keeper()
         .option("ENVOY", &envoy)
-        .env("CONSUL_HTTP_TOKEN", "env-marker")
+        .env("CONSUL_HTTP_TOKEN", "env-marker-of-some-length")
         .env("COPY", "file-marker")
         .command("doctor");
     process::outcome(&mut doctor);

@@ -209,8 +209,12 @@ fn a_stalled_log() {
             side.lab.arg("log")
         );
         sh(&fill);
+        // Envoy logs this update, and waits for the log.
+        side.lab.xds.grow(1);
         side.rotate();
-        side.endure(secs(5));
+        side.endure(secs(15));
+        let mut log = std::fs::File::open(side.lab.path("log")).unwrap();
+        std::thread::spawn(move || std::io::copy(&mut log, &mut std::io::sink()));
     });
 }
 
