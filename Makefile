@@ -25,7 +25,7 @@ STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker
 # These save memory. Only for amd64 does Rust bring a linker that knows them.
 SMALLER_amd64 = -C link-arg=-Wl,--icf=all,-z,pack-relative-relocs
 
-.PHONY: demo test lint soak mutants bench envoys nodes nomads envoy-arm64 upgrade emulated static image dist release
+.PHONY: demo test lint soak mutants bench envoys nodes twins nomads envoy-arm64 upgrade emulated static image dist release
 
 demo:
 	cargo build --locked --bins --example demo
@@ -60,6 +60,10 @@ envoys:
 # The test of `node release` on random nodes, with more seeds than every test run has.
 nodes:
 	NODE_SEEDS=$(SEEDS) cargo test --locked --test nomad -- --nocapture seeds::
+
+# The test of the keeper's writes against a twin service, with more seeds than every test run has.
+twins:
+	TWIN_SEEDS=$(SEEDS) cargo test --locked --test consul -- --nocapture twin::
 
 # A rotation under `node watch`, on an old Nomad and on those on both sides of its change to bootstraps.
 nomads:

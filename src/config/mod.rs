@@ -155,6 +155,9 @@ fn settings(
     Settings {
         sources: sources.iter().map(|(source, _)| source.clone()).collect(),
         bootstrap_kind,
+        command_registers: (options.bootstrap.bootstrap_command.iter())
+            .flat_map(|command| command.split_whitespace())
+            .any(|word| matches!(word.trim_start_matches('-'), "register" | "register=true")),
         gateway: options.bootstrap.gateway.or_else(|| nomad::proxy_task(env)?.gateway),
         rotation,
         no_hot_restart,

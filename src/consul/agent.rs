@@ -17,8 +17,7 @@ use crate::model::token::Token;
 /// A service of the agent, in outline.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-pub struct ServiceOutline {
-    pub kind: String,
+struct ServiceOutline {
     proxy: Option<Destination>,
 }
 
@@ -35,12 +34,19 @@ struct Destination {
 #[derive(Debug, Clone, Default, PartialEq, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct Check {
-    node: String,
+    pub node: String,
     #[serde(rename = "CheckID")]
     pub id: String,
     #[serde(rename = "ServiceID")]
     pub service_id: String,
-    status: String,
+    pub name: String,
+    #[serde(rename = "Type")]
+    pub kind: String,
+    pub notes: String,
+    pub output: String,
+    pub interval: String,
+    pub timeout: String,
+    pub status: String,
 }
 
 /// What the agent says of its own configuration.
@@ -64,13 +70,6 @@ struct AgentSelf {
     config: AgentConfig,
 }
 
-impl ServiceOutline {
-    /// The ID of the service that this sidecar stands in front of.
-    pub fn parent_id(&self) -> Option<&str> {
-        Some(self.proxy.as_ref()?.id.as_str()).filter(|id| !id.is_empty())
-    }
-}
-
 impl From<ConsulError> for BootstrapError {
     fn from(error: ConsulError) -> Self {
         error.auth_failure().map_or_else(|| Self::Transient(error.to_string()), Self::Unauthorized)
@@ -92,22 +91,6 @@ impl Consul {
         Ok(self.get::<AgentSelf>(&["agent", "self"], &[], token).await?.config)
     }
 
-    pub async fn outline(
-        &self,
-        id: &str,
-        token: Option<&Token>,
-    ) -> Result<Option<ServiceOutline>, ConsulError> {
-        self.find(&["agent", "service", id], token).await
-    }
-
-    /// The services that `token` may read, by ID.
-    pub async fn services(
-        &self,
-        token: Option<&Token>,
-    ) -> Result<BTreeMap<String, ServiceOutline>, ConsulError> {
-        self.get(&["agent", "services"], &[], token).await
-    }
-
     /// The checks of these services, or with none named all checks, as the agent has them.
     pub async fn checks(
         &self,
@@ -120,6 +103,15 @@ impl Consul {
         Ok(checks.into_values().collect())
     }
 
+    /// The checks of `node` and of its services, as the catalog has them.
+    pub(super) async fn catalog_checks(
+        &self,
+        node: &str,
+        token: Option<&Token>,
+    ) -> Result<Vec<Check>, ConsulError> {
+        self.get(&["health", "node", node], &[("stale", "")], token).await
+    }
+
     /// Whether the catalog has each of the agent's `checks` with the same status.
     pub async fn catalog_agrees(
         &self,
@@ -127,8 +119,7 @@ impl Consul {
         token: Option<&Token>,
     ) -> Result<bool, ConsulError> {
         let Some(node) = checks.first().map(|check| &check.node) else { return Ok(true) };
-        let listed: Vec<Check> =
-            self.get(&["health", "node", node], &[("stale", "")], token).await?;
+        let listed = self.catalog_checks(node, token).await?;
         // A check that is not listed may only be hidden from this token.
         let differs = |own: &Check| {
             listed.iter().any(|check| check.id == own.id && check.status != own.status)
@@ -179,7 +170,8 @@ impl Consul {
         name: &str,
         token: Option<&Token>,
     ) -> Result<String, BootstrapError> {
-        let services = self.services(token).await?;
+        let services: BTreeMap<String, ServiceOutline> =
+            self.get(&["agent", "services"], &[], token).await?;
         let keys: [fn(&Destination) -> &str; 2] = [|to| &to.id, |to| &to.name];
         for key in keys {
             let matching = services.iter().filter(|(_, service)| {

@@ -5,9 +5,11 @@
 //! something to lose.
 
 use serde_json::Value;
+use tokio::time::sleep;
 
 use super::defaults::CentralDefaults;
 use super::registration::Registrar;
+use super::rewrite::RELOAD_GAP;
 use crate::model::consul::ConsulError;
 use crate::model::nomad::is_nomads_check;
 use crate::model::text::one_line;
@@ -93,26 +95,67 @@ impl Registrar<'_> {
         Ok(None)
     }
 
-    /// Reads the service again just before the write, so that a job's stop has little time to come
-    /// between the two.
-    async fn write_mark(&self, service_id: &str, mark: Option<Mark>) -> Result<(), ConsulError> {
-        let mut service = self.require(service_id).await?;
+    /// A write that crosses a job's stop brings the service back, with no check to fail. So the
+    /// service is watched during the write, and looked at again after it.
+    async fn write_mark(&self, id: &str, mark: Option<Mark>) -> Result<(), ConsulError> {
+        let had = self.belongings(id).await?;
+        let service = self.require(id).await?;
+        if mark.is_none() && !is_marked(&service) {
+            return Ok(());
+        }
+        let change = async |service| self.with_mark(service, mark).await;
+        // With nothing else to go by, a doubt ends in a removal, which Nomad would undo.
+        let was_removed = async || !had.has_checks && !had.has_sidecar;
+        let result =
+            self.rewrite(id, Some(service.clone()), Some(service), change, was_removed).await;
+        if self.has_lost(id, &had).await? {
+            sleep(RELOAD_GAP).await;
+            if self.has_lost(id, &had).await? && self.has(id).await? {
+                self.write(id, None).await?;
+                return Err(ConsulError::NotRegistered);
+            }
+        }
+        result?.map(drop).ok_or(ConsulError::NotRegistered)
+    }
+
+    async fn with_mark(
+        &self,
+        mut service: Value,
+        mark: Option<Mark>,
+    ) -> Result<Value, ConsulError> {
         if service["Proxy"].is_object() {
             // The service is a gateway. Writing the central defaults back would pin them until
             // Nomad registers the gateway again.
             let defaults = CentralDefaults::read(self.consul, &service, self.token).await?;
-            service = self.require(service_id).await?;
             defaults.remove_from(&mut service["Proxy"], &Value::Null);
         }
         let mut meta = service["Meta"].as_object().cloned().unwrap_or_default();
         match mark {
-            Some(mark) => drop(meta.insert(META_KEY.into(), mark.value().into())),
-            None if meta.remove(META_KEY).is_none() => return Ok(()),
-            None => {}
-        }
+            Some(mark) => meta.insert(META_KEY.into(), mark.value().into()),
+            None => meta.remove(META_KEY),
+        };
         service["Meta"] = meta.into();
-        self.put(service).await
+        Ok(service)
     }
+
+    async fn belongings(&self, id: &str) -> Result<Belongings, ConsulError> {
+        let checks = self.consul.checks(&[id], self.token).await?;
+        Ok(Belongings {
+            has_checks: checks.iter().any(|check| is_nomads_check(&check.id, id)),
+            has_sidecar: self.has(&format!("{id}-sidecar-proxy")).await?,
+        })
+    }
+
+    async fn has_lost(&self, id: &str, had: &Belongings) -> Result<bool, ConsulError> {
+        let has = self.belongings(id).await?;
+        Ok(!has.has_checks && (had.has_checks || had.has_sidecar && !has.has_sidecar))
+    }
+}
+
+/// What goes when Nomad deregisters a service, and what no mark brings back.
+struct Belongings {
+    has_checks: bool,
+    has_sidecar: bool,
 }
 
 fn is_marked(service: &Value) -> bool {

@@ -8,3 +8,6 @@ mod defaults;
 pub mod listing;
 pub mod mark;
 pub mod registration;
+pub mod rewrite;
+mod sidecar_checks;
+pub mod takeover;

@@ -72,6 +72,32 @@ pub struct AgentStatus {
     pub gateway: Option<Gateway>,
     /// Whether a check of the service has another status in the catalog than on the agent.
     pub checks_differ: bool,
+    /// `None` if the registration could not be read.
+    pub sighting: Option<Sighting>,
+}
+
+/// What the agent has of the proxy.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Sighting {
+    Missing,
+    Registered {
+        /// Whether the proxy's `Meta` has the key of a takeover.
+        is_taken_over: bool,
+        /// The fingerprint of its token that the registration's owner gives.
+        declared: Option<String>,
+        catalog: InCatalog,
+    },
+}
+
+/// What the catalog has of the proxy.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum InCatalog {
+    /// The proxy as its owner registers it.
+    Owners,
+    TakenOver,
+    Absent,
+    /// The token does not see the node, or the proxy cannot be told from those of other nodes.
+    Unknown,
 }
 
 /// Something to do about the proxy's registration.
@@ -81,9 +107,11 @@ pub enum RegistrationOp {
     RequestResync,
     /// See whether the mark is gone.
     PollResync,
-    /// Register the service and its proxy with the keeper's token. Only `force` does so if a part
-    /// of the registration might be lost.
+    /// Register the proxy with the keeper's token. Only `force` does so if a part of the
+    /// registration might be lost.
     TakeOver { force: bool },
+    /// Deregister a sidecar that was taken over, if its service has gone.
+    FollowService,
 }
 
 /// What a [`RegistrationOp`] came to.
@@ -92,14 +120,18 @@ pub enum RegistrationResult {
     ResyncPending,
     Resynced,
     TookOver(Takeover),
+    Followed { is_registered: bool },
 }
 
 /// What a takeover found.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Takeover {
     pub parent_id: Option<String>,
-    /// Whether the service or its proxy has checks, which stay on the old token.
+    /// Whether the service or its proxy has checks that stay on the old token.
     pub has_checks: bool,
     /// What may not have been written back whole.
     pub loss: Option<String>,
+    /// Whether the proxy's `Meta` tells of the takeover, so that its end can be seen.
+    #[serde(default)]
+    pub is_in_meta: bool,
 }

@@ -171,7 +171,7 @@ impl Notice {
             ),
             Self::Resynced => LogLine::info("resynced", "Nomad has registered the service again"),
             Self::RegistrationMoved(token) => {
-                let message = format!("moved the registration to token {token}");
+                let message = format!("moved the registration of the proxy to token {token}");
                 LogLine::info("registration_moved", message).token(token)
             }
             Self::RegistrationIncomplete { loss } => {

@@ -4,15 +4,17 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use serde_json::Value;
+use tokio::sync::Mutex;
 
 use crate::config::Common;
 use crate::config::sources::LoginConfig;
-use crate::consul::agent::Check;
 use crate::consul::client::Consul;
 use crate::consul::mark::Mark;
 use crate::consul::registration::Registrar;
+use crate::consul::rewrite::RELOAD_GAP;
+use crate::consul::takeover::is_taken_over;
 use crate::model::consul::{
-    AgentStatus, ConsulError, LoginToken, RegistrationOp, RegistrationResult,
+    AgentStatus, ConsulError, InCatalog, LoginToken, RegistrationOp, RegistrationResult, Sighting,
 };
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
@@ -25,6 +27,9 @@ use crate::sys::file::read_tokens;
 
 /// Nomad kills a task one second after the default `--shutdown-timeout`.
 const CLEANUP_TIMEOUT: Duration = Duration::from_millis(800);
+/// How long a service must stay away before its sidecar follows. An agent with many services takes
+/// a while to load them all again.
+const SERVICE_IS_GONE: Duration = Duration::from_secs(1);
 
 /// The HTTP API, and what one request to it remembers for the next.
 pub struct ConsulTasks {
@@ -32,8 +37,18 @@ pub struct ConsulTasks {
     login: Option<LoginConfig>,
     /// The `Proxy` that the last takeover wrote.
     own_proxy: RefCell<Value>,
-    /// The checks as the catalog last confirmed them. No server is asked until they change.
-    confirmed_checks: RefCell<Vec<Check>>,
+    /// No server is asked about the registration until it differs from this, or the stream is silent.
+    confirmed: RefCell<Option<Synced>>,
+    /// Held while a mark is written and checked, which the exit waits for.
+    marking: Mutex<()>,
+}
+
+/// The parts of a registration by which the keeper sees whether it reaches the catalog.
+#[derive(PartialEq)]
+struct Synced {
+    is_taken_over: bool,
+    /// The ID and the status of each check.
+    checks: Vec<(String, String)>,
 }
 
 impl ConsulTasks {
@@ -42,7 +57,8 @@ impl ConsulTasks {
             consul: config.http.clone().map(Consul::new),
             login: config.login().cloned(),
             own_proxy: RefCell::default(),
-            confirmed_checks: RefCell::default(),
+            confirmed: RefCell::default(),
+            marking: Mutex::default(),
         }
     }
 
@@ -53,7 +69,10 @@ impl ConsulTasks {
             ConsulRequest::Registration { op, proxy, token } => {
                 Event::RegistrationDone(run, self.register(op, &proxy, &token).await)
             }
-            ConsulRequest::AskAgent { tokens, proxy, token } => {
+            ConsulRequest::AskAgent { tokens, proxy, token, is_silent } => {
+                if is_silent {
+                    self.confirmed.take();
+                }
                 Event::AgentAnswered(run, self.ask_agent(tokens, proxy, token).await)
             }
         }
@@ -100,18 +119,28 @@ impl ConsulTasks {
         let service = nomad_service(&proxy.id);
         Ok(match op {
             RegistrationOp::RequestResync => {
+                let _marking = self.marking.lock().await;
                 registrar.mark(service, Mark::ByKeeper).await?;
                 RegistrationResult::ResyncPending
             }
-            RegistrationOp::PollResync if registrar.keep_mark(service).await? => {
-                RegistrationResult::ResyncPending
+            RegistrationOp::PollResync => {
+                let _marking = self.marking.lock().await;
+                if registrar.keep_mark(service).await? {
+                    RegistrationResult::ResyncPending
+                } else {
+                    RegistrationResult::Resynced
+                }
             }
-            RegistrationOp::PollResync => RegistrationResult::Resynced,
             RegistrationOp::TakeOver { force } => {
                 let mut own = self.own_proxy.borrow().clone();
                 let result = registrar.take_over(&proxy.id, force, &mut own).await;
                 self.own_proxy.replace(own);
                 RegistrationResult::TookOver(result?)
+            }
+            RegistrationOp::FollowService => {
+                let stays =
+                    registrar.deregister_if_orphaned(&proxy.id, Some(service), SERVICE_IS_GONE);
+                RegistrationResult::Followed { is_registered: stays.await? }
             }
         })
     }
@@ -147,14 +176,27 @@ impl ConsulTasks {
         status: &mut AgentStatus,
     ) -> Result<(), ConsulError> {
         let consul = self.consul()?.scoped(proxy);
-        let outline = consul.outline(&proxy.id, token).await?.ok_or(ConsulError::NotRegistered)?;
-        status.gateway = Gateway::from_kind(&outline.kind);
-        let ids: Vec<&str> = outline.parent_id().into_iter().chain([proxy.id.as_str()]).collect();
-        let checks = consul.checks(&ids, token).await?;
-        if *self.confirmed_checks.borrow() != checks {
-            status.checks_differ = !consul.catalog_agrees(&checks, token).await?;
-            self.confirmed_checks.replace(if status.checks_differ { Vec::new() } else { checks });
+        let registrar = Registrar { consul: &consul, token };
+        let Some(shown) = registrar.get_patiently(&proxy.id, RELOAD_GAP).await? else {
+            self.confirmed.take();
+            status.sighting = Some(Sighting::Missing);
+            return Ok(());
+        };
+        status.gateway = shown["Kind"].as_str().and_then(Gateway::from_kind);
+        let is_taken_over = is_taken_over(&shown);
+        let checks = registrar.checks_with_parents(&shown).await?;
+        let statuses = checks.iter().map(|check| (check.id.clone(), check.status.clone()));
+        let synced = Some(Synced { is_taken_over, checks: statuses.collect() });
+        let same = if is_taken_over { InCatalog::TakenOver } else { InCatalog::Owners };
+        let mut catalog = same;
+        if *self.confirmed.borrow() != synced {
+            catalog = registrar.compare_with_catalog(&shown, &checks).await?;
+            status.checks_differ =
+                catalog == InCatalog::Absent || !consul.catalog_agrees(&checks, token).await?;
+            self.confirmed.replace(synced.filter(|_| catalog == same && !status.checks_differ));
         }
+        let declared = registrar.declared_token(&shown).await?;
+        status.sighting = Some(Sighting::Registered { is_taken_over, declared, catalog });
         Ok(())
     }
 
@@ -167,7 +209,7 @@ impl ConsulTasks {
                     Registrar { consul: &consul.scoped(&owned.proxy), token: Some(&owned.token) };
                 let parent_id = owned.parent_id.as_deref();
                 if let Ok(false) =
-                    registrar.deregister_if_orphaned(&owned.proxy.id, parent_id).await
+                    registrar.deregister_if_orphaned(&owned.proxy.id, parent_id, RELOAD_GAP).await
                 {
                     log_out.extend(owned.holds);
                 }
@@ -179,7 +221,8 @@ impl ConsulTasks {
                 notices.extend(log_out.pop().map(Notice::LoggedOut));
             }
         };
-        let _ = tokio::time::timeout(CLEANUP_TIMEOUT, clean_up).await;
+        let all = async { tokio::join!(clean_up, self.marking.lock()) };
+        let _ = tokio::time::timeout(CLEANUP_TIMEOUT, all).await;
         notices.extend(log_out.into_iter().map(Notice::TokenLeft));
         notices
     }

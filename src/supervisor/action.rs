@@ -141,6 +141,9 @@ pub enum ConsulRequest {
         tokens: Vec<Token>,
         proxy: Option<ProxyId>,
         token: Option<Token>,
+        /// Whether Consul leaves Envoy's stream unanswered.
+        #[serde(default)]
+        is_silent: bool,
     },
 }
 

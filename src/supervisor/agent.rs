@@ -1,5 +1,5 @@
 //! Asks the agent what xDS never says: whether it has a leader, when tokens expire, and whether
-//! the service's checks reach the catalog.
+//! the proxy's registration is there and reaches the catalog.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Ongoing, Request};
 use super::context::Context;
 use super::tokens::Tokens;
-use crate::model::consul::{AgentStatus, ConsulError, TokenLookup};
+use crate::model::consul::{AgentStatus, ConsulError, Sighting, TokenLookup};
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::proxy::{Gateway, ProxyId};
@@ -28,6 +28,16 @@ pub struct Agent {
     last_without_leader: Option<Moment>,
     checks_differ: Option<Ongoing<()>>,
     gateway: Option<Gateway>,
+    /// Whether something has changed since the question that is under way was asked.
+    #[serde(default)]
+    is_outdated: bool,
+}
+
+/// What the rest of the supervisor learns from the agent's answer.
+#[derive(Default)]
+pub struct Answer {
+    pub lookups: Vec<(Token, TokenLookup)>,
+    pub sighting: Option<Sighting>,
 }
 
 impl Agent {
@@ -35,31 +45,35 @@ impl Agent {
         &mut self,
         cx: &mut Context,
         tokens: &Tokens,
-        checks_token: Option<&Token>,
+        watched: &[Token],
         proxy: Option<&ProxyId>,
+        is_silent: bool,
     ) {
         if !cx.settings.has_http || !self.request.is_due(cx) {
             return;
         }
         let due = tokens.sources().entries().iter().filter(|entry| entry.needs_lookup(cx));
+        let token = tokens.usable();
+        let earlier = watched.iter().filter(|watched| token.is_some_and(|token| token != *watched));
         let request = ConsulRequest::AskAgent {
-            tokens: due.map(|entry| entry.token()).chain(checks_token).cloned().collect(),
+            tokens: due.map(|entry| entry.token()).chain(earlier).cloned().collect(),
             proxy: proxy.cloned(),
-            token: tokens.usable().cloned(),
+            token: token.cloned(),
+            is_silent,
         };
+        self.is_outdated = false;
         let run = self.request.start(cx, ());
         cx.act(Action::Consul(run, request));
     }
 
-    /// Returns what the agent says of each token that was looked up.
     pub fn on_answer(
         &mut self,
         cx: &mut Context,
         run: RunId,
         result: Result<AgentStatus, ConsulError>,
-    ) -> Vec<(Token, TokenLookup)> {
-        if self.request.finish(run).is_none() {
-            return Vec::new();
+    ) -> Answer {
+        if self.request.finish(run).is_none() || self.is_outdated && result.is_ok() {
+            return Answer::default();
         }
         let backoff = &mut self.request.backoff;
         let status = match result {
@@ -81,10 +95,12 @@ impl Agent {
         Ongoing::update(&mut self.no_leader, cx.now, status.no_leader);
         Ongoing::update(&mut self.checks_differ, cx.now, status.checks_differ.then_some(()));
         self.gateway = status.gateway.or(self.gateway);
-        status.lookups
+        Answer { lookups: status.lookups, sighting: status.sighting }
     }
 
-    pub fn on_rotated(&mut self) {
+    /// The token or the registration has changed, so the agent is asked again at once.
+    pub fn on_change(&mut self) {
+        self.is_outdated = true;
         self.request.backoff.retry_now();
     }
 

@@ -93,6 +93,10 @@ impl<T, E: PartialEq> Request<T, E> {
         self.running.is_some()
     }
 
+    pub fn running(&self) -> Option<&T> {
+        self.running.as_ref().map(|(_, about)| about)
+    }
+
     pub fn is_due(&self, cx: &mut Context) -> bool {
         !self.is_running() && self.backoff.is_due(cx)
     }

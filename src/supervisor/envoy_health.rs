@@ -125,7 +125,7 @@ impl Supervisor {
             {
                 format!("Consul: {error}")
             }
-            _ => format!("Consul to configure {id}; check that it is registered"),
+            _ => format!("Consul to configure {id}; {}", self.silence_remedy()),
         }
     }
 

@@ -4,6 +4,8 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::Supervisor;
+use super::holder::Presence;
+use super::registration::StaleCause;
 use super::restart::Restart;
 use super::settings::Reregister;
 use super::sources::TokenState;
@@ -33,7 +35,8 @@ impl Supervisor {
         let single = [
             self.unproven_token(),
             self.acl_not_found(),
-            self.xds.condition(&self.cx),
+            self.deregistered(),
+            self.xds.condition(&self.cx, self.silence_remedy()),
             self.agent.no_leader().map(|outage| unreachable(&self.cx, outage)),
             self.registration_stale(),
             self.checks_stale(),
@@ -91,10 +94,33 @@ impl Supervisor {
         Some(Condition::critical(Reason::AclNotFound, detail))
     }
 
+    /// Consul is silent about a proxy that it does not have, or cannot fetch anything for.
+    pub(super) fn silence_remedy(&self) -> &'static str {
+        if self.registration.holder().presence() == Presence::Registered {
+            "the proxy is registered, so the registration's token may be missing, dead or short \
+             of rights. Register the service again with a token that has service:write"
+        } else {
+            "check that the proxy is registered with this agent"
+        }
+    }
+
+    /// Consul leaves the stream of a deregistered proxy open, and sends nothing more.
+    fn deregistered(&self) -> Option<Condition> {
+        let Presence::Deregistered { since } = self.registration.holder().presence() else {
+            return None;
+        };
+        let detail = "The proxy is no longer registered with the agent, so Envoy gets no updates. \
+                      Register it again, or stop the keeper.";
+        let grace = self.cx.settings.outage_grace;
+        Some(graced(self.cx.now - since, grace, Reason::NoConfig, detail.into()))
+    }
+
     fn registration_stale(&self) -> Option<Condition> {
         let (stale, settings) = (self.registration.stale()?, &self.cx.settings);
         let again = if self.is_registered_by_nomad() {
             "Restart the Nomad client with a valid token, and run `envoy-keeper node release`"
+        } else if stale.cause == StaleCause::TokenDied {
+            "Register it again with a live token, and then send the keeper SIGHUP"
         } else {
             "Register it again"
         };
@@ -107,21 +133,22 @@ impl Supervisor {
         };
         let detail =
             format!("The service's registration token seems dead: {}. {remedy}.", stale.cause);
-        Some(graced(
-            self.cx.now - stale.since,
-            settings.auth_grace,
-            Reason::RegistrationStale,
-            detail,
-        ))
+        // The service may never have been on the token that died.
+        let is_certain = stale.cause != StaleCause::TokenDied;
+        let grace = if is_certain { settings.auth_grace } else { Duration::MAX };
+        Some(graced(self.cx.now - stale.since, grace, Reason::RegistrationStale, detail))
     }
 
     fn checks_stale(&self) -> Option<Condition> {
         let remedy = if self.is_registered_by_nomad() {
             "restart the Nomad client with a valid token"
         } else {
-            "register them again"
+            "register the service again with a live token"
         };
-        let detail = format!("The service's checks are still on a dead token; {remedy}.");
+        let detail = format!(
+            "The registration's token seems dead. The proxy has moved, but not the service's own \
+             checks, so DNS can go stale; {remedy}."
+        );
         self.registration
             .checks_are_stale()
             .then(|| Condition::warning(Reason::ChecksStale, detail))
@@ -217,7 +244,7 @@ impl Supervisor {
         &self.cx.settings.sources[rank.0]
     }
 
-    fn is_registered_by_nomad(&self) -> bool {
+    pub(super) fn is_registered_by_nomad(&self) -> bool {
         self.bootstrap.current().is_some_and(|bootstrap| bootstrap.proxy.is_registered_by_nomad())
     }
 

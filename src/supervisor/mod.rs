@@ -16,6 +16,7 @@ mod envoy_health;
 mod envoys;
 pub mod event;
 mod health;
+mod holder;
 mod leaf;
 mod listeners;
 mod liveness;
@@ -55,6 +56,7 @@ use self::shutdown::Shutdown;
 use self::tokens::{Accepted, Circumstances, Tokens};
 use self::xds::XdsStatus;
 use crate::model::bootstrap::{BootstrapError, LoadedBootstrap};
+use crate::model::consul::RegistrationResult;
 use crate::model::envoy::EnvoyEvent;
 use crate::model::exit::{self, Exit};
 use crate::model::grpc::{Code, StreamError};
@@ -132,6 +134,7 @@ impl Supervisor {
             Event::Reload => {
                 self.bootstrap.on_reload(cx);
                 self.envoys.on_reload(cx);
+                self.registration.holder_mut().on_reload();
             }
             Event::ReopenLogs => self.envoys.reopen_logs(cx),
             Event::SourceRead(rank, Ok(tokens)) => self.tokens.offer(cx, rank, tokens),
@@ -162,10 +165,17 @@ impl Supervisor {
                 }
             }
             Event::LoggedOut(run, result) => self.login.on_logged_out(cx, run, result),
-            Event::RegistrationDone(run, result) => self.registration.on_done(cx, run, result),
+            Event::RegistrationDone(run, result) => {
+                if matches!(result, Ok(RegistrationResult::TookOver(_))) {
+                    self.agent.on_change();
+                }
+                let is_nomads = self.is_registered_by_nomad();
+                self.registration.on_done(&mut self.cx, run, result, is_nomads);
+            }
             Event::AgentAnswered(run, result) => {
-                for (token, lookup) in self.agent.on_answer(cx, run, result) {
-                    self.registration.on_lookup(&token, lookup);
+                let answer = self.agent.on_answer(cx, run, result);
+                self.registration.on_answer(cx, &answer);
+                for (token, lookup) in answer.lookups {
                     self.tokens.on_lookup(cx, &token, lookup);
                 }
             }
@@ -219,16 +229,16 @@ impl Supervisor {
     fn learn_from_stream(&mut self) {
         let session = self.envoys.serving().map(Envoy::session);
         let Some(token) = session.and_then(|session| session.established_token()) else { return };
+        self.registration.holder_mut().on_accepted(token);
         let Some(accepted) = self.tokens.on_stream_established(&mut self.cx, token) else { return };
         self.xds.on_token_accepted();
         match accepted {
-            Accepted::First if self.login.owns(token) => {}
-            Accepted::First => self.registration.on_first_token(token),
+            Accepted::First => {}
             Accepted::Rotated(source) => {
                 self.registration.on_rotated(source);
                 self.bootstrap.on_token_changed();
                 self.envoys.on_desired_changed();
-                self.agent.on_rotated();
+                self.agent.on_change();
                 let serving = self.envoys.serving().filter(|_| self.restarts_for_token_alone());
                 if let Some(because) =
                     serving.and_then(|envoy| envoy.in_place_because(&self.cx, None))
@@ -248,15 +258,21 @@ impl Supervisor {
         };
         if self.tokens.reconcile(&mut self.cx, circumstances) {
             self.envoys.on_failed_over();
+            self.agent.on_change();
             self.bootstrap.on_token_changed();
         }
     }
 
     fn reconcile_registration(&mut self) {
+        if let Some(token) = self.tokens.usable().filter(|token| !self.login.owns(token)) {
+            self.registration.on_token(&self.cx, token, self.is_registered_by_nomad());
+        }
         let serving = self.envoys.serving();
-        let proxy = serving.map(|envoy| &envoy.bootstrap().proxy);
-        let checks_token = self.registration.checks_token();
-        self.agent.reconcile(&mut self.cx, &self.tokens, checks_token, proxy);
+        let proxy = serving.map(Envoy::bootstrap).or(self.bootstrap.current());
+        let proxy = proxy.map(|bootstrap| &bootstrap.proxy);
+        let watched = self.registration.holder().watched();
+        let is_silent = self.xds.is_silent(&self.cx);
+        self.agent.reconcile(&mut self.cx, &self.tokens, watched, proxy, is_silent);
         let Some(serving) = serving else { return };
         let inputs = Inputs {
             proxy: &serving.bootstrap().proxy,
@@ -287,6 +303,14 @@ impl Supervisor {
     fn on_bootstrap(&mut self, result: Result<LoadedBootstrap, BootstrapError>) {
         let (cx, is_first) = (&mut self.cx, self.bootstrap.current().is_none());
         let from_file = cx.settings.bootstrap_kind == BootstrapKind::File;
+        // The query for the bootstrap is the first to hear of a change in the registration.
+        let from_agent = cx.settings.bootstrap_kind == BootstrapKind::Agent;
+        if from_agent || is_first && result.is_ok() {
+            self.agent.on_change();
+        }
+        if from_agent && result.is_ok() {
+            self.registration.holder_mut().on_registered();
+        }
         let error = match result {
             Ok(loaded) => {
                 self.tokens.offer_from(cx, SourceKind::Bootstrap, loaded.token.clone());

@@ -9,16 +9,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
+use super::agent::Answer;
 use super::backoff::{Failure, Ongoing, Request};
 use super::context::Context;
+use super::holder::{Holder, Presence};
 use super::leaf::LeafState;
 use super::settings::Reregister;
 use crate::model::consul::{
-    ConsulError, RegistrationOp, RegistrationResult, Takeover, TokenLookup,
+    ConsulError, InCatalog, RegistrationOp, RegistrationResult, Sighting, Takeover,
 };
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
-use crate::model::proxy::ProxyId;
+use crate::model::proxy::{ProxyId, nomad_service};
 use crate::model::source::SourceKind;
 use crate::model::status::RegistrationState;
 use crate::model::time::Moment;
@@ -26,7 +28,8 @@ use crate::model::token::Token;
 
 /// How long Nomad may take to register the service again. Nomad syncs every 30 s, and may miss two.
 const NOMAD_SILENT_AFTER: Duration = Duration::from_secs(75);
-const RESYNC_POLL: Duration = Duration::from_secs(2);
+/// How often the keeper looks whether its mark has gone, or the service of a proxy that it took over.
+const POLL: Duration = Duration::from_secs(2);
 const SLOW_RESYNC_POLL: Duration = Duration::from_secs(15);
 /// The keeper remembers the token of the last write that succeeded, and of two that may have.
 const MAX_TOKENS_IN_USE: usize = 3;
@@ -36,15 +39,16 @@ const MAX_TOKENS_IN_USE: usize = 3;
 enum Owner {
     /// Whoever registered the service. Evidence that the token is dead -> `Keeper`.
     Original,
-    /// The keeper moves the service to each active token. Nomad registers it again -> `Original`.
+    /// The keeper moves the proxy to each active token. Its owner registers it again -> `Original`.
     Keeper { moved_to: Option<Token>, takeover: Takeover, checks: Checks },
 }
 
 /// The token that a takeover leaves the service's checks on. The agent's API cannot move checks.
 #[derive(PartialEq, Serialize, Deserialize)]
 enum Checks {
+    /// A token dies that the keeper was on -> `Stale`.
     Unknown,
-    /// Consul no longer knows the token -> `Stale`.
+    /// As `Unknown`, with the token that a keeper of version 0.2.0 was on.
     On(Token),
     Stale,
 }
@@ -69,6 +73,9 @@ pub enum StaleCause {
     RepeatedAborts,
     LeafExpiring,
     ChecksDiffer,
+    /// This alone may be a false alarm, since the service can be on any other token.
+    TokenDied,
+    TakeoverUndone,
 }
 
 /// What the rest of the supervisor knows.
@@ -97,21 +104,20 @@ pub struct Registration {
     tokens_in_use: Vec<Token>,
     renewed_at: Option<Moment>,
     request: Request<(RegistrationOp, Token), ConsulError>,
+    #[serde(default)]
+    holder: Holder,
 }
 
 impl Registration {
     pub fn new(mode: Reregister) -> Self {
-        let owner = match mode {
-            Reregister::Always => Owner::keeper(Checks::Unknown),
-            Reregister::Auto | Reregister::Never => Owner::Original,
-        };
         Self {
-            owner,
+            owner: Owner::first(mode),
             resync: Resync::Idle,
             stale: None,
             tokens_in_use: Vec::new(),
             renewed_at: None,
             request: Request::default(),
+            holder: Holder::default(),
         }
     }
 
@@ -131,14 +137,16 @@ impl Registration {
         }
         Ongoing::update(&mut self.stale, cx.now, evidence);
 
-        let Some(token) = inputs.token.filter(|_| may_write) else { return };
+        let is_gone = matches!(self.holder.presence(), Presence::Deregistered { .. });
+        let Some(token) = inputs.token.filter(|_| may_write && !is_gone) else { return };
         let Some(op) = self.next_op(cx, inputs, token).filter(|_| self.request.is_due(cx)) else {
             return;
         };
         if op == RegistrationOp::RequestResync {
             self.resync = Resync::Requested { since: cx.now };
         }
-        if op != RegistrationOp::PollResync && !self.holds(token) {
+        let writes = matches!(op, RegistrationOp::RequestResync | RegistrationOp::TakeOver { .. });
+        if writes && !self.holds(token) {
             if self.tokens_in_use.len() == MAX_TOKENS_IN_USE {
                 self.tokens_in_use.remove(1);
             }
@@ -168,6 +176,10 @@ impl Registration {
             Some(StaleCause::RepeatedAborts)
         } else if leaf_expiring {
             Some(StaleCause::LeafExpiring)
+        } else if self.holder.is_undone() {
+            Some(StaleCause::TakeoverUndone)
+        } else if self.holder.has_died(inputs.token) && !is_moved && !inputs.checks_differ {
+            Some(StaleCause::TokenDied)
         } else {
             (inputs.checks_differ && !is_moved).then_some(StaleCause::ChecksDiffer)
         }
@@ -175,19 +187,25 @@ impl Registration {
 
     fn next_op(&self, cx: &Context, inputs: &Inputs, token: &Token) -> Option<RegistrationOp> {
         let mode = cx.settings.reregister;
-        if matches!(&self.owner, Owner::Keeper { moved_to, .. } if moved_to.as_ref() != Some(token))
+        let is_nomads = inputs.proxy.is_registered_by_nomad();
+        if let Owner::Keeper { moved_to, takeover, .. } = &self.owner
+            && (moved_to.as_ref() != Some(token) || !is_nomads && !takeover.is_in_meta)
         {
             return Some(RegistrationOp::TakeOver { force: mode == Reregister::Always });
         }
+        // Consul itself removes only a proxy that is named after its service.
+        let follows = inputs.proxy.is_sidecar()
+            && self.parent_id().is_some_and(|id| id == nomad_service(&inputs.proxy.id));
+        let follow = follows.then_some(RegistrationOp::FollowService);
         // A mark registers the gateway itself again, and a login's token lacks a gateway's rights.
         let may_mark = !(inputs.is_gateway && inputs.token_is_login);
         match self.resync {
-            _ if mode != Reregister::Auto || !inputs.proxy.is_registered_by_nomad() => None,
+            _ if mode != Reregister::Auto || !is_nomads => follow,
             Resync::Due if may_mark && (inputs.stream_stable || self.stale.is_some()) => {
                 Some(RegistrationOp::RequestResync)
             }
             Resync::Requested { .. } => Some(RegistrationOp::PollResync),
-            Resync::Idle | Resync::Due => None,
+            Resync::Idle | Resync::Due => follow,
         }
     }
 
@@ -196,11 +214,12 @@ impl Registration {
         cx: &mut Context,
         run: RunId,
         result: Result<RegistrationResult, ConsulError>,
+        is_nomads: bool,
     ) {
         let Some((op, token)) = self.request.finish(run) else { return };
         let result = match result {
             Ok(result) => result,
-            Err(error) => return self.on_failed(cx, op, error),
+            Err(error) => return self.on_failed(cx, op, error, is_nomads),
         };
         self.request.backoff.reset();
         match result {
@@ -208,7 +227,7 @@ impl Registration {
                 if op == RegistrationOp::RequestResync {
                     cx.report(Notice::ResyncRequested);
                 }
-                let pause = if self.nomad_is_silent(cx) { SLOW_RESYNC_POLL } else { RESYNC_POLL };
+                let pause = if self.nomad_is_silent(cx) { SLOW_RESYNC_POLL } else { POLL };
                 self.request.backoff.delay_until(cx.now + pause);
             }
             RegistrationResult::Resynced => {
@@ -226,15 +245,29 @@ impl Registration {
                     cx.report(Notice::RegistrationIncomplete { loss });
                 }
                 if let Owner::Keeper { moved_to, takeover, .. } = &mut self.owner {
-                    (*moved_to, *takeover) = (Some(token.clone()), found);
+                    let parent_id = found.parent_id.or(takeover.parent_id.take());
+                    (*moved_to, *takeover) = (Some(token.clone()), Takeover { parent_id, ..found });
                 }
+                self.on_proxy_is_moved();
                 self.tokens_in_use = vec![token];
                 self.renewed_at = Some(cx.now);
+            }
+            RegistrationResult::Followed { is_registered } => {
+                if !is_registered {
+                    self.holder.on_sighting(cx.now, &Sighting::Missing, false);
+                }
+                self.request.backoff.delay_until(cx.now + POLL);
             }
         }
     }
 
-    fn on_failed(&mut self, cx: &mut Context, op: RegistrationOp, error: ConsulError) {
+    fn on_failed(
+        &mut self,
+        cx: &mut Context,
+        op: RegistrationOp,
+        error: ConsulError,
+        is_nomads: bool,
+    ) {
         match (op, &mut self.resync) {
             (RegistrationOp::RequestResync, resync) => *resync = Resync::Due,
             // The mark has been taken back, since the service would have lost something.
@@ -250,6 +283,7 @@ impl Registration {
         if let (ConsulError::NotAttempted(_), Owner::Keeper { moved_to: None, .. }) =
             (&error, &self.owner)
             && cx.settings.reregister == Reregister::Auto
+            && is_nomads
         {
             // The registration cannot be written back whole, but Nomad can still be asked.
             self.owner = Owner::Original;
@@ -259,10 +293,21 @@ impl Registration {
         }
     }
 
-    /// `--reregister always` says that the service, and so its checks, were registered with the first token.
-    pub fn on_first_token(&mut self, token: &Token) {
-        if let Owner::Keeper { checks: checks @ Checks::Unknown, .. } = &mut self.owner {
-            *checks = Checks::On(token.clone());
+    /// Takes note of the active token. Nomad looks after its own tokens, and a bootstrap command
+    /// that registers the proxy runs again for each token.
+    pub fn on_token(&mut self, cx: &Context, token: &Token, is_nomads: bool) {
+        if let Owner::Keeper { checks, .. } = &mut self.owner
+            && let Checks::On(first) = checks
+        {
+            self.holder.watch(first);
+            *checks = Checks::Unknown;
+        }
+        match cx.settings.reregister {
+            Reregister::Auto if is_nomads || cx.settings.command_registers => {
+                self.holder.forget_tokens();
+            }
+            Reregister::Auto | Reregister::Always => self.holder.watch(token),
+            Reregister::Never => {}
         }
     }
 
@@ -280,19 +325,58 @@ impl Registration {
         self.request.backoff.retry_now();
     }
 
-    pub fn on_lookup(&mut self, token: &Token, lookup: TokenLookup) {
-        if let Owner::Keeper { checks, .. } = &mut self.owner
-            && lookup == TokenLookup::NotFound
-            && *checks == Checks::On(token.clone())
-        {
+    pub fn on_answer(&mut self, cx: &Context, answer: &Answer) {
+        let is_in_meta = self.takeover().is_some_and(|takeover| takeover.is_in_meta);
+        for (token, lookup) in &answer.lookups {
+            self.holder.on_lookup(token, *lookup);
+        }
+        let Some(sighting) = &answer.sighting else { return };
+        self.holder.on_sighting(cx.now, sighting, is_in_meta);
+        let Sighting::Registered { is_taken_over, catalog, .. } = *sighting else { return };
+        let mode = cx.settings.reregister;
+        let is_writing =
+            matches!(self.request.running(), Some((RegistrationOp::TakeOver { .. }, _)));
+        match &self.owner {
+            _ if is_writing || mode == Reregister::Never => {}
+            // An earlier keeper has taken it over, which under `auto` it did for a dead token.
+            Owner::Original if is_taken_over => self.owner = Owner::keeper(Checks::Stale),
+            Owner::Original => {}
+            Owner::Keeper { moved_to: Some(_), .. } if is_taken_over || !is_in_meta => {
+                self.on_proxy_is_moved();
+            }
+            // Its owner has registered it again, with a token that works.
+            Owner::Keeper { .. } if !is_taken_over && catalog == InCatalog::Owners => {
+                if is_in_meta || self.stale.is_none() {
+                    self.owner = Owner::first(mode);
+                    self.tokens_in_use.clear();
+                    self.stale = None;
+                }
+            }
+            Owner::Keeper { .. } => {}
+        }
+    }
+
+    fn on_proxy_is_moved(&mut self) {
+        if let (true, Owner::Keeper { checks, .. }) = (self.holder.on_moved(), &mut self.owner) {
             *checks = Checks::Stale;
         }
     }
 
-    /// Cancels the request in flight. A write after the job's stop would register a proxy that
-    /// nothing removes.
+    pub fn holder(&self) -> &Holder {
+        &self.holder
+    }
+
+    pub fn holder_mut(&mut self) -> &mut Holder {
+        &mut self.holder
+    }
+
+    /// Cancels the request in flight, since a write after the job's stop would register a proxy that
+    /// nothing removes. A mark runs on, as it may have to remove the service that it brought back.
     pub fn on_stop(&mut self, cx: &mut Context) {
-        self.request.cancel(cx);
+        use RegistrationOp::{PollResync, RequestResync};
+        if !matches!(self.request.running(), Some((RequestResync | PollResync, _))) {
+            self.request.cancel(cx);
+        }
     }
 
     pub fn holds(&self, token: &Token) -> bool {
@@ -312,14 +396,6 @@ impl Registration {
 
     pub fn parent_id(&self) -> Option<&String> {
         self.takeover()?.parent_id.as_ref()
-    }
-
-    /// The token that the checks are known to be on, until Consul no longer knows it.
-    pub fn checks_token(&self) -> Option<&Token> {
-        match &self.owner {
-            Owner::Keeper { checks: Checks::On(token), .. } => Some(token),
-            _ => None,
-        }
     }
 
     pub fn checks_are_stale(&self) -> bool {
@@ -362,6 +438,13 @@ impl Registration {
 }
 
 impl Owner {
+    fn first(mode: Reregister) -> Self {
+        match mode {
+            Reregister::Always => Self::keeper(Checks::Unknown),
+            Reregister::Auto | Reregister::Never => Self::Original,
+        }
+    }
+
     fn keeper(checks: Checks) -> Self {
         Self::Keeper { moved_to: None, takeover: Takeover::default(), checks }
     }
@@ -372,7 +455,9 @@ impl fmt::Display for StaleCause {
         f.write_str(match self {
             Self::RepeatedAborts => "Consul ends every stream with code 10",
             Self::LeafExpiring => "the certificate is about to expire",
-            Self::ChecksDiffer => "the status of its checks does not reach the catalog",
+            Self::ChecksDiffer => "what the agent knows of it does not reach the catalog",
+            Self::TokenDied => "a token that the keeper was on has died",
+            Self::TakeoverUndone => "the agent has loaded it again, and cannot tell the catalog",
         })
     }
 }

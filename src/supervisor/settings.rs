@@ -15,6 +15,8 @@ pub struct Settings {
     /// The token sources, best first.
     pub sources: Vec<TokenSource>,
     pub bootstrap_kind: BootstrapKind,
+    /// Whether the bootstrap command has `-register`, with which Consul's registers a gateway.
+    pub command_registers: bool,
     pub gateway: Option<Gateway>,
     pub rotation: Rotation,
     /// Why Envoy cannot hot-restart here at all.

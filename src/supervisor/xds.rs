@@ -166,19 +166,13 @@ impl XdsStatus {
     }
 
     /// What is wrong with the stream, apart from a token that is not found.
-    pub fn condition(&self, cx: &Context) -> Option<Condition> {
+    pub fn condition(&self, cx: &Context, silence_remedy: &str) -> Option<Condition> {
         let graces = &cx.settings;
         // Once Consul holds a stream open in silence, the last one's error is out of date.
         if let Some(since) = self.silent_since.filter(|_| self.is_silent(cx)) {
             let since = self.outage.as_ref().map_or(since, |outage| outage.since);
-            let detail =
-                "Consul does not answer; check that the proxy is registered with this agent.";
-            return Some(graced(
-                cx.now - since,
-                graces.outage_grace,
-                Reason::NoConfig,
-                detail.into(),
-            ));
+            let detail = format!("Consul does not answer; {silence_remedy}.");
+            return Some(graced(cx.now - since, graces.outage_grace, Reason::NoConfig, detail));
         }
         if let Some(denied) = &self.denied {
             // While something else fails, a denial counts only for as long as it was seen.

@@ -2,6 +2,7 @@
 
 mod agent;
 mod alerts;
+mod healing;
 mod login;
 mod marks;
 mod mesh;
@@ -11,6 +12,7 @@ mod proof;
 mod registration;
 mod replay;
 mod standalone;
+mod twin;
 
 /// Flags for a keeper that knows Consul's HTTP API and rechecks each second.
 fn http(lab: &lab::Lab) -> String {

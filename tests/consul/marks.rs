@@ -1,6 +1,7 @@
 //! A keeper's mark or takeover costs a service no check, no tag and not its maintenance mode.
 
 use lab::consul::Consul;
+use lab::slow_agent::SlowAgent;
 use lab::*;
 
 /// As Nomad would name them. No Nomad runs here, so a mark stays until it is taken back.
@@ -74,7 +75,7 @@ fn a_mark_and_a_takeover_write_only_the_ports_of_a_multi_port_service() {
         let (lab, proxy_id) = (Lab::new(), format!("{id}-sidecar-proxy"));
         let service = json!({"ID": id, "Service": "web", "Port": 80, "Ports": ports});
         let proxy = json!({"ID": proxy_id, "Service": "web-sidecar-proxy", "Kind": "connect-proxy",
-            "Port": 21000, "Proxy": {"DestinationServiceID": id}});
+            "Port": 80, "Ports": ports, "Proxy": {"DestinationServiceID": id}});
         let agent = canned::Server::start(lab.at(8500), move |path| match path {
             "/v1/status/leader" => Some(json!("leader")),
             "/v1/agent/checks" | "/v1/agent/service/register" => Some(json!({})),
@@ -96,11 +97,32 @@ fn a_mark_and_a_takeover_write_only_the_ports_of_a_multi_port_service() {
                 agent.bodies().into_iter().find(|body| body["ID"] == id)
             })
         };
-        let written = await_written(id);
+        let written = await_written(if is_marked { id } else { &proxy_id });
         assert_eq!((written.get("Port"), &written["Ports"]), (None, &ports));
         assert_eq!(written["Meta"]["envoy-keeper-resync"].is_string(), is_marked);
-        if !is_marked {
-            assert_eq!(await_written(&proxy_id)["Port"], 21000);
+    }
+}
+
+#[test]
+fn a_mark_that_crosses_a_jobs_stop_does_not_bring_its_service_back() {
+    for keeper_stops_too in [false, true] {
+        let (lab, consul) = setup();
+        let slow = SlowAgent::start(lab.at(8600), consul.address);
+        let keeper = lab.keeper().args(format!("--http-addr {}", slow.address)).start();
+        slow.hold(true);
+        lab.write("token", consul.token());
+        slow.await_write();
+        consul.put(&format!("agent/service/deregister/{SERVICE}"), Value::Null);
+        if keeper_stops_too {
+            keeper.signal(Signal::SIGTERM);
         }
+        slow.hold(false);
+        soon("the write has arrived", || !slow.is_holding_a_write());
+        let is_gone = || {
+            consul.get("agent/services") == json!({})
+                && consul.get("catalog/service/web") == json!([])
+        };
+        let start = std::time::Instant::now();
+        throughout(secs(5), "it stays gone", || is_gone() || start.elapsed() < secs(3));
     }
 }

@@ -28,8 +28,9 @@ fn rotate(lab: &Lab, consul: &Consul, keeper: &Keeper) -> String {
 
 #[track_caller]
 fn await_holder(consul: &Consul, token: &str) {
-    let holds = |id| consul.registration_token(id).as_deref() == Some(token);
-    soon("service and proxy are on the token", || holds("web") && holds(PROXY_ID));
+    soon("the proxy is on the token", || {
+        consul.registration_token(PROXY_ID).as_deref() == Some(token)
+    });
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod doctor;
 mod gateways;
 mod node;
+mod recipe;
 mod seeds;
 mod vault;
 mod watch;

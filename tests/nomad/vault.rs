@@ -10,43 +10,11 @@ use lab::*;
 
 use crate::node;
 
-const ADDRESS: &str = "http://127.0.0.1:8200";
-const LEASE: &str = "45s";
 /// Runs Nomad as its unit does: with the token file as its environment, and again when it ends.
 const UNIT: &str =
     r#"cd "$0"; while :; do (set -a; . ./consul.env; exec "$@") & echo $! >nomad.pid; wait; done"#;
 
-/// The manual's template, with the paths of this node.
-fn template(cluster: &Cluster) -> String {
-    let manual = fs::read_to_string(repository().join("docs/node.md")).unwrap();
-    let block = manual.split("```hcl\n").find(|block| block.starts_with("template {")).unwrap();
-    let block = block.split("```").next().unwrap();
-    block.replace("/etc/nomad.d/consul.env", cluster.token_file().to_str().unwrap())
-}
-
 fn start_vault(cluster: &Cluster, vault: &std::path::Path) -> [Process; 2] {
-    let folder = cluster.path("");
-    let command = |line: &str| {
-        let mut command = cluster.sandbox.command(vault);
-        command.env("VAULT_ADDR", ADDRESS).env("HOME", &folder).args(line.split(' '));
-        command
-    };
-    let mut server = command("server -dev -dev-no-store-token -dev-root-token-id=root");
-    let server = Process::start(&mut server, &cluster.path("vault.log"));
-    let run = |line: &str| process::outcome(command(line).env("VAULT_TOKEN", "root")).0 == 0;
-    within(secs(60), "Vault is up", || run("secrets enable consul"));
-    let (address, token) = (cluster.consul.address, cluster.consul.token());
-    assert!(run(&format!("write consul/config/access address={address} token={token}")));
-    assert!(run(&format!(
-        "write consul/roles/nomad-client consul_policies=mesh ttl={LEASE} max_ttl={LEASE}"
-    )));
-
-    let login = cluster.path("vault.token");
-    let auth = format!(
-        "auto_auth {{\n method \"token_file\" {{\n config = {{ token_file_path = {login:?} }}\n }}\n }}"
-    );
-    fs::write(login, "root").unwrap();
-    fs::write(cluster.path("agent.hcl"), format!("{auth}\n{}", template(cluster))).unwrap();
     let systemctl = cluster.path("systemctl");
     let restart = format!(
         "#!/bin/sh\n[ \"$*\" = 'restart nomad' ] && kill $(cat {:?})\n",
@@ -54,9 +22,11 @@ fn start_vault(cluster: &Cluster, vault: &std::path::Path) -> [Process; 2] {
     );
     fs::write(&systemctl, restart).unwrap();
     fs::set_permissions(systemctl, fs::Permissions::from_mode(0o755)).unwrap();
-    let mut agent = command(&format!("agent -config {}", cluster.path("agent.hcl").display()));
-    agent.env("PATH", format!("{}:/usr/bin:/bin", folder.display()));
-    [server, Process::start(&mut agent, &cluster.path("agent.log"))]
+    let template = vault::templates_in("docs/node.md").remove(0);
+    let template =
+        template.replace("/etc/nomad.d/consul.env", cluster.token_file().to_str().unwrap());
+    let program = || cluster.sandbox.command(vault);
+    vault::start(program, &cluster.path(""), &cluster.consul, "nomad-client", &template)
 }
 
 #[test]

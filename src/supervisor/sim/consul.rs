@@ -4,7 +4,8 @@ use std::time::{Duration, SystemTime};
 
 use super::fixtures::token;
 use crate::model::consul::{
-    AgentStatus, ConsulError, LoginToken, RegistrationOp, RegistrationResult, Takeover, TokenLookup,
+    AgentStatus, ConsulError, InCatalog, LoginToken, RegistrationOp, RegistrationResult, Sighting,
+    Takeover, TokenLookup,
 };
 use crate::model::grpc::{Code, StreamError};
 use crate::model::proxy::Gateway;
@@ -47,6 +48,13 @@ pub struct Consul {
     pub takeover: Takeover,
     /// The error for every request about the registration.
     pub registration_error: Option<ConsulError>,
+    /// Whether the proxy has a takeover in its `Meta` on the agent, and what the catalog has of it.
+    pub is_taken_over: bool,
+    pub catalog: Option<InCatalog>,
+    pub declared: Option<String>,
+    pub is_deregistered: bool,
+    pub service_is_gone: bool,
+    pub has_lost_a_token: bool,
 }
 
 impl Consul {
@@ -63,6 +71,7 @@ impl Consul {
     }
 
     pub fn delete(&mut self, secret: &str) {
+        self.has_lost_a_token = true;
         self.valid.retain(|valid| valid.expose() != secret);
     }
 
@@ -86,11 +95,21 @@ impl Consul {
         LoginToken { token, ttl: self.login_ttl }
     }
 
-    pub fn register(&self, op: RegistrationOp) -> Result<RegistrationResult, ConsulError> {
+    pub fn register(
+        &mut self,
+        op: RegistrationOp,
+        is_nomads: bool,
+    ) -> Result<RegistrationResult, ConsulError> {
         match (op, &self.registration_error) {
             (_, Some(error)) => Err(error.clone()),
             (RegistrationOp::TakeOver { .. }, _) => {
-                Ok(RegistrationResult::TookOver(self.takeover.clone()))
+                (self.is_taken_over, self.catalog) = (!is_nomads, None);
+                let takeover = Takeover { is_in_meta: !is_nomads, ..self.takeover.clone() };
+                Ok(RegistrationResult::TookOver(takeover))
+            }
+            (RegistrationOp::FollowService, _) => {
+                self.is_deregistered |= self.service_is_gone;
+                Ok(RegistrationResult::Followed { is_registered: !self.is_deregistered })
             }
             (RegistrationOp::PollResync, _) if !self.nomad_is_silent => {
                 Ok(RegistrationResult::Resynced)
@@ -105,7 +124,14 @@ impl Consul {
             let lookup = if self.valid.contains(&token) { valid } else { TokenLookup::NotFound };
             (token, lookup)
         };
+        let synced = if self.is_taken_over { InCatalog::TakenOver } else { InCatalog::Owners };
+        let registered = Sighting::Registered {
+            is_taken_over: self.is_taken_over,
+            declared: self.declared.clone(),
+            catalog: self.catalog.unwrap_or(synced),
+        };
         AgentStatus {
+            sighting: Some(if self.is_deregistered { Sighting::Missing } else { registered }),
             no_leader: self.has_no_leader.then(|| "No cluster leader".into()),
             lookups: tokens.into_iter().map(look_up).collect(),
             gateway: self.gateway,

@@ -136,9 +136,10 @@ impl World {
                 self.note(format!("LogOut {token}"));
                 Event::LoggedOut(run, reached.map(|()| self.consul.delete(token.expose())))
             }
-            ConsulRequest::Registration { op, token, .. } => {
+            ConsulRequest::Registration { op, token, proxy } => {
                 self.note(format!("{op:?} {token}"));
-                let result = reached.and_then(|()| self.consul.register(op));
+                let result =
+                    reached.and_then(|()| self.consul.register(op, proxy.is_registered_by_nomad()));
                 if let Ok(RegistrationResult::Resynced) = result {
                     self.record.on_resynced();
                 }

@@ -55,12 +55,13 @@ impl World {
                     "no token is logged out under a stream"
                 );
             }
-            Action::Consul(_, ConsulRequest::Registration { op, .. }) => {
+            Action::Consul(_, ConsulRequest::Registration { op, proxy, .. }) => {
                 assert!(!record.was_told_to_stop, "nothing is registered while stopping");
                 assert!(self.settings.reregister != Reregister::Never, "never means never");
                 let has_evidence = record.has_aborted_thrice
                     || self.leaf_expires.is_some()
-                    || record.have_checks_differed;
+                    || record.have_checks_differed
+                    || !proxy.is_registered_by_nomad() && self.consul.has_lost_a_token;
                 let may_take_over = has_evidence || self.settings.reregister == Reregister::Always;
                 let takes_over = matches!(op, RegistrationOp::TakeOver { .. });
                 assert!(may_take_over || !takes_over, "a takeover needs evidence");

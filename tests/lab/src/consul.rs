@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use reqwest::Method;
+pub use reqwest::Method;
 use serde_json::{Value, json};
 
 use crate::process::{Process, children, signal};
@@ -98,6 +98,18 @@ impl Consul {
     /// Writes the file of the configuration that beats the others. It counts from the next start.
     pub fn configure(&self, settings: &Value) {
         fs::write(self.dir.join("3.json"), settings.to_string()).unwrap();
+    }
+
+    /// Writes or removes a file of the agent's configuration. It counts from the next reload.
+    pub fn set_file(&self, name: &str, content: Option<&Value>) {
+        match content {
+            Some(content) => fs::write(self.dir.join(name), content.to_string()).unwrap(),
+            None => drop(fs::remove_file(self.dir.join(name))),
+        }
+    }
+
+    pub fn reload(&self) {
+        self.put("agent/reload", Value::Null);
     }
 
     pub fn stop(&mut self) {
@@ -253,6 +265,11 @@ impl Api {
             "catalog/register",
             json!({"Node": node, "SkipNodeUpdate": true, "Service": service}),
         );
+    }
+
+    /// How many instances of a service the mesh sends traffic to.
+    pub fn in_mesh(&self, name: &str) -> usize {
+        self.get(&format!("health/connect/{name}?passing")).as_array().map_or(0, Vec::len)
     }
 
     pub fn tags(&self, name: &str) -> Value {

@@ -17,8 +17,10 @@ pub mod pki;
 pub mod process;
 pub mod sample;
 pub mod sidecars;
+pub mod slow_agent;
 pub mod tls_server;
 pub mod traffic;
+pub mod vault;
 pub mod xds;
 
 use std::fs;

@@ -19,7 +19,7 @@ fn a_start_says_what_it_waits_for() {
     world.expect(Critical, Reason::Starting, "Waiting for Consul: no (code 14)");
     world.consul.xds = Xds::Silent;
     world.run(secs(10));
-    world.expect(Critical, Reason::Starting, "check that it is registered");
+    world.expect(Critical, Reason::Starting, "the registration's token");
     world.consul.xds = Xds::Works;
     world.settle();
     configure(&mut world, 1, with_listeners(&[PUBLIC], "1"));

@@ -4,6 +4,7 @@ mod auto;
 mod bootstrap;
 mod crashes;
 mod handover;
+mod holder;
 mod leaf;
 mod listeners;
 mod liveness;

@@ -100,7 +100,7 @@ fn a_proxy_that_nomad_did_not_register_is_never_marked_but_is_taken_over_on_evid
     world.expect_count(REGISTRATION, 1);
     assert_eq!(op(world.last(TAKE_OVER)), Some(RegistrationOp::TakeOver { force: false }));
     expect_state(&world, RegistrationState::TakenOver);
-    world.expect(Warning, Reason::ChecksStale, "register them again");
+    world.expect(Warning, Reason::ChecksStale, "register the service again");
 }
 
 #[test]

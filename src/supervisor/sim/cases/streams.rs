@@ -48,7 +48,7 @@ fn each_fault_is_a_warning_until_its_own_grace_ends() {
     for (xds, grace, reason, words) in [
         (OUTAGE, 30, Reason::ConsulUnreachable, "no (code 14)"),
         (Xds::Fails(Code::PERMISSION_DENIED), 20, Reason::PermissionDenied, "service:write"),
-        (Xds::Silent, 30, Reason::NoConfig, "registered with this agent"),
+        (Xds::Silent, 30, Reason::NoConfig, "Consul does not answer"),
     ] {
         let mut world = World::healthy_with(|settings| {
             (settings.auth_grace, settings.outage_grace) = (secs(20), secs(30));
