@@ -20,11 +20,13 @@ pub struct Threads {
     workers: BTreeMap<String, u32>,
     /// Whether two listings have agreed. Workers start together, and then never change.
     are_all_known: bool,
+    /// How often each worker had slept at the last look.
+    sleeps: BTreeMap<u32, Option<u64>>,
 }
 
 impl Threads {
     pub fn new(pid: u32) -> Self {
-        Self { pid, workers: BTreeMap::new(), are_all_known: false }
+        Self { pid, workers: BTreeMap::new(), are_all_known: false, sleeps: BTreeMap::new() }
     }
 
     /// What each worker is doing, or the main thread until there are workers.
@@ -50,8 +52,23 @@ impl Threads {
             }
             thread::sleep(SAMPLE_PAUSE);
         }
-        let look_at = |id| if busy.contains(&id) { self.read(id) } else { Ok(Thread::Well) };
-        self.workers.iter().map(|(name, id)| Ok((name.clone(), look_at(*id)?))).collect()
+        let mut found = BTreeMap::new();
+        for (name, &id) in &self.workers {
+            let sleeps = self.sleeps_of(id);
+            let has_woken = self.sleeps.insert(id, sleeps) != Some(sleeps);
+            let thread = if busy.contains(&id) { self.read(id)? } else { Thread::Well };
+            // A timer wakes a worker several times a second, unless a filter waits for its own events.
+            let is_in_doubt = thread == Thread::Well && !has_woken;
+            found.insert(
+                name.clone(),
+                if is_in_doubt { Thread::Asleep(Counters::default()) } else { thread },
+            );
+        }
+        Ok(found)
+    }
+
+    fn sleeps_of(&self, id: u32) -> Option<u64> {
+        value(&self.file(id, "status"), "voluntary_ctxt_switches:")
     }
 
     fn file(&self, id: u32, name: &str) -> String {
@@ -66,9 +83,8 @@ impl Threads {
 
     fn read(&self, id: u32) -> io::Result<Thread> {
         let stat = Stat::parse(&self.file(id, "stat")).ok_or(io::ErrorKind::InvalidData)?;
-        let sleeps = value(&self.file(id, "status"), "voluntary_ctxt_switches:");
         let counters = Counters {
-            sleeps: sleeps.ok_or(io::ErrorKind::InvalidData)?,
+            sleeps: self.sleeps_of(id).ok_or(io::ErrorKind::InvalidData)?,
             reads: value(&self.file(id, "io"), "syscr:").unwrap_or(0),
             user_ticks: stat.user_ticks,
             kernel_ticks: stat.kernel_ticks,

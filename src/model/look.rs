@@ -28,7 +28,7 @@ pub enum Thread {
     Running(Counters),
     /// The thread sleeps outside its event loop.
     Blocked(Counters),
-    /// The thread sleeps, and the kernel does not say where.
+    /// The thread sleeps, and `/proc` does not show whether that is in its event loop.
     Asleep(Counters),
 }
 

@@ -39,8 +39,8 @@ pub struct ConsulTasks {
     own_proxy: RefCell<Value>,
     /// No server is asked about the registration until it differs from this, or the stream is silent.
     confirmed: RefCell<Option<Synced>>,
-    /// Held while a mark is written and checked, which the exit waits for.
-    marking: Mutex<()>,
+    /// Held during a write, which the exit waits for, since it may have to undo what it has crossed.
+    writing: Mutex<()>,
 }
 
 /// The parts of a registration by which the keeper sees whether it reaches the catalog.
@@ -58,7 +58,7 @@ impl ConsulTasks {
             login: config.login().cloned(),
             own_proxy: RefCell::default(),
             confirmed: RefCell::default(),
-            marking: Mutex::default(),
+            writing: Mutex::default(),
         }
     }
 
@@ -119,12 +119,12 @@ impl ConsulTasks {
         let service = nomad_service(&proxy.id);
         Ok(match op {
             RegistrationOp::RequestResync => {
-                let _marking = self.marking.lock().await;
+                let _writing = self.writing.lock().await;
                 registrar.mark(service, Mark::ByKeeper).await?;
                 RegistrationResult::ResyncPending
             }
             RegistrationOp::PollResync => {
-                let _marking = self.marking.lock().await;
+                let _writing = self.writing.lock().await;
                 if registrar.keep_mark(service).await? {
                     RegistrationResult::ResyncPending
                 } else {
@@ -132,6 +132,7 @@ impl ConsulTasks {
                 }
             }
             RegistrationOp::TakeOver { force } => {
+                let _writing = self.writing.lock().await;
                 let mut own = self.own_proxy.borrow().clone();
                 let result = registrar.take_over(&proxy.id, force, &mut own).await;
                 self.own_proxy.replace(own);
@@ -221,7 +222,7 @@ impl ConsulTasks {
                 notices.extend(log_out.pop().map(Notice::LoggedOut));
             }
         };
-        let all = async { tokio::join!(clean_up, self.marking.lock()) };
+        let all = async { tokio::join!(clean_up, self.writing.lock()) };
         let _ = tokio::time::timeout(CLEANUP_TIMEOUT, all).await;
         notices.extend(log_out.into_iter().map(Notice::TokenLeft));
         notices

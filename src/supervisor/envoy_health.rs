@@ -185,7 +185,7 @@ impl Supervisor {
                  Compare this machine's clock with that of Consul's servers."
             }
             ChainFault::Untrusted => {
-                "Envoy's leaf certificate does not lead to the mesh's roots, so new connections \
+                "Envoy's leaf certificate does not verify against the mesh's roots, so new connections \
                  may fail. Check Consul's CA."
             }
             ChainFault::OutsideMesh => {

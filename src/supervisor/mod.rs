@@ -382,7 +382,6 @@ impl Supervisor {
         if self.shutdown.is_none() {
             self.cx.report(Notice::Stopping { cause, status });
             self.shutdown = Some(Shutdown::new(self.cx.now, status));
-            self.registration.on_stop(&mut self.cx);
         }
     }
 

@@ -370,15 +370,6 @@ impl Registration {
         &mut self.holder
     }
 
-    /// Cancels the request in flight, since a write after the job's stop would register a proxy that
-    /// nothing removes. A mark runs on, as it may have to remove the service that it brought back.
-    pub fn on_stop(&mut self, cx: &mut Context) {
-        use RegistrationOp::{PollResync, RequestResync};
-        if !matches!(self.request.running(), Some((RequestResync | PollResync, _))) {
-            self.request.cancel(cx);
-        }
-    }
-
     pub fn holds(&self, token: &Token) -> bool {
         self.tokens_in_use.contains(token)
     }

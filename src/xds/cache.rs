@@ -144,9 +144,17 @@ impl Cache {
 
     /// Enters a response that Envoy has accepted. `None` is a response that was too large to read.
     pub fn on_ack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
+        let revision = self.revision;
         let resources = self.change(type_url);
         let is_first = !std::mem::replace(&mut resources.is_answered, true);
         let Some(response) = response else {
+            // Any listener may have changed, and with it an intention.
+            if type_url == TypeUrl::LISTENER {
+                resources
+                    .versions
+                    .values_mut()
+                    .for_each(|version| *version = Some(format!("unread at {revision}")));
+            }
             let names = resources.subscribed.iter().flatten();
             resources.versions.extend(names.map(|name| (name.clone(), None)));
             resources.may_have_unknown = true;

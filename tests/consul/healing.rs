@@ -174,8 +174,8 @@ fn where_the_keeper_cannot_heal_it_health_names_the_remedy() {
     let old = std::mem::replace(&mut mesh.token, mesh.consul.token_with(only_the_stream));
     mesh.lab.write("token", &mesh.token);
     mesh.consul.revoke(&old);
-    let detail = mesh.keeper.await_health_within(secs(45), 200, "registration_stale");
-    assert!(detail.contains("Register it again"), "{detail}");
+    mesh.keeper.await_health_within(secs(45), 200, "registration_stale");
+    mesh.keeper.await_condition("registration_stale", "Register it again");
     mesh.keeper.await_condition("registration_stale", "mesh:write if the proxy");
 }
 

@@ -60,6 +60,8 @@ struct Run {
     /// The live tokens of `web`, the newest last.
     tokens: Vec<String>,
     is_registered: bool,
+    /// The token that the owner last registered `web` with.
+    owners_token: String,
     twins_token: String,
     history: Vec<String>,
 }
@@ -92,6 +94,7 @@ impl Run {
             random: Rng::with_seed(seed),
             tokens: vec![token],
             is_registered: false,
+            owners_token: String::new(),
             twins_token: consul.token(),
             history: vec![format!("seed {seed}, {defined:?}, {mode}")],
             consul,
@@ -127,9 +130,15 @@ impl Run {
                     sidecar["proxy"]["config"] = json!({"local_connect_timeout_ms": weight});
                     defined.register(consul, token, service);
                 }
-                self.is_registered = true;
+                (self.is_registered, self.owners_token) = (true, token);
             }
             Step::Deregister if self.is_registered => {
+                // On a dead token the agent cannot tell the catalog, with or without a keeper.
+                let holder =
+                    || consul.registration_token(PROXY_ID).unwrap_or(self.owners_token.clone());
+                within(secs(45), "the proxy is on a live token, or is about to be", || {
+                    self.slow.is_holding_a_write() || consul.knows(&holder())
+                });
                 ["web", "twin"].into_iter().for_each(|name| defined.deregister(consul, name));
                 self.is_registered = false;
             }

@@ -76,6 +76,18 @@ fn a_connection_of_the_last_moment_has_no_deadline_until_a_restart_is_needed() {
 }
 
 #[test]
+fn a_deny_in_an_update_that_is_too_large_to_read_still_ends_a_replaced_envoy() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().args("--replay-limit 0").envoy_args("--drain-time-s 1").start();
+    let (old, mut lasting) = (keeper.envoy(), Lasting::plain(lab.layout.tcp));
+    keeper.signal(Signal::SIGHUP);
+    keeper.await_successor(old);
+    let comment: &str = "--".repeat(1 << 20).leak();
+    lab.xds.edit(|mesh| (mesh.denies, mesh.lua) = (true, Some(comment)));
+    soon("the client is cut", || !lasting.flows());
+}
+
+#[test]
 fn what_consul_has_lost_keeps_the_envoy_that_still_has_it() {
     for lost in ["app", "routes"] {
         let lab = Lab::new();

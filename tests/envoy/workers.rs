@@ -28,6 +28,10 @@ fn an_envoy_whose_only_worker_spins_blocks_or_polls_is_replaced() {
         // `os.clock` is a system call, so this loop looks like a worker that does I/O.
         scope.spawn(|| assert_is_replaced(&Lab::with_envoy(ENVOYS[0]), "os.clock()"));
         scope.spawn(|| assert_is_replaced(&Lab::new(), "os.execute('sleep 0.2')"));
+        let own_events = "local ffi = require('ffi') \
+            ffi.cdef('int epoll_create1(int); int epoll_wait(int, void*, int, int);') \
+            ffi.C.epoll_wait(ffi.C.epoll_create1(0), ffi.new('char[64]'), 1, -1)";
+        scope.spawn(|| assert_is_replaced(&Lab::new(), own_events));
         let lab = Lab::new();
         sh(&format!("mkfifo {}", lab.arg("fifo")));
         assert_is_replaced(&lab, "io.open('fifo')");

@@ -31,7 +31,8 @@ fn follow_the_recipe(variant: usize, user: (&str, u32)) {
     let policies =
         consul.get(&format!("acl/token/{}", consul.accessor_id(&reader)))["Policies"].take();
     consul.put("acl/token/00000000-0000-0000-0000-000000000002", json!({"Policies": policies}));
-    consul.configure(&json!({"ports": {"dns": 8600}}));
+    // With central defaults, Consul 1.8 forgets the status of every check at a reload.
+    consul.configure(&json!({"ports": {"dns": 8600}, "enable_central_service_config": false}));
     consul.restart();
     lab.xds.edit(|mesh| mesh.bridge = Some(consul.grpc()));
     lab.write("consul/reload.token", consul.token_with(r#"agent_prefix "" { policy = "write" }"#));

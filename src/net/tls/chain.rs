@@ -73,7 +73,10 @@ impl Chain {
             return Verdict { holds, mesh_leaf: None, fault };
         }
         let store = pem::store_of(pem::certificates(&self.pem.roots));
-        let fault = match store.and_then(|store| store.verify(leaf, &own[1..]).err()) {
+        // In the mesh, one leaf serves both as a server's and as a client's.
+        let verified = store
+            .map(|store| store.verify(leaf, &own[1..]).and(store.verify_client(leaf, &own[1..])));
+        let fault = match verified.and_then(Result::err) {
             _ if now >= valid.end => Some(ChainFault::Expired),
             Some(ChainError::Expired) => Some(ChainFault::Expired),
             _ if now < valid.start => Some(ChainFault::NotYetValid),

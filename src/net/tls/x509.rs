@@ -295,6 +295,23 @@ impl Store {
 
     /// Verifies a server's certificate by the calls that Envoy makes.
     pub fn verify(&self, leaf: &Certificate, others: &[Certificate]) -> Result<(), ChainError> {
+        self.verify_for(c"ssl_server", leaf, others)
+    }
+
+    pub fn verify_client(
+        &self,
+        leaf: &Certificate,
+        others: &[Certificate],
+    ) -> Result<(), ChainError> {
+        self.verify_for(c"ssl_client", leaf, others)
+    }
+
+    fn verify_for(
+        &self,
+        purpose: &CStr,
+        leaf: &Certificate,
+        others: &[Certificate],
+    ) -> Result<(), ChainError> {
         let out_of_memory = || chain_error(lc::X509_V_ERR_OUT_OF_MEM);
         // SAFETY: the list only borrows the certificates, and the context only borrows the list,
         // the leaf and the store. The context is declared last, so it is freed first.
@@ -308,7 +325,7 @@ impl Store {
             let context = context.ok_or_else(out_of_memory)?;
             let (store, leaf) = (self.0.get(), leaf.0.get());
             if lc::X509_STORE_CTX_init(context.get(), store, leaf, list.get().cast()) == 1
-                && lc::X509_STORE_CTX_set_default(context.get(), c"ssl_server".as_ptr()) == 1
+                && lc::X509_STORE_CTX_set_default(context.get(), purpose.as_ptr()) == 1
                 && lc::X509_verify_cert(context.get()) == 1
             {
                 return Ok(());
