@@ -103,26 +103,44 @@ groups:
           summary: "The keeper of {{ $labels.instance }} has crashed. Envoy serves on; please report its log."
 
       - alert: EnvoyKeeperRegistrationDead
-        expr: envoy_keeper_node_registrations{token="dead"} > 0
+        expr: envoy_keeper_node_health{reason="acl_not_found"} > 0
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "Services on {{ $labels.instance }} are on a dead token, so their checks no longer reach the catalog. Run `envoy-keeper node status` there."
+          summary: "Nomad, a stream or a service on {{ $labels.instance }} is on a dead token, so checks or updates no longer arrive. Run `envoy-keeper node status` there."
 
-      # A rotation takes seconds, and at worst one of Nomad's syncs.
-      - alert: EnvoyKeeperRegistrationSuperseded
-        expr: envoy_keeper_node_registrations{token="superseded"} > 0
-        for: 3m
+      # The node itself gives a rotation a minute, so the next three alerts do not wait.
+      - alert: EnvoyKeeperTokenNotLoaded
+        expr: envoy_keeper_node_health{reason="token_not_loaded"} > 0
         labels: { severity: warning }
         annotations:
-          summary: "Services on {{ $labels.instance }} are still on an earlier token of Nomad's. Run `envoy-keeper node status` there."
+          summary: "Nomad on {{ $labels.instance }} is down, or does not run on the token in its file, so keep the old one. Run `envoy-keeper node status` there."
 
-      - alert: EnvoyKeeperRegistrationsUnknown
-        expr: envoy_keeper_scrape_up{source="consul"} == 0
+      - alert: EnvoyKeeperTokenExpiring
+        expr: envoy_keeper_node_health{reason="token_expiring"} > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Nomad's token on {{ $labels.instance }} is in the last fifth of its life, and has no successor. Run `envoy-keeper node status` there."
+
+      - alert: EnvoyKeeperRegistrationSuperseded
+        expr: envoy_keeper_node_health{reason="token_superseded"} > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "A stream or a service on {{ $labels.instance }} is still on an earlier token of Nomad's. Run `envoy-keeper node status` there."
+
+      - alert: EnvoyKeeperNoKeeper
+        expr: envoy_keeper_node_health{reason="no_keeper"} > 0
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The tokens of the services on {{ $labels.instance }} cannot be seen. Run `envoy-keeper node doctor` there."
+          summary: "A proxy on {{ $labels.instance }} has no keeper, and will not follow a rotation. Run `envoy-keeper node doctor` there."
+
+      - alert: EnvoyKeeperRegistrationsUnknown
+        expr: envoy_keeper_node_health{reason="unknown"} > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Some of the tokens on {{ $labels.instance }} cannot be seen. Run `envoy-keeper node doctor` there."
 
       # The job names are those of prometheus.yml.
       - alert: EnvoyKeeperGone

@@ -15,8 +15,15 @@ scrape_configs:
       - source_labels: [__meta_consul_service]
         target_label: service
 
-  # This job asks envoy-keeper-node.service, which reports the node's registrations and all its
-  # keepers, including those of unchanged jobs.
+  # This job finds each node through the service in envoy-keeper-node.hcl. A node reports its own
+  # health and all its keepers, including those of unchanged jobs. To be reached from another
+  # machine, it needs ENVOY_KEEPER_LISTEN=:19401 in /etc/envoy-keeper-node.env.
   - job_name: envoy-keeper-node
-    static_configs:
-      - targets: ["127.0.0.1:20401"]
+    consul_sd_configs:
+      - server: 127.0.0.1:8500
+        services: [envoy-keeper-node]
+        authorization:
+          credentials_file: /etc/prometheus/consul.token
+    relabel_configs:
+      - source_labels: [__meta_consul_node]
+        target_label: node

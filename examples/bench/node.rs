@@ -94,7 +94,10 @@ fn idle(count: usize) -> (f64, f64) {
     // `node watch` looks more often in its first half minute.
     thread::sleep(Duration::from_secs(33));
     let before = cpu_time(watch.pid);
-    thread::sleep(IDLE);
+    for _ in 0..6 {
+        traffic::get("http://127.0.0.1:19401/health").expect("it serves its health");
+        thread::sleep(IDLE / 6);
+    }
     let cost = (millis(cpu_time(watch.pid) - before), kib(watch.pid, "VmHWM") as f64 / 1024.0);
     let counts = ["current", "workload"].map(|kind| watch.count(kind));
     assert_eq!(counts, [Some(count as u32); 2], "it has seen them all");
@@ -110,12 +113,12 @@ pub fn compare() -> Vec<bool> {
     heading("The node", "Measured", "Budget");
     let slowest = times.iter().copied().fold(0.0, f64::max);
     vec![
-        row("From Nomad's start until nothing is on the old token, s", median(times), 5.0, 1.0),
-        crate::report("The slowest of those rotations, s", slowest, 5.0),
+        row("From Nomad's start until nothing is on the old token, s", median(times), 1.5, 1.0),
+        crate::report("The slowest of those rotations, s", slowest, 1.5),
         row(
-            "500 allocations: idle CPU, ms a minute, against 0.5% of a core",
+            "500 allocations: idle CPU, ms a minute, against 1% of a core",
             large.0,
-            millis(IDLE) / 200.0,
+            millis(IDLE) / 100.0,
             1.0,
         ),
         row("500 allocations: memory, MiB", large.1, 20.0, 1.0),

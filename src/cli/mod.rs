@@ -25,7 +25,7 @@ Examples:
     envoy-keeper doctor --sidecar-for web --token-file /run/secrets/consul-token
     envoy-keeper status
   On a Nomad client, to follow each rotation of its token:
-    envoy-keeper node watch --token-file /etc/nomad.d/consul.env
+    envoy-keeper node watch
 
 Every option is also a variable: --token-file is ENVOY_KEEPER_TOKEN_FILE. Lists are
 comma-separated there. Durations are like 250ms or 1h30m, or never.";

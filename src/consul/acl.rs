@@ -15,14 +15,34 @@ use crate::net::http::Call;
 
 /// The most questions that Consul takes in one request.
 const MAX_AUTHORIZATIONS: usize = 64;
+const ANONYMOUS: &str = "anonymous";
 
 /// What Consul says of a token that it knows. With ACLs off, every field is empty.
 #[derive(Clone, Default)]
 pub struct TokenInfo {
     pub accessor_id: Option<String>,
     pub created: Option<SystemTime>,
+    pub expires: Option<SystemTime>,
     /// Whether a login made the token for one workload: Nomad's login for a service, or a keeper's.
     pub is_workloads: bool,
+    /// The auth method and the description, which are the same for each token of one login.
+    pub login: Option<String>,
+    /// Whether the agent blocks its ACL endpoints, so that only the token's rights could be seen.
+    pub is_blocked: bool,
+}
+
+/// The token that a request was made with.
+#[derive(Clone)]
+pub struct OwnToken {
+    /// This is `None` for the anonymous token, and where the agent does not show the secret.
+    pub token: Option<Token>,
+    pub info: TokenInfo,
+}
+
+#[derive(Deserialize)]
+struct TemplatedPolicy {
+    #[serde(rename = "TemplateName")]
+    name: String,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +64,8 @@ struct AclToken {
     auth_method: Option<String>,
     policies: Option<Vec<IgnoredAny>>,
     roles: Option<Vec<IgnoredAny>>,
+    node_identities: Option<Vec<IgnoredAny>>,
+    templated_policies: Option<Vec<TemplatedPolicy>>,
     /// Consul writes times in its servers' zone.
     create_time: Option<jiff::Timestamp>,
     expiration_time: Option<jiff::Timestamp>,
@@ -75,30 +97,56 @@ impl Consul {
     pub async fn log_out(&self, token: &Token) -> Result<(), ConsulError> {
         let call = Call { method: Method::POST, ..self.call(&["acl", "logout"], Some(token)) };
         match self.send(call, Some(token)).await {
-            Err(error) if !is_gone(&error) => Err(error),
+            Err(error) if !error.has_status(403) && !error.has_status(404) => Err(error),
             _ => Ok(()),
         }
     }
 
     pub async fn look_up(&self, token: &Token) -> Result<TokenLookup, ConsulError> {
-        match self.get::<AclToken>(&["acl", "token", "self"], &[("stale", "")], Some(token)).await {
-            Ok(found) => {
-                Ok(TokenLookup::Valid { expires: found.expiration_time.map(SystemTime::from) })
-            }
-            Err(error) if is_gone(&error) => Ok(TokenLookup::NotFound),
-            // ACLs are off.
-            Err(error) if error.has_status(401) => Ok(TokenLookup::Valid { expires: None }),
-            Err(error) => Err(error),
-        }
+        let found = self.describe(token).await?;
+        Ok(found.map_or(TokenLookup::NotFound, |info| TokenLookup::Valid { expires: info.expires }))
     }
 
-    /// Describes `token`, or without one the agent's default token. The result is `None` if Consul
-    /// does not know the token.
-    pub async fn describe(&self, token: Option<&Token>) -> Result<Option<TokenInfo>, ConsulError> {
-        match self.get::<AclToken>(&["acl", "token", "self"], &[("stale", "")], token).await {
-            Ok(found) => Ok(Some(found.into())),
-            Err(error) if is_gone(&error) => Ok(None),
-            Err(error) if error.has_status(401) => Ok(Some(TokenInfo::default())),
+    /// The result is `None` if Consul says that it does not know the token.
+    pub async fn describe(&self, token: &Token) -> Result<Option<TokenInfo>, ConsulError> {
+        Ok(self.read_self(Some(token)).await?.map(|found| found.info))
+    }
+
+    /// The token that the agent uses for a request that has none, or `None` if that is dead.
+    pub async fn default_token(&self) -> Result<Option<OwnToken>, ConsulError> {
+        self.read_self(None).await
+    }
+
+    async fn read_self(&self, token: Option<&Token>) -> Result<Option<OwnToken>, ConsulError> {
+        let path = ["acl", "token", "self"];
+        let mut answer = self.get::<AclToken>(&path, &[("stale", "")], token).await;
+        // A follower may not have a new token yet, so the leader has the last word if there is one.
+        if answer.as_ref().is_err_and(is_gone) {
+            answer = self.get(&path, &[], token).await.or(answer);
+        }
+        let unnamed = |info| Ok(Some(OwnToken { token: None, info }));
+        match answer {
+            Ok(found) => {
+                let token = Token::new(&found.secret).filter(|_| found.secret != ANONYMOUS);
+                Ok(Some(OwnToken { token, info: found.into() }))
+            }
+            Err(error) if is_gone(&error) && token.is_some() => Ok(None),
+            // ACLs are off.
+            Err(error) if error.has_status(401) => unnamed(TokenInfo::default()),
+            // Either `http_config.block_endpoints` covers the path, or the agent may have no default
+            // token. Any other endpoint names only a dead token, and an agent's token may read this
+            // one, unlike a workload's.
+            Err(error) if error.has_status(403) || is_gone(&error) => {
+                let is_blocked = !is_gone(&error);
+                let is_workloads =
+                    match self.get::<IgnoredAny>(&["agent", "self"], &[], token).await {
+                        Ok(_) => false,
+                        Err(error) if is_gone(&error) => return Ok(None),
+                        Err(error) if error.auth_failure().is_some() => true,
+                        Err(error) => return Err(error),
+                    };
+                unnamed(TokenInfo { is_workloads, is_blocked, ..TokenInfo::default() })
+            }
             Err(error) => Err(error),
         }
     }
@@ -109,19 +157,22 @@ impl Consul {
         Ok(all.into_iter().filter_map(|listed| listed.accessor_id).collect())
     }
 
-    /// The services among `names` that `token` may not register. Asking changes nothing.
-    pub async fn unwritable(
+    /// Those of the services or the nodes in `names` to which `token` has no `access`. Asking
+    /// changes nothing.
+    pub async fn denied(
         &self,
+        resource: &str,
+        access: &str,
         names: &[&str],
-        token: &Token,
+        token: Option<&Token>,
     ) -> Result<Vec<String>, ConsulError> {
         let mut denied = Vec::new();
         for names in names.chunks(MAX_AUTHORIZATIONS) {
-            let ask = |name| json!({"Resource": "service", "Segment": name, "Access": "write"});
+            let ask = |name| json!({"Resource": resource, "Segment": name, "Access": access});
             let body: Value = names.iter().map(ask).collect();
-            let call = self.call(&["internal", "acl", "authorize"], Some(token));
+            let call = self.call(&["internal", "acl", "authorize"], token);
             let call = Call { method: Method::POST, body: Some(&body), ..call };
-            let answers: Vec<Authorization> = self.parse(&self.send(call, Some(token)).await?)?;
+            let answers: Vec<Authorization> = self.parse(&self.send(call, token).await?)?;
             let refused = answers.iter().filter(|answer| !answer.allow);
             denied.extend(refused.map(|answer| one_line(&answer.segment)));
         }
@@ -133,19 +184,33 @@ impl From<AclToken> for TokenInfo {
     fn from(token: AclToken) -> Self {
         // An agent's own token can come from a login too, but needs more than a service identity.
         let description = token.description.unwrap_or_default();
-        let is_for_a_service = [token.policies, token.roles].iter().flatten().all(Vec::is_empty)
+        let is_for_services = |policy: &TemplatedPolicy| {
+            ["builtin/service", "builtin/api-gateway"].contains(&policy.name.as_str())
+        };
+        let others = [token.policies, token.roles, token.node_identities];
+        let has_only_services = others.iter().flatten().all(Vec::is_empty)
+            && token.templated_policies.iter().flatten().all(is_for_services);
+        let is_for_a_service = has_only_services
             || ["\"nomad_service_", "\"envoy-keeper\""].iter().any(|by| description.contains(by));
+        let method = token.auth_method.filter(|method| !method.is_empty());
         Self {
             accessor_id: token.accessor_id.as_deref().map(one_line),
             created: token.create_time.map(SystemTime::from),
-            is_workloads: is_for_a_service
-                && token.auth_method.is_some_and(|method| !method.is_empty()),
+            expires: token.expiration_time.map(SystemTime::from),
+            // Before workload identity, Nomad's servers made a token for each sidecar.
+            is_workloads: is_for_a_service && method.is_some()
+                || description.starts_with("_nomad_si "),
+            login: method.map(|method| format!("{method} {description}")),
+            is_blocked: false,
         }
     }
 }
 
+/// Whether Consul itself says that it does not know the token. A blocked endpoint or a proxy in
+/// front of the agent gives the same statuses.
 fn is_gone(error: &ConsulError) -> bool {
-    error.has_status(403) || error.has_status(404)
+    matches!(error, ConsulError::Status { status: 403 | 404, message }
+        if ["ACL not found", "token does not exist"].iter().any(|words| message.contains(words)))
 }
 
 #[cfg(test)]
@@ -163,6 +228,15 @@ mod tests {
         assert!(is_workloads("nomad-workloads", Value::Null, ""));
         assert!(!is_workloads("aws", json!([{}]), "token created via login"));
         assert!(!is_workloads("", Value::Null, by_nomad));
+    }
+
+    #[test]
+    fn a_templated_policy_is_a_workloads_only_if_it_is_a_services() {
+        let is_workloads = |name: &str| {
+            let token = json!({"AuthMethod": "jwt", "TemplatedPolicies": [{"TemplateName": name}]});
+            TokenInfo::from(serde_json::from_value::<AclToken>(token).unwrap()).is_workloads
+        };
+        assert!(is_workloads("builtin/service") && !is_workloads("builtin/nomad-client"));
     }
 
     #[test]

@@ -120,3 +120,10 @@ impl Consul {
             .map(drop)
     }
 }
+
+impl ConsulError {
+    /// Whether the agent or its servers are at fault, and not the request.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Unreachable(_) | Self::Status { status: 429 | 500.., .. })
+    }
+}

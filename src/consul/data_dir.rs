@@ -46,8 +46,14 @@ pub struct Registrations {
     pub services: BTreeMap<Key, SavedService>,
     /// The checks of the node, and of services from the agent's configuration.
     pub other_checks: Vec<SavedCheck>,
-    /// Each file that could not be read or understood, and why.
-    pub unreadable: Vec<String>,
+    pub unreadable: Vec<Unreadable>,
+}
+
+/// A file or a folder that could not be read or understood.
+pub struct Unreadable {
+    /// The file's own name. A folder has none, since all registrations depend on it.
+    pub file: Option<String>,
+    pub cause: String,
 }
 
 /// One registered service.
@@ -232,14 +238,15 @@ fn modified(path: &Path) -> Result<SystemTime, FileError> {
 fn read_all<T: DeserializeOwned>(
     folder: &Path,
     mut take: impl FnMut(T, PathBuf, SystemTime),
-) -> Vec<String> {
+) -> Vec<Unreadable> {
     let listed =
         fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
     let mut unreadable = Vec::new();
     let mut paths: Vec<_> = listed.unwrap_or_else(|error: io::Error| {
         // The agent makes the folder with its first file.
         if error.kind() != io::ErrorKind::NotFound {
-            unreadable.push(format!("{} {}", folder.display(), FileError::from(error)));
+            let cause = format!("{} {}", folder.display(), FileError::from(error));
+            unreadable.push(Unreadable { file: None, cause });
         }
         Vec::new()
     });
@@ -254,14 +261,24 @@ fn read_all<T: DeserializeOwned>(
     for path in paths {
         // The time is taken before the file is read, so that it is never later than the content.
         let read = modified(&path).and_then(|at| Ok((file::read(&path, MAX_FILE)?, at)));
-        let name = || one_line(&path.to_string_lossy());
-        match read.map(|(bytes, written)| (serde_json::from_slice(&bytes), written)) {
-            Ok((Ok(content), written)) => take(content, path, written),
-            Ok((Err(_), _)) => unreadable.push(format!("{} {UNKNOWN_FORM}", name())),
+        let cause = match read {
+            // A power cut leaves such a file, and Consul skips it.
+            Ok((bytes, _)) if bytes.iter().all(|byte| *byte == 0) => continue,
+            Ok((bytes, written)) => match serde_json::from_slice(&bytes) {
+                Ok(content) => {
+                    take(content, path, written);
+                    continue;
+                }
+                Err(_) => UNKNOWN_FORM.to_owned(),
+            },
             // The service or the check has been deregistered meanwhile.
-            Err(FileError::Missing) => {}
-            Err(error) => unreadable.push(format!("{} {error}", name())),
-        }
+            Err(FileError::Missing) => continue,
+            Err(error) => error.to_string(),
+        };
+        unreadable.push(Unreadable {
+            file: path.file_name().map(|name| one_line(&name.to_string_lossy())),
+            cause: format!("{} {cause}", one_line(&path.to_string_lossy())),
+        });
     }
     unreadable
 }

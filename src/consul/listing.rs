@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::client::Consul;
 use super::data_dir::{Key, ServiceBody};
@@ -20,6 +21,9 @@ pub struct Listing {
     pub is_complete: bool,
     /// Whether the agent saves the tokens that `consul acl set-agent-token` gives it.
     pub saves_tokens: bool,
+    pub node_name: String,
+    /// The IDs of the services and the checks that are listed in a form that the keeper does not know.
+    pub not_understood: Vec<String>,
 }
 
 pub struct ListedService {
@@ -55,6 +59,11 @@ struct Namespace {
 }
 
 impl Consul {
+    pub async fn node_id(&self, token: Option<&Token>) -> Result<String, ConsulError> {
+        let agent: Value = self.get(&["agent", "self"], &[], token).await?;
+        Ok(agent["Config"]["NodeID"].as_str().unwrap_or_default().to_owned())
+    }
+
     /// Lists the services and the checks. The token needs `agent:read`, and for a complete list
     /// also `service:read` and `node:read` on everything.
     pub async fn listing(&self, token: Option<&Token>) -> Result<Listing, ConsulError> {
@@ -71,7 +80,9 @@ impl Consul {
         let persistence =
             [&config["ACLEnableTokenPersistence"], &config["ACLTokens"]["EnablePersistence"]];
         let saves_tokens = persistence.contains(&&Value::Bool(true));
-        let mut listing = Listing { saves_tokens, is_complete: true, ..Listing::default() };
+        let node_name = agent["Config"]["NodeName"].as_str().unwrap_or_default().to_owned();
+        let mut listing =
+            Listing { saves_tokens, node_name, is_complete: true, ..Listing::default() };
         for scope in scopes {
             for service in scope.list::<ServiceBody>("services", token, &mut listing).await? {
                 let (name, is_proxy) = (service.name(), service.is_proxy());
@@ -88,8 +99,9 @@ impl Consul {
         // Older agents do not say that they have filtered a list, but every agent counts its
         // services and checks.
         let count = |what: &str| agent["Stats"]["agent"][what].as_str()?.parse::<usize>().ok();
-        listing.is_complete &= count("services") == Some(listing.services.len())
-            && count("checks") == Some(listing.checks.len());
+        let shown = listing.services.len() + listing.checks.len() + listing.not_understood.len();
+        let counted = count("services").zip(count("checks"));
+        listing.is_complete &= counted.is_some_and(|(services, checks)| services + checks == shown);
         Ok(listing)
     }
 
@@ -101,6 +113,13 @@ impl Consul {
     ) -> Result<Vec<T>, ConsulError> {
         let reply = self.send(self.call(&["agent", what], token), token).await?;
         listing.is_complete &= !reply.headers.contains_key("x-consul-results-filtered-by-acls");
-        Ok(self.parse::<BTreeMap<String, T>>(&reply)?.into_values().collect())
+        let mut entries = Vec::new();
+        for (id, entry) in self.parse::<BTreeMap<String, Box<RawValue>>>(&reply)? {
+            match serde_json::from_str(entry.get()) {
+                Ok(entry) => entries.push(entry),
+                Err(_) => listing.not_understood.push(id),
+            }
+        }
+        Ok(entries)
     }
 }

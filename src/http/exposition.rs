@@ -27,7 +27,9 @@ impl Family {
 
     /// A gauge with one sample.
     pub fn gauge(name: &str, labels: Labels, value: impl Display) -> Self {
-        let samples = format!("{name}{{{}}} {value}\n", label_text(labels));
+        let labels =
+            if labels.is_empty() { "".into() } else { format!("{{{}}}", label_text(labels)) };
+        let samples = format!("{name}{labels} {value}\n");
         Self { samples, ..Self::new(name, "gauge") }
     }
 

@@ -16,9 +16,28 @@ impl Env {
         self.0.get(name).map(String::as_str)
     }
 
+    /// These variables, and those of `fallback` that are not among them.
+    pub fn or(&self, fallback: &Self) -> Self {
+        Self(fallback.0.clone().into_iter().chain(self.0.clone()).collect())
+    }
+
     /// The values of the variables whose names start with `prefix`.
     pub fn starting_with(&self, prefix: &str) -> impl Iterator<Item = &str> {
         let matching = self.0.iter().filter(move |(name, _)| name.starts_with(prefix));
         matching.map(|(_, value)| value.as_str())
     }
+}
+
+/// The `NAME=value` lines of a unit or an environment file, as systemd reads them.
+pub fn assignments(text: &str) -> Vec<(String, String)> {
+    let text = text.replace("\r\n", "\n");
+    let lines =
+        text.split(['\n', '\r']).map(str::trim).filter(|line| !line.starts_with(['#', ';']));
+    let joined = lines.collect::<Vec<_>>().join("\n").replace("\\\n", " ");
+    let pairs = joined.lines().filter_map(|line| line.split_once('=')).map(|(name, value)| {
+        let value = value.trim();
+        let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+        (name.trim().to_owned(), inside('"').or(inside('\'')).unwrap_or(value).to_owned())
+    });
+    pairs.collect()
 }

@@ -46,11 +46,6 @@ impl Shallow {
         }
     }
 
-    pub fn string_in_any_case(&self, key: &str) -> Option<String> {
-        let (_, value) = self.0.iter().find(|(name, _)| name.eq_ignore_ascii_case(key))?;
-        serde_json::from_str(value.get()).ok()
-    }
-
     pub fn set(&mut self, key: &str, value: &impl Serialize) {
         self.0.remove(&camel_case(key));
         self.0.insert(key.to_owned(), raw(value));

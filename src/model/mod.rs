@@ -10,6 +10,7 @@ pub mod exit;
 pub mod file;
 pub mod finding;
 pub mod grpc;
+pub mod hcl;
 pub mod health;
 pub mod ids;
 pub mod json;

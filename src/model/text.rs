@@ -5,21 +5,13 @@ use std::error::Error;
 
 const MAX_QUOTE: usize = 600;
 
-/// Decodes UTF-8 or UTF-16, with or without a byte order mark.
+/// Decodes UTF-8, or UTF-16 with a byte order mark.
 ///
 /// Stray bytes become U+FFFD, so that a Latin-1 comment does not spoil the lines around it.
 pub fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xFF, 0xFE, ..] | [_, 0, _, 0, ..] => utf16(u16::from_le_bytes).into(),
-        [0xFE, 0xFF, ..] | [0, _, 0, _, ..] => utf16(u16::from_be_bytes).into(),
-        _ => String::from_utf8_lossy(bytes),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Ctrl-Z and NUL are what DOS tools and C programs leave at the end.
-    let trimmed = text.trim_start_matches('\u{feff}').trim_end_matches(['\0', '\x1a']);
+    let trimmed = text.trim_end_matches(['\0', '\x1a']);
     if trimmed.len() == text.len() { text } else { trimmed.to_owned().into() }
 }
 

@@ -1,9 +1,9 @@
-//! Finds the token in a file: bare, in an env file, in JSON, or in a tool's printed output.
+//! Finds the token in a file: bare, in an env file, in HCL or JSON, or in a tool's printed output.
 
 use serde::{Deserialize, Serialize};
 
 use super::file::FileError;
-use super::json::Shallow;
+use super::hcl::{Block, SyntaxError};
 use super::text;
 use super::token::Token;
 
@@ -12,10 +12,9 @@ pub const MAX_FILE: u64 = 1024 * 1024;
 /// Names under which text holds the token, best first, in any letter case.
 const NAMES: [&str; 4] = ["CONSUL_HTTP_TOKEN", "CONSUL_TOKEN", "SecretID", "token"];
 /// What shells and unit files put before an assignment.
-const PREFIXES: [&str; 7] =
-    ["export ", "declare -x ", "readonly ", "set ", "$env:", "Environment=", "- "];
-/// Where Vault and Consul's configuration nest the object that holds the token.
-const NESTS: [&[&str]; 5] = [&[], &["data"], &["data", "data"], &["acl", "tokens"], &["consul"]];
+const PREFIXES: [&str; 6] = ["export ", "declare -x ", "readonly ", "set ", "Environment=", "- "];
+/// How Vault's own tokens begin.
+const VAULTS: [&str; 3] = ["hvs.", "hvb.", "hvr."];
 
 /// Why a file gives no token. The text follows the file's name, and never quotes its content.
 #[derive(Debug, Clone, PartialEq, thiserror::Error, Serialize, Deserialize)]
@@ -26,18 +25,20 @@ pub enum TokenFileError {
     Empty,
     #[error("is cut off; write it again in full")]
     CutOff,
-    #[error("is not valid JSON (line {0}); write it again")]
+    #[error("is not valid HCL or JSON (line {0}); write it again")]
     BadJson(usize),
     #[error("leaves the token's value empty; give it one")]
     Unset,
     #[error("holds a placeholder; check the template that renders it")]
     Unrendered,
-    #[error("has no CONSUL_HTTP_TOKEN, CONSUL_TOKEN, SecretID or token; add one of them")]
+    #[error("has no token for Consul; add CONSUL_HTTP_TOKEN, CONSUL_TOKEN, SecretID or token")]
     Unnamed,
     #[error("has several lines that could be the token; leave one")]
     Ambiguous,
     #[error("holds a value that cannot be a token (spaces, not ASCII, or over 32 KiB); check it")]
     Malformed,
+    #[error("holds a token of Vault's; give one of Consul's")]
+    Vaults,
 }
 
 /// The tokens in a file, best first. There is at least one.
@@ -47,34 +48,53 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, TokenFileError> {
         .replace(['\t', '\u{a0}'], " ")
         .replace(['“', '”'], "\"")
         .replace(['‘', '’'], "'");
-    let lines: Vec<&str> = text
-        .split(['\n', '\r'])
-        .map(str::trim)
-        .filter(|line| !line.is_empty() && !is_comment(line))
-        .collect();
-    match lines.first() {
-        None => Err(TokenFileError::Empty),
-        Some(first) if first.starts_with("{{") => Err(TokenFileError::Unrendered),
-        Some(first) if first.starts_with('{') => from_json(&lines.join("\n")),
-        Some(_) => from_lines(&lines).map(|token| vec![token]),
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let lines: Vec<&str> =
+        text.lines().map(str::trim).filter(|line| !line.is_empty() && !is_comment(line)).collect();
+    let first = lines.first().ok_or(TokenFileError::Empty)?;
+    if first.starts_with("{{") {
+        return Err(TokenFileError::Unrendered);
+    }
+    let is_json = first.starts_with('{');
+    match Block::parse(&text) {
+        Ok(settings) if is_json || settings.has_blocks() => from_settings(&settings),
+        // A `token` line of a file with blocks may be any program's.
+        Err(error) if is_json || lines.iter().any(|line| opens_block(line)) => {
+            let variable = named(&lines, &NAMES[..2]).filter(|_| !is_json);
+            Ok(vec![variable.ok_or(error)??])
+        }
+        _ => from_lines(&lines).map(|token| vec![token]),
+    }
+}
+
+impl From<SyntaxError> for TokenFileError {
+    fn from(error: SyntaxError) -> Self {
+        match error {
+            SyntaxError::CutOff => Self::CutOff,
+            SyntaxError::AtLine(line) => Self::BadJson(line),
+        }
     }
 }
 
 fn is_comment(text: &str) -> bool {
-    text.starts_with(['#', ';']) || text.starts_with("// ") || text.starts_with("```")
+    text.starts_with(['#', ';']) || text.starts_with("// ")
 }
 
-fn from_json(text: &str) -> Result<Vec<Token>, TokenFileError> {
-    let without_last_commas = || text.replace(",\n}", "\n}").replace(",}", "}");
-    let json = serde_json::from_str(text).or_else(|_| serde_json::from_str(&without_last_commas()));
-    let json: Shallow = json.map_err(|error| {
-        if error.is_eof() { TokenFileError::CutOff } else { TokenFileError::BadJson(error.line()) }
-    })?;
+/// A brace that is part of a template or a variable opens no block.
+fn opens_block(line: &str) -> bool {
+    line.replace("{{", "").replace("${", "").contains('{')
+}
+
+/// Looks only in the blocks that hold a token for Consul: those of Vault's answers, of Consul's and
+/// Nomad's configuration, and of a service definition.
+fn from_settings(settings: &Block) -> Result<Vec<Token>, TokenFileError> {
+    let services = [settings.blocks("service"), settings.blocks("services")].concat();
+    let mut of_services = services.iter().filter_map(|service| service.get("token"));
+    let is_ambiguous = of_services.next().is_some_and(|one| of_services.any(|other| other != one));
+    let nests = ["data", "data.data", "acl.tokens"].map(|path| settings.blocks(path));
     let mut error = TokenFileError::Unnamed;
-    for nest in NESTS {
-        let object = nest.iter().try_fold(json.clone(), |object, key| object.object(key));
-        let Some(object) = object else { continue };
-        let field = |name: &&str| object.string_in_any_case(name);
+    for blocks in [vec![settings]].into_iter().chain(nests).chain([settings.default_consul()]) {
+        let field = |name: &&str| blocks.iter().rev().find_map(|block| block.values(name).pop());
         let mut tokens = Vec::new();
         let named = NAMES.iter().find_map(field);
         for value in named.into_iter().chain(["default", "agent"].iter().filter_map(field)) {
@@ -87,26 +107,52 @@ fn from_json(text: &str) -> Result<Vec<Token>, TokenFileError> {
             return Ok(tokens);
         }
     }
-    Err(error)
+    let paths = ["token", "connect.sidecar_service.token"].into_iter();
+    let mut values = paths.flat_map(|path| services.iter().filter_map(move |one| one.get(path)));
+    match values.next() {
+        Some(_) if is_ambiguous => Err(TokenFileError::Ambiguous),
+        Some(value) => Ok(vec![checked(value.trim())?]),
+        None => Err(error),
+    }
 }
 
 fn from_lines(lines: &[&str]) -> Result<Token, TokenFileError> {
-    let pairs: Vec<(&str, &str)> = lines.iter().copied().filter_map(assignment).collect();
-    for name in NAMES {
-        let mut values =
-            pairs.iter().filter(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value);
-        let Some(last) = values.next_back() else { continue };
-        // In a configuration file another `token` may be Vault's, and must not go to Consul.
-        if name == "token" && values.any(|other| other != last) {
-            return Err(TokenFileError::Ambiguous);
-        }
-        return checked(unquote(last)?);
-    }
-    match lines {
-        _ if !pairs.is_empty() => Err(TokenFileError::Unnamed),
+    named(lines, &NAMES).unwrap_or_else(|| match lines {
+        _ if lines.iter().any(|line| assignment(line).is_some()) => Err(TokenFileError::Unnamed),
         [first, rest @ ..] if rest.iter().all(|line| line == first) => checked(unquote(first)?),
         _ => Err(TokenFileError::Ambiguous),
+    })
+}
+
+/// The last value of the first of `names` that the lines assign.
+fn named(lines: &[&str], names: &[&str]) -> Option<Result<Token, TokenFileError>> {
+    names.iter().find_map(|name| {
+        let values = values(lines, name);
+        let last = values.last()?;
+        if *name == "token" && values.iter().any(|other| other != last) {
+            return Some(Err(TokenFileError::Ambiguous));
+        }
+        Some(unquote(last).and_then(checked))
+    })
+}
+
+/// The values of `name`. In YAML, TOML or INI, a `token` in another section than Consul's is
+/// another program's.
+fn values<'a>(lines: &[&'a str], name: &str) -> Vec<&'a str> {
+    let (mut values, mut is_foreign) = (Vec::new(), false);
+    for line in lines {
+        let statement = line.split(" #").next().unwrap_or_default().trim_end();
+        let section = statement.strip_prefix('[').or(statement.strip_suffix(':'));
+        if let Some(section) = section.map(|section| section.trim_matches(['[', ']', '"'])) {
+            is_foreign = !["consul", "data"].iter().any(|own| section.to_lowercase().contains(own));
+        } else if let Some((key, value)) = assignment(line)
+            && key.eq_ignore_ascii_case(name)
+            && !(is_foreign && name == "token")
+        {
+            values.push(value);
+        }
     }
+    values
 }
 
 /// Splits `NAME=value`, `Name: value` or a table's `name   value`.
@@ -149,6 +195,7 @@ fn checked(value: &str) -> Result<Token, TokenFileError> {
         _ if value.starts_with(['<', '$']) || value.contains("{{") => {
             Err(TokenFileError::Unrendered)
         }
+        _ if VAULTS.iter().any(|start| value.starts_with(start)) => Err(TokenFileError::Vaults),
         _ => Token::new(value).ok_or(TokenFileError::Malformed),
     }
 }
@@ -161,7 +208,7 @@ mod tests {
 
     const SECRET: &str = "6a0d4e1b-93c7-4f52-b8e6-17d9c0a5f324";
     /// `@` stands for the token.
-    const FORMS: [&str; 27] = [
+    const FORMS: &[&str] = &[
         "@",
         "@\n\n",
         "  \"@\"\n",
@@ -173,7 +220,7 @@ mod tests {
         "CONSUL_HTTP_TOKEN = @ # note\nCONSUL_TOKEN=other\n",
         "CONSUL_TOKEN=@",
         "declare -x CONSUL_HTTP_TOKEN=\"@\"",
-        "$env:CONSUL_HTTP_TOKEN = '@'",
+        "NOMAD_META={\"a\":1}\nCONSUL_HTTP_TOKEN=@\n",
         "[Service]\nEnvironment=\"CONSUL_HTTP_TOKEN=@\"\n",
         "CONSUL_HTTP_TOKEN: @\n",
         "consul {\n  token = \"@\"\n}\n",
@@ -187,7 +234,14 @@ mod tests {
         "{\"acl\":{\"tokens\":{\"default\":\"@\"}}}",
         "// rendered\n{\"CONSUL_HTTP_TOKEN\":\"@\"}",
         "@\0",
-        "```json\n{\"SecretID\":\"@\",}\n```",
+        "consul { token = \"@\" }",
+        "consul {\n  token = \"@\"\n}\n\nvault {\n  enabled = false\n  token   = \"\"\n}\n",
+        "consul { token = \"@\" }\nconsul {\n  name = \"far\"\n  token = \"other\"\n}\n",
+        "connect {\n ca_config {\n token = \"other\"\n }\n}\nacl {\n tokens {\n default = \"@\"\n }\n}",
+        "{\"service\": {\"name\": \"web\", \"token\": \"@\"}}",
+        "services = [{ name = \"web\", connect { sidecar_service { token = \"@\" } } }]",
+        "vault:\n  token: other\nconsul:\n  token: @\n",
+        "token = \"@\"\n",
         "{\n\"SecretID\":\"@\",\n}",
     ];
 
@@ -205,7 +259,6 @@ mod tests {
             [b"# caf\xe9\n", text.as_bytes()].concat(),
             marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-            format!("  {text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
             marked.into(),
         ]
     }
@@ -230,10 +283,31 @@ mod tests {
             ("CONSUL_HTTP_TOKEN=\"6a0d", TokenFileError::CutOff),
             ("{\"SecretID\": 6a0d}", TokenFileError::BadJson(1)),
             ("one\ntwo\n", TokenFileError::Ambiguous),
-            ("consul {\ntoken = \"a\"\n}\nvault {\ntoken = \"b\"\n}", TokenFileError::Ambiguous),
+            ("token = \"a\"\ntoken = \"b\"\n", TokenFileError::Ambiguous),
+            ("services { token = \"a\" }\nservices { token = \"b\" }", TokenFileError::Ambiguous),
             ("Permission denied\n", TokenFileError::Malformed),
         ] {
             assert_eq!(secrets(text.as_bytes()), Err(cause), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn another_programs_token_is_never_given() {
+        for text in [
+            "vault {\n  token = \"other\"\n}\n",
+            "vault {\n  token = \"other\"\n",
+            "vault\n{\n  token = other\n}\n",
+            "connect {\n  ca_config {\n    token = \"other\"\n  }\n}\n",
+            "consul {\n  name = \"far\"\n  token = \"other\"\n}\n",
+            "consul {\n  /*\n  token = \"other\"\n  */\n}\n",
+            "{\"vault\": {\"token\": \"other\"}}",
+            "vault: # the server\n  token: other\n",
+            "[vault]\ntoken = \"other\"\n",
+            "Key      Value\ntoken    hvs.other\n",
+        ] {
+            for bytes in savings(text) {
+                assert!(parse(&bytes).is_err(), "{text:?}");
+            }
         }
     }
 

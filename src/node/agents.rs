@@ -1,16 +1,20 @@
 //! The running Nomad and Consul agents, and every text that each can have taken a token from.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use std::{fs, io};
 
 use secrecy::{ExposeSecret, SecretString};
 
+use super::connection;
 use super::folder::pinned;
 use super::processes::{Process, TICK, environment};
-use super::settings::{values, without_comments, without_escapes};
+use super::unit::NomadUnit;
+use crate::model::env::Env;
 use crate::model::file::FileError;
-use crate::model::text::one_line;
+use crate::model::hcl::Block;
+use crate::model::nomad::Origin;
+use crate::model::text::{self, one_line};
 use crate::model::token::Token;
 use crate::sys::file::{self, changed_at};
 use crate::sys::root::Root;
@@ -18,6 +22,7 @@ use crate::sys::root::Root;
 const MAX_FILE: u64 = 16 * 1024 * 1024;
 const ENVIRONMENT: &str = "its environment";
 const ARGUMENTS: &str = "its arguments";
+const DEFAULT_TOKEN: &str = "Consul's default token";
 
 /// A running agent.
 #[derive(Clone)]
@@ -25,6 +30,8 @@ pub struct Agent {
     pub pid: u32,
     pub began: SystemTime,
     pub sources: Vec<ConfigText>,
+    /// The settings of all its files.
+    pub settings: Block,
     /// Each source that could not be read, and why.
     pub unreadable: Vec<String>,
 }
@@ -33,7 +40,9 @@ pub struct Agent {
 #[derive(Clone)]
 pub struct ConfigText {
     pub name: String,
+    /// All that the source says, to search for a token. Of a file, that is its keys and values.
     pub text: SecretString,
+    pub settings: Block,
     /// When the source changed, if that was after the agent had read it.
     pub changed: Option<SystemTime>,
 }
@@ -47,35 +56,44 @@ pub struct Nomad {
     /// The token in the agent's `CONSUL_HTTP_TOKEN`, which any other source overrides.
     pub environment_token: Option<Token>,
     pub is_client: bool,
+    pub is_server: bool,
     /// Whether the agent is in this network namespace. An agent in another one counts as another
     /// node's.
     pub is_local: bool,
+    pub is_the_hosts: bool,
+    pub is_dev: bool,
+    pub has_clusters: bool,
+    pub data_dir: Option<PathBuf>,
     pub alloc_dir: Option<PathBuf>,
+    /// The file that the client keeps its state in.
+    pub state: Option<PathBuf>,
+    /// The file that has its token, unless that came from a variable or a flag.
+    pub token_file: Option<PathBuf>,
+    /// How it reaches Consul, as Consul's variables.
+    pub connection: Env,
 }
 
 #[derive(Clone)]
 pub struct NomadToken {
     pub token: Token,
+    pub origin: Origin,
     /// The name of the [`ConfigText`] that has this token.
     pub source: String,
-}
-
-impl NomadToken {
-    pub fn is_in_environment(&self) -> bool {
-        self.source == ENVIRONMENT
-    }
 }
 
 impl Agent {
     /// Reads a Consul agent's sources. `made` is when the agent made its data folder, which may lie
     /// inside its configuration folder.
     pub fn consul(process: &Process, made: Option<SystemTime>) -> Option<Self> {
-        let mut reader = Reader::new(process)?;
+        let mut reader = Reader::new(process, process.variables())?;
         reader.own_change = made;
         // With a format named, Consul reads the files of a folder whatever their ending.
         reader.takes_any_file = !process.flag("config-format").is_empty();
         for path in [process.flag("config-file"), process.flag("config-dir")].concat() {
             reader.add(path);
+        }
+        for fragment in process.flag("hcl") {
+            reader.agent.settings.extend(Block::parse(fragment).unwrap_or_default());
         }
         Some(reader.agent)
     }
@@ -85,8 +103,7 @@ impl Agent {
         let name = one_line(&path.to_string_lossy());
         match file::read(path, MAX_FILE) {
             Ok(bytes) => {
-                let text = String::from_utf8_lossy(&bytes).into_owned().into();
-                self.sources.push(ConfigText { name, text, changed: None });
+                self.sources.push(ConfigText::plain(&name, &text::decode(&bytes)));
             }
             Err(FileError::Missing) => {}
             Err(error) => self.unreadable.push(format!("{name} {error}")),
@@ -100,12 +117,19 @@ impl Agent {
         let paths = [paths.concat(), vec!["check.token".into(), "checks.token".into()]].concat();
         let mut found = Vec::new();
         for source in &self.sources {
-            let secrets = paths.iter().flat_map(|path| values(source.text.expose_secret(), path));
-            found.extend(secrets.filter_map(|secret| Some((&*source.name, Token::new(&secret)?))));
+            let secrets = paths.iter().flat_map(|path| source.settings.values(path));
+            found.extend(secrets.filter_map(|secret| Some((&*source.name, Token::new(secret)?))));
         }
-        found.retain(|(_, token)| !token.expose().contains('\\'));
         found.dedup();
         found
+    }
+
+    /// Whether Consul's configuration gives it the token with which it writes its node.
+    pub fn has_agent_token(&self) -> bool {
+        let is_set = |key| self.settings.values(key).pop().is_some_and(|last| !last.is_empty());
+        is_set("acl.tokens.agent")
+            || is_set("acl_agent_token")
+            || self.settings.is_on("auto_config.enabled")
     }
 
     /// The first source in which `text` stands.
@@ -124,59 +148,73 @@ impl Agent {
     }
 }
 
+impl ConfigText {
+    pub fn plain(name: &str, text: &str) -> Self {
+        Self { name: name.into(), text: text.into(), settings: Block::default(), changed: None }
+    }
+}
+
 impl Nomad {
     pub fn read(process: &Process) -> Option<Self> {
-        let mut reader = Reader::new(process)?;
-        let env = environment(&process.variables().unwrap_or_default());
-        let files = reader.agent.sources.len();
-        process.flag("config").into_iter().for_each(|path| reader.add(path));
-        let setting = |path: &str| -> Vec<(String, String)> {
-            let found = reader.agent.sources[files..].iter().flat_map(|source| {
-                let found = values(source.text.expose_secret(), path).into_iter();
-                found.filter(|value| !value.is_empty()).map(|value| (value, source.name.clone()))
-            });
-            found.collect()
-        };
-        let is_client = setting("client.enabled").pop().is_some_and(|(value, _)| value == "true")
-            || !process.flag("client").is_empty();
-        let alloc_dir = process.flag("alloc-dir").pop().map(PathBuf::from);
-        let alloc_dir =
-            alloc_dir.or(setting("client.alloc_dir").pop().map(|(path, _)| path.into()));
-        let has_clusters = setting("consul.name").iter().any(|(name, _)| name != "default");
-        let configured = setting("consul.token");
+        Self::read_with(process, process.variables())
+    }
 
-        // Each source of a token below overrides the sources before it.
-        let from_env = |secret: &str| (secret.to_owned(), ENVIRONMENT.to_owned());
-        let mut found = Vec::from_iter(env.get("CONSUL_HTTP_TOKEN").map(from_env));
-        if let Some(path) = env.get("CONSUL_HTTP_TOKEN_FILE") {
-            reader.add(path);
-            let text = reader.agent.sources.last().filter(|source| source.name == path);
-            found.extend(text.map(|source| from_env(source.text.expose_secret().trim())));
-        }
-        found.extend(env.get("CONSUL_HTTP_TOKEN_default").map(from_env));
-        found.extend(configured);
-        found.extend(
-            process.flag("consul-token").pop().map(|secret| (secret.into(), ARGUMENTS.into())),
-        );
-        if has_clusters {
-            let of_clusters = env.starting_with("CONSUL_HTTP_TOKEN_").map(from_env);
-            found.extend(of_clusters.filter(|(value, _)| !value.starts_with('/')));
-        } else {
-            found = Vec::from_iter(found.pop());
-        }
-        let tokens = found.into_iter().filter_map(|(secret, source)| {
-            Some(NomadToken { token: Token::new(&secret)?, source })
-        });
-        let is_local = process.shares_network();
-        let environment_token = env.get("CONSUL_HTTP_TOKEN").and_then(Token::new);
+    /// The client that `unit` would start, if this machine has its configuration.
+    pub fn stopped(unit: &NomadUnit) -> Option<Self> {
+        let process = Process { pid: std::process::id(), arguments: unit.arguments() };
+        Self::read_with(&process, Ok(unit.variables())).filter(|nomad| nomad.is_client)
+    }
+
+    fn read_with(process: &Process, variables: io::Result<Vec<String>>) -> Option<Self> {
+        let env = environment(variables.as_deref().unwrap_or_default());
+        let mut reader = Reader::new(process, variables)?;
+        process.flag("config").into_iter().for_each(|path| reader.add(path));
+        let has_clusters =
+            reader.agent.settings.values("consul.name").iter().any(|name| *name != "default");
+        let tokens = reader.nomads_tokens(&env, has_clusters);
+        let (agent, is_given) = (reader.agent, |flag| !process.flag(flag).is_empty());
+        let folder = |flag, key| {
+            Some(process.host_path(process.flag(flag).pop().or(agent.settings.get(key))?))
+        };
+        let data_dir = folder("data-dir", "data_dir");
+        let state = folder("state-dir", "client.state_dir").map(|folder| folder.join("state.db"));
+        let token_file = tokens.first().filter(|own| own.source.starts_with('/'));
         Some(Self {
-            tokens: tokens.collect(),
-            environment_token,
-            is_client,
-            is_local,
-            alloc_dir,
-            agent: reader.agent,
+            token_file: token_file.map(|own| process.host_path(&own.source)),
+            environment_token: env.get("CONSUL_HTTP_TOKEN").and_then(Token::new),
+            is_client: agent.settings.is_on("client.enabled")
+                || is_given("client")
+                || is_given("dev"),
+            is_server: agent.settings.is_on("server.enabled") || is_given("server"),
+            is_local: process.shares_network(),
+            is_the_hosts: process.is_the_hosts(),
+            is_dev: is_given("dev") || is_given("dev-connect"),
+            has_clusters,
+            alloc_dir: folder("alloc-dir", "client.alloc_dir"),
+            state: state.or(data_dir.as_deref().map(Self::state_in)),
+            data_dir,
+            connection: connection::of_nomad(process, &agent.settings, &env),
+            tokens,
+            agent,
         })
+    }
+
+    /// The file in a data folder that the client keeps open.
+    pub fn state_in(data_dir: &Path) -> PathBuf {
+        data_dir.join("client/state.db")
+    }
+
+    /// Whether all of Nomad's sources were read, and none has a token.
+    pub fn has_no_token(&self) -> bool {
+        self.agent.unreadable.is_empty()
+            && self.tokens.iter().all(|own| own.origin == Origin::ConsulsDefault)
+    }
+
+    /// Notes the token that Consul uses for a Nomad that has none.
+    pub fn set_default(&mut self, token: Option<&Token>) {
+        let (origin, source) = (Origin::ConsulsDefault, DEFAULT_TOKEN.into());
+        self.tokens =
+            Vec::from_iter(token.map(|token| NomadToken { token: token.clone(), origin, source }));
     }
 
     /// A file that may have given Nomad another token than the one that the file holds now.
@@ -193,7 +231,7 @@ impl Nomad {
     pub fn overrides(&self, token: &Token) -> Option<&str> {
         let [own] = &self.tokens[..] else { return None };
         let is_overridden =
-            self.environment_token.as_ref() == Some(token) && !own.is_in_environment();
+            self.environment_token.as_ref() == Some(token) && own.origin != Origin::Variable;
         is_overridden.then_some(&own.source)
     }
 
@@ -221,17 +259,18 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn new(process: &'a Process) -> Option<Self> {
-        let (pid, began) = (process.pid, process.began()?);
-        let mut agent = Agent { pid, began, sources: Vec::new(), unreadable: Vec::new() };
-        let fixed = |name: &str, strings: &[String]| ConfigText {
-            name: name.into(),
-            text: strings.join("\n").into(),
-            changed: None,
+    fn new(process: &'a Process, variables: io::Result<Vec<String>>) -> Option<Self> {
+        let mut agent = Agent {
+            pid: process.pid,
+            began: process.began()?,
+            sources: vec![ConfigText::plain(ARGUMENTS, &process.arguments.join("\n"))],
+            settings: Block::default(),
+            unreadable: Vec::new(),
         };
-        agent.sources.push(fixed(ARGUMENTS, &process.arguments));
-        match process.variables() {
-            Ok(variables) => agent.sources.push(fixed(ENVIRONMENT, &variables)),
+        match variables {
+            Ok(variables) => {
+                agent.sources.push(ConfigText::plain(ENVIRONMENT, &variables.join("\n")));
+            }
             Err(error) => {
                 agent
                     .unreadable
@@ -239,6 +278,52 @@ impl<'a> Reader<'a> {
             }
         }
         Some(Self { process, agent, own_change: None, takes_any_file: false })
+    }
+
+    /// Nomad's token for the default cluster, and then those for any others.
+    fn nomads_tokens(&mut self, env: &Env, has_clusters: bool) -> Vec<NomadToken> {
+        let own = |secret: &str, origin, source: &str| {
+            Some(NomadToken { token: Token::new(secret.trim())?, origin, source: source.into() })
+        };
+        let variable = |name, origin| own(env.get(name)?, origin, ENVIRONMENT);
+        let file = env.get("CONSUL_HTTP_TOKEN_FILE").and_then(|path| {
+            let (source, _) = self.read(&self.process.absolute(Path::new(path)))?;
+            let token = own(source.text.expose_secret(), Origin::TokenFile, &source.name);
+            self.agent.sources.push(source);
+            token
+        });
+        let configured = self.agent.sources.iter().rev().find_map(|source| {
+            let blocks = source.settings.default_consul();
+            own(
+                blocks.iter().rev().find_map(|block| block.get("token"))?,
+                Origin::Settings,
+                &source.name,
+            )
+        });
+        let flag = self.process.flag("consul-token").pop();
+        // Each of these wins over those after it.
+        let default = (flag.and_then(|secret| own(secret, Origin::Settings, ARGUMENTS)))
+            .or(configured)
+            .or(variable("CONSUL_HTTP_TOKEN_default", Origin::Settings))
+            .or(file)
+            .or(variable("CONSUL_HTTP_TOKEN", Origin::Variable));
+        let mut tokens = Vec::from_iter(default);
+        if has_clusters {
+            for source in &self.agent.sources {
+                let blocks = source.settings.blocks("consul").into_iter();
+                let others =
+                    blocks.filter(|block| block.get("name").is_some_and(|name| name != "default"));
+                tokens.extend(
+                    others.filter_map(|block| {
+                        own(block.get("token")?, Origin::Settings, &source.name)
+                    }),
+                );
+            }
+            let secrets =
+                env.starting_with("CONSUL_HTTP_TOKEN_").filter(|value| !value.starts_with('/'));
+            tokens.extend(secrets.filter_map(|secret| own(secret, Origin::Settings, ENVIRONMENT)));
+        }
+        tokens
     }
 
     /// Adds a file, or a folder and the files in it.
@@ -259,9 +344,25 @@ impl<'a> Reader<'a> {
     /// Adds one source, and returns its entries if it is a folder. A folder is a source too, since
     /// a file may have been taken out of it.
     fn add_one(&mut self, path: &Path) -> Vec<PathBuf> {
+        let Some((mut source, names)) = self.read(path) else { return Vec::new() };
+        match Block::parse(source.text.expose_secret()) {
+            Ok(settings) => {
+                source.text = settings.words().join("\n").into();
+                self.agent.settings.extend(settings.clone());
+                source.settings = settings;
+            }
+            Err(error) => {
+                self.agent.unreadable.push(format!("{} {error}; correct it", source.name));
+            }
+        }
+        self.agent.sources.push(source);
+        names
+    }
+
+    fn read(&mut self, path: &Path) -> Option<(ConfigText, Vec<PathBuf>)> {
         let (name, mut names) = (one_line(&path.to_string_lossy()), Vec::new());
         let mut read = || -> Result<ConfigText, FileError> {
-            let (opened, mut text) = (self.root().locate(path)?, String::new());
+            let (opened, mut bytes) = (self.root().locate(path)?, Vec::new());
             let mut read_until = self.agent.began;
             if opened.metadata()?.is_dir() {
                 for entry in fs::read_dir(pinned(&opened))? {
@@ -269,24 +370,16 @@ impl<'a> Reader<'a> {
                 }
                 read_until = read_until.max(self.own_change.unwrap_or(read_until));
             } else {
-                let bytes = file::read(&pinned(&opened), MAX_FILE)?;
-                text = without_comments(&String::from_utf8_lossy(&bytes));
-                // The text as it stands is kept too, since a backslash need not begin an escape.
-                let plain = without_escapes(&text);
-                if plain != text {
-                    text = format!("{text}\n{plain}");
-                }
+                bytes = file::read(&pinned(&opened), MAX_FILE)?;
             }
             let changed = changed_at(&opened.metadata()?).max(self.root().last_change(path)?);
             let changed = (changed > read_until + 2 * TICK).then_some(changed);
-            Ok(ConfigText { name: name.clone(), text: text.into(), changed })
+            Ok(ConfigText { changed, ..ConfigText::plain(&name, &text::decode(&bytes)) })
         };
-        match read() {
-            Ok(source) => self.agent.sources.push(source),
-            Err(error) => self.agent.unreadable.push(format!("{name} {error}")),
-        }
+        let source =
+            read().map_err(|error| self.agent.unreadable.push(format!("{name} {error}"))).ok()?;
         names.sort();
-        names
+        Some((source, names))
     }
 
     /// Links lead where they do for the agent, also in a container.

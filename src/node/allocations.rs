@@ -1,5 +1,6 @@
 //! Finds the keepers' sockets and the proxies' bootstraps in Nomad's data folder.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
@@ -20,6 +21,7 @@ const RUNTIME_FOLDER: &str = "/run/envoy-keeper";
 const MAX_SOCKETS: usize = 64;
 
 /// A bootstrap that Nomad has written for a proxy's task.
+#[derive(Clone)]
 pub struct TaskBootstrap {
     pub task: String,
     pub proxy_id: String,
@@ -29,6 +31,26 @@ pub struct TaskBootstrap {
 
 /// The folder of Nomad's allocations.
 pub struct Allocations(Folder);
+
+/// The bootstraps of each allocation at the last look. One that has not changed is not parsed again.
+#[derive(Default)]
+pub struct Bootstraps(BTreeMap<String, Vec<TaskBootstrap>>);
+
+impl Bootstraps {
+    pub fn read(
+        &mut self,
+        all: &Allocations,
+        ids: &[String],
+    ) -> BTreeMap<String, Vec<TaskBootstrap>> {
+        let known = |id| self.0.get(id).map_or(&[][..], Vec::as_slice);
+        self.0 = ids.iter().map(|id| (id.clone(), all.bootstraps(id, known(id)))).collect();
+        self.0.clone()
+    }
+
+    pub fn have(&self, token: &Token) -> bool {
+        self.0.values().flatten().any(|bootstrap| bootstrap.token.as_ref() == Some(token))
+    }
+}
 
 impl Allocations {
     pub fn open(folder: &Path) -> io::Result<Self> {
@@ -51,12 +73,17 @@ impl Allocations {
         found.take(MAX_SOCKETS).collect()
     }
 
-    pub fn bootstraps(&self, id: &str) -> Vec<TaskBootstrap> {
+    fn bootstraps(&self, id: &str, known: &[TaskBootstrap]) -> Vec<TaskBootstrap> {
         let Ok(allocation) = self.0.folder(id) else { return Vec::new() };
         let read = |task: String| {
             let secrets = allocation.folder(&task).ok()?.folder("secrets").ok()?;
             let entry = secrets.entry("envoy_bootstrap.json").ok()?;
-            entry.metadata().ok().filter(|metadata| metadata.is_file())?;
+            let written = entry.metadata().ok().filter(|file| file.is_file())?.modified().ok()?;
+            if let Some(same) =
+                known.iter().find(|last| last.task == task && last.written == written)
+            {
+                return Some(same.clone());
+            }
             let loaded = Bootstrap::parse(&file::read(&pinned(&entry), MAX_SIZE).ok()?).ok()?;
             // The time is taken after the file is read, so that it is never older than the content.
             let written = entry.metadata().ok()?.modified().ok()?;

@@ -6,13 +6,13 @@ use super::bare_envoys::BareEnvoy;
 use super::inventory::{Inventory, Proxy, Subject, TokenKind, name_of};
 use super::marks::Schedule;
 use super::place::short;
-use super::streams::{Runner, START_UP, keeper_of, runner};
-use super::{remedies, verdict};
+use super::streams::{Runner, START_UP, is_fed_by_nomad, keeper_of, runner};
+use super::{remedies, spoilers, verdict};
 use crate::config::nomad::ProxyTask;
 use crate::model::consul::ConsulError;
 use crate::model::finding::{Finding, Severity};
 use crate::model::health::Reason;
-use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads, passes_on_token};
+use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 use crate::model::proxy::nomad_allocation;
 use crate::model::status::Status;
 use crate::model::text::{one_line, without_secrets};
@@ -23,7 +23,11 @@ pub struct Answers {
     pub nomad_version: Option<[u32; 3]>,
     /// The services that Nomad's token may not register, or `None` if that token is not known.
     pub unwritable: Option<Result<Vec<String>, ConsulError>>,
+    /// The proxies' names that a request with no token may not read.
+    pub unreadable: Vec<String>,
     pub bare_envoys: Vec<BareEnvoy>,
+    pub watch_pid: Option<u32>,
+    pub unit_kills_tasks: bool,
 }
 
 struct Report<'a> {
@@ -36,15 +40,21 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
     match &inventory.client {
         Some(client) => {
             report.nomad(client, answers.nomad_version);
-            report.sidecars(client, answers.nomad_version);
+            let sidecars = answers
+                .nomad_version
+                .map(|version| spoilers::sidecars(inventory, client, version, &answers.unreadable));
+            report.findings.extend(sidecars);
+            report.findings.extend(spoilers::of_a_restart(client, answers.unit_kills_tasks));
         }
         None => report.note(Severity::Fail, "nomad", remedies::NOMAD_IS_DOWN),
     }
+    report.findings.push(spoilers::watch(answers.watch_pid));
     report.folders();
     report.rights(answers.unwritable.as_ref());
     inventory.proxies().for_each(|proxy| report.proxy(&proxy));
     report.bare_envoys(&answers.bare_envoys);
     report.registrations();
+    report.findings.extend(spoilers::of_the_token(inventory));
     if let Some(token) = inventory.client.as_ref().and_then(Nomad::token) {
         report.other_holders(token);
     }
@@ -77,9 +87,10 @@ impl Report<'_> {
         for unreadable in &client.agent.unreadable {
             self.note(Severity::Fail, "nomad", unreadable);
         }
-        if client.tokens.is_empty() {
-            let detail = "Nomad has none that can be seen; give it one in CONSUL_HTTP_TOKEN";
-            self.note(Severity::Fail, "token", detail);
+        if self.inventory.is_token_hidden() {
+            self.note(Severity::Fail, "token", remedies::TOKEN_IS_HIDDEN);
+        } else if client.tokens.is_empty() && !self.inventory.is_default_dead {
+            self.note(Severity::Ok, "token", "Nomad has none, so there is none to rotate");
         }
         for own in &client.tokens {
             let (token, source) = (&own.token, &own.source);
@@ -88,43 +99,9 @@ impl Report<'_> {
                     "Consul does not know Nomad's token {token}, from {source}; restart Nomad with a live one"
                 );
                 self.note(Severity::Fail, "token", detail);
-            } else if let Some(file) = client.changed_token_file() {
-                let detail = format!(
-                    "{file} has changed since Nomad read it, so Nomad may not run on {token}; restart Nomad"
-                );
-                self.note(Severity::Warn, "token", detail);
             } else {
                 self.note(Severity::Ok, "token", format!("Nomad runs on {token}, from {source}"));
             }
-        }
-    }
-
-    /// Notes whether the proxies will get Nomad's next token. A keeper that will not also gets a
-    /// line of its own.
-    fn sidecars(&mut self, client: &Nomad, version: Option<[u32; 3]>) {
-        let Some(version) = version else { return };
-        let is_in_environment = client.tokens.iter().any(|own| own.is_in_environment());
-        let keepers =
-            self.inventory.keepers.iter().filter_map(|keeper| keeper.status.as_ref().ok());
-        let (without_token, with_token): (Vec<_>, Vec<_>) =
-            keepers.partition(|status| gets_no_token(status));
-        if passes_on_token(version, is_in_environment) {
-            self.note(Severity::Ok, "sidecars", "this Nomad puts its token in their bootstraps");
-        } else if without_token.is_empty() && !with_token.is_empty() {
-            self.note(
-                Severity::Ok,
-                "sidecars",
-                "this Nomad gives them no token, but each keeper has one from a source",
-            );
-        } else {
-            let or = if passes_on_token(version, true) {
-                ", or move it to CONSUL_HTTP_TOKEN in Nomad's environment"
-            } else {
-                ""
-            };
-            let detail = format!("without a workload identity, {NEEDS_TOKEN_FILE}{or}");
-            let result = if without_token.is_empty() { Severity::Warn } else { Severity::Fail };
-            self.note(result, "sidecars", detail);
         }
     }
 
@@ -132,11 +109,12 @@ impl Report<'_> {
         let inventory = self.inventory;
         for problem in &inventory.problems {
             let subject = match problem.subject {
-                Subject::Api => "consul",
+                Subject::Api | Subject::Token => "consul",
                 Subject::Registrations | Subject::ConsulsTokens => "consul data",
                 Subject::Allocations | Subject::Processes => "nomad data",
             };
-            self.note(Severity::Fail, subject, &problem.detail);
+            let is_about_one = problem.id.is_some() && problem.subject != Subject::ConsulsTokens;
+            self.note(Severity::warn_if(is_about_one), subject, &problem.detail);
         }
         let has_problem =
             |subject| inventory.problems.iter().any(|problem| problem.subject == subject);
@@ -207,7 +185,11 @@ impl Report<'_> {
     fn proxy(&mut self, proxy: &Proxy) {
         let (inventory, name) = (self.inventory, proxy.describe());
         let finding = match (keeper_of(inventory, proxy), nomad_allocation(&proxy.key.id)) {
-            (Some(keeper), _) => keeper.status.as_ref().ok().and_then(keepers_fault),
+            (Some(keeper), _) => keeper
+                .status
+                .as_ref()
+                .ok()
+                .and_then(|status| keepers_fault(status).or(copy_of_token(inventory, status))),
             (None, None) => {
                 Some((Severity::Warn, "it has no keeper; run it under the keeper's unit".into()))
             }
@@ -273,14 +255,17 @@ impl Report<'_> {
     fn other_holders(&mut self, token: &Token) {
         let inventory = self.inventory;
         let nomads = inventory.other_nomads.iter().map(|nomad| ("Nomad", &nomad.agent));
-        let agents = nomads.chain(inventory.consul.iter().map(|agent| ("Consul", agent)));
+        // Consul has the token of a Nomad that works on its default one, and gets the next one first.
+        let has_own = inventory.client.as_ref().is_some_and(|client| !client.has_no_token());
+        let consul = inventory.consul.iter().filter(|_| has_own);
+        let agents = nomads.chain(consul.map(|agent| ("Consul", agent)));
         let mut other_holders: Vec<String> = agents
             .filter_map(|(program, agent)| {
                 let source = &agent.source_with(token.expose())?.name;
                 Some(format!("{program} (pid {}), in {source},", agent.pid))
             })
             .collect();
-        if other_holders.is_empty() && verdict::is_consuls_own(inventory, token) {
+        if has_own && other_holders.is_empty() && verdict::is_consuls_own(inventory, token) {
             other_holders.push("Consul, by `consul acl set-agent-token`,".into());
         }
         let (saved, is_on) =
@@ -315,8 +300,23 @@ fn keepers_fault(status: &Status) -> Option<(Severity, String)> {
     }
 }
 
+/// Warns of a keeper that has Nomad's token from a source that need not get the next one.
+fn copy_of_token(inventory: &Inventory, status: &Status) -> Option<(Severity, String)> {
+    let (active, token) = (status.active_token.as_ref()?, inventory.client.as_ref()?.token()?);
+    let is_nomads_file =
+        inventory.token_file.as_ref().is_some_and(|file| file.name == active.source);
+    let detail = format!(
+        "it has Nomad's token from {}; give it a token of its own",
+        one_line(&active.source)
+    );
+    (active.sha256 == token.to_string() && !is_fed_by_nomad(status) && !is_nomads_file)
+        .then_some((Severity::Warn, detail))
+}
+
 /// What is wrong with one of Nomad's proxies that no keeper is seen to run.
 fn without_keeper(inventory: &Inventory, proxy: &Proxy, allocation: &str) -> (Severity, String) {
+    const NEEDS_NONE: &str = "it needs no keeper for Nomad's token, as it has a workload token";
+    let has_own_token = inventory.has_workload_token(&proxy.key.id);
     let stop = format!("`nomad alloc stop {}`", one_line(short(allocation)));
     // A keeper that waits for its token or its bootstrap answers, but has no Envoy yet.
     let waiting = inventory.keepers.iter().find(|keeper| keeper.runs(&proxy.key.id));
@@ -327,12 +327,18 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, allocation: &str) -> (Se
             (Severity::Fail, format!("its keeper does not answer ({error}); run {stop}"))
         }
         (Runner::Unknown { .. }, Some(fault)) => fault,
-        (Runner::BareEnvoy(..) | Runner::Unknown { .. }, _) => {
-            let bootstrap = inventory.bootstrap_of(&proxy.key.id);
-            let token = bootstrap.and_then(|bootstrap| bootstrap.token.as_ref());
-            let is_workloads = token.is_some_and(|token| inventory.lookups.is_workloads(token));
-            let detail = format!("it has no keeper; give it the keeper's image, and run {stop}");
-            (if is_workloads { Severity::Warn } else { Severity::Fail }, detail)
+        (Runner::BareEnvoy(envoy, bootstrap), _)
+            if has_own_token && envoy.started < bootstrap.written =>
+        {
+            let doubt = format!(
+                "but its Envoy started on an earlier bootstrap; if that had Nomad's token, run {stop}"
+            );
+            (Severity::Warn, format!("{NEEDS_NONE}, {doubt}"))
         }
+        _ if has_own_token => (Severity::Ok, NEEDS_NONE.into()),
+        _ => (
+            Severity::Fail,
+            format!("it has no keeper; give it the keeper's image, and run {stop}"),
+        ),
     }
 }

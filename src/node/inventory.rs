@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 
@@ -12,13 +12,16 @@ use super::keepers::Keeper;
 use super::lookups::Lookups;
 use super::place::short;
 use super::processes::Tasks;
+use crate::consul::acl::TokenInfo;
 use crate::consul::data_dir::{Key, Registrations, SavedService};
 use crate::consul::listing::Listing;
 use crate::consul::mark::loss_of;
+use crate::model::consul::ConsulError;
 use crate::model::nomad::is_nomads;
 use crate::model::proxy::{nomad_allocation, nomad_service};
 use crate::model::text::one_line;
 use crate::model::token::Token;
+use crate::model::token_file::TokenFileError;
 
 /// What one look at the node has shown. Whatever was not looked at is `None` or empty here, and so
 /// proves nothing.
@@ -29,6 +32,9 @@ pub struct Inventory {
     pub token: Option<Token>,
     /// The token that Nomad is about to start on, if it is down and the token file is its own.
     pub next_token: Option<Token>,
+    pub token_file: Option<TokenFile>,
+    /// When a command that keeps running first saw that Nomad is not on that file's token.
+    pub not_loaded_since: Option<SystemTime>,
     /// Tokens that the client was seen to run on, and that something still holds.
     pub nomads_tokens: Vec<Token>,
     pub lookups: Lookups,
@@ -40,6 +46,8 @@ pub struct Inventory {
     pub other_nomads: Vec<Nomad>,
     /// Whether Nomad has ever used its data folder.
     pub has_nomad_state: bool,
+    /// When the client last wrote its state.
+    pub state_written: Option<SystemTime>,
 
     pub consul_data_dir: Option<PathBuf>,
     pub registrations: Registrations,
@@ -47,8 +55,11 @@ pub struct Inventory {
     pub consul: Option<Agent>,
     /// The tokens that the agent has saved in `acl-tokens.json`.
     pub consuls_tokens: Vec<Token>,
-    /// The AccessorID of the token that the agent uses for requests that have none.
-    pub default_accessor_id: Option<String>,
+    /// The token that the agent uses for requests that have none.
+    pub default_token: Option<TokenInfo>,
+    pub is_default_dead: bool,
+    /// Tokens that may not write this node, and so cannot be the agent's own.
+    pub unfit_for_the_agent: Vec<Token>,
 
     pub alloc_dir: PathBuf,
     /// The bootstraps of each allocation, by its ID.
@@ -57,10 +68,20 @@ pub struct Inventory {
     pub tasks: Tasks,
 }
 
+/// The file that Nomad takes its next token from.
+#[derive(PartialEq)]
+pub struct TokenFile {
+    pub name: String,
+    pub token: Result<Token, TokenFileError>,
+    pub changed: Option<SystemTime>,
+}
+
 /// Something that could not be seen.
 #[derive(Clone, PartialEq)]
 pub struct Problem {
     pub subject: Subject,
+    /// What `--ignore` takes, if the problem is about one file or one token.
+    pub id: Option<String>,
     /// The cause and the remedy.
     pub detail: String,
     /// Whether the problem can go away with nobody's help, as an outage does.
@@ -70,6 +91,7 @@ pub struct Problem {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Subject {
     Api,
+    Token,
     Registrations,
     ConsulsTokens,
     Allocations,
@@ -97,6 +119,65 @@ pub struct Proxy<'a> {
 }
 
 impl Inventory {
+    /// Notes a failed request. One problem stands for all the requests that fail.
+    pub fn note_failure(&mut self, error: &ConsulError) {
+        let is_refused = error.has_status(403);
+        let remedy = if is_refused {
+            "give --token-file a live token with agent:read, such as Nomad's present one"
+        } else {
+            "check the agent, and --http-addr"
+        };
+        if !self.problems.iter().any(|problem| problem.subject == Subject::Api) {
+            let problem = Problem::new(Subject::Api, format!("{error}; {remedy}"));
+            self.problems.push(Problem { may_clear: !is_refused, ..problem });
+        }
+    }
+
+    /// Notes that Consul gave no word on one token.
+    pub fn note_failure_about(&mut self, token: &Token, error: &ConsulError) {
+        let id = Some(token.to_string());
+        if error.is_outage() {
+            self.note_failure(error);
+        } else if !self.problems.iter().any(|problem| problem.id == id) {
+            let detail = format!("cannot ask about the token {token}: {error}; check the agent");
+            self.problems.push(Problem { id, ..Problem::new(Subject::Token, detail) });
+        }
+    }
+
+    /// How long before this look something happened.
+    pub fn age_of(&self, time: SystemTime) -> Duration {
+        self.taken.and_then(|now| now.duration_since(time).ok()).unwrap_or_default()
+    }
+
+    /// What Consul says of the token that the client runs on.
+    pub fn nomads_info(&self) -> Option<&TokenInfo> {
+        self.lookups.info(self.client.as_ref()?.token()?)
+    }
+
+    /// The time that Nomad's token has left, if it expires.
+    pub fn expires_in(&self) -> Option<Duration> {
+        Some(self.nomads_info()?.expires?.duration_since(self.taken?).unwrap_or_default())
+    }
+
+    /// Whether the client shows no token, and yet registers its services with one.
+    pub fn is_token_hidden(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| client.tokens.is_empty())
+            && !self.is_default_dead
+            && self.on_agent_tokens().any(|service| service.token.is_some())
+    }
+
+    /// Whether Consul's agent token can have come from its API, and left no trace.
+    pub fn hides_agent_token(&self) -> bool {
+        self.listing.as_ref().is_some_and(|listing| !listing.saves_tokens)
+            && self.consul.as_ref().is_some_and(|agent| !agent.has_agent_token())
+    }
+
+    /// Whether Nomad has given a proxy a token of its own.
+    pub fn has_workload_token(&self, proxy_id: &str) -> bool {
+        let token = self.bootstrap_of(proxy_id).and_then(|bootstrap| bootstrap.token.as_ref());
+        token.is_some_and(|token| self.lookups.is_workloads(token))
+    }
+
     /// Whether Nomad runs here, or ought to.
     pub fn has_nomad(&self) -> bool {
         self.client.is_some() || self.has_nomad_state || self.nomads_services().next().is_some()
@@ -252,10 +333,17 @@ impl Inventory {
     }
 }
 
+impl Problem {
+    pub fn new(subject: Subject, detail: impl Into<String>) -> Self {
+        Self { subject, id: None, detail: detail.into(), may_clear: false }
+    }
+}
+
 impl Subject {
     pub fn name(self) -> &'static str {
         match self {
             Self::Api => "Consul's API",
+            Self::Token => "a token",
             Self::Registrations => "Consul's registrations",
             Self::ConsulsTokens => "Consul's saved tokens",
             Self::Allocations => "Nomad's allocations",

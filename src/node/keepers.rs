@@ -29,11 +29,15 @@ impl Keeper {
         keepers.collect()
     }
 
+    pub fn proxy_id(&self) -> Option<&str> {
+        self.status.as_ref().ok()?.proxy_id.as_deref()
+    }
+
     /// Whether this keeper says that it runs the proxy. A keeper's answer counts only for proxies
     /// in its own allocation, so one task cannot speak for another.
     pub fn runs(&self, proxy_id: &str) -> bool {
-        self.place.allocation.as_deref() == nomad_allocation(proxy_id)
-            && self.status.as_ref().is_ok_and(|status| status.proxy_id.as_deref() == Some(proxy_id))
+        self.proxy_id() == Some(proxy_id)
+            && self.place.allocation.as_deref() == nomad_allocation(proxy_id)
     }
 
     /// Whether this keeper gave no answer, and its task is named after the proxy's service.

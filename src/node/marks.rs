@@ -157,7 +157,7 @@ impl Schedule {
             }
             Ok(()) | Err(ConsulError::NotRegistered) => {}
             Err(error) => {
-                if is_outage(&error) {
+                if error.is_outage() {
                     attempt.next = now + OUTAGE_PAUSE;
                 } else {
                     attempt.back_off(now);
@@ -223,8 +223,4 @@ impl Attempt {
         self.next = now + self.pause;
         self.pause = LONGEST_PAUSE.min(self.pause * 2);
     }
-}
-
-pub fn is_outage(error: &ConsulError) -> bool {
-    matches!(error, ConsulError::Unreachable(_) | ConsulError::Status { status: 429 | 500.., .. })
 }

@@ -11,6 +11,13 @@ pub struct Place {
     pub task: String,
 }
 
+impl Place {
+    /// What `--ignore` takes for a socket here that names no proxy.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.allocation.as_deref().map_or("unit", short), self.task)
+    }
+}
+
 impl fmt::Display for Place {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.allocation {

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use nix::time::{ClockId, clock_gettime};
+use nix::unistd::getuid;
 
 use super::place::Place;
 use crate::model::env::Env;
@@ -90,6 +91,14 @@ impl Process {
         Path::new("/").join(folder.strip_prefix(root).unwrap_or(&folder)).join(path)
     }
 
+    /// Where this command finds the file that this process, perhaps in a container, calls `path`.
+    pub fn host_path(&self, path: &str) -> PathBuf {
+        let plain = self.absolute(Path::new(path));
+        let inside = self.path("root").join(plain.strip_prefix("/").unwrap_or(&plain));
+        let is_plain = identity(&inside).is_none_or(|file| identity(&plain) == Some(file));
+        if is_plain { plain } else { inside }
+    }
+
     /// The values of a flag of Go's: `-name value` or `-name=value`, with one dash or two.
     pub fn flag(&self, name: &str) -> Vec<&str> {
         let value = |(index, argument): (usize, &String)| {
@@ -131,7 +140,35 @@ impl Process {
 
     /// Whether this process may be in the same network namespace as this command.
     pub fn shares_network(&self) -> bool {
-        identity(self.path("ns/net")).is_none_or(|own| identity("/proc/self/ns/net") == Some(own))
+        self.shares("net")
+    }
+
+    /// Whether a system user runs this process on this command's network, and not as Nomad's task.
+    pub fn is_a_local_daemon(&self) -> bool {
+        const FIRST_PERSON: u32 = 1000;
+        self.user().is_some_and(|user| user < FIRST_PERSON || user == getuid().as_raw())
+            && self.shares_network()
+            && self.variables().is_ok_and(|variables| place(&variables).is_none())
+    }
+
+    /// Whether root or this command's user runs this process, and in no container. Only such a
+    /// process may say where a token is sent.
+    pub fn is_the_hosts(&self) -> bool {
+        self.user().is_some_and(|user| user == 0 || user == getuid().as_raw())
+            && self.shares("pid")
+            && self.is_a_local_daemon()
+    }
+
+    fn shares(&self, namespace: &str) -> bool {
+        let own = identity(format!("/proc/self/ns/{namespace}"));
+        identity(self.path("ns").join(namespace)).is_none_or(|other| own == Some(other))
+    }
+
+    fn user(&self) -> Option<u32> {
+        let status = fs::read_to_string(self.path("status")).ok()?;
+        status
+            .lines()
+            .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
     }
 }
 

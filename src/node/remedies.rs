@@ -13,6 +13,8 @@ use crate::model::token::Token;
 pub const RESTART_NOMAD: &str = "restart Nomad with the new token";
 pub const NOMAD_IS_DOWN: &str =
     "no client is seen to run; start it, and run this on its host as root";
+pub const TOKEN_IS_HIDDEN: &str = "its services are on a token that is in none of its arguments, its \
+                                   environment and its files; restart it, and run this as root";
 pub const BY_HAND: &str = "Nomad did not register it; register it again with another token";
 
 /// A service, or a check of the node, that is on a dead or a superseded token.
@@ -102,6 +104,11 @@ pub fn remedy(
     }
     let obstacle = marks::obstacle(inventory, parent, std::slice::from_ref(old));
     match (obstacle, schedule.failure(&parent.key)) {
+        (Some(Obstacle::NomadRunsOnIt), _)
+            if inventory.owner_of(parent).is_some_and(Nomad::has_no_token) =>
+        {
+            permanent("Nomad works on Consul's default token; give Consul the new one")
+        }
         (Some(Obstacle::NomadRunsOnIt), _) => permanent(RESTART_NOMAD),
         (Some(Obstacle::WorkloadToken), _) => {
             permanent("that is its workload token; replace it with `nomad alloc stop`")
@@ -109,7 +116,7 @@ pub fn remedy(
         (Some(Obstacle::NomadsTokenIsDead), _) => permanent("restart Nomad with a live token"),
         (Some(Obstacle::Loss(loss)), _) => (loss, false),
         (None, Some(MarkFailure::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),
-        (None, Some(MarkFailure::Failed(error))) if marks::is_outage(error) => {
+        (None, Some(MarkFailure::Failed(error))) if error.is_outage() => {
             (format!("cannot ask Nomad for it: {error}; check the agent"), true)
         }
         (None, Some(MarkFailure::Failed(error))) if error.has_status(403) => permanent(&format!(

@@ -14,7 +14,8 @@ use super::processes::TaskProcess;
 use super::remedies::RESTART_NOMAD;
 use super::socket::SocketError;
 use crate::config::nomad::ProxyTask;
-use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
+use crate::model::health::Reason;
+use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 use crate::model::proxy::nomad_allocation;
 use crate::model::source::SourceKind;
 use crate::model::status::{ActiveToken, Status, StreamState};
@@ -34,6 +35,109 @@ pub enum Runner<'a> {
         is_starting: bool,
     },
     Nothing,
+}
+
+/// A stream that is not on the token that it should be on.
+pub struct StaleStream {
+    pub token: StreamToken,
+    pub holder: Holder,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum StreamToken {
+    Dead,
+    /// A token that Nomad ran on before.
+    Earlier,
+    /// A bare Envoy has read a bootstrap that is gone.
+    Unknown,
+}
+
+/// The streams that are on a dead token or on an earlier one of Nomad's, or may be. No token has to
+/// be named for this, since a keeper shows only fingerprints.
+pub fn stale(inventory: &Inventory) -> Vec<StaleStream> {
+    let earlier = [inventory.earlier_tokens(), inventory.nomads_tokens.clone()].concat();
+    let earlier: Vec<String> = earlier.iter().map(Token::to_string).collect();
+    let keepers =
+        inventory.keepers.iter().filter_map(|keeper| stale_keeper(inventory, keeper, &earlier));
+    let bare = inventory.proxies().filter(|proxy| keeper_of(inventory, proxy).is_none());
+    keepers.chain(bare.filter_map(|proxy| stale_envoy(inventory, &proxy))).collect()
+}
+
+fn stale_keeper(inventory: &Inventory, keeper: &Keeper, earlier: &[String]) -> Option<StaleStream> {
+    let (status, id) =
+        (keeper.status.as_ref().ok()?, keeper.proxy_id().filter(|id| keeper.runs(id))?);
+    if let Some(dead) = status.conditions.iter().find(|found| found.reason == Reason::AclNotFound) {
+        let holder = Holder::new(
+            HolderKind::Stream,
+            Some(id),
+            &keeper.place.to_string(),
+            one_line(&dead.detail),
+        );
+        return Some(StaleStream { token: StreamToken::Dead, holder });
+    }
+    let (client, active) = (inventory.client.as_ref()?, status.active_token.as_ref()?);
+    let is_active = |token: &Token| token.to_string() == active.sha256;
+    let next = inventory.token_file.as_ref().and_then(|file| file.token.as_ref().ok());
+    if client.tokens.iter().map(|own| &own.token).chain(next).any(is_active) {
+        return None;
+    }
+    // What the running Nomad has written, and is not its own token, is the allocation's.
+    let is_its_own = inventory.bootstrap_of(id).is_some_and(|bootstrap| {
+        bootstrap.token.as_ref().is_some_and(is_active)
+            && (bootstrap.written > client.agent.began || inventory.has_workload_token(id))
+    });
+    let is_from_nomad =
+        is_nomads(id) && !client.tokens.is_empty() && is_fed_by_nomad(status) && !is_its_own;
+    (is_from_nomad || earlier.contains(&active.sha256)).then(|| StaleStream {
+        token: StreamToken::Earlier,
+        holder: on_active_token(inventory, keeper, status, active),
+    })
+}
+
+/// Whether a keeper's active token is from a source that follows Nomad's.
+pub fn is_fed_by_nomad(status: &Status) -> bool {
+    let name = status.active_token.as_ref().map(|active| &active.source);
+    let kinds = [SourceKind::Bootstrap, SourceKind::AgentTokenFile].map(SourceKind::label);
+    status
+        .sources
+        .iter()
+        .any(|source| Some(&source.name) == name && kinds.contains(&source.kind.as_str()))
+}
+
+fn stale_envoy(inventory: &Inventory, proxy: &Proxy) -> Option<StaleStream> {
+    let (id, lookups) = (&proxy.key.id, &inventory.lookups);
+    let allocation = nomad_allocation(id)?;
+    let Runner::BareEnvoy(envoy, bootstrap) = runner(inventory, proxy, allocation) else {
+        return None;
+    };
+    let is_as_read = envoy.started > bootstrap.written;
+    let token = match &bootstrap.token {
+        Some(token) if is_as_read && lookups.is_dead(token) => StreamToken::Dead,
+        Some(token) if lookups.is_workloads(token) => return None,
+        Some(token) if is_as_read => {
+            inventory.client.as_ref().filter(|client| !client.runs_on(token))?;
+            StreamToken::Earlier
+        }
+        None if is_as_read => return None,
+        Some(token) if lookups.info(token).and_then(|info| info.created) > Some(envoy.started) => {
+            StreamToken::Earlier
+        }
+        _ => StreamToken::Unknown,
+    };
+    let (kind, state) = match token {
+        StreamToken::Dead => (HolderKind::Stream, "is on a dead"),
+        StreamToken::Earlier => (HolderKind::Stream, "is on an earlier"),
+        StreamToken::Unknown => (HolderKind::Unknown, "may be on an earlier"),
+    };
+    let detail = format!(
+        "its Envoy has no keeper, and {state} token; {}",
+        restart_task(bootstrap, allocation)
+    );
+    Some(StaleStream { token, holder: Holder::new(kind, Some(id), &proxy.describe(), detail) })
+}
+
+fn restart_task(bootstrap: &TaskBootstrap, allocation: &str) -> String {
+    one_line(&format!("run `nomad alloc restart -task {} {}`", bootstrap.task, short(allocation)))
 }
 
 pub fn holders(inventory: &Inventory, old: &Token) -> Vec<Holder> {
@@ -113,10 +217,9 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<H
             }
             let first =
                 if token == Some(old) { format!("{RESTART_NOMAD}, then ") } else { "".into() };
-            let detail = format!(
-                "its Envoy has no keeper, and may hold the token; {first}run `nomad alloc restart -task {} {short_id}`",
-                one_line(&bootstrap.task)
-            );
+            let restart = restart_task(bootstrap, allocation);
+            let detail =
+                format!("its Envoy has no keeper, and may hold the token; {first}{restart}");
             // A Nomad that writes its own token into the bootstrap now also wrote its earlier token
             // there before.
             let is_nomads = token
@@ -163,24 +266,17 @@ fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Hold
             let detail = format!(
                 "{error}; remove it if it is no keeper's socket, or else restart that task"
             );
-            return Some(Holder::unknown(None, &name, detail).clearing_if(true));
+            let id = keeper.place.id();
+            return Some(Holder::unknown(Some(&id), &name, detail).clearing_if(true));
         }
     };
-    let id = status.proxy_id.as_deref();
+    let place = keeper.place.id();
+    let id = status.proxy_id.as_deref().or(Some(&place));
     let stream = |detail: String| Holder::new(HolderKind::Stream, id, &name, detail);
-    let health = (!status.conditions.is_empty())
-        .then(|| format!(". It says: {}", one_line(&status.health.detail)));
-    let (health, old) = (health.unwrap_or_default(), old.to_string());
+    let (health, old) = (what_it_says(status), old.to_string());
     let awaits_nomad = id.is_some_and(|id| awaits_bootstrap(inventory, id));
-    let active = status.active_token.as_ref().filter(|active| active.sha256 == old);
-    if let Some(active) = active {
-        let (remedy, may_clear) = match remedy_for_stream(inventory, status, active) {
-            _ if awaits_nomad => ("Nomad has yet to write its bootstrap again", true),
-            remedy => remedy,
-        };
-        let source = one_line(&active.source);
-        let detail = format!("it is on the old token, from {source}; {remedy}{health}");
-        Some(stream(detail).clearing_if(may_clear))
+    if let Some(active) = status.active_token.as_ref().filter(|active| active.sha256 == old) {
+        Some(on_active_token(inventory, keeper, status, active))
     } else if status.generations.iter().any(|envoy| envoy.token.as_ref() == Some(&old)) {
         let detail = "its bootstrap template uses the old token outside xDS; wait for its hot \
                       restart, or restart it";
@@ -193,6 +289,29 @@ fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Hold
         let detail = format!("Consul has not answered it on another token yet{health}");
         Some(Holder::unknown(id, &name, detail).clearing_if(true))
     }
+}
+
+fn on_active_token(
+    inventory: &Inventory,
+    keeper: &Keeper,
+    status: &Status,
+    active: &ActiveToken,
+) -> Holder {
+    let id = status.proxy_id.as_deref();
+    let (remedy, may_clear) = if id.is_some_and(|id| awaits_bootstrap(inventory, id)) {
+        ("Nomad has yet to write its bootstrap again", true)
+    } else {
+        remedy_for_stream(inventory, status, active)
+    };
+    let (source, health) = (one_line(&active.source), what_it_says(status));
+    let detail = format!("it is on the old token, from {source}; {remedy}{health}");
+    Holder::new(HolderKind::Stream, id, &keeper.place.to_string(), detail).clearing_if(may_clear)
+}
+
+fn what_it_says(status: &Status) -> String {
+    let said = (!status.conditions.is_empty())
+        .then(|| format!(". It says: {}", one_line(&status.health.detail)));
+    said.unwrap_or_default()
 }
 
 /// What gets a keeper off its active token, and whether that happens by itself.

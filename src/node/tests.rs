@@ -1,21 +1,24 @@
-//! The verdict and the marks, on inventories that are written by hand.
+//! The verdict, the marks and the health, on inventories that are written by hand.
 
 use std::time::{Duration, Instant, SystemTime};
 
 use super::agents::{Agent, ConfigText, Nomad, NomadToken};
 use super::allocations::TaskBootstrap;
 use super::holder::HolderKind;
-use super::inventory::{Inventory, TokenKind};
+use super::inventory::{Inventory, Problem, Subject, TokenFile, TokenKind};
 use super::lookups::Lookup;
 use super::marks::{self, GIVE_UP_AFTER, Schedule, Step};
 use super::place::Place;
 use super::processes::TaskProcess;
-use super::verdict;
+use super::{health, verdict};
 use crate::consul::acl::TokenInfo;
 use crate::consul::data_dir::{Key, SavedCheck, SavedService};
 use crate::consul::listing::{ListedCheck, Listing};
 use crate::consul::mark::Mark;
 use crate::model::consul::ConsulError;
+use crate::model::env::Env;
+use crate::model::hcl::Block;
+use crate::model::nomad::Origin;
 use crate::model::token::Token;
 
 const WEB: &str = "_nomad-task-0e0e0e0e-0000-0000-0000-000000000000-web";
@@ -35,8 +38,9 @@ fn key(id: &str) -> Key {
 }
 
 fn agent(text: &str) -> Agent {
-    let source = ConfigText { name: "agent.hcl".into(), text: text.into(), changed: None };
-    Agent { pid: 1, began: at(1000), sources: vec![source], unreadable: Vec::new() }
+    let sources = vec![ConfigText::plain("agent.hcl", text)];
+    let settings = Block::parse("acl { tokens { agent = \"its-own\" } }").unwrap();
+    Agent { pid: 1, began: at(1000), sources, settings, unreadable: Vec::new() }
 }
 
 fn register(inventory: &mut Inventory, id: &str, on: &str) {
@@ -67,7 +71,11 @@ fn web(inventory: &mut Inventory) -> &mut SavedService {
 
 /// A node that is off the token `old`. Nothing runs its one proxy.
 fn node() -> Inventory {
-    let tokens = vec![NomadToken { token: token("new"), source: "agent.hcl".into() }];
+    let tokens = vec![NomadToken {
+        token: token("new"),
+        origin: Origin::Settings,
+        source: "agent.hcl".into(),
+    }];
     let mut inventory = Inventory {
         taken: Some(at(2000)),
         client: Some(Nomad {
@@ -75,8 +83,16 @@ fn node() -> Inventory {
             tokens,
             environment_token: None,
             is_client: true,
+            is_server: false,
             is_local: true,
+            is_the_hosts: true,
+            is_dev: false,
+            has_clusters: false,
+            data_dir: None,
             alloc_dir: None,
+            state: None,
+            token_file: None,
+            connection: Env::default(),
         }),
         consul: Some(agent("")),
         consul_data_dir: Some("data".into()),
@@ -85,9 +101,14 @@ fn node() -> Inventory {
     };
     for name in ["old", "new", "workload", "dead"] {
         let (accessor_id, created) = (Some(name.into()), Some(at(500)));
-        let info = TokenInfo { accessor_id, created, is_workloads: name == "workload" };
+        let info = TokenInfo {
+            accessor_id,
+            created,
+            is_workloads: name == "workload",
+            ..TokenInfo::default()
+        };
         let lookup = Lookup { is_dead: name == "dead", info, asked: Instant::now().into() };
-        inventory.lookups.0.insert(token(name), lookup);
+        inventory.lookups.known.insert(token(name), lookup);
     }
     let proxy_id = format!("{WEB}-sidecar-proxy");
     register(&mut inventory, WEB, "new");
@@ -130,7 +151,7 @@ fn each_piece_of_evidence_is_needed() {
         |all| all.client.as_mut().unwrap().tokens.clear(),
         |all| all.client.as_mut().unwrap().agent.began = at(1500),
         |all| all.client.as_mut().unwrap().agent.unreadable.push("a file".into()),
-        |all| all.lookups.0.get_mut(&token("new")).unwrap().is_dead = true,
+        |all| all.lookups.known.get_mut(&token("new")).unwrap().is_dead = true,
         |all| all.consul = None,
         |all| all.listing = None,
         |all| all.listing.as_mut().unwrap().is_complete = false,
@@ -156,7 +177,7 @@ fn a_changed_file_proves_nothing_unless_the_token_is_younger_than_the_change() {
     let made_at = |seconds| {
         holders_after(|all| {
             all.consul.as_mut().unwrap().sources[0].changed = Some(at(1200));
-            all.lookups.0.get_mut(&token("old")).unwrap().info.created = Some(at(seconds));
+            all.lookups.known.get_mut(&token("old")).unwrap().info.created = Some(at(seconds));
         })
     };
     assert_eq!([made_at(500), made_at(1230)], [[HolderKind::Unknown]; 2]);
@@ -227,4 +248,89 @@ fn a_mark_that_nomad_leaves_standing_is_taken_back_and_tried_ever_less_often() {
     assert!((10..30).contains(&steps.len()), "{steps:?}");
     let refused = an_hour_of(Err(ConsulError::Status { status: 403, message: String::new() }));
     assert!((10..30).contains(&refused.len()), "{refused:?}");
+}
+
+fn reasons_after(change: impl FnOnce(&mut Inventory)) -> Vec<health::Reason> {
+    let mut inventory = node();
+    change(&mut inventory);
+    health::conditions(&inventory).into_iter().map(|condition| condition.reason).collect()
+}
+
+fn write_file(inventory: &mut Inventory, name: &str, seconds: u64) {
+    let (token, changed) = (Ok(token(name)), Some(at(seconds)));
+    inventory.token_file = Some(TokenFile { name: "nomad.env".into(), token, changed });
+}
+
+fn expire(inventory: &mut Inventory, name: &str, seconds: u64) {
+    inventory.lookups.known.get_mut(&token(name)).unwrap().info.expires = Some(at(seconds));
+}
+
+/// The look is at 2000.
+#[test]
+fn each_fault_of_a_node_has_its_reason_and_a_rotation_has_a_minute() {
+    use health::Reason::*;
+    type Change = fn(&mut Inventory);
+    let cases: [(Change, &[health::Reason]); 19] = [
+        (|all| write_file(all, "new", 900), &[]),
+        (|all| write_file(all, "old", 1941), &[]),
+        (|all| write_file(all, "old", 1940), &[TokenNotLoaded]),
+        (|all| write_file(all, "dead", 1940), &[TokenNotLoaded]),
+        (
+            |all| {
+                write_file(all, "old", 1999);
+                all.not_loaded_since = Some(at(1940));
+            },
+            &[TokenNotLoaded],
+        ),
+        (|all| (all.client, all.state_written) = (None, Some(at(1941))), &[]),
+        (|all| (all.client, all.state_written) = (None, Some(at(1940))), &[TokenNotLoaded]),
+        (
+            |all| {
+                // The token in Nomad's configuration was made, and written, after Nomad had begun.
+                write_file(all, "new", 1500);
+                all.registrations.services.clear();
+                all.client.as_mut().unwrap().agent.sources[0].changed = Some(at(1500));
+                all.lookups.known.get_mut(&token("new")).unwrap().info.created = Some(at(1400));
+            },
+            &[TokenNotLoaded],
+        ),
+        (|all| expire(all, "new", 2376), &[]),
+        (|all| expire(all, "new", 2375), &[TokenExpiring]),
+        (
+            |all| {
+                expire(all, "new", 2010);
+                write_file(all, "old", 1999);
+            },
+            &[],
+        ),
+        (
+            |all| {
+                expire(all, "new", 2010);
+                write_file(all, "dead", 1999);
+            },
+            &[TokenExpiring],
+        ),
+        (|all| register(all, WEB, "old"), &[TokenSuperseded]),
+        (
+            |all| {
+                register(all, WEB, "old");
+                all.client.as_mut().unwrap().agent.began = at(1941);
+            },
+            &[],
+        ),
+        (|all| run_task(all, 1002, true), &[NoKeeper]),
+        (|all| run_task(all, 400, true), &[TokenSuperseded, NoKeeper]),
+        (
+            |all| {
+                run_task(all, 1002, true);
+                all.allocations.get_mut(ALLOCATION).unwrap()[0].token = Some(token("workload"));
+            },
+            &[],
+        ),
+        (|all| all.problems.push(Problem::new(Subject::Api, "refused")), &[Unknown]),
+        (|all| register(all, "by-hand", "dead"), &[AclNotFound]),
+    ];
+    for (index, (change, reasons)) in cases.into_iter().enumerate() {
+        assert_eq!(reasons_after(change), reasons, "{index}");
+    }
 }

@@ -10,8 +10,8 @@ use super::agents::{Agent, Nomad};
 use super::holder::{Holder, HolderKind};
 use super::inventory::{Inventory, Subject, name_of};
 use super::marks::{self, Schedule};
-use super::remedies::{BY_HAND, NOMAD_IS_DOWN, RESTART_NOMAD, remedy};
-use super::streams;
+use super::remedies::{BY_HAND, NOMAD_IS_DOWN, RESTART_NOMAD, TOKEN_IS_HIDDEN, remedy};
+use super::{health, streams};
 use crate::consul::data_dir::Key;
 use crate::consul::mark::loss_of;
 use crate::model::nomad::is_nomads;
@@ -25,7 +25,7 @@ const CLOCK_SKEW: Duration = Duration::from_secs(60);
 pub fn holders(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec<Holder> {
     let mut holders = problems(inventory);
     holders.extend(nomad(inventory, old));
-    holders.extend(consul(inventory, old));
+    holders.extend(of_consul(inventory, old));
     holders.extend(registrations(inventory, old, schedule));
     holders.extend(unsaved(inventory));
     holders.extend(streams::holders(inventory, old));
@@ -43,10 +43,21 @@ pub fn unknowns(inventory: &Inventory) -> Vec<Holder> {
     holders
 }
 
+/// What is on an earlier token of Nomad's, where no registration shows that token.
+pub fn unnamed_holders(inventory: &Inventory) -> Vec<Holder> {
+    let not_loaded = health::not_loaded(inventory).filter(|_| inventory.client.is_some());
+    let nomad = not_loaded
+        .map(|(detail, _)| Holder::new(HolderKind::Agent, Some("nomad"), "Nomad", detail));
+    nomad
+        .into_iter()
+        .chain(streams::stale(inventory).into_iter().map(|stale| stale.holder))
+        .collect()
+}
+
 fn problems(inventory: &Inventory) -> Vec<Holder> {
     let holders = inventory.problems.iter().map(|problem| {
-        let id = (problem.subject == Subject::ConsulsTokens).then_some("consul");
-        Holder::unknown(id, problem.subject.name(), &problem.detail).clearing_if(problem.may_clear)
+        Holder::unknown(problem.id.as_deref(), problem.subject.name(), &problem.detail)
+            .clearing_if(problem.may_clear)
     });
     holders.collect()
 }
@@ -84,17 +95,19 @@ fn nomad_is_down() -> Holder {
 }
 
 fn unknown_token(inventory: &Inventory, client: &Nomad) -> Option<Holder> {
-    let uses_default = || inventory.nomads_services().any(|service| service.token.is_none());
     let detail = match client.token() {
         Some(own) if inventory.lookups.is_dead(own) => {
             format!("Consul does not know its token {own}; restart it with a live one")
         }
-        None if client.tokens.is_empty() && !uses_default() => {
-            "no token is seen in its arguments, its environment or its files; run as root".into()
-        }
+        None if inventory.is_token_hidden() => TOKEN_IS_HIDDEN.into(),
         _ => return None,
     };
     Some(Holder::unknown(Some("nomad"), "Nomad", detail))
+}
+
+/// What shows that the Consul agent itself has `token`, or may.
+pub fn of_consul(inventory: &Inventory, token: &Token) -> impl Iterator<Item = Holder> {
+    consul(inventory, token).into_iter().chain(unsaved_token(inventory, token))
 }
 
 /// Consul is off the token if the secret is in none of the places that the running agent took its
@@ -125,8 +138,30 @@ fn consul(inventory: &Inventory, old: &Token) -> Option<Holder> {
 /// Whether the agent uses `token` by default, or has saved it as one of its own.
 pub(super) fn is_consuls_own(inventory: &Inventory, token: &Token) -> bool {
     let accessor_id = inventory.lookups.accessor_id(token);
-    accessor_id.is_some() && accessor_id == inventory.default_accessor_id.as_deref()
-        || inventory.consuls_tokens.contains(token)
+    let default = inventory.default_token.as_ref().and_then(|info| info.accessor_id.as_deref());
+    accessor_id.is_some() && accessor_id == default || inventory.consuls_tokens.contains(token)
+}
+
+/// Consul saves a token from `consul acl set-agent-token` only if it is told to. Without that, a
+/// token is off the agent if it could not do the job.
+fn unsaved_token(inventory: &Inventory, token: &Token) -> Option<Holder> {
+    let info = inventory.lookups.info(token).filter(|_| inventory.lookups.is_live(token))?;
+    inventory.listing.as_ref().filter(|listing| !listing.saves_tokens)?;
+    let default = inventory.default_token.as_ref();
+    let doubt = if inventory.hides_agent_token() && !inventory.unfit_for_the_agent.contains(token) {
+        "its agent token is in no file, and this token may write the node"
+    } else if default
+        .is_some_and(|default| default.is_blocked && default.is_workloads == info.is_workloads)
+    {
+        "it blocks /v1/acl, so its default token cannot be told from this one"
+    } else {
+        return None;
+    };
+    let detail = format!(
+        "{doubt}, so `consul acl set-agent-token` may have given it; set enable_token_persistence, \
+         restart Consul, and set its tokens again"
+    );
+    Some(Holder::unknown(Some("consul-tokens"), "Consul", detail))
 }
 
 /// Searches an agent's sources. A source that has changed since the agent read it proves nothing,
@@ -203,6 +238,12 @@ fn unsaved(inventory: &Inventory) -> Vec<Holder> {
         holders.push(Holder::unknown(None, Subject::Registrations.name(), detail));
     }
     let saved = &inventory.registrations;
+    let is_saved = |id: &String| {
+        saved.services.keys().chain(saved.checks().map(|check| &check.key)).any(|key| key.id == *id)
+    };
+    let detail = "the agent lists it in a form that the keeper does not know";
+    let unknown = listing.not_understood.iter().filter(|id| !is_saved(id));
+    holders.extend(unknown.map(|id| Holder::unknown(Some(id), id, detail)));
     let saved_checks: BTreeSet<&Key> = saved.checks().map(|check| &check.key).collect();
     let services =
         listing.services.iter().filter(|service| !saved.services.contains_key(&service.key));

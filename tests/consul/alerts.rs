@@ -33,10 +33,14 @@ fn each_fault_fires_its_own_alert_and_no_other() {
         case("health{reason='envoy_unsupported'}", "1+0x30", &["EnvoyUnsupported"]),
         case("health{reason='worker_stuck'}", "1+0x30", &["WorkerStuck"]),
         case("health{reason='candidate_unproven'}", "1+0x30", &["TokenUnproven"]),
-        case("node_registrations{token='dead'}", "1+0x2", &["RegistrationDead"]),
-        case("node_registrations{token='superseded'}", "1+0x1", &[]),
-        case("node_registrations{token='superseded'}", "1+0x4", &["RegistrationSuperseded"]),
-        case("scrape_up{source='consul'}", "0+0x30", &["RegistrationsUnknown"]),
+        case("node_health{reason='ok'}", "1+0x30", &[]),
+        case("node_health{reason='acl_not_found'}", "2+0x2", &["RegistrationDead"]),
+        case("node_health{reason='token_not_loaded'}", "1+0x1", &["TokenNotLoaded"]),
+        case("node_health{reason='token_expiring'}", "1+0x1", &["TokenExpiring"]),
+        case("node_health{reason='token_superseded'}", "1+0x1", &["RegistrationSuperseded"]),
+        case("node_health{reason='no_keeper'}", "1+0x30", &["NoKeeper"]),
+        case("node_health{reason='unknown'}", "1+0x2", &[]),
+        case("node_health{reason='unknown'}", "1+0x30", &["RegistrationsUnknown"]),
     ];
     let rules = repository().join("packaging/alerts.yml");
     lab.write("test.yml", json!({"rule_files": [rules], "tests": cases}).to_string());

@@ -12,11 +12,16 @@ use lab::*;
 
 /// Runs `node …`, and returns its exit status and all that it printed.
 pub fn node(lab: &Lab, line: &str) -> (i32, String) {
+    let (status, (out, err)) = outcome(&mut node_command(lab, line));
+    (status, out + &err)
+}
+
+fn node_command(lab: &Lab, line: &str) -> Command {
     let mut command = Command::new(keeper::program());
     command.env_clear().arg("node").args(line.split(' ')).current_dir(lab.path(""));
     command.args(["--nomad-data-dir", "nomad", "--http-addr", &lab.at(8500).to_string()]);
-    let (status, (out, err)) = outcome(command.args(["--token-file", "operator.token"]));
-    (status, out + &err)
+    command.args(["--token-file", "operator.token"]);
+    command
 }
 
 /// The path of a keeper's socket in an allocation, from the lab's folder.
@@ -66,7 +71,11 @@ fn release_never_says_safe_on_a_guess() {
     assert_held("--consul-data-dir nomad", "unknown");
     let damaged = consul.data.join("services/damaged");
     fs::write(&damaged, "{\"Token\": ").unwrap();
-    assert_held(&data, "damaged");
+    assert_held(&data, "--ignore damaged");
+    assert_eq!(release(&format!("{data} --ignore damaged")).0, 0);
+    // A power cut leaves an empty file, which Consul skips.
+    fs::write(&damaged, "").unwrap();
+    assert_safe();
     fs::remove_file(damaged).unwrap();
 
     let path = lab.path(&socket(&lab, 1));
@@ -75,6 +84,7 @@ fn release_never_says_safe_on_a_guess() {
     fs::remove_file(&path).unwrap();
     let stranger = UnixListener::bind(&path).unwrap();
     assert_held(&data, "remove it if it is no keeper's socket");
+    assert_held(&data, "--ignore 1/connect-proxy-web");
     drop(stranger);
     assert_safe();
 
@@ -135,4 +145,20 @@ fn doctor_only_warns_of_a_keeper_that_has_just_started() {
     keeper.await_health(503, "starting");
     let is_warning = |line: &str| line.starts_with("warn proxy") && line.contains("still starting");
     await_output("doctor", || node(&lab, "doctor"), |_, said| said.lines().any(is_warning));
+}
+
+#[test]
+fn watch_outlasts_a_port_that_is_taken() {
+    let (lab, _consul, _) = empty_node();
+    let taken = std::net::TcpListener::bind(lab.at(19401)).unwrap();
+    let mut command = node_command(&lab, &format!("watch --listen {}", lab.at(19401)));
+    let watch = process::Process::start(&mut command, &lab.path("watch.log"));
+    soon("it says so, and watches", || {
+        watch.log().contains("--listen") && watch.log().contains("passing ok")
+    });
+    drop(taken);
+    soon("it serves", || {
+        traffic::get(&format!("http://{}/health", lab.at(19401)))
+            .is_some_and(|(code, _)| code == 200)
+    });
 }

@@ -134,6 +134,22 @@ fn consul_is_a_holder_of_what_its_api_gave_it() {
 }
 
 #[test]
+fn an_agent_token_that_is_in_no_file_may_be_any_that_can_write_the_node() {
+    let (lab, mut consul, old) = empty_node();
+    consul.configure(&json!({"acl": {"tokens": {"agent": ""}}}));
+    consul.restart();
+    consul.put("agent/token/agent", json!({"Token": old}));
+    assert_says(
+        &lab,
+        "",
+        1,
+        &["unknown  Consul", "enable_token_persistence", "--ignore consul-tokens"],
+    );
+    lab.write("old.token", consul.token_with(r#"service "web" { policy = "write" }"#));
+    assert_says(&lab, "", 0, &["safe to delete"]);
+}
+
+#[test]
 fn a_file_that_holds_something_other_than_the_token_is_named_as_a_slip() {
     let (lab, mut consul, old) = empty_node();
     consul.configure(&ordinary(&old));

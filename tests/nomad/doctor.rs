@@ -59,7 +59,7 @@ fn assert_names_the_envoys_that_the_keeper_could_not_run(cluster: &Cluster) {
 }
 
 /// Replaces the job's allocation with one of `job`.
-fn replace(cluster: &Cluster, job: &str) {
+pub fn replace(cluster: &Cluster, job: &str) {
     process::run(cluster.nomad().args(["job", "stop", "-detach", "-purge", "web"]));
     within(secs(60), "the allocation is gone", || {
         cluster.consul.get("agent/services") == json!({})
@@ -73,7 +73,9 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
     let mut cluster = Cluster::durable();
     run(&cluster, &node::with_plain_service(&crate::job(&cluster, &crate::bare_envoy(), ""), ""));
     await_failure(&cluster, "doctor", &["the proxy of web in", "no keeper", "nomad alloc stop"]);
-    let command = "envoy-keeper node doctor --token-file /etc/nomad.d/consul.env";
+    cluster.await_node("doctor", |_, said| said.contains("warn watch"));
+    let watch = cluster.watch();
+    let command = "envoy-keeper node doctor";
     cluster.await_node("doctor", |_, said| sample::matches(MANUAL, command, said));
     replace(&cluster, &unchanged_job(&cluster, "", ""));
     let before = cluster.consul.saved();
@@ -105,6 +107,8 @@ fn it_names_each_thing_that_would_spoil_a_rotation_and_passes_once_that_is_mende
     cluster.consul.configure(&json!({}));
     cluster.consul.restart();
     await_fit(&cluster);
+
+    watch.end(Signal::SIGTERM);
 
     // A token in the configuration wins, so a rotation of the environment's would change nothing.
     cluster.hcl = format!("consul {{ token = {:?} }}", cluster.token);
@@ -144,15 +148,11 @@ fn assert_log_is_the_manuals(watch: &Watch) {
         watch.process.log().contains("nothing is registered")
     });
     let (log, mut kinds) =
-        (watch.process.log(), vec!["no Nomad", "asked", "runs on", "nothing is"]);
+        (watch.process.log(), vec!["no Nomad client runs\n", "asked", "runs on", "nothing is"]);
     let is_first_of_its_kind =
         |line: &&str| kinds.extract_if(.., |kind| line.contains(*kind)).count() > 0;
     let lines: String = log.split_inclusive('\n').filter(is_first_of_its_kind).collect();
-    sample::assert_matches(
-        MANUAL,
-        "envoy-keeper node watch --token-file /etc/nomad.d/consul.env",
-        &lines,
-    );
+    sample::assert_matches(MANUAL, "envoy-keeper node watch", &lines);
 }
 
 #[test]
@@ -185,6 +185,9 @@ fn after_an_upgrade_to_nomad_1_11_3_everything_names_the_agent_token_file() {
         await_output(line, || (0, in_task(&cluster, line)), |_, said| said.contains(FLAG));
     }
 
+    // Nomad now makes a bootstrap with no token, which has to be allowed to read the proxy.
+    await_failure(&cluster, "doctor", &["sidecars", "service:read on web-sidecar-proxy"]);
+    nomad::let_anyone_read_proxies(&cluster.consul);
     let options = format!("{FLAG} {}", cluster.token_file().display());
     replace(&cluster, &unchanged_job(&cluster, &options, ""));
     await_fit(&cluster);

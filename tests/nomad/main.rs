@@ -1,10 +1,13 @@
 //! The keeper under real Nomad and Consul, in bridge mode, with `raw_exec`. It needs root.
 
 mod doctor;
+mod fleet;
 mod gateways;
+mod layouts;
 mod node;
 mod recipe;
 mod seeds;
+mod tokens;
 mod vault;
 mod watch;
 
@@ -26,17 +29,21 @@ fn run_job(cluster: &Cluster, command: &str, identity: &str) -> SocketAddr {
 }
 
 fn job(cluster: &Cluster, command: &str, identity: &str) -> String {
+    job_with_site(&cluster.path("site"), command, identity)
+}
+
+fn job_with_site(site: &std::path::Path, command: &str, identity: &str) -> String {
     let (command, options) = command.split_once(' ').unwrap();
     let options: String = options.split_whitespace().map(|word| format!("\"{word}\", ")).collect();
-    fs::create_dir_all(cluster.path("site")).unwrap();
-    fs::write(cluster.path("site/index.html"), "hello").unwrap();
-    fs::write(cluster.path("site/healthy"), "yes").unwrap();
+    fs::create_dir_all(site).unwrap();
+    fs::write(site.join("index.html"), "hello").unwrap();
+    fs::write(site.join("healthy"), "yes").unwrap();
     include_str!("web.nomad.hcl")
         .replace("@COMMAND@", command)
         .replace("@OPTIONS@", &options)
         .replace("@IDENTITY@", identity)
         .replace("@BUSYBOX@", tool("busybox").to_str().unwrap())
-        .replace("@SITE@", cluster.path("site").to_str().unwrap())
+        .replace("@SITE@", site.to_str().unwrap())
 }
 
 /// Bare Envoy finds Nomad's relative socket only from this folder.

@@ -1,17 +1,18 @@
-//! `node release` on nodes that have the old token in a random choice of places.
+//! `node release` and `node doctor` on nodes that have a random choice of faults.
 //!
-//! The test takes the token out of one place after another. As soon as the command says "safe",
-//! it deletes the token, and all that a node does must still work.
+//! Each test mends one fault after another. As soon as the command says that all is well, the old
+//! token is deleted, and all that a node does must still work.
 
 use std::net::UdpSocket;
 
-use lab::nomad::{Cluster, NODE};
+use lab::nomad::{Cluster, NODE, Watch};
 use lab::*;
 
 use crate::node;
 
 /// Between them, these seeds have every place. `NODE_SEEDS=FIRST-LAST` names others.
 const SEEDS: [u64; 3] = [1, 10, 26];
+const DOCTORS_SEEDS: [u64; 2] = [1, 2];
 const AT_ONCE: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -29,6 +30,13 @@ enum Place {
     CheckByHand,
     Maintenance,
     BareEnvoy,
+    /// The rest spoil only a rotation that nobody attends.
+    NoWatch,
+    DrainOnShutdown,
+    /// It wins over the environment, where the next token goes.
+    NomadsConfiguration,
+    /// Nomad runs on a configuration that has since been corrected.
+    NomadsEarlierConfiguration,
 }
 
 use Place::*;
@@ -44,6 +52,18 @@ const PLACES: [Place; 9] = [
     Maintenance,
     BareEnvoy,
 ];
+
+/// What the doctor is tried on: these, and each place but [`Nomad`].
+const SPOILERS: [Place; 3] = [NoWatch, DrainOnShutdown, NomadsConfiguration];
+
+fn doctors_plan(seed: u64) -> Vec<Place> {
+    // Two seeds in a row share the faults out between them.
+    let mut random = fastrand::Rng::with_seed(seed.div_ceil(2));
+    let mut places = [&PLACES[1..], &SPOILERS].concat();
+    places.retain(|_| random.bool() == seed.is_multiple_of(2));
+    random.shuffle(&mut places);
+    places
+}
 
 /// A node's places, in the order in which they are mended, and how Nomad has its token.
 fn plan(seed: u64) -> (Vec<Place>, bool) {
@@ -66,13 +86,14 @@ struct Node {
     old: String,
     /// What everything gets that does not have the old token.
     other: String,
+    watch: Option<Watch>,
 }
 
 impl Node {
     fn build(places: Vec<Place>, has_workload_identity: bool) -> Self {
         let cluster = Cluster::durable();
         let (old, other) = (cluster.token.clone(), cluster.consul.token());
-        let mut node = Self { cluster, places, old, other };
+        let mut node = Self { cluster, places, old, other, watch: None };
         node.configure();
         node.restart_consul();
         let identity = if has_workload_identity {
@@ -94,10 +115,35 @@ impl Node {
             let path = format!("agent/service/maintenance/{}?enable=true", cluster.service_id());
             cluster.consul.put_as(&node.old, &path, Value::Null);
         }
-        if !node.places.contains(&Nomad) {
-            node.cluster.rotate_agent_token();
-        }
         node
+    }
+
+    /// Writes Nomad's configuration for the faults that are left.
+    fn configure_nomad(&mut self) {
+        let drain = "leave_on_interrupt = true\n client { drain_on_shutdown { force = true } }";
+        let token = format!("consul {{ token = {:?} }}", self.old);
+        let settings = [(DrainOnShutdown, drain), (NomadsConfiguration, &token)];
+        let left = settings.into_iter().filter(|(place, _)| self.places.contains(place));
+        self.cluster.hcl = left.map(|(_, text)| text).collect::<Vec<_>>().join("\n");
+        self.cluster.write_client_hcl();
+    }
+
+    /// A Nomad that is killed does not drain its node.
+    fn restart_nomad(&mut self) {
+        self.cluster.end_client(Signal::SIGKILL);
+        self.cluster.start_client();
+    }
+
+    /// Whether the doctor has no warning.
+    fn passes_the_doctor(&self) -> bool {
+        let passes = |said: &str| said.lines().all(|line| line.starts_with("ok "));
+        if self.places.is_empty() {
+            self.cluster.await_node("doctor", |_, said| passes(said));
+            return true;
+        }
+        // A line about a task that has just started would hide that a fault has none.
+        let is_settled = |said: &str| !said.contains("starting") && !said.contains("look again");
+        passes(&self.cluster.await_node("doctor", |_, said| is_settled(said)))
     }
 
     fn token_in(&self, place: Place) -> &str {
@@ -142,6 +188,19 @@ impl Node {
             EarlierConfiguration | DefaultTokenInMemory => self.restart_consul(),
             ServiceByHand | CheckByHand => self.register_by_hand(),
             Maintenance => self.cluster.consul.set_maintenance(&self.cluster.service_id(), false),
+            NoWatch => self.watch = Some(self.cluster.watch()),
+            DrainOnShutdown | NomadsConfiguration => {
+                self.configure_nomad();
+                self.places.insert(0, NomadsEarlierConfiguration);
+            }
+            NomadsEarlierConfiguration => self.restart_nomad(),
+            // Before a rotation, only a keeper helps.
+            BareEnvoy if self.cluster.token == self.old => {
+                let job = node::with_upstream(&node::unchanged_job(&self.cluster, "", ""));
+                crate::doctor::replace(&self.cluster, &job);
+                // Maintenance mode ends with the service.
+                self.places.retain(|place| *place != Maintenance);
+            }
             BareEnvoy => {
                 let id = self.cluster.allocation()["ID"].as_str().unwrap().to_owned();
                 process::run(self.cluster.nomad().args([
@@ -209,6 +268,9 @@ fn judge(seed: u64) {
     let (places, has_workload_identity) = plan(seed);
     println!("seed {seed}: {places:?}, workload identity: {has_workload_identity}");
     let mut node = Node::build(places, has_workload_identity);
+    if !node.places.contains(&Nomad) {
+        node.cluster.rotate_agent_token();
+    }
     // An operator may ignore the configured service out of habit, and must come to no harm.
     let flags = ["--ignore configured --ignore configured-check", "--json"][seed as usize % 2];
     loop {
@@ -235,18 +297,57 @@ fn judge(seed: u64) {
     assert_eq!(node.places, [], "seed {seed}");
 }
 
+fn judge_the_doctor(seed: u64) {
+    let places = doctors_plan(seed);
+    println!("seed {seed}: {places:?}");
+    let mut node = Node::build(places, false);
+    node.configure_nomad();
+    node.restart_nomad();
+    node.watch = (!node.places.contains(&NoWatch)).then(|| node.cluster.watch());
+    while !node.passes_the_doctor() {
+        node.mend();
+    }
+    println!("seed {seed}: the doctor passes, with {:?}", node.places);
+    node.cluster.rotate_agent_token();
+    within(secs(70), "the services move with nobody there", || {
+        !node.cluster.consul.has_saved(&node.old)
+    });
+    node.cluster.keeper().await_token(&node.cluster.token);
+    node.cluster.consul.revoke(&node.old);
+    node.assert_everything_works();
+    assert_eq!(node.places, [], "seed {seed}");
+}
+
 #[test]
 fn after_safe_the_token_can_be_deleted_and_everything_still_works() {
+    let plans = SEEDS.map(plan);
+    assert!(PLACES.iter().all(|place| plans.iter().any(|plan| plan.0.contains(place))));
+    on_seeds(&SEEDS, judge);
+}
+
+#[test]
+fn a_node_that_the_doctor_passes_comes_through_a_rotation() {
+    on_seeds(&DOCTORS_SEEDS, judge_the_doctor);
+}
+
+#[test]
+fn the_doctor_is_right_that_drain_on_shutdown_empties_the_node() {
+    let mut node = Node::build(vec![DrainOnShutdown], false);
+    node.configure_nomad();
+    node.restart_nomad();
+    let says = |line: &str| line.starts_with("FAIL") && line.contains("drain_on_shutdown");
+    node.cluster.await_node("doctor", |status, said| status == 78 && said.lines().any(says));
+    node.cluster.rotate_agent_token();
+    soon("the allocation is gone", || node.cluster.allocation()["ClientStatus"] == "complete");
+}
+
+fn on_seeds(usual: &[u64], judge: fn(u64)) {
     let seeds: Vec<u64> = match std::env::var("NODE_SEEDS") {
         Ok(range) => {
             let (first, last) = range.split_once('-').unwrap_or((&range, &range));
             (first.parse().unwrap()..=last.parse().unwrap()).collect()
         }
-        Err(_) => {
-            let plans = SEEDS.map(plan);
-            assert!(PLACES.iter().all(|place| plans.iter().any(|plan| plan.0.contains(place))));
-            SEEDS.into()
-        }
+        Err(_) => usual.into(),
     };
     let mut failed = Vec::new();
     for batch in seeds.chunks(AT_ONCE) {

@@ -33,6 +33,9 @@ fn a_rotation_needs_nobody_and_loses_no_request() {
     let version = process::run(Command::new(&cluster.program).arg("version"));
     let file = format!("--agent-token-file {}", cluster.token_file().display());
     let options = if version.starts_with("Nomad v1.11.3") { &file } else { "" };
+    if !options.is_empty() {
+        nomad::let_anyone_read_proxies(&cluster.consul);
+    }
     let job = node::with_upstream(&unchanged_job(&cluster, options, ""));
     let load = Load::start(run(&cluster, &job));
     let (watch, before) = (cluster.watch(), last_write(&cluster));
@@ -49,7 +52,7 @@ fn a_rotation_needs_nobody_and_loses_no_request() {
     });
     let (status, said) = node::release(&cluster, &old, "60s");
     assert_eq!(status, 0, "{said}");
-    let command = "envoy-keeper node release --old-token-file /root/old.token --token-file /etc/nomad.d/consul.env";
+    let command = "envoy-keeper node release --old-token-file /root/old.token";
     let verdict = said.split("waiting for").next().unwrap();
     sample::assert_matches(MANUAL, command, verdict);
     cluster.consul.revoke(&old);

@@ -57,6 +57,7 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
             "_envoy-keeper",
             "envoy-keeper.fish",
             "systemd/example.env",
+            "envoy-keeper-node.hcl",
             "prometheus.yml",
             "dashboard.json",
             "LICENSE-MIT",

@@ -45,17 +45,13 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
     cluster.submit(JOB);
     let id = cluster.service_id();
 
-    let (address, data) = (cluster.consul.address, cluster.path("client"));
-    let options =
-        format!("CONSUL_HTTP_ADDR={address}\nENVOY_KEEPER_NOMAD_DATA_DIR={}\n", data.display());
-    fs::write(cluster.path("envoy-keeper-node.env"), options).unwrap();
     // The sandbox has no journal, so the unit logs to a file.
     let log =
         format!("[Service]\nStandardOutput=append:{}\n", cluster.path("sandbox.log").display());
     fs::write(cluster.path("log.conf"), log).unwrap();
     // As on a real node, Consul's data is closed to all but its own user.
     let set_up = format!(
-        "cd {}; {install}; install -D -t /etc/systemd/system/service.d log.conf; cp envoy-keeper-node.env /etc; \
+        "cd {}; {install}; install -D -t /etc/systemd/system/service.d log.conf; \
          mkdir /etc/nomad.d; ln -s $PWD/consul.env /etc/nomad.d; chown -R 4242 consul/data; chmod 700 consul/data; \
          systemctl enable --now envoy-keeper-node",
         cluster.path("").display()
@@ -64,7 +60,7 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
 
     let pid =
         |cluster: &Cluster| sh(cluster, "systemctl show --value -p MainPID envoy-keeper-node");
-    let page = || traffic::get("http://127.0.0.1:20401/metrics").unwrap_or_default().1;
+    let page = || traffic::get("http://127.0.0.1:19401/metrics").unwrap_or_default().1;
     for upset in ["systemctl kill --signal KILL envoy-keeper-node", &install] {
         soon("the unit sees Nomad's token", || {
             page().contains("registrations{token=\"current\"} 1\n")

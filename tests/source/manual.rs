@@ -59,7 +59,8 @@ fn the_manual_has_every_metric_reason_and_status_field() {
     // These need Consul, a leaf and `--merge-metrics`, and are served in other tiers' tests.
     let elsewhere = ["token_expiry_seconds", "leaf_expiry_seconds", "scrape_up"];
     served.extend(elsewhere.map(|name| format!("envoy_keeper_{name}")));
-    served.insert("envoy_keeper_node_registrations".into());
+    let of_the_node = ["registrations", "health", "token_expiry_seconds"];
+    served.extend(of_the_node.map(|name| format!("envoy_keeper_node_{name}")));
     let reference = read("docs/reference.md");
     assert_eq!(served, words(&reference, "envoy_keeper_"));
     assert!(words(&read("packaging/alerts.yml"), "envoy_keeper_").is_subset(&served));
@@ -73,6 +74,27 @@ fn the_manual_has_every_metric_reason_and_status_field() {
 
     for field in keeper.status().as_object().unwrap().keys() {
         assert!(reference.contains(&format!("`{field}`")), "{field} is not in the reference");
+    }
+}
+
+#[test]
+fn each_reason_of_the_node_has_a_runbook_entry_and_an_alert() {
+    let mut command = std::process::Command::new(keeper::program());
+    command.env_clear().args(["node", "metrics", "--http-addr", &Lab::new().at(1).to_string()]);
+    let page = process::run(&mut command);
+    let series = page.lines().filter(|line| line.starts_with("envoy_keeper_node_health{"));
+    let faults: Vec<&str> = series
+        .filter_map(|line| line.split(' ').next())
+        .filter(|name| !name.contains("\"ok\""))
+        .collect();
+    assert_eq!(faults.len(), 6, "{page}");
+    for series in faults {
+        let entry = format!("### Node: `{}`", series.split('"').nth(1).unwrap());
+        assert!(
+            read("docs/runbook.md").contains(&entry)
+                && read("packaging/alerts.yml").contains(series),
+            "{series}"
+        );
     }
 }
 

@@ -3,33 +3,31 @@
 
 use std::collections::BTreeSet;
 
-use super::token::BadTokenFile;
 use crate::commands::say;
 use crate::model::exit;
 use crate::model::finding::{Finding, Severity};
-use crate::model::token::Token;
+use crate::model::health::HealthStatus;
 use crate::node::findings::{Answers, findings};
 use crate::node::inventory::Inventory;
 use crate::node::observer::Observer;
-use crate::node::{bare_envoys, remedies};
+use crate::node::{bare_envoys, health};
 
-pub async fn doctor(
-    mut observer: Observer,
-    token: Result<Option<Token>, BadTokenFile>,
-    as_json: bool,
-) -> u8 {
-    let mut all = Vec::new();
-    let token = token.unwrap_or_else(|error| {
-        all.push(Finding::new(Severity::Fail, "options", error.to_string()));
-        None
-    });
-    let inventory = observer.look(token.as_ref(), &[]).await;
+pub async fn doctor(mut observer: Observer, as_json: bool) -> u8 {
+    let bad_file = observer.options.bad_token_file();
+    let mut all =
+        Vec::from_iter(bad_file.map(|error| Finding::new(Severity::Fail, "options", error)));
+    let inventory = observer.look(&[]).await;
     all.extend(findings(&inventory, &ask(&observer, &inventory).await));
-    let overridden = remedies::overridden_token(&inventory, token.as_ref());
-    all.extend(overridden.map(|detail| Finding::new(Severity::Fail, "token", detail)));
+    let conditions = health::conditions(&inventory);
+    all.extend(conditions.iter().map(|condition| {
+        let result = Severity::warn_if(condition.status != HealthStatus::Critical);
+        Finding::new(result, "health", condition.to_string())
+    }));
     let has_failed = all.iter().any(Finding::has_failed);
     if as_json {
-        say(format!("{:#}", serde_json::json!({"ok": !has_failed, "findings": all})));
+        let report =
+            serde_json::json!({"ok": !has_failed, "conditions": conditions, "findings": all});
+        say(format!("{report:#}"));
     } else {
         all.iter().for_each(say);
     }
@@ -38,21 +36,36 @@ pub async fn doctor(
 
 async fn ask(observer: &Observer, inventory: &Inventory) -> Answers {
     let nomads_token = inventory.client.as_ref().and_then(|client| client.token());
-    let mut names = BTreeSet::new();
+    let (mut names, mut proxies) = (BTreeSet::new(), BTreeSet::new());
     for service in inventory.on_agent_tokens() {
         names.insert(service.name.clone());
         let sidecar = inventory.with_sidecar(service).nth(1);
-        names.extend(sidecar.map(|_| format!("{}-sidecar-proxy", service.name)));
+        let proxy = sidecar.map(|_| format!("{}-sidecar-proxy", service.name));
+        names.extend(proxy.clone());
+        proxies.extend(proxy.or(service.is_proxy.then(|| service.name.clone())));
     }
-    let names: Vec<&str> = names.iter().map(String::as_str).collect();
-    let unwritable =
-        match nomads_token.filter(|token| inventory.lookups.accessor_id(token).is_some()) {
-            Some(token) => Some(observer.node.consul.unwritable(&names, token).await),
-            None => None,
-        };
+    if proxies.is_empty() {
+        proxies.insert("SERVICE-sidecar-proxy".into());
+    }
+    let [names, proxies] =
+        [&names, &proxies].map(|set| Vec::from_iter(set.iter().map(String::as_str)));
+    let has_acls =
+        inventory.nomads_info().is_some_and(|info| info.accessor_id.is_some() || info.is_blocked);
+    let unwritable = match nomads_token.filter(|_| has_acls) {
+        Some(token) => Some(observer.consul.denied("service", "write", &names, Some(token)).await),
+        None => None,
+    };
     Answers {
         nomad_version: observer.nomad_version().await,
         unwritable,
+        // With ACLs off, the request fails, and anyone may read.
+        unreadable: observer
+            .consul
+            .denied("service", "read", &proxies, None)
+            .await
+            .unwrap_or_default(),
         bare_envoys: bare_envoys::check_all(),
+        watch_pid: observer.options.watch_pid,
+        unit_kills_tasks: observer.layout.unit.kills_tasks(),
     }
 }

@@ -5,64 +5,76 @@ use std::rc::Rc;
 use hyper::{StatusCode, Uri};
 use tokio::sync::Mutex;
 
-use super::token::CommandToken;
+use super::monitor::Monitor;
 use crate::commands::say;
 use crate::config::listen::Listen;
 use crate::http::exposition::{CLASSIC_TEXT, Family, SCRAPE_UP, page, relabel};
-use crate::http::server::{self, Listener};
+use crate::http::server::{self, Listener, Response};
 use crate::model::env::Env;
 use crate::model::exit;
+use crate::model::health::HealthStatus;
 use crate::model::json::label;
+use crate::node::health::{Condition, Reason};
 use crate::node::inventory::{Inventory, Subject, TokenKind};
 use crate::node::observer::Observer;
-use crate::node::socket::{KeeperSocket, SocketError, ask_all};
+use crate::node::socket::{SocketError, ask_all};
 use crate::runtime::host::bind;
 
 const REGISTRATIONS: &str = "envoy_keeper_node_registrations";
+const HEALTH: &str = "envoy_keeper_node_health";
+const EXPIRY: &str = "envoy_keeper_node_token_expiry_seconds";
 
-pub async fn metrics(
-    mut observer: Observer,
-    source: CommandToken,
-    listen: Option<&str>,
-    env: &Env,
-) -> u8 {
-    let (inventory, sockets) = look(&mut observer, &source).await;
+pub async fn metrics(observer: Observer, listen: Option<&str>, env: &Env) -> u8 {
+    let monitor = Rc::new(Monitor::new(observer));
+    let inventory = monitor.look().await;
     inventory.problems.iter().for_each(|problem| eprintln!("{}", problem.detail));
     let Some(listen) = listen else {
-        say(gather(inventory, sockets).await.trim_end());
+        say(gather(&monitor, inventory).await.trim_end());
         return 0;
     };
-    drop((inventory, sockets));
-    let Some(listener) = listen_on(listen, env) else { return exit::CONFIG };
-    serve(listener, Rc::new(Mutex::new(observer)), source).await;
-    0
+    drop(inventory);
+    let listen = Listen::parse("--listen", Some(listen), env).map_err(anyhow::Error::from);
+    match listen.and_then(|listen| listen_on(&listen)) {
+        Ok(listener) => serve(listener, monitor, None).await,
+        Err(error) => eprintln!("{error}"),
+    }
+    exit::CONFIG
 }
 
-/// Binds `address`, and prints the cause if that fails.
-pub fn listen_on(address: &str, env: &Env) -> Option<Listener> {
-    let listen = Listen::parse("--listen", Some(address), env).map_err(anyhow::Error::from);
-    let listener = listen.and_then(|listen| Ok(Listener::tcp(bind(&listen)?)?));
-    listener.map_err(|error| eprintln!("{error}")).ok()
+pub fn listen_on(listen: &Listen) -> anyhow::Result<Listener> {
+    Ok(Listener::tcp(bind(listen)?)?)
 }
 
-pub async fn serve(listener: Listener, observer: Rc<Mutex<Observer>>, source: CommandToken) {
+/// Serves `/metrics`, and `/health` if there is a function for it.
+pub async fn serve(
+    listener: Listener,
+    monitor: Rc<Monitor>,
+    health: Option<fn(&Monitor) -> Response>,
+) {
     let one_at_a_time = Mutex::new(());
-    let respond = async move |uri: &Uri| {
-        if uri.path() != "/metrics" {
-            return server::text(StatusCode::NOT_FOUND, "try /metrics\n");
+    let respond = async move |uri: &Uri| match (uri.path(), health) {
+        ("/health", Some(health)) => health(&monitor),
+        ("/metrics", _) => {
+            let _turn = one_at_a_time.lock().await;
+            let page = gather(&monitor, monitor.look().await).await;
+            server::response(StatusCode::OK, CLASSIC_TEXT, page)
         }
-        let _turn = one_at_a_time.lock().await;
-        let (inventory, sockets) = look(&mut *observer.lock().await, &source).await;
-        server::response(StatusCode::OK, CLASSIC_TEXT, gather(inventory, sockets).await)
+        _ => server::text(StatusCode::NOT_FOUND, "try /metrics, or /health of `node watch`\n"),
     };
     server::serve(listener, respond).await;
 }
 
-async fn look(observer: &mut Observer, source: &CommandToken) -> (Inventory, Vec<KeeperSocket>) {
-    let token = source.unattended_token(observer);
-    let mut inventory = observer.look_at_registrations(token.as_ref(), &[]).await;
-    let sockets = observer.sockets(&mut inventory);
-    (inventory, sockets)
+/// As for a keeper: 1 for a warning and 2 for critical, and `ok` is 1 while all is well.
+fn health(conditions: &[Condition]) -> [Family; 7] {
+    Reason::ALL.map(|reason| {
+        let found = conditions.iter().find(|condition| condition.reason == reason);
+        let level = match found.map(|condition| condition.status) {
+            Some(HealthStatus::Critical) => 2,
+            Some(_) => 1,
+            None => u8::from(reason == Reason::Ok && conditions.is_empty()),
+        };
+        Family::gauge(HEALTH, &[("reason", &label(reason))], level)
+    })
 }
 
 /// The node's own series. Counts that could not be taken are absent, and never zero.
@@ -82,9 +94,12 @@ fn registrations(inventory: &Inventory) -> Vec<Family> {
     counts.into_iter().flatten().chain([up]).collect()
 }
 
-async fn gather(inventory: Inventory, sockets: Vec<KeeperSocket>) -> String {
+async fn gather(monitor: &Monitor, inventory: Inventory) -> String {
     let mut families = registrations(&inventory);
+    families.extend(health(&monitor.conditions()));
+    families.extend(inventory.expires_in().map(|left| Family::gauge(EXPIRY, &[], left.as_secs())));
     drop(inventory);
+    let sockets = monitor.observer.lock().await.sockets();
     for (place, answer) in ask_all(sockets, "/metrics").await {
         let allocation = ("allocation", place.allocation.as_deref().unwrap_or_default());
         let task = ("task", place.task.as_str());
@@ -92,7 +107,7 @@ async fn gather(inventory: Inventory, sockets: Vec<KeeperSocket>) -> String {
             Err(SocketError::Closed) => continue,
             answer => answer.ok().and_then(|answer| {
                 let text = str::from_utf8(&answer.body).ok()?;
-                relabel(text, &[allocation, task], &[SCRAPE_UP, REGISTRATIONS])
+                relabel(text, &[allocation, task], &[SCRAPE_UP, REGISTRATIONS, HEALTH, EXPIRY])
             }),
         };
         let labels = [allocation, task, ("source", "keeper")];

@@ -3,80 +3,59 @@
 
 mod doctor;
 mod metrics;
+mod monitor;
 mod release;
 mod status;
-mod token;
 mod watch;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use self::token::CommandToken;
-use crate::cli::node::{NodeCommand, NodeOptions};
-use crate::config::{self, error::ConfigError};
-use crate::consul::client::Consul;
+use crate::cli::node::NodeCommand;
 use crate::model::env::Env;
 use crate::model::exit;
-use crate::node::observer::{Node, Observer};
+use crate::node::observer::Observer;
+use crate::node::options::Options;
 
 pub async fn execute(command: NodeCommand, env: &Env) -> u8 {
-    let (NodeCommand::Status { node, .. }
-    | NodeCommand::Release { node, .. }
-    | NodeCommand::Watch { node, .. }
-    | NodeCommand::Doctor { node, .. }
-    | NodeCommand::Metrics { node, .. }) = &command;
-    let (mut observer, source) = match parse(node, env) {
-        Ok((node, source)) => (Observer::new(node), source),
-        Err(errors) => {
-            errors.iter().for_each(|error| eprintln!("{error}"));
-            let is_doctor = matches!(command, NodeCommand::Doctor { .. });
-            return if is_doctor { exit::CONFIG } else { exit::USAGE };
-        }
-    };
     // Each keeper takes a descriptor or two. With too few descriptors, some keepers would show as
     // unanswering.
     let _ = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
-    match (command, source.read()) {
-        (NodeCommand::Watch { listen, .. }, _) => {
-            watch::watch(observer, source, listen.as_deref(), env, &stop_flag()).await
-        }
-        (NodeCommand::Doctor { json, .. }, token) => doctor::doctor(observer, token, json).await,
-        (_, Err(error)) => {
-            eprintln!("{error}");
-            exit::USAGE
-        }
-        (NodeCommand::Status { json, .. }, Ok(token)) => {
-            status::status(&observer.look(token.as_ref(), &[]).await, json)
-        }
-        (NodeCommand::Release { release, .. }, Ok(token)) => {
-            release::release(observer, token, &release, &stop_flag()).await
-        }
-        (NodeCommand::Metrics { listen, .. }, Ok(_)) => {
-            metrics::metrics(observer, source, listen.as_deref(), env).await
-        }
-    }
+    let failure =
+        if matches!(command, NodeCommand::Doctor { .. }) { exit::CONFIG } else { exit::USAGE };
+    run(command, env).await.unwrap_or_else(|errors| {
+        errors.iter().for_each(|error| eprintln!("{error}"));
+        failure
+    })
 }
 
-fn parse(options: &NodeOptions, env: &Env) -> Result<(Node, CommandToken), Vec<ConfigError>> {
-    let mut errors = Vec::new();
-    let default = config::consul::default_http(None, true);
-    let http = config::consul::parse_http(&options.consul, default, env, &mut errors);
-    let file = options.token_file.clone().or(env.get("CONSUL_HTTP_TOKEN_FILE").map(PathBuf::from));
-    let variable = file.is_none().then(|| config::sources::environment_token(env));
-    let variable = variable.and_then(|read| read.map_err(|error| errors.push(error)).ok()?);
-    let Some(http) = http.filter(|_| errors.is_empty()) else { return Err(errors) };
-    let node = Node {
-        nomad_data_dir: options.nomad_data_dir.clone(),
-        nomad_alloc_dir: options.nomad_alloc_dir.clone(),
-        consul_data_dir: options.consul_data_dir.clone(),
-        consul: Consul::new(http),
+async fn run(command: NodeCommand, env: &Env) -> Result<u8, Vec<String>> {
+    let lenient = |given| {
+        let observer = Options::parse(given, env).and_then(Observer::new);
+        observer.map_err(|errors| errors.iter().map(ToString::to_string).collect::<Vec<_>>())
     };
-    Ok((node, CommandToken { file, variable }))
+    // `node watch` and the doctor go on without their token file, and say what is wrong with it.
+    let strict = |given| {
+        let observer = lenient(given)?;
+        observer.options.bad_token_file().map_or(Ok(observer), |error| Err(vec![error]))
+    };
+    Ok(match command {
+        NodeCommand::Watch { listen, node } => {
+            watch::watch(lenient(node)?, &listen, env, &stop_flag()).await
+        }
+        NodeCommand::Doctor { json, node } => doctor::doctor(lenient(node)?, json).await,
+        NodeCommand::Status { json, node } => status::status(&strict(node)?.look(&[]).await, json),
+        NodeCommand::Release { release, node } => {
+            release::release(strict(node)?, &release, &stop_flag()).await
+        }
+        NodeCommand::Metrics { listen, node } => {
+            metrics::metrics(strict(node)?, listen.as_deref(), env).await
+        }
+    })
 }
 
 /// A flag that a stop signal raises, so that marks can be taken back. A second signal ends the

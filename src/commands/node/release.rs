@@ -55,12 +55,7 @@ struct OldTokens {
     file: Option<String>,
 }
 
-pub async fn release(
-    mut observer: Observer,
-    token: Option<Token>,
-    options: &ReleaseOptions,
-    stop: &AtomicBool,
-) -> u8 {
+pub async fn release(mut observer: Observer, options: &ReleaseOptions, stop: &AtomicBool) -> u8 {
     let deadline = Instant::now() + options.timeout;
     let file = options.old_token_file.as_ref().map(|path| without_secrets(&path.to_string_lossy()));
     let tokens = match options.old_token_file.as_deref().map(read_tokens).transpose() {
@@ -75,7 +70,7 @@ pub async fn release(
     let (mut clean, mut last_count, mut clearing_at) = (0, 0, Instant::now());
     let mut has_marked = false;
     let report = loop {
-        let inventory = observer.look(token.as_ref(), &old.tokens).await;
+        let inventory = observer.look(&old.tokens).await;
         old.update(&inventory);
         if let Some(wrong_file) = old.wrong_file(&observer, &inventory).await {
             break wrong_file;
@@ -102,21 +97,24 @@ pub async fn release(
             due.extend(marks::mark_to_show_sync(&inventory, &old.tokens));
         }
         has_marked |= !due.is_empty();
-        marker::mark(&observer.node.consul, &inventory, &due, &mut schedule).await;
+        marker::mark(&observer.consul, &inventory, &due, &mut schedule).await;
         sleep(POLL).await;
     };
     if has_marked {
         // The marks are taken back, since nobody would watch whether they come to cost a service
         // something.
-        let inventory = observer.look_at_registrations(token.as_ref(), &[]).await;
-        marker::unmark(&observer.node.consul, &inventory, |key| schedule.is_own(key)).await;
+        let inventory = observer.look_at_registrations(&old.tokens).await;
+        marker::unmark(&observer.consul, &inventory, |key| schedule.is_own(key)).await;
     }
     report.print(options.json)
 }
 
 impl OldTokens {
     fn update(&mut self, inventory: &Inventory) {
-        let is_known = |token| inventory.lookups.accessor_id(token).is_some();
+        let is_known = |token| {
+            let info = inventory.lookups.info(token);
+            info.is_some_and(|info| info.accessor_id.is_some() || info.is_blocked)
+        };
         self.unseen = (self.unseen.iter())
             .filter(|token| !is_known(token) && !verdict::is_held(inventory, token))
             .cloned()
@@ -134,13 +132,13 @@ impl OldTokens {
         let is_accessor_id = |ids: &[String]| {
             self.tokens.iter().any(|token| ids.iter().any(|id| id == token.expose()))
         };
-        let lookups = inventory.lookups.0.values();
+        let lookups = inventory.lookups.known.values();
         let mut ids: Vec<String> =
             lookups.filter_map(|lookup| lookup.info.accessor_id.clone()).collect();
         let is_unseen = !self.unseen.is_empty() && verdict::sees_all_tokens(inventory);
         if is_unseen {
             // A request for the one ID would put what may be a secret into a URL.
-            let all = observer.node.consul.accessor_ids(inventory.token.as_ref()).await;
+            let all = observer.consul.accessor_ids(inventory.token.as_ref()).await;
             ids.extend(all.unwrap_or_default());
         }
         let detail = if is_accessor_id(&ids) {
@@ -168,7 +166,7 @@ impl Verdict {
         let (token, accessor_id) = (&self.token, self.accessor_id.as_deref());
         if self.safe {
             say(format!("Nothing on this node holds token {token}. It is safe to delete."));
-            let unknown = "none, as Consul does not know the token";
+            let unknown = "none, as Consul does not know the token or does not show it";
             say(format!("AccessorID: {}", accessor_id.unwrap_or(unknown)));
         } else {
             let id =
@@ -201,6 +199,13 @@ impl Report {
         }
         if verdicts.is_empty() {
             holders = without_ignored(verdict::unknowns(inventory));
+        }
+        if old.file.is_none() {
+            let mut others = without_ignored(verdict::unnamed_holders(inventory));
+            others.retain(|other| holders.iter().all(|holder| holder.id != other.id));
+            holders.extend(others);
+        }
+        if verdicts.is_empty() {
             return Self { holders, ..Self::default() };
         }
         Self { verdicts, holders, checked: verdict::checked(inventory), unchecked }
@@ -212,7 +217,7 @@ impl Report {
             let tokens: Vec<&String> = verdicts.iter().map(|verdict| &verdict.token).collect();
             let only = verdicts.first().filter(|_| verdicts.len() == 1);
             let all = serde_json::json!({
-                "safe": holders.is_empty(),
+                "safe": holders.is_empty() && !verdicts.is_empty(),
                 "tokens": tokens,
                 "accessor_id": only.map(|verdict| &verdict.accessor_id),
                 "holders": holders,
@@ -222,13 +227,20 @@ impl Report {
             });
             say(format!("{all:#}"));
         } else if verdicts.is_empty() && holders.is_empty() {
-            say("Nomad has nothing registered with an earlier token, so none was judged. \
+            say("No registration and no stream is on an earlier token, so none was judged. \
                  Before you delete one, name it with --old-token-file.");
         } else if verdicts.is_empty() {
             say("Do not delete the token yet.");
             holders.iter().for_each(print_holder);
         } else {
             verdicts.iter().for_each(Verdict::print);
+            let is_judged =
+                |holder: &&Holder| verdicts.iter().any(|one| one.holders.contains(holder));
+            let others: Vec<&Holder> = holders.iter().filter(|holder| !is_judged(holder)).collect();
+            if !others.is_empty() {
+                say("Do not delete any other token yet.");
+                others.into_iter().for_each(print_holder);
+            }
             if verdicts.iter().any(|verdict| verdict.safe) {
                 say(format!("Checked:\n  {}", checked.join("\n  ")));
                 say(format!("Not checked:\n  {}", unchecked.join("\n  ")));

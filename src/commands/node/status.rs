@@ -8,6 +8,7 @@ use crate::model::json::label;
 use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token};
 use crate::model::proxy::nomad_allocation;
 use crate::model::text::one_line;
+use crate::node::health;
 use crate::node::inventory::{Inventory, Proxy, TokenKind};
 use crate::node::keepers::{Keeper, service_of};
 use crate::node::marks::Schedule;
@@ -59,17 +60,23 @@ pub fn status(inventory: &Inventory, as_json: bool) -> u8 {
         // Without Nomad's token, a superseded token cannot be told from the current one.
         problems.push(format!("Nomad: {NOMAD_IS_DOWN}"));
     }
+    let conditions = health::conditions(inventory);
     if as_json {
-        let all =
-            serde_json::json!({"proxies": rows, "registrations": stale, "problems": problems});
+        let all = serde_json::json!({
+            "conditions": conditions, "proxies": rows, "registrations": stale, "problems": problems,
+        });
         say(format!("{all:#}"));
     } else {
         print_table(&rows);
         let lines = stale.iter().map(|stale| format!("{}: {}", stale.name, stale.detail));
         print_notes(lines.collect());
         print_notes(problems.iter().map(|problem| format!("unknown: {problem}")).collect());
+        print_notes(conditions.iter().map(ToString::to_string).collect());
     }
-    let is_well = problems.is_empty() && stale.is_empty() && !rows.iter().any(|row| row.is_unwell);
+    let is_well = conditions.iter().all(|condition| condition.reason == health::Reason::NoKeeper)
+        && problems.is_empty()
+        && stale.is_empty()
+        && !rows.iter().any(|row| row.is_unwell);
     if is_well { 0 } else { 2 }
 }
 

@@ -1,12 +1,13 @@
 //! Gives a test namespaces and cgroups of its own, which needs root.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sched::{CloneFlags, unshare};
 
-use crate::process::{Process, children, outcome, sh};
+use crate::process::{Process, children, outcome, run, sh};
 use crate::{SOON, await_some, repository};
 
 /// Moves this thread, and all that it starts from now on, into new network and mount namespaces.
@@ -23,11 +24,37 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new(log: &Path) -> Self {
+        Self::with_namespaces(&[], log)
+    }
+
+    /// Makes a sandbox with its own `/etc`, `/opt` and `/srv`, and a network that has `ip` on `bridge`.
+    pub fn machine(log: &Path, bridge: &str, ip: Ipv4Addr) -> Self {
+        let sandbox = Self::with_namespaces(&["--net"], log);
+        let (init, link) = (sandbox.init, format!("to-{}", sandbox.init));
+        sh(&format!(
+            "ip link add {link} type veth peer name node netns {init} && ip link set {link} master {bridge} up"
+        ));
+        let setup = format!(
+            "ip link set lo up; ip addr add {ip}/24 dev node; ip link set node up
+             for at in /opt /srv; do mount -t tmpfs none $at; done; mkdir /run/etc /run/work
+             mount -t overlay -o lowerdir=/etc,upperdir=/run/etc,workdir=/run/work none /etc"
+        );
+        run(sandbox.command("sh").args(["-ec", &setup]));
+        sandbox
+    }
+
+    pub fn write(&self, path: &str, text: &str) {
+        let path = PathBuf::from(format!("/proc/{}/root{path}", self.init));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    fn with_namespaces(more: &[&str], log: &Path) -> Self {
         // The first process must reap the orphans, and a waiting shell does.
         let setup = "mount --make-rshared / && for at in /run /var/lib /dev/shm; do mount -t tmpfs none $at; done && \
                      touch /run/ready && sleep 3600 & wait";
         let mut command = Command::new("unshare");
-        command.args(["--pid", "--kill-child", "--mount-proc", "sh", "-c", setup]);
+        command.args(more).args(["--pid", "--kill-child", "--mount-proc", "sh", "-c", setup]);
         Self::start(&mut command, log)
     }
 
@@ -55,7 +82,9 @@ impl Sandbox {
 
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new("nsenter");
-        command.args(["--target", &self.init.to_string(), "--pid", "--mount"]).arg(program);
+        command
+            .args(["--target", &self.init.to_string(), "--pid", "--mount", "--net"])
+            .arg(program);
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
         command
     }

@@ -6,6 +6,7 @@ pub mod bare;
 pub mod canned;
 pub mod consul;
 pub mod dns;
+pub mod fleet;
 pub mod gateway;
 pub mod host;
 pub mod keeper;

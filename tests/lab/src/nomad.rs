@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use crate::consul::Consul;
+use crate::consul::{Api, Consul};
 use crate::host::{CgroupParent, Sandbox, isolate};
 use crate::keeper::Routes;
 use crate::process::{self, Process, sh};
@@ -21,8 +21,8 @@ pub const NODE: Ipv4Addr = Ipv4Addr::new(10, 99, 0, 1);
 const IMAGE: &str = "envoy-keeper:v${NOMAD_envoy_version}";
 const API: &str = "http://127.0.0.1:4646";
 
-/// Where [`Cluster::watch`] serves.
-const METRICS: &str = "127.0.0.1:20401";
+/// Where `node watch` serves by default.
+pub const WATCH: &str = "http://127.0.0.1:19401";
 
 /// A running `node watch`.
 pub struct Watch {
@@ -33,7 +33,7 @@ pub struct Watch {
 impl Watch {
     /// How many services it counts on this kind of token.
     pub fn count(&self, kind: &str) -> Option<u32> {
-        let page = traffic::get(&format!("http://{METRICS}/metrics"))?.1;
+        let page = traffic::get(&format!("{WATCH}/metrics"))?.1;
         let series = format!("envoy_keeper_node_registrations{{token=\"{kind}\"}} ");
         page.lines().find_map(|line| line.strip_prefix(&series)?.parse().ok())
     }
@@ -216,8 +216,9 @@ impl Cluster {
     pub fn node(&self, line: &str) -> (i32, String) {
         let mut command = self.node_command(line);
         let (status, (out, err)) = process::outcome(command.env("CONSUL_HTTP_TOKEN", &self.token));
-        assert!(!out.contains(&self.token) && !err.contains(&self.token), "a token was printed");
-        (status, out + &err)
+        let said = out + &err;
+        assert!(self.token.is_empty() || !said.contains(&self.token), "a token was printed");
+        (status, said)
     }
 
     /// Runs `node …` until its status and its output pass `is_expected`, and returns that output.
@@ -235,9 +236,9 @@ impl Cluster {
 
     /// Starts `node watch` on Nomad's token file.
     pub fn watch(&self) -> Watch {
-        let line = format!("watch --listen {METRICS} --token-file {}", self.token_file().display());
+        let line = format!("watch --token-file {}", self.token_file().display());
         let process = Process::start(&mut self.node_command(&line), &self.path("watch.log"));
-        soon("it serves", || traffic::get(&format!("http://{METRICS}/")).is_some());
+        soon("it serves", || traffic::get(&format!("{WATCH}/")).is_some());
         Watch { pid: process::children(process.pid())[0], process }
     }
 
@@ -287,15 +288,7 @@ impl Cluster {
                 "client_auto_join": false,
             },
         });
-        let plugins = r#"
-            plugin "raw_exec" { config { enabled = true } }
-            plugin "docker" {
-              config {
-                infra_image = "envoy-keeper-test-app:dev"
-                gc { image = false }
-              }
-            }"#;
-        fs::write(self.path("plugins.hcl"), format!("{plugins}\n{}", self.hcl)).unwrap();
+        self.write_client_hcl();
         let path =
             format!("{}/tests/lab/bin:{}", repository().display(), std::env::var("PATH").unwrap());
         let mut command = self.sandbox.command("env");
@@ -309,9 +302,25 @@ impl Cluster {
         self.client = Some(Process::start(&mut command, &self.path("client.log")));
     }
 
+    pub fn write_client_hcl(&self) {
+        let plugins = r#"
+            plugin "raw_exec" { config { enabled = true } }
+            plugin "docker" {
+              config {
+                infra_image = "envoy-keeper-test-app:dev"
+                gc { image = false }
+              }
+            }"#;
+        fs::write(self.path("plugins.hcl"), format!("{plugins}\n{}", self.hcl)).unwrap();
+    }
+
     pub fn stop_client(&mut self) {
+        self.end_client(Signal::SIGINT);
+    }
+
+    pub fn end_client(&mut self, signal: Signal) {
         let mut client = self.client.take().unwrap();
-        process::signal(process::children(client.pid())[0], Signal::SIGINT);
+        process::signal(process::children(client.pid())[0], signal);
         client.exit_code(secs(30));
     }
 
@@ -474,4 +483,16 @@ impl Drop for Cluster {
             }
         }
     }
+}
+
+/// A Nomad that does not pass its own token on makes each bootstrap with the anonymous one.
+pub fn let_anyone_read_proxies(consul: &Api) {
+    consul.put(
+        "acl/policy",
+        json!({"Name": "read", "Rules": r#"service_prefix "" { policy = "read" }"#}),
+    );
+    consul.put(
+        "acl/token/00000000-0000-0000-0000-000000000002",
+        json!({"Policies": [{"Name": "read"}]}),
+    );
 }

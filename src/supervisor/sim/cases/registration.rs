@@ -331,14 +331,14 @@ fn while_writes_fail_the_tokens_that_the_registration_may_be_on_are_kept() {
 }
 
 #[test]
-fn a_stop_ends_a_write_and_leaves_the_registrations_token_to_the_cleanup() {
+fn a_stop_lets_a_write_finish_and_leaves_the_registrations_token_to_the_cleanup() {
     let mut world = always_with_login();
     world.consul.takeover.parent_id = Some("web".into());
     world.run_until(LOG_OUT);
     world.holds = REGISTRATION;
     world.run_until(TAKE_OVER);
     let cleanup = stop(&mut world);
-    world.expect_count(CANCEL, 1);
+    world.expect_count(CANCEL, 0);
     let registration = cleanup.registration.unwrap();
     assert_eq!(
         (cleanup.log_out, registration.holds),
