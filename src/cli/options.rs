@@ -59,12 +59,11 @@ pub struct BootstrapOptions {
 }
 
 impl BootstrapOptions {
-    /// Whether one of these options says where the bootstrap comes from.
-    pub fn names_a_source(&self) -> bool {
-        self.bootstrap.is_some()
-            || self.bootstrap_command.is_some()
-            || self.sidecar_for.is_some()
-            || self.proxy_id.is_some()
+    /// The value of the option that says where the bootstrap comes from.
+    pub fn source(&self) -> Option<String> {
+        let file = self.bootstrap.as_ref().map(|path| path.display().to_string());
+        let others = [&self.bootstrap_command, &self.sidecar_for, &self.proxy_id];
+        file.or_else(|| others.into_iter().flatten().next().cloned())
     }
 }
 

@@ -24,6 +24,7 @@ use crate::net::http::Call;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);
+const SOURCES: [&str; 4] = ["BOOTSTRAP", "BOOTSTRAP_COMMAND", "SIDECAR_FOR", "PROXY_ID"];
 
 pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
     let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
@@ -80,6 +81,8 @@ struct KeeperAddresses {
     shared_folder: Option<PathBuf>,
     listen: Listen,
     is_under_nomad: bool,
+    /// The source of its bootstrap, if this command has the keeper's variables.
+    source: Option<String>,
 }
 
 impl KeeperAddresses {
@@ -92,6 +95,10 @@ impl KeeperAddresses {
             socket: Socket::choose(keeper.socket.as_ref(), env).filter(|_| keeper.addr.is_none()),
             shared_folder: nomad::shared_folder(env).filter(|_| is_other_task),
             listen,
+            source: SOURCES
+                .into_iter()
+                .find_map(|name| env.get(&format!("ENVOY_KEEPER_{name}")))
+                .map(String::from),
             is_under_nomad: nomad::shared_folder(env).is_some(),
         })
     }
@@ -109,26 +116,24 @@ impl KeeperAddresses {
         if !self.listen.is_optional {
             return Ok(self.listen.address().reachable());
         }
-        let mut keepers = abstract_socket::neighbours().unwrap_or_default();
+        let mut keepers = abstract_socket::neighbours(self.source.as_deref()).unwrap_or_default();
         // A command that was run in a container from outside, such as a health check, has no parent.
         let is_in_container = parent_id() == 0 && std::process::id() != 1;
         let is_in_keepers_unit = (self.socket.iter().filter_map(|socket| socket.path.parent()))
             .any(|folder| folder.to_string_lossy().contains("envoy-keeper"));
         let is_placed = is_in_container || self.is_under_nomad || is_in_keepers_unit;
-        keepers.retain(|keeper| {
-            if is_placed {
-                is_in_container && keeper.shares_pid_namespace
-            } else {
-                keeper.wants_default_port
-            }
+        keepers.retain(|keeper| match &self.source {
+            _ if is_placed => is_in_container && keeper.shares_pid_namespace,
+            Some(_) => keeper.has_source,
+            None => keeper.wants_default_port,
         });
         if keepers.iter().any(|keeper| keeper.shares_pid_namespace) {
             keepers.retain(|keeper| keeper.shares_pid_namespace);
         }
         match &keepers[..] {
             [only] => Ok(only.address.clone()),
-            [] if is_placed => {
-                bail!("no keeper of this task, unit or container answers; start it, or set --addr")
+            [] if is_placed || self.source.is_some() => {
+                bail!("this proxy's own keeper does not answer; start it, or set --addr")
             }
             [] => Ok(self.listen.address()),
             _ => bail!("several keepers run here; give each its own --listen, and set --addr"),

@@ -47,8 +47,9 @@ struct Doctor<'a> {
 }
 
 pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
-    let Preflight { common: config, source, findings: mut preflight, .. } =
-        super::preflight(options, env);
+    let preflight = super::preflight(options, env);
+    let private = super::private_variables(&preflight);
+    let Preflight { common: config, source, findings: mut preflight, .. } = preflight;
     let mut host = Host::check(&config);
     let settings = host.settings(&config);
     preflight.append(&mut host.findings);
@@ -61,7 +62,10 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
     }
     let mut doctor = Doctor {
         config: &config,
-        launcher: host::launcher(&config, &settings, reaper, "@doctor".into()),
+        launcher: Launcher {
+            private,
+            ..host::launcher(&config, &settings, reaper, "@doctor".into())
+        },
         settings,
         envoy_version: None,
         preflight,
@@ -120,8 +124,6 @@ impl Doctor<'_> {
         if self.report_preflight("envoy") {
             return;
         }
-        let tokens = self.config.sources.iter().flat_map(|(_, source)| offered(source, None));
-        tokens.flatten().for_each(|token| self.launcher.private.add(&token));
         let version = self.launcher.version().await;
         let version = version.and_then(|version| check_version(&version).map(|()| version));
         self.envoy_version = version.as_ref().ok().cloned();

@@ -14,10 +14,13 @@ use std::path::PathBuf;
 
 use crate::cli::options::Options;
 use crate::config::preflight::Preflight;
+use crate::config::sources::SourceConfig;
 use crate::config::{Config, PartialConfig, nomad};
+use crate::envoy::command::PrivateVariables;
 use crate::model::bootstrap::MAX_SIZE;
 use crate::model::env::Env;
 use crate::sys::file;
+use crate::sys::file::read_tokens;
 
 fn parse_config(options: &Options, env: &Env) -> Result<Config, Box<PartialConfig>> {
     Config::parse(options, env, allocation_socket(env))
@@ -39,3 +42,17 @@ fn say(line: impl std::fmt::Display) {
 
 const NO_HTTP: &str = "Consul's HTTP address is not known, so the keeper cannot renew the service's \
                        registration; set --http-addr or CONSUL_HTTP_ADDR";
+
+/// The variables that no run of Envoy gets, as far as that is known without asking Consul.
+fn private_variables(preflight: &Preflight) -> PrivateVariables {
+    let private = PrivateVariables::new();
+    let of_files = preflight.common.sources.iter().filter_map(|(_, source)| match source {
+        SourceConfig::File(path) => read_tokens(path).ok(),
+        _ => None,
+    });
+    of_files
+        .flatten()
+        .chain(preflight.bootstrap_token.clone())
+        .for_each(|token| private.add(&token));
+    private
+}

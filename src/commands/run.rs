@@ -7,10 +7,9 @@ use anyhow::{Result, anyhow, bail};
 use tracing::{error, info, warn};
 
 use crate::cli::options::{LogFormat, Options};
+use crate::config::Config;
 use crate::config::bootstrap::BootstrapConfig;
 use crate::config::preflight::Preflight;
-use crate::config::{Common, Config};
-use crate::envoy::command::PrivateVariables;
 use crate::model::env::Env;
 use crate::model::exit;
 use crate::model::finding::Finding;
@@ -78,16 +77,18 @@ fn abort_on_panic(log: LogQueue) {
 
 /// Checks everything, and supervises Envoy if nothing stands in the way.
 async fn start(options: &Options, env: &Env, log: &LogQueue) -> Result<u8> {
-    let Preflight { common, source, mut findings, runs_bare } = super::preflight(options, env);
-    if let Some(cause) = runs_bare.as_ref().filter(|_| !common.envoy_args.only_prints_or_checks) {
+    let preflight = super::preflight(options, env);
+    let only_prints_or_checks = preflight.common.envoy_args.only_prints_or_checks;
+    if let Some(cause) = preflight.runs_bare.as_ref().filter(|_| !only_prints_or_checks) {
         warn!(
             "Envoy runs without the keeper, so nothing rotates its token or serves its health: {cause}"
         );
         log.flush(FLUSH_TIMEOUT);
     }
-    if runs_bare.is_some() || common.envoy_args.only_prints_or_checks {
-        return become_envoy(&common);
+    if preflight.runs_bare.is_some() || only_prints_or_checks {
+        return become_envoy(&preflight);
     }
+    let Preflight { common, source, mut findings, .. } = preflight;
     // The keeper waits for a bootstrap that is not written yet, and its health says so.
     findings.retain(|finding| finding.has_failed() || finding.subject != "bootstrap");
     let mut host = Host::check(&common);
@@ -117,8 +118,10 @@ async fn resume(
 }
 
 /// Replaces this process with Envoy, on the arguments as they were given. Only an error returns.
-fn become_envoy(config: &Common) -> Result<u8> {
-    let mut command = PrivateVariables::new().remove_from(process::command(&config.envoy));
+fn become_envoy(preflight: &Preflight) -> Result<u8> {
+    let config = &preflight.common;
+    let mut command =
+        super::private_variables(preflight).remove_from(process::command(&config.envoy));
     let error = command.args(&config.envoy_args.given).exec();
     bail!("cannot run {}: {error}; check --envoy", config.envoy.display())
 }

@@ -197,7 +197,7 @@ impl GrpcConfig {
 
 /// Whether the bootstrap is the one that Envoy's arguments or Nomad give, as after a swap of the image.
 pub(super) fn is_envoys_own(options: &Options, bootstrap: BootstrapKind) -> bool {
-    bootstrap == BootstrapKind::File && !options.bootstrap.names_a_source()
+    bootstrap == BootstrapKind::File && options.bootstrap.source().is_none()
 }
 
 /// The HTTP address where no option gives one. The usual one is guessed only if one is needed.

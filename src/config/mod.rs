@@ -55,6 +55,8 @@ pub struct Common {
     pub needs_http: bool,
     pub listen: Option<Listen>,
     pub socket: Option<Socket>,
+    /// What tells this keeper from the others on its host.
+    pub bootstrap_source: Option<String>,
     pub replay_limit: usize,
     pub merge_metrics: bool,
     pub app_metrics: Option<MetricsUrl>,
@@ -96,6 +98,7 @@ impl Config {
                 .ok()
                 .filter(|listen| !listen.may_be_nomads(env)),
             socket: Socket::choose(options.health.socket.as_ref(), env),
+            bootstrap_source: options.bootstrap.source(),
             replay_limit: options.grpc.replay_limit,
             merge_metrics: options.health.merge_metrics,
             app_metrics: app_metrics(&options.health)

@@ -15,6 +15,7 @@ use crate::model::bootstrap::BootstrapError;
 use crate::model::env::Env;
 use crate::model::file::FileError;
 use crate::model::finding::{Finding, Severity};
+use crate::model::token::Token;
 
 const NOT_SERVING: &str =
     "Envoy's arguments have it print or check something and exit; to serve, take out that option";
@@ -32,6 +33,8 @@ pub struct Preflight {
     /// Why `run` would leave Envoy to run alone: Envoy may take what it was given, but the keeper
     /// cannot follow it. The same reason is among the findings.
     pub runs_bare: Option<String>,
+    /// The token in a bootstrap that is at hand.
+    pub bootstrap_token: Option<Token>,
 }
 
 impl Preflight {
@@ -55,12 +58,12 @@ impl Preflight {
             Finding::new(Severity::Warn, "options", format!("a variable is ignored: {error}"))
         });
         let findings = failures.chain(warnings).collect();
-        let mut preflight = Self { common, source, findings, runs_bare };
+        let mut preflight = Self { common, source, findings, runs_bare, bootstrap_token: None };
         preflight.check_bootstrap(read);
         // The keeper's own flag for a bootstrap or a token shows that the keeper is wanted.
         preflight
             .runs_bare
-            .take_if(|_| options.bootstrap.names_a_source() || options.tokens.names_a_source());
+            .take_if(|_| options.bootstrap.source().is_some() || options.tokens.names_a_source());
         preflight
     }
 
@@ -75,6 +78,7 @@ impl Preflight {
                 .map_err(|error| (BootstrapError::Invalid(config_yaml_error(&error)), error)),
             _ => return,
         };
+        self.bootstrap_token = parsed.as_ref().ok().and_then(|loaded| loaded.token.clone());
         let (error, envoy_may_take_it) = match parsed {
             Ok(loaded) => match self.common.grpc.check(&loaded.bootstrap) {
                 Ok(()) => {

@@ -198,7 +198,7 @@ impl Runtime {
                 socket: routes::serve(&mut host, common.socket.clone(), queries)?,
                 abstract_socket: routes::serve_abstract(
                     saved.as_ref().and_then(|state| state.abstract_socket),
-                    common.listen.as_ref(),
+                    common,
                     queries,
                 ),
             }),

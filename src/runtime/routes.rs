@@ -15,7 +15,8 @@ use tokio::time::{sleep, timeout};
 use super::execute::Adapters;
 use super::host::{Host, bind_socket};
 use super::log::EventLog;
-use crate::config::listen::{Listen, Socket};
+use crate::config::Common;
+use crate::config::listen::Socket;
 use crate::http::merge::Merger;
 use crate::http::metrics::{Metrics, OPENMETRICS};
 use crate::http::server::{self, Listener, Response};
@@ -64,10 +65,12 @@ pub fn serve(
 /// Serves the routes on the abstract socket, and returns its descriptor. The keeper can do without.
 pub fn serve_abstract(
     saved: Option<RawFd>,
-    listen: Option<&Listen>,
+    config: &Common,
     queries: &mpsc::Sender<Query>,
 ) -> Option<RawFd> {
-    let bind = || abstract_socket::bind(listen.is_some_and(|listen| listen.is_optional)).ok();
+    let wants_default_port = config.listen.as_ref().is_some_and(|listen| listen.is_optional);
+    let bind =
+        || abstract_socket::bind(wants_default_port, config.bootstrap_source.as_deref()).ok();
     let socket: UnixListener = saved.and_then(reexec::inherited).or_else(bind)?;
     let descriptor = socket.as_raw_fd();
     spawn_local(serve_on(Listener::unix(socket).ok()?, queries.clone()));

@@ -116,7 +116,7 @@ impl Run {
                 self.keeper.await_token(self.tokens.last().unwrap());
             }
             Step::DeleteOldTokens => {
-                self.tokens.drain(..self.tokens.len() - 1).for_each(|old| consul.revoke(&old))
+                self.tokens.drain(..self.tokens.len() - 1).for_each(|old| consul.revoke(&old));
             }
             Step::Register => {
                 let (edition, weight) = (self.random.u8(..3).to_string(), self.random.u8(1..3));
@@ -150,10 +150,14 @@ impl Run {
             }
             Step::Deregister | Step::Maintenance(_) => {}
             Step::ToggleApplication => {
-                self.app = self.app.take().is_none().then(|| App::start(lab.at(8081)))
+                self.app = self.app.take().is_none().then(|| App::start(lab.at(8081)));
             }
             Step::Reload => consul.reload(),
-            Step::RestartAgent => self.consul.restart(),
+            Step::RestartAgent => {
+                self.consul.stop();
+                self.release();
+                self.consul.start();
+            }
             Step::RestartKeeper => {
                 self.keeper.signal(Signal::SIGTERM);
                 self.keeper.process.exit_code(SOON);

@@ -86,9 +86,10 @@ fn no_run_of_envoys_program_inherits_a_token_and_its_own_log_file_has_none() {
         .option("ENVOY", &envoy)
         .env("CONSUL_HTTP_TOKEN", "env-marker-of-some-length")
         .env("COPY", "file-marker")
+        .env("OF_THE_BOOTSTRAP", FIRST)
         .command("doctor");
     process::outcome(&mut doctor);
-    process::outcome(variables(lab.keeper()).arg("--version"));
+    process::outcome(variables(lab.keeper()).env("COPY", "file-marker").arg("--version"));
     let _process = process::Process::start(
         variables(lab.keeper()).env("COPY", FIRST),
         &lab.path("keeper.log"),

@@ -58,7 +58,10 @@ fn on_the_host_a_command_does_not_guess_between_two_keepers() {
         let (status, said) = ask("", line);
         assert!(status != 0 && said.contains("several keepers"), "{said}");
     }
+    let of_first = format!("ENVOY_KEEPER_BOOTSTRAP={}", labs[0].arg("bootstrap.json"));
+    soon("its variables tell them apart", || ask(&of_first, "health").0 == 0);
     first.kill();
+    assert_eq!(ask(&of_first, "health").0, 2);
     soon("the one that is left answers, though it has no port", || ask("", "health").0 == 0);
     let task = format!("NOMAD_ALLOC_DIR={} NOMAD_TASK_NAME=connect-proxy-db", labs[0].arg("alloc"));
     assert_eq!(ask(&task, "health").0, 2, "a task's own keeper is not running");

@@ -33,7 +33,7 @@ fn the_counters_move_alike_when_idle_and_under_traffic() {
         let all_have_left = || {
             soon("the clients have left", || {
                 lab.admin("/stats?filter=^http.web.downstream_cx_active").unwrap().ends_with(" 0\n")
-            })
+            });
         };
         all_have_left();
         let idle = moved_by(lab, || side.endure(secs(15)));

@@ -41,7 +41,7 @@ const STATUS_FIELDS: &str = "status reason detail conditions ready version envoy
     sources/1/tokens/0/sha256 stream/state stream/failures registration/state registration/problem \
     registration/renewed_seconds_ago generations/0/pid generations/0/epoch generations/0/state \
     generations/0/age_seconds generations/0/connections replay/usable replay/problem \
-    replay/size_bytes replay/age_seconds events/0 in_place_because workers_unjudged_because
+    replay/size_bytes replay/age_seconds events/0 in_place_because workers_unjudged_because \
     leaf_expires_in_seconds";
 
 #[test]
