@@ -18,6 +18,9 @@ use crate::model::text::one_line;
 use crate::model::token::Token;
 use crate::sys::file;
 
+/// `metaMaxKeyPairs` in Consul's `agent/structs/structs.go`.
+const MAX_META_KEYS: usize = 64;
+
 const MAX_FILE: u64 = 4 * 1024 * 1024;
 const UNKNOWN_FORM: &str = "is not in a form that the keeper knows; check that it is whole";
 pub const OWN_TOKENS_FILE: &str = "acl-tokens.json";
@@ -64,6 +67,8 @@ pub struct SavedService {
     pub name: String,
     pub is_proxy: bool,
     pub mark: Option<Mark>,
+    /// Whether `Meta` has as many keys as Consul allows, and no mark among them.
+    pub has_full_meta: bool,
     pub has_tag_override: bool,
     /// `None` stands for the agent's default token.
     pub token: Option<Token>,
@@ -183,6 +188,8 @@ impl SavedService {
             name: service.name(),
             is_proxy: service.is_proxy(),
             mark: mark.map(|value| Mark::from_value(value)),
+            has_full_meta: mark.is_none()
+                && service.meta.as_ref().is_some_and(|meta| meta.len() >= MAX_META_KEYS),
             has_tag_override: service.enable_tag_override == Some(true),
             token: Token::new(&token),
             checks: Vec::new(),

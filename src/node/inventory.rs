@@ -222,7 +222,9 @@ impl Inventory {
     /// What one of Nomad's services would lose by a mark, as far as the data folder shows.
     pub fn loss(&self, service: &SavedService) -> Option<String> {
         let mut checks = self.with_sidecar(service).flat_map(|part| &part.checks);
-        checks.find_map(|check| loss_of(&check.key.id, &check.service_id))
+        let full = "its Meta has no room for a mark; take a key out of the job's meta";
+        let loss = checks.find_map(|check| loss_of(&check.key.id, &check.service_id));
+        loss.or(service.has_full_meta.then(|| full.into()))
     }
 
     /// The agent that registered one of Nomad's services, if it runs.

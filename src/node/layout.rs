@@ -31,7 +31,7 @@ pub struct Layout {
     pub connection: Env,
     /// The data folder in the settings of the Consul agent at that address.
     pub consul_data_dir: Option<PathBuf>,
-    /// That agent's own tokens, for a host without Nomad.
+    /// That agent's own tokens, for a host without Nomad, or a Nomad without a token.
     pub consuls_tokens: Vec<Token>,
 }
 
@@ -87,11 +87,10 @@ impl Layout {
         };
         let folder = process.flag("data-dir").pop().or(agent.settings.get("data_dir"));
         self.consul_data_dir = folder.map(|folder| process.host_path(folder));
+        let secrets = ["acl.tokens.agent", "acl.tokens.default"].map(|key| agent.settings.get(key));
+        self.consuls_tokens = secrets.into_iter().flatten().filter_map(Token::new).collect();
         if self.connection.get(ADDRESS).is_none() {
             self.connection = connection;
-            let secrets =
-                ["acl.tokens.agent", "acl.tokens.default"].map(|key| agent.settings.get(key));
-            self.consuls_tokens = secrets.into_iter().flatten().filter_map(Token::new).collect();
         }
     }
 

@@ -56,6 +56,7 @@ fn register(inventory: &mut Inventory, id: &str, on: &str) {
         name: "web".into(),
         is_proxy: id.ends_with("-sidecar-proxy"),
         mark: None,
+        has_full_meta: false,
         has_tag_override: false,
         token,
         checks: vec![check],
@@ -214,6 +215,16 @@ fn only_what_nomad_has_on_an_earlier_agent_token_is_due() {
         let marks = marks::due(&inventory, &inventory.earlier_tokens());
         assert_eq!((found, marks.len()), (kind, due), "{id} on {on}");
     }
+}
+
+#[test]
+fn a_service_whose_meta_is_full_is_named_and_gets_no_mark() {
+    let mut inventory = node();
+    register(&mut inventory, WEB, "old");
+    inventory.registrations.services.values_mut().for_each(|service| service.has_full_meta = true);
+    assert!(marks::due(&inventory, &inventory.earlier_tokens()).is_empty());
+    let stale = super::remedies::stale(&inventory, &marks::Schedule::default());
+    assert!(stale[0].advice().contains("no room for a mark"));
 }
 
 #[test]

@@ -47,7 +47,8 @@ impl NomadUnit {
         drop_ins.retain(|_, path| path.extension().is_some_and(|ending| ending == "conf"));
         let unit =
             FOLDERS.iter().map(|folder| Path::new(folder).join(name)).find(|path| path.exists());
-        Self(unit.iter().chain(drop_ins.values()).flat_map(|path| read_assignments(path)).collect())
+        let settings = unit.iter().chain(drop_ins.values()).flat_map(|path| read_assignments(path));
+        Self(settings.map(|(key, value)| (key, with_specifiers(&value, name))).collect())
     }
 
     /// An empty value takes back those before it.
@@ -84,8 +85,19 @@ impl NomadUnit {
     fn files(&self) -> Vec<PathBuf> {
         let names =
             if self.0.is_empty() { USUAL_FILES.into() } else { self.values("EnvironmentFile") };
-        names.into_iter().map(|name| name.trim_start_matches('-').into()).collect()
+        let matches = names.into_iter().flat_map(|name| glob::glob(name.trim_start_matches('-')));
+        matches.flatten().flatten().collect()
     }
+}
+
+/// Fills in those of systemd's specifiers that name the unit or a folder of the system.
+fn with_specifiers(value: &str, unit: &str) -> String {
+    let name = unit.trim_end_matches(".service");
+    let (prefix, instance) = name.split_once('@').unwrap_or((name, ""));
+    let folders = [("%E", "/etc"), ("%S", "/var/lib"), ("%t", "/run")];
+    let specifiers =
+        [("%n", unit), ("%N", name), ("%p", prefix), ("%i", instance)].into_iter().chain(folders);
+    specifiers.fold(value.into(), |value, (specifier, text)| value.replace(specifier, text))
 }
 
 /// The variables of an environment file. A file that cannot be read has none.
@@ -95,4 +107,20 @@ pub fn read_env(path: &Path) -> Env {
 
 fn read_assignments(path: &Path) -> Vec<(String, String)> {
     assignments(&text::decode(&file::read(path, MAX_FILE).unwrap_or_default()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_token_file_is_found_behind_a_specifier_and_a_wildcard() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("nomad-token.env");
+        fs::write(&file, "CONSUL_HTTP_TOKEN=secret").unwrap();
+        let setting = format!("-{}/%N-*.env", folder.path().display());
+        let unit =
+            NomadUnit(vec![("EnvironmentFile".into(), with_specifiers(&setting, "nomad.service"))]);
+        assert_eq!(unit.token_file(), Some(file));
+    }
 }

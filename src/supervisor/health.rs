@@ -146,8 +146,8 @@ impl Supervisor {
             "register the service again with a live token"
         };
         let detail = format!(
-            "The registration's token seems dead. The proxy has moved, but not the service's own \
-             checks, so DNS can go stale; {remedy}."
+            "The registration's token seems dead. The proxy has moved, but not the checks that \
+             its owner defined, so their results may not reach DNS or the mesh; {remedy}."
         );
         self.registration
             .checks_are_stale()

@@ -5,18 +5,21 @@ use lab::process::{descriptors, kib, sh};
 use lab::traffic::Connection;
 use lab::*;
 
-use crate::{assert_rotates_in_place, begin_hot_restart, copied_programs};
+use crate::{begin_hot_restart, copied_programs};
 
 const BRISK: &str = "--retry-max-backoff 500ms";
 
-/// Checks that no child starts under a limit, and that the next token gets one once `lift` has lifted it.
+/// Checks that no child starts under a limit, and that one takes over once `lift` has lifted it.
 #[track_caller]
 fn assert_waits_for_room(lab: &Lab, keeper: &Keeper, limit: &str, lift: impl FnOnce()) {
     let (old, load) = (keeper.envoy(), lab.load());
-    assert_rotates_in_place(lab, keeper, limit);
+    lab.supply("second");
+    keeper.await_token("second");
+    lab.xds.revoke(FIRST);
+    assert!(keeper.await_health(200, "restart_pending").contains(limit));
+    lab.assert_updates_arrive();
     assert!(lab.admin("/ready").is_some() && !keeper.log().contains("Envoy #2"));
     lift();
-    lab.supply("third");
     keeper.await_successor(old);
     keeper.await_health(200, "ok");
     load.assert_nothing_lost();
@@ -25,7 +28,13 @@ fn assert_waits_for_room(lab: &Lab, keeper: &Keeper, limit: &str, lift: impl FnO
 #[test]
 fn a_limit_on_tasks_that_fits_only_some_of_the_childs_workers() {
     let (lab, group) = (Lab::new(), Cgroup::with_tasks(1000));
-    let keeper = lab.keeper().workers(8).args(BRISK).through(&["sh", "-c", &group.entry()]).start();
+    let keeper = lab
+        .keeper()
+        .hot_restarting()
+        .workers(8)
+        .args(BRISK)
+        .through(&["sh", "-c", &group.entry()])
+        .start();
     let most = group.tasks() + kib(keeper.envoy(), "Threads") - 4;
     group.limit_tasks(most);
     assert_waits_for_room(&lab, &keeper, &format!("the limit of {most} tasks"), || {
@@ -51,7 +60,7 @@ fn the_same_limit_on_the_users_tasks() {
 #[test]
 fn a_limit_on_descriptors_that_the_parents_clients_would_exceed() {
     let lab = Lab::new();
-    let keeper = lab.keeper().args(BRISK).start();
+    let keeper = lab.keeper().hot_restarting().args(BRISK).start();
     let mut clients = Vec::new();
     while descriptors(keeper.envoy()) < 160 {
         clients.push(Connection::established(lab.layout.tcp));
@@ -63,7 +72,7 @@ fn a_limit_on_descriptors_that_the_parents_clients_would_exceed() {
 #[test]
 fn a_limit_on_address_space() {
     let lab = Lab::new();
-    let keeper = lab.keeper().workers(8).args(BRISK).start();
+    let keeper = lab.keeper().hot_restarting().workers(8).args(BRISK).start();
     let limit = |most: &str| drop(sh(&format!("prlimit --pid {} --as={most}:", keeper.pid())));
     limit(&((kib(keeper.envoy(), "VmSize") - 8 * 1024) * 1024).to_string());
     assert_waits_for_room(&lab, &keeper, "address space", || limit("unlimited"));

@@ -62,7 +62,7 @@ fn assert_names_the_envoys_that_the_keeper_could_not_run(cluster: &Cluster) {
 pub fn replace(cluster: &Cluster, job: &str) {
     process::run(cluster.nomad().args(["job", "stop", "-detach", "-purge", "web"]));
     within(secs(60), "the allocation is gone", || {
-        cluster.consul.get("agent/services") == json!({})
+        !cluster.consul.get("agent/services").to_string().contains("_nomad-task-")
             && cluster.get("/v1/job/web/allocations") == json!([])
     });
     run(cluster, job);
@@ -147,8 +147,10 @@ fn assert_log_is_the_manuals(watch: &Watch) {
     within(secs(60), "the log has the end", || {
         watch.process.log().contains("nothing is registered")
     });
-    let (log, mut kinds) =
-        (watch.process.log(), vec!["no Nomad client runs\n", "asked", "runs on", "nothing is"]);
+    let (log, mut kinds) = (
+        watch.process.log(),
+        vec!["no Nomad client runs\n", "asked", "runs on", "nothing is registered"],
+    );
     let is_first_of_its_kind =
         |line: &&str| kinds.extract_if(.., |kind| line.contains(*kind)).count() > 0;
     let lines: String = log.split_inclusive('\n').filter(is_first_of_its_kind).collect();
@@ -175,6 +177,7 @@ fn after_an_upgrade_to_nomad_1_11_3_everything_names_the_agent_token_file() {
     }
 
     cluster.program = upgraded;
+    nomad::let_anyone_read_proxies(&cluster.consul);
     let _watch = cluster.watch();
     let old = cluster.rotate_agent_token();
     let (status, said) = node::release(&cluster, &old, "90s");
@@ -186,6 +189,7 @@ fn after_an_upgrade_to_nomad_1_11_3_everything_names_the_agent_token_file() {
     }
 
     // Nomad now makes a bootstrap with no token, which has to be allowed to read the proxy.
+    cluster.consul.set_anonymous_rules("");
     await_failure(&cluster, "doctor", &["sidecars", "service:read on web-sidecar-proxy"]);
     nomad::let_anyone_read_proxies(&cluster.consul);
     let options = format!("{FLAG} {}", cluster.token_file().display());

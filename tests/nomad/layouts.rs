@@ -27,7 +27,8 @@ pub const PACKAGES: Setup = Setup {
 
 const OTHER_FOLDERS: Setup = Setup {
     files: &[
-        ("/etc/consul.d/consul.hcl", "@CONSUL@\nports { http = 8555 }"),
+        ("/etc/consul.d/consul.hcl", "@CONSUL@"),
+        ("/etc/consul.d/ports.hcl", "ports { http = 8555 }"),
         NOMAD_FILE,
         (
             "/etc/nomad.d/site.hcl",
@@ -37,7 +38,8 @@ const OTHER_FOLDERS: Setup = Setup {
         ),
         ("/etc/nomad.d/token", "@TOKEN@\n"),
     ],
-    consul: "cd /srv; exec $CONSUL agent -config-file /etc/consul.d/consul.hcl -data-dir consul",
+    consul: "cd /srv; exec $CONSUL agent -config-file /etc/consul.d/consul.hcl \
+             -config-file /etc/consul.d/ports.hcl -data-dir consul",
     nomad: "CONSUL_HTTP_TOKEN_FILE=/etc/nomad.d/token exec $NOMAD agent -config=/etc/nomad.d",
 };
 
@@ -185,7 +187,9 @@ fn assert_needs_no_option(setup: Setup) {
     });
 
     let old = machine.write_token(fleet.consul.token());
-    machine.await_node("release", |status, said| status == 1 && said.contains("restart Nomad"));
+    machine.await_node("release --timeout 0s", |status, said| {
+        status == 1 && said.contains("restart Nomad")
+    });
     machine.stop_nomad();
     soon("the services are marked while Nomad is down", || watch.log().contains("asked Nomad"));
     machine.start_nomad();
@@ -196,7 +200,11 @@ fn assert_needs_no_option(setup: Setup) {
     assert_eq!(holders(&machine, &old), "");
     fleet.consul.revoke(&old);
     machine.await_node("status", |status, _| status == 0);
-    assert!(machine.sh("curl -s --noproxy '*' 127.0.0.1:19401/health").contains("passing"));
+    let health = || (0, machine.sh("curl -s --noproxy '*' 127.0.0.1:19401/health"));
+    nomad::await_output("/health", health, |_, said| {
+        assert!(!said.contains("critical") && !said.contains("token_"), "{said}");
+        said.contains("passing")
+    });
 }
 
 macro_rules! layouts {

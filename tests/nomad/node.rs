@@ -129,7 +129,11 @@ fn a_token_that_dies_with_no_release_is_shown_and_release_finds_it() {
         .split_inclusive('\n')
         .filter(|line| line.contains("envoy_keeper_node_registrations"))
         .collect();
-    sample::assert_matches(MANUAL, "envoy-keeper node metrics | grep envoy_keeper_node", &own);
+    sample::assert_matches(
+        MANUAL,
+        "envoy-keeper node metrics | grep envoy_keeper_node_registrations",
+        &own,
+    );
     cluster.await_node("status", |status, _| status == 0);
     let (status, said) = cluster.node("release");
     assert!(status == 0 && !said.contains("safe"), "{said}");
@@ -194,6 +198,7 @@ fn nomad_is_proven_wherever_it_has_its_token_and_its_allocations() {
     cluster.restart_client();
     assert_held(&cluster, &old, " --nomad-alloc-dir /proc/sys", "correct --nomad-alloc-dir");
     assert_eq!(cluster.consul.saved(), before, "workload tokens are left alone");
+    nomad::let_anyone_read_proxies(&cluster.consul);
     cluster.submit(&failing.replace("network {", delay));
     within(secs(60), "the sidecar waits", || {
         cluster.get("/v1/job/waits/allocations").to_string().contains("Task restarting in")

@@ -26,11 +26,9 @@ fn follow_the_recipe(variant: usize, user: (&str, u32)) {
     host::isolate();
     let lab = Lab::new();
     let mut consul = Consul::durable([127, 0, 0, 1].into(), &lab.path("consul"));
-    let reader = consul
-        .token_with(r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#);
-    let policies =
-        consul.get(&format!("acl/token/{}", consul.accessor_id(&reader)))["Policies"].take();
-    consul.put("acl/token/00000000-0000-0000-0000-000000000002", json!({"Policies": policies}));
+    consul.set_anonymous_rules(
+        r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#,
+    );
     // With central defaults, Consul 1.8 forgets the status of every check at a reload.
     consul.configure(&json!({"ports": {"dns": 8600}, "enable_central_service_config": false}));
     consul.restart();

@@ -120,7 +120,7 @@ impl Node {
 
     /// Writes Nomad's configuration for the faults that are left.
     fn configure_nomad(&mut self) {
-        let drain = "leave_on_interrupt = true\n client { drain_on_shutdown { force = true } }";
+        let drain = "leave_on_interrupt = true\n leave_on_terminate = true\n client { drain_on_shutdown { force = true } }";
         let token = format!("consul {{ token = {:?} }}", self.old);
         let settings = [(DrainOnShutdown, drain), (NomadsConfiguration, &token)];
         let left = settings.into_iter().filter(|(place, _)| self.places.contains(place));
@@ -338,7 +338,14 @@ fn the_doctor_is_right_that_drain_on_shutdown_empties_the_node() {
     let says = |line: &str| line.starts_with("FAIL") && line.contains("drain_on_shutdown");
     node.cluster.await_node("doctor", |status, said| status == 78 && said.lines().any(says));
     node.cluster.rotate_agent_token();
-    soon("the allocation is gone", || node.cluster.allocation()["ClientStatus"] == "complete");
+    within(secs(60), "the allocation is gone", || {
+        eprintln!(
+            "{} {}",
+            node.cluster.get("/v1/nodes")[0]["SchedulingEligibility"],
+            node.cluster.allocation()["ClientStatus"]
+        );
+        node.cluster.allocation()["ClientStatus"] == "complete"
+    });
 }
 
 fn on_seeds(usual: &[u64], judge: fn(u64)) {

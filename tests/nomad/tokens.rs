@@ -16,6 +16,8 @@ fn a_nomad_on_consuls_default_token_follows_that_token() {
     let set_default =
         |token: &str| cluster.consul.put("agent/token/default", json!({"Token": token}));
     set_default(&old);
+    // The stand-in knows no default token.
+    cluster.xds.edit(|mesh| mesh.acls_off = true);
     run(&cluster, &unchanged_job(&cluster, "", ""));
     let (status, said) = node::release(&cluster, &old, "0s");
     assert!(status == 1 && said.contains("default token") && !said.contains("as root"), "{said}");
@@ -30,20 +32,24 @@ fn a_nomad_on_consuls_default_token_follows_that_token() {
     cluster.await_node("status", |_, said| said.contains("critical acl_not_found: Nomad works on"));
 }
 
-/// Consul 1.8 has no templated policies. Service identities alone look as much like a workload's.
+/// Consul 1.8 has no templated policies. A role and a workload's description look as much like one.
 #[test]
 fn a_token_from_a_login_is_no_workloads_once_nomad_has_run_on_it() {
     let (mut cluster, issuer) = (Cluster::durable(), Issuer::default());
     let keys = json!({"JWTValidationPubKeys": [issuer.public_key()], "JWTSupportedAlgs": ["ES256"],
         "BoundAudiences": ["envoy-keeper"]});
     cluster.consul.auth_method("clients", "", keys);
-    for service in ["web", "plain"] {
-        cluster.consul.bind("clients", "", service);
-    }
+    cluster.consul.put("acl/role", json!({"Name": "client", "Policies": [{"Name": "mesh"}]}));
+    cluster.consul.put(
+        "acl/binding-rule",
+        json!({"AuthMethod": "clients", "BindType": "role", "BindName": "client"}),
+    );
     run(&cluster, &unchanged_job(&cluster, "", ""));
     let _watch = cluster.watch();
     for _ in 0..2 {
-        let next = cluster.consul.log_in("clients", &issuer.jwt(3600));
+        let login = json!({"AuthMethod": "clients", "BearerToken": issuer.jwt(3600), "Meta": {"requested_by": "nomad_service_web"}});
+        let (_, made) = cluster.consul.send(consul::Method::POST, "acl/login", "", &login);
+        let next = made["SecretID"].as_str().unwrap().to_owned();
         let old = std::mem::replace(&mut cluster.token, next);
         cluster.write_token_file();
         cluster.restart_client();

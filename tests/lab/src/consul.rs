@@ -230,6 +230,16 @@ impl Api {
         token["SecretID"].as_str().unwrap().to_owned()
     }
 
+    /// Sets what a request with no token may do.
+    pub fn set_anonymous_rules(&self, rules: &str) {
+        let name = format!("policy-{}", fastrand::u32(..));
+        self.put("acl/policy", json!({"Name": name, "Rules": rules}));
+        self.put(
+            "acl/token/00000000-0000-0000-0000-000000000002",
+            json!({"Policies": [{"Name": name}]}),
+        );
+    }
+
     /// The text of each file in which the agent keeps a service or a check.
     pub fn saved(&self) -> Vec<String> {
         let folders = ["services", "checks"].map(|name| fs::read_dir(self.data.join(name)));

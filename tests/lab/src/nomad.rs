@@ -487,12 +487,5 @@ impl Drop for Cluster {
 
 /// A Nomad that does not pass its own token on makes each bootstrap with the anonymous one.
 pub fn let_anyone_read_proxies(consul: &Api) {
-    consul.put(
-        "acl/policy",
-        json!({"Name": "read", "Rules": r#"service_prefix "" { policy = "read" }"#}),
-    );
-    consul.put(
-        "acl/token/00000000-0000-0000-0000-000000000002",
-        json!({"Policies": [{"Name": "read"}]}),
-    );
+    consul.set_anonymous_rules(r#"service_prefix "" { policy = "read" }"#);
 }
