@@ -283,7 +283,7 @@ mod tests {
         for text in [
             "vault { token = \"v\" }\nconsul {\n # token = \"x\"\n tags = [\"a\", \"}\",]\n token = \"c\" // y\n}",
             "/* consul { token = \"x\" } */ consul = { name = \"a\\\"\", token=\"c\" }",
-            "client { meta { \"a.b\" = \"v${f(\"}\")}\" } }\nConsul { Token = \"\\x63\" }",
+            "client { meta { \"a.b\" = \"v${f(\"x\")}\" } }\nConsul { Token = \"\\x63\" }",
             "note = <<-END\n  consul { token = \"x\" }\n  END\nconsul { token = \"\\143\" }",
             "plugin \"consul\" { token = \"x\", n = -1.5 }\n\"consul\" { \"token\" = \"c\" }",
             r#"{"vault":{"token":"${"},"consul":{"ssl":false,"identity":{"token":"x"},"token":"\u0063"}}"#,

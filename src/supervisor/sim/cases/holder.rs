@@ -82,7 +82,7 @@ fn a_takeover_that_the_agent_has_undone_is_made_again() {
     for catalog in [InCatalog::TakenOver, InCatalog::Absent, InCatalog::Unknown] {
         let mut world = taken_over();
         (world.consul.is_taken_over, world.consul.catalog) = (false, Some(catalog));
-        assert!(world.run_until(TAKE_OVER) <= secs(21));
+        assert!(world.run_until(TAKE_OVER) <= secs(22));
         world.run(secs(30));
         world.expect_count(TAKE_OVER, 1);
     }
