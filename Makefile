@@ -22,8 +22,10 @@ STATIC = $(call binary,$(ARCH))
 SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
 # With a target named, the flag spares the macros, which cannot be linked statically.
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
-# These save memory. Only for amd64 does Rust bring a linker that knows them.
-SMALLER_amd64 = -C link-arg=-Wl,--icf=all,-z,pack-relative-relocs
+# These save memory. Only for amd64 does Rust bring a linker that knows them, and a static program
+# applies packed relocations only with glibc 2.36 or later.
+GLIBC_MINOR ?= $(shell getconf GNU_LIBC_VERSION | cut -d . -f 2)
+SMALLER_amd64 = -C link-arg=-Wl,--icf=all $(shell [ $(GLIBC_MINOR) -lt 36 ] || echo -C link-arg=-Wl,-z,pack-relative-relocs)
 
 .PHONY: demo test lint soak mutants bench envoys nodes twins nomads envoy-arm64 upgrade emulated static image dist release
 
@@ -37,7 +39,7 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/dist packaging/image packaging/scripts/postinst tests/mutants tests/run tests/docker/base-entrypoint tests/docker/consul tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
+	shellcheck .ci/run packaging/dist packaging/image packaging/scripts/* tests/mutants tests/run tests/docker/base-entrypoint tests/docker/consul tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
 	"$$(tests/lab/fetch cargo-deny)" --locked check licenses sources
 
 soak: static
@@ -96,6 +98,9 @@ emulated: static
 
 static:
 	$(STATIC_CARGO) rustc --locked --release --bin envoy-keeper --target $(TARGET) -- $(SMALLER_$(ARCH))
+ifeq ($(ARCH),$(NATIVE))
+	$(STATIC) --version
+endif
 
 # ENVOY_IMAGE names one base image instead of the versions.
 image: static

@@ -87,13 +87,15 @@ struct Node {
     /// What everything gets that does not have the old token.
     other: String,
     watch: Option<Watch>,
+    /// Whether the Nomad that runs has `drain_on_shutdown`.
+    nomad_drains: bool,
 }
 
 impl Node {
     fn build(places: Vec<Place>, has_workload_identity: bool) -> Self {
         let cluster = Cluster::durable();
         let (old, other) = (cluster.token.clone(), cluster.consul.token());
-        let mut node = Self { cluster, places, old, other, watch: None };
+        let mut node = Self { cluster, places, old, other, watch: None, nomad_drains: false };
         node.configure();
         node.restart_consul();
         let identity = if has_workload_identity {
@@ -128,10 +130,11 @@ impl Node {
         self.cluster.write_client_hcl();
     }
 
-    /// A Nomad that is killed does not drain its node.
+    /// A Nomad that is killed does not drain its node, but neither does it save its state.
     fn restart_nomad(&mut self) {
-        self.cluster.end_client(Signal::SIGKILL);
+        self.cluster.end_client(if self.nomad_drains { Signal::SIGKILL } else { Signal::SIGINT });
         self.cluster.start_client();
+        self.nomad_drains = self.places.contains(&DrainOnShutdown);
     }
 
     /// Whether the doctor has no warning.
@@ -197,6 +200,8 @@ impl Node {
             // Before a rotation, only a keeper helps.
             BareEnvoy if self.cluster.token == self.old => {
                 let job = node::with_upstream(&node::unchanged_job(&self.cluster, "", ""));
+                // A restart of Consul has turned the node's check critical, and so every service.
+                self.cluster.consul.put("agent/check/pass/node-check", Value::Null);
                 crate::doctor::replace(&self.cluster, &job);
                 // Maintenance mode ends with the service.
                 self.places.retain(|place| *place != Maintenance);
@@ -338,14 +343,10 @@ fn the_doctor_is_right_that_drain_on_shutdown_empties_the_node() {
     let says = |line: &str| line.starts_with("FAIL") && line.contains("drain_on_shutdown");
     node.cluster.await_node("doctor", |status, said| status == 78 && said.lines().any(says));
     node.cluster.rotate_agent_token();
-    within(secs(60), "the allocation is gone", || {
-        eprintln!(
-            "{} {}",
-            node.cluster.get("/v1/nodes")[0]["SchedulingEligibility"],
-            node.cluster.allocation()["ClientStatus"]
-        );
+    within(secs(60), "the node is empty", || {
         node.cluster.allocation()["ClientStatus"] == "complete"
     });
+    assert_eq!(node.cluster.get("/v1/nodes")[0]["SchedulingEligibility"], "ineligible");
 }
 
 fn on_seeds(usual: &[u64], judge: fn(u64)) {

@@ -139,3 +139,16 @@ fn the_alert_rules_are_valid() {
             .contains("SUCCESS")
     );
 }
+
+/// A command that takes from `unit` the system calls that came after Linux 4.18, which RHEL 8's
+/// systemd does not know.
+fn with_rhel_8s_filter(unit: &str) -> String {
+    let calls = "clone3 close_range epoll_pwait2 faccessat2 fchmodat2 futex_waitv io_uring_enter \
+                 io_uring_register io_uring_setup openat2 pidfd_getfd pidfd_open pidfd_send_signal \
+                 process_madvise";
+    let folder = format!("/etc/systemd/system/{unit}.service.d");
+    format!(
+        "mkdir -p {folder}; printf '[Service]\\nSystemCallFilter=~{calls}\\n' >{folder}/rhel.conf; \
+         systemctl daemon-reload"
+    )
+}

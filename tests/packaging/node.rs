@@ -56,6 +56,7 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
          systemctl enable --now envoy-keeper-node",
         cluster.path("").display()
     );
+    sh(&cluster, &crate::with_rhel_8s_filter("envoy-keeper-node"));
     sh(&cluster, &set_up);
 
     let pid =
@@ -79,4 +80,8 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
         "systemctl stop envoy-keeper-node; systemd-analyze verify --man=no envoy-keeper-node.service",
     );
     assert_eq!(sh(&cluster, "systemctl show --value -p Result envoy-keeper-node"), "success");
+
+    sh(&cluster, "systemctl start envoy-keeper-node; dpkg --no-triggers --remove envoy-keeper");
+    assert_eq!(pid(&cluster), "0");
+    assert_eq!(sh(&cluster, "find /etc/systemd/system -type l -name 'envoy-keeper*'"), "");
 }

@@ -128,9 +128,8 @@ impl World {
             Code::UNAVAILABLE => Some(self.settings.outage_grace),
             _ => None,
         };
-        // A stream that waits for its answer may be about to end the fault, and silence is later news.
-        let is_waiting = reason == Reason::NoConfig
-            || self.processes.values().any(|process| process.stream.is_open());
+        // A stream that waits for its answer may be about to end the fault.
+        let is_waiting = self.processes.values().any(|process| process.stream.is_open());
         if let Some((code, since)) = record.failing_since.filter(|_| !is_waiting) {
             let is_over = grace(code).is_some_and(|grace| self.now - since >= grace);
             assert!(is_critical || !is_over, "a grace ends");

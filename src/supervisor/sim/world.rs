@@ -215,6 +215,7 @@ impl World {
         let process = self.processes.values_mut().find(|process| process.stream.id() == Some(id));
         if let Some(process) = process {
             process.was_replayed |= matches!(stream, Stream::Replay { .. });
+            self.record.on_cut(&process.stream);
             process.is_pausing =
                 matches!((&process.stream, &stream), (Stream::Waiting(_), Stream::Closed));
             process.stream = stream;
