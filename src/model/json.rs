@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-/// The most text that is made into a tree. A tree can take eighty times the room of its text.
-const MAX_TREE: usize = 256 * 1024;
+/// The most values that are made into a tree. Each can take hundreds of bytes, however short it is.
+const MAX_TREE: usize = 32 * 1024;
 
 /// The name that serde gives to a variant, so that text and JSON spell it alike.
 pub fn label(variant: impl Serialize) -> String {
@@ -60,9 +60,10 @@ pub fn raw(value: &impl Serialize) -> Box<RawValue> {
     serde_json::value::to_raw_value(value).expect("JSON with strings for keys")
 }
 
-/// Parses text into a tree, unless the text is too large or nests too deeply.
+/// Parses text into a tree, unless the text has too many values or nests too deeply.
 pub fn tree(text: &RawValue) -> Option<Value> {
-    serde_json::from_str(Some(text.get()).filter(|text| text.len() <= MAX_TREE)?).ok()
+    let values = text.get().bytes().filter(|byte| b",[{".contains(byte)).count();
+    serde_json::from_str(Some(text.get()).filter(|_| values <= MAX_TREE)?).ok()
 }
 
 /// Removes the white space between tokens, so that layout makes no difference.

@@ -247,3 +247,14 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_cluster_with_a_whole_store_of_cas_inline_is_read() {
+    let mut document = stock(SECRET);
+    let cas = lab::pki::Ca::named("one").pem().repeat(2000);
+    assert!(cas.len() > 431 * 1024);
+    document["static_resources"]["clusters"][0]["transport_socket"] = json!({"typed_config": {
+        "common_tls_context": {"validation_context": {"trusted_ca": {"inline_string": cas}}},
+    }});
+    assert!(adopt(document).unwrap().0.dependencies.unknown.is_empty());
+}
