@@ -198,7 +198,7 @@ fn each_form_that_serves_in_envoys_image_serves_under_the_keeper() {
     // The keeper cannot supervise an Envoy without xDS. It must run that Envoy, and not itself again.
     let admin = json!({"admin": {"address": socket_address(engine.lab.at(19001))}});
     engine.lab.write("secrets/static.json", admin.to_string());
-    let options = "--env ENVOY_KEEPER_ENVOY=/usr/local/bin/envoy";
+    let options = "--env ENVOY_KEEPER_ENVOY=/usr/local/bin/envoy --env ENVOY_KEEPER_TOKEN_FILE=";
     let _bare = engine.container(options, KEEPER, &["-c", "/secrets/static.json"]);
     let ready = format!("http://{}/ready", engine.lab.at(19001));
     within(secs(60), "Envoy runs by itself", || traffic::get(&ready).is_some());

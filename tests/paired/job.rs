@@ -94,9 +94,14 @@ impl Job {
     /// The command that the keeper's image makes of the job, with a token file.
     pub fn keeper_command(&self) -> Command {
         let mut command = Command::new(keeper::program());
-        command.args(["run", "--token-file", "token", "--envoy"]).arg(&self.lab.envoy);
+        command.args(["run", "--envoy"]).arg(&self.lab.envoy);
         command.args(["--listen", &self.lab.at(20400).to_string(), "--"]).args(&self.args);
         command.env_clear().envs(self.variables.clone()).current_dir(self.lab.path(""));
+        command.env("ENVOY_KEEPER_TOKEN_FILE", "token");
+        if self.outcome == Outcome::HotRestart {
+            // The job's clients stay, so by default its token would move in place.
+            command.env("ENVOY_KEEPER_ROTATION", "hot-restart");
+        }
         command
     }
 
@@ -112,7 +117,15 @@ impl Job {
         let bare_options = self.command_line_options();
         drop(bare);
 
-        let keeper = Process::start(&mut self.keeper_command(), &self.lab.path("keeper.log"));
+        let mut command = self.keeper_command();
+        if let Outcome::Bare(cause) = self.outcome {
+            // Only a plain swap of the image falls back to bare Envoy.
+            let mut refusing = Process::start(&mut command, &self.lab.path("refused.log"));
+            assert_eq!(refusing.exit_code(SOON), Some(78));
+            assert!(refusing.log().contains(cause), "{}", refusing.log());
+            command.env_remove("ENVOY_KEEPER_TOKEN_FILE");
+        }
+        let keeper = Process::start(&mut command, &self.lab.path("keeper.log"));
         soon("Envoy serves under the keeper too", || self.serves());
         assert_eq!(self.command_line_options(), bare_options);
         match self.outcome {
