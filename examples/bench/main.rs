@@ -54,12 +54,14 @@ fn memory(keeper: &Keeper) -> f64 {
 
 fn footprint() -> Vec<bool> {
     let (lab, other) = (Lab::new(), Lab::new());
+    // Every real sidecar has a leaf certificate, which the keeper judges.
+    [&lab, &other].iter().for_each(|lab| lab.xds.grow(1));
     let bare = start_bare(&other);
     // With the HTTP API known, the keeper has the most to do while idle.
     let consul = lab.consul();
+    lab.register(&consul, &consul.token(), json!({}));
     lab.write_bootstrap(&consul.token(), |_| {});
     let keeper = lab.keeper().args(format!("--http-addr {}", consul.address)).start();
-    lab.xds.grow(1);
     let envoy = keeper.envoy();
     lab.write("token", consul.token());
     keeper.await_successor(envoy);

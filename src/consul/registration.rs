@@ -117,7 +117,7 @@ impl Registrar<'_> {
         self.get(id).await
     }
 
-    pub(super) async fn has(&self, id: &str) -> Result<bool, ConsulError> {
+    pub async fn has(&self, id: &str) -> Result<bool, ConsulError> {
         Ok(!id.is_empty() && self.get(id).await?.is_some())
     }
 

@@ -200,18 +200,18 @@ impl Registrar<'_> {
     }
 
     /// Removes the proxy if `parent_id` stays away for `patience`. Consul does that only for a proxy
-    /// that was registered within its service. Tells whether the proxy is still there.
+    /// that was registered within its service. Returns false if the proxy is known to be gone.
     pub async fn deregister_if_orphaned(
         &self,
         id: &str,
         parent_id: Option<&str>,
         patience: Duration,
     ) -> Result<bool, ConsulError> {
-        let Some(proxy) = self.get(id).await? else { return Ok(false) };
         let Some(parent_id) = parent_id else { return Ok(true) };
         if self.get_patiently(parent_id, patience).await?.is_some() {
             return Ok(true);
         }
+        let Some(proxy) = self.get(id).await? else { return Ok(false) };
         let known = SidecarChecks::among(&self.checks_with_parents(&proxy).await?, &proxy);
         // The owner may register both again just before the removal arrives.
         let restored = async |mut proxy: Value| {

@@ -62,7 +62,7 @@ pub enum SavedDocument {
 }
 
 /// What it takes to go on controlling one Envoy process.
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct SavedProcess {
     pub id: EnvoyId,
     pub info: ProcessInfo,
@@ -74,7 +74,7 @@ pub struct SavedProcess {
 }
 
 /// The sockets that an Envoy has been seen to listen on.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct NotedListeners {
     /// Every address that Envoy has listened on, and may still have connections from.
     pub addresses: BTreeSet<SocketAddr>,

@@ -1,5 +1,6 @@
 //! One HTTP exchange on a connection of its own, so that names and sockets are looked up afresh.
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
@@ -75,23 +76,11 @@ impl<'a> Call<'a> {
 
     /// Sends the request, and leaves the body to be read.
     pub async fn open(&self) -> Result<reqwest::Response> {
-        // A proxy or a redirect would carry the token somewhere else.
-        let client = Client::builder()
-            .no_proxy()
-            .dns_resolver(Resolver(self.address.host().into()))
-            .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT)
-            .timeout(self.timeout);
-        let (client, scheme) = match self.tls {
-            Some(tls) => (client.tls_backend_preconfigured(load_config(tls).await?), "https"),
-            None => (client.tls_certs_only([]), "http"),
-        };
-        let (client, authority, _socket) = match self.address {
-            Address::Tcp { .. } => (client, self.address.to_string(), None),
-            Address::Unix(path) => {
-                let socket = SocketPath::new(path).map_err(|error| self.failed(&error))?;
-                (client.unix_socket(socket.path.clone()), "localhost".into(), Some(socket))
-            }
+        let (client, _socket) = self.client().await?;
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let authority = match self.address {
+            Address::Tcp { .. } => self.address.to_string(),
+            Address::Unix(_) => "localhost".into(),
         };
         // reqwest sends the URL's host as SNI, so the URL has that name, and `Resolver` the true host.
         let url = match (self.tls.map(sni), self.address) {
@@ -108,9 +97,11 @@ impl<'a> Call<'a> {
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.clear().extend(&self.path);
         }
-        let client = client.build().map_err(|error| self.failed(&error))?;
-        let mut request =
-            client.request(self.method.clone(), url).query(&self.query).header(HOST, authority);
+        let mut request = client
+            .request(self.method.clone(), url)
+            .timeout(self.timeout)
+            .query(&self.query)
+            .header(HOST, authority);
         if let Some(token) = self.token {
             request = request.header(token::HEADER, token_header(token));
         }
@@ -124,19 +115,52 @@ impl<'a> Call<'a> {
         request.send().await.map_err(|error| self.failed(&error))
     }
 
+    /// The client, and the socket's path that it needs. Only a client with TLS has files to read again.
+    async fn client(&self) -> Result<(Client, Option<SocketPath>)> {
+        static PLAIN: OnceLock<Client> = OnceLock::new();
+        let is_plain = self.tls.is_none() && matches!(self.address, Address::Tcp { .. });
+        if let Some(client) = PLAIN.get().filter(|_| is_plain) {
+            return Ok((client.clone(), None));
+        }
+        // A proxy or a redirect would carry the token somewhere else. No connection is kept, since
+        // Consul takes only 200 from one address.
+        let builder = Client::builder()
+            .no_proxy()
+            .dns_resolver(Resolver(self.tls.map(|_| self.address.host().into())))
+            .redirect(redirect::Policy::none())
+            .pool_max_idle_per_host(0)
+            .connect_timeout(CONNECT_TIMEOUT);
+        let builder = match self.tls {
+            Some(tls) => builder.tls_backend_preconfigured(load_config(tls).await?),
+            None => builder.tls_certs_only([]),
+        };
+        let (builder, socket) = match self.address {
+            Address::Tcp { .. } => (builder, None),
+            Address::Unix(path) => {
+                let socket = SocketPath::new(path).map_err(|error| self.failed(&error))?;
+                (builder.unix_socket(socket.path.clone()), Some(socket))
+            }
+        };
+        let client = builder.build().map_err(|error| self.failed(&error))?;
+        if is_plain {
+            PLAIN.get_or_init(|| client.clone());
+        }
+        Ok((client, socket))
+    }
+
     fn failed(&self, error: &(dyn std::error::Error + 'static)) -> anyhow::Error {
         let cause = self.tls.map_or_else(|| root_cause(error), |tls| failure::describe(error, tls));
         anyhow!("{}: {cause}", self.address)
     }
 }
 
-/// Looks up one host, whatever name it is asked for. The resolver that comes with reqwest would
+/// Looks up its own host if it has one, whatever name it is asked for. The resolver that comes with reqwest would
 /// start a thread for each lookup, without a bound.
-struct Resolver(String);
+struct Resolver(Option<String>);
 
 impl Resolve for Resolver {
-    fn resolve(&self, _: Name) -> Resolving {
-        let host = self.0.clone();
+    fn resolve(&self, name: Name) -> Resolving {
+        let host = self.0.clone().unwrap_or_else(|| name.as_str().into());
         Box::pin(async move { Ok(Box::new(resolve_name(host, 0).await?.into_iter()) as Addrs) })
     }
 }

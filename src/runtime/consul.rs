@@ -209,9 +209,9 @@ impl ConsulTasks {
                 let registrar =
                     Registrar { consul: &consul.scoped(&owned.proxy), token: Some(&owned.token) };
                 let parent_id = owned.parent_id.as_deref();
-                if let Ok(false) =
-                    registrar.deregister_if_orphaned(&owned.proxy.id, parent_id, RELOAD_GAP).await
-                {
+                let id = &owned.proxy.id;
+                let _ = registrar.deregister_if_orphaned(id, parent_id, RELOAD_GAP).await;
+                if let Ok(false) = registrar.has(id).await {
                     log_out.extend(owned.holds);
                 }
             }

@@ -288,7 +288,11 @@ impl Runtime {
 
     fn report(&mut self, notice: &Notice) {
         if let Notice::Serving(_) | Notice::Ended { .. } = notice {
-            memory::trim_heap();
+            // The tasks that end with an Envoy free their buffers a moment later.
+            spawn_local(async {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                memory::trim_heap();
+            });
         }
         self.metrics.count(notice);
         self.log.write(notice);

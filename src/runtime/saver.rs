@@ -12,7 +12,7 @@ use anyhow::Result;
 
 use super::execute::Adapters;
 use crate::model::health::{Condition, HealthStatus, Reason};
-use crate::model::saved::{self, SavedDocument, SavedResources, SavedState};
+use crate::model::saved::{self, SavedDocument, SavedProcess, SavedResources, SavedState};
 use crate::supervisor::Supervisor;
 use crate::supervisor::urgency::Urgency;
 use crate::sys::memory::{contents, memfd};
@@ -45,8 +45,7 @@ pub struct Sockets {
 #[derive(PartialEq)]
 struct Summary {
     health: (HealthStatus, Reason),
-    /// The Envoy processes and their descriptors, as JSON.
-    processes: String,
+    processes: Vec<SavedProcess>,
     socket: Option<RawFd>,
 }
 
@@ -68,10 +67,9 @@ impl Saver {
         urgency: Urgency,
         health: &Condition,
     ) {
-        let processes = saved::write(&adapters.saved_processes());
         let summary = Some(Summary {
             health: (health.status, health.reason),
-            processes: processes.map(|(json, _)| json.get().to_owned()).unwrap_or_default(),
+            processes: adapters.saved_processes(),
             socket: self.sockets.socket.get(),
         });
         let now = Instant::now();

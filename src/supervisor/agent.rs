@@ -9,7 +9,7 @@ use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Ongoing, Request};
 use super::context::Context;
 use super::tokens::Tokens;
-use crate::model::consul::{AgentStatus, ConsulError, Sighting, TokenLookup};
+use crate::model::consul::{AgentStatus, ConsulError, InCatalog, Sighting, TokenLookup};
 use crate::model::ids::RunId;
 use crate::model::notice::Notice;
 use crate::model::proxy::{Gateway, ProxyId};
@@ -31,6 +31,9 @@ pub struct Agent {
     /// Whether something has changed since the question that is under way was asked.
     #[serde(default)]
     is_outdated: bool,
+    /// Whether the last answer showed the registration as its owner left it, with nothing amiss.
+    #[serde(default)]
+    was_calm: bool,
 }
 
 /// What the rest of the supervisor learns from the agent's answer.
@@ -55,9 +58,11 @@ impl Agent {
         let due = tokens.sources().entries().iter().filter(|entry| entry.needs_lookup(cx));
         let token = tokens.usable();
         let earlier = watched.iter().filter(|watched| token.is_some_and(|token| token != *watched));
+        // Most of what an idle keeper costs is these questions, so a calm registration waits a turn.
+        let may_wait = self.was_calm && !self.is_outdated && !is_silent;
         let request = ConsulRequest::AskAgent {
             tokens: due.map(|entry| entry.token()).chain(earlier).cloned().collect(),
-            proxy: proxy.cloned(),
+            proxy: proxy.filter(|_| !may_wait).cloned(),
             token: token.cloned(),
             is_silent,
         };
@@ -89,6 +94,18 @@ impl Agent {
                 AgentStatus::default()
             }
         };
+        let has_dead_token =
+            status.lookups.iter().any(|(_, lookup)| *lookup == TokenLookup::NotFound);
+        if std::mem::take(&mut self.was_calm) && has_dead_token && status.sighting.is_none() {
+            // What a token's death means depends on the registration as it is now.
+            backoff.retry_now();
+            return Answer::default();
+        }
+        self.was_calm = !status.checks_differ
+            && matches!(
+                status.sighting,
+                Some(Sighting::Registered { is_taken_over: false, catalog: InCatalog::Owners, .. })
+            );
         if status.no_leader.is_some() {
             self.last_without_leader = Some(cx.now);
         }

@@ -1,13 +1,14 @@
 //! How soon the state must be saved after an event, or for an action.
 
-use super::action::Action;
+use super::action::{Action, ConsulRequest};
 use super::event::Event;
+use crate::model::consul::{RegistrationOp, RegistrationResult};
 use crate::model::envoy::{EnvoyCommand, EnvoyEvent};
 
 /// When the state must be saved.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
-    /// The step only shows that all is as it was.
+    /// The step only looks, so the next keeper can look again. A change of health is saved anyway.
     Never,
     /// The save can wait. The step starts nothing that outlasts an exec, so the next keeper can repeat it.
     Soon,
@@ -19,10 +20,10 @@ impl Urgency {
     pub fn of_event(event: &Event) -> Self {
         use EnvoyEvent::{Exited, Leaf, Looked, Pong, Spawned, Statistics};
         match event {
-            // The next keeper looks for itself.
-            Event::Tick | Event::Envoy(_, Pong | Looked(_) | Statistics(_) | Leaf(_)) => {
-                Self::Never
-            }
+            Event::Tick
+            | Event::AgentAnswered(..)
+            | Event::RegistrationDone(_, Ok(RegistrationResult::Followed { .. }))
+            | Event::Envoy(_, Pong | Looked(_) | Statistics(_) | Leaf(_)) => Self::Never,
             Event::Envoy(_, Spawned(_) | Exited(_)) => Self::Now,
             Event::SourceRead(..)
             | Event::Stream(..)
@@ -39,6 +40,11 @@ impl Urgency {
             Action::Envoy(
                 _,
                 EnvoyCommand::Look | EnvoyCommand::ReadStatistics | EnvoyCommand::ReadLeaf,
+            ) => Self::Never,
+            Action::Consul(
+                _,
+                ConsulRequest::AskAgent { .. }
+                | ConsulRequest::Registration { op: RegistrationOp::FollowService, .. },
             ) => Self::Never,
             Action::Envoy(_, question) if question.unanswered().is_some() => Self::Soon,
             Action::ConnectStream { .. }
