@@ -34,6 +34,7 @@ mod shutdown;
 mod sim;
 mod sources;
 mod status;
+mod termination;
 mod tokens;
 pub mod urgency;
 mod workers;

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
-use super::envoy::Termination;
 use super::envoys::Envoys;
+use super::termination::Termination;
 use crate::model::envoy::EnvoyCommand;
 use crate::model::ids::EnvoyId;
 use crate::model::time::Moment;

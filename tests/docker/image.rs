@@ -75,7 +75,7 @@ const FORMS: [Form; 13] = [
         options: "--user 101 --cap-drop ALL --read-only --security-opt no-new-privileges --init",
         ..STOCK
     },
-    // The next two forms are those of jobs that were written for the image of 0.1.0.
+    // Only the keeper's image can run the next two forms.
     Form {
         options: "--entrypoint envoy-keeper",
         command: &["run", "--envoy", "envoy", "--", "ARGS"],
