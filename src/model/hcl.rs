@@ -5,7 +5,7 @@
 
 /// The limits keep a wrong file from taking the stack or the memory.
 const MAX_DEPTH: usize = 64;
-const MAX_SETTINGS: usize = 100_000;
+const MAX_SETTINGS: usize = 50_000;
 
 /// A block or an object, with its keys in their order. Each item of a list repeats the list's key,
 /// and each label of a block is a block of its own, so the HCL and the JSON of a setting read alike.
@@ -25,6 +25,8 @@ pub enum SyntaxError {
     CutOff,
     #[error("is not valid HCL or JSON (line {0})")]
     AtLine(usize),
+    #[error("has more than 50,000 settings, or nests more than 64 deep")]
+    PastLimit,
 }
 
 impl Block {
@@ -254,8 +256,10 @@ impl<'a> Parser<'a> {
     }
 
     fn count(&mut self, depth: usize) -> Result<(), SyntaxError> {
+        // A setting counts once for its key, and once for its value.
         self.settings += 1;
-        if depth > MAX_DEPTH || self.settings > MAX_SETTINGS { Err(self.error()) } else { Ok(()) }
+        let is_past_limit = depth > MAX_DEPTH || self.settings > 2 * MAX_SETTINGS;
+        if is_past_limit { Err(SyntaxError::PastLimit) } else { Ok(()) }
     }
 
     fn error(&self) -> SyntaxError {
@@ -300,10 +304,10 @@ mod tests {
             ("consul { token = \"c", SyntaxError::CutOff),
             ("a = 1\nb = bare\nc = 3", SyntaxError::AtLine(2)),
             ("a = 1\n}\nc = 3", SyntaxError::AtLine(2)),
-            (&"a { ".repeat(9000), SyntaxError::AtLine(1)),
-            (&"a ".repeat(9000), SyntaxError::AtLine(1)),
-            (&format!("a = {}", "[".repeat(9000)), SyntaxError::AtLine(1)),
-            (&"a = 1 ".repeat(MAX_SETTINGS), SyntaxError::AtLine(1)),
+            (&"a { ".repeat(9000), SyntaxError::PastLimit),
+            (&"a ".repeat(9000), SyntaxError::PastLimit),
+            (&format!("a = {}", "[".repeat(9000)), SyntaxError::PastLimit),
+            (&"a = 1 ".repeat(MAX_SETTINGS + 1), SyntaxError::PastLimit),
         ] {
             assert_eq!(Block::parse(text).err(), Some(error), "{text:.40}");
         }

@@ -39,6 +39,8 @@ pub enum TokenFileError {
     Malformed,
     #[error("holds a token of Vault's; give one of Consul's")]
     Vaults,
+    #[error("{}; give a file that has only the token", SyntaxError::PastLimit)]
+    PastLimit,
 }
 
 /// The tokens in a file, best first. There is at least one.
@@ -71,6 +73,7 @@ impl From<SyntaxError> for TokenFileError {
     fn from(error: SyntaxError) -> Self {
         match error {
             SyntaxError::CutOff => Self::CutOff,
+            SyntaxError::PastLimit => Self::PastLimit,
             SyntaxError::AtLine(line) => Self::BadJson(line),
         }
     }

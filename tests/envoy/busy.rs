@@ -75,7 +75,7 @@ fn large_json_that_is_no_bootstrap_or_token_is_refused_in_little_memory() {
     });
     lab.write("token", json(1));
     // The bootstrap may be read again first, which is slow without optimisation.
-    within(secs(60), "the token is refused", || keeper.log().contains("has no CONSUL_HTTP_TOKEN"));
+    within(secs(60), "the token is refused", || keeper.log().contains("more than 50,000 settings"));
     assert!(kib(keeper.pid(), "VmHWM") < 72 * 1024, "{} KiB", kib(keeper.pid(), "VmHWM"));
     soon("the memory is given back", || kib(keeper.pid(), "RssAnon") < before + 2048);
 }

@@ -18,7 +18,7 @@ fn no_token_shows_in_logs_arguments_routes_or_files_even_at_trace_level() {
             .start();
         lab.write("token", "refused-marker");
         keeper.await_health(200, "candidate_rejected");
-        lab.write("token", "{\"SecretID\": cut-marker");
+        lab.write("token", "{\"SecretID\": cut-marker}");
         keeper.await_log("not valid HCL or JSON");
         lab.supply("second-marker");
         keeper.await_token("second-marker");
