@@ -287,8 +287,8 @@ impl Runtime {
     }
 
     fn report(&mut self, notice: &Notice) {
-        if let Notice::Serving(_) | Notice::Ended { .. } = notice {
-            // The tasks that end with an Envoy free their buffers a moment later.
+        if let Notice::Serving(_) | Notice::Ended { .. } | Notice::SourceFailed { .. } = notice {
+            // Each of these can leave much memory free. An Envoy's tasks end a moment after it.
             spawn_local(async {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 memory::trim_heap();
