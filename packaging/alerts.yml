@@ -118,7 +118,7 @@ groups:
 
       - alert: EnvoyKeeperTokenExpiring
         expr: envoy_keeper_node_health{reason="token_expiring"} > 0
-        labels: { severity: warning }
+        labels: { severity: warning, source: nomad }
         annotations:
           summary: "Nomad's token on {{ $labels.instance }} is in the last fifth of its life, and has no successor. Run `envoy-keeper node status` there."
 

@@ -167,7 +167,14 @@ pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) ->
 impl Side {
     /// Whether someone has taken this Envoy out of service, which a new Envoy would undo.
     async fn is_drained(&self) -> bool {
-        self.process.admin.is_draining().await || self.process.clients.has_closed_listener().await
+        let process = &self.process;
+        // A listener that an update has just removed is closed too, but Envoy no longer lists it.
+        let is_still_closed = async {
+            process.listeners().await;
+            process.clients.has_closed_listener().await
+        };
+        process.admin.is_draining().await
+            || process.clients.has_closed_listener().await && is_still_closed.await
     }
 
     async fn report(&self) -> anyhow::Result<Report> {

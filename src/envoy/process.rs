@@ -281,7 +281,7 @@ impl EnvoyProcess {
         ParentObservation { terminate_pending, stopped_listening }
     }
 
-    async fn listeners(&self) -> Option<Vec<String>> {
+    pub(super) async fn listeners(&self) -> Option<Vec<String>> {
         let listed = self.admin.listeners().await.ok();
         self.clients.note_listeners(listed.as_deref()).await;
         Some(listed?.into_iter().map(|listener| listener.name).collect())
