@@ -122,7 +122,16 @@ impl Connections {
 
     fn find_clients(&mut self, owned: &Inodes, has_stuck_worker: bool) -> io::Result<()> {
         let is_envoys = |inode: &u64| owned.contains(inode) || self.childs_own.contains(inode);
-        let (accepted, others) = self.read_tcp(|row| is_envoys(&row.inode))?;
+        let mut unix = sockets::unix_table(self.pid)?;
+        unix.retain(|row| owned.contains(&row.inode));
+        // The TCP tables are slow even when they are short, and an idle Envoy does not need them.
+        let unix_inodes: Inodes = unix.iter().map(|row| row.inode).collect();
+        let (accepted, others) =
+            if owned.difference(&unix_inodes).all(|inode| self.listening.has_inode(*inode)) {
+                (Vec::new(), Vec::new())
+            } else {
+                self.read_tcp(|row| is_envoys(&row.inode))?
+            };
         let outgoing: HashSet<_> = others.iter().map(|row| (row.local, row.remote)).collect();
         let tcp = accepted.iter().map(|row| {
             let has_left = has_stuck_worker && !row.is_established;
@@ -137,7 +146,7 @@ impl Connections {
         found.extend(
             others.iter().map(|row| (row.inode, is_flushing(row).then(|| row.local.into()))),
         );
-        let unix = self.read_unix(|row| owned.contains(&row.inode))?;
+        unix.retain(|row| self.may_be_client(row));
         if !unix.is_empty() {
             // Where the kernel does not name the peers, each connection counts as a client.
             let peers = unix_peers::read().unwrap_or_default();
@@ -167,7 +176,8 @@ impl Connections {
     fn accepted(&self) -> io::Result<Inodes> {
         let tcp = self.read_tcp(|row| row.inode != 0)?.0.into_iter();
         let tcp = tcp.filter(|row| self.is_noted(row.local)).map(|row| row.inode);
-        let unix = self.read_unix(|row| self.paths.contains(&row.path))?;
+        let mut unix = sockets::unix_table(self.pid)?;
+        unix.retain(|row| self.may_be_client(row) && self.paths.contains(&row.path));
         Ok(tcp.chain(unix.iter().map(|row| row.inode)).collect())
     }
 
@@ -209,12 +219,9 @@ impl Connections {
         Ok(rows.into_iter().partition(|row| bindings(row.local).any(|to| listening.contains(&to))))
     }
 
-    fn read_unix(&self, wanted: impl Fn(&UnixRow) -> bool) -> io::Result<Vec<UnixRow>> {
-        let mut rows = sockets::unix_table(self.pid)?;
-        rows.retain(|row| {
-            !row.listens && wanted(row) && self.admin != Address::Unix(row.path.clone().into())
-        });
-        Ok(rows)
+    fn may_be_client(&self, row: &UnixRow) -> bool {
+        let was_accepted = row.is_connected && !row.path.is_empty();
+        was_accepted && self.admin != Address::Unix(row.path.clone().into())
     }
 
     fn is_noted(&self, local: SocketAddr) -> bool {

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use super::sockets::{self, is_unreadable};
+use super::sockets::{self, Inodes, is_unreadable};
 use crate::model::address::Address;
 
 /// The listening sockets of one Envoy. The calls block.
@@ -13,11 +13,13 @@ pub struct Listening {
     pid: u32,
     /// Each socket's address, with its descriptor and inode where those can be read.
     sockets: Vec<(Address, Option<(u32, u64)>)>,
+    /// Every listening socket of the network namespace, at the last reading.
+    inodes: Inodes,
 }
 
 impl Listening {
     pub fn new(pid: u32) -> Self {
-        Self { pid, sockets: Vec::new() }
+        Self { pid, sockets: Vec::new(), inodes: Inodes::new() }
     }
 
     /// Reads the tables. Where Envoy's descriptors cannot be read, every listener of the network
@@ -31,6 +33,7 @@ impl Listening {
         }
         let unix = sockets::unix_table(self.pid)?.into_iter().filter(|row| row.listens);
         rows.extend(unix.map(|row| (Address::Unix(row.path.into()), row.inode)));
+        self.inodes = rows.iter().map(|(_, inode)| *inode).collect();
         self.sockets = match sockets::descriptors(self.pid) {
             Ok(owned) => (rows.into_iter())
                 .filter_map(|(address, inode)| Some((address, Some((*owned.get(&inode)?, inode)))))
@@ -48,6 +51,11 @@ impl Listening {
     /// Whether the last reading found a socket on `address`.
     pub fn has(&self, address: &Address) -> bool {
         self.find(address).is_some()
+    }
+
+    /// Whether the last reading found this socket listening.
+    pub fn has_inode(&self, inode: u64) -> bool {
+        self.inodes.contains(&inode)
     }
 
     /// The addresses that the last reading has shown to be Envoy's.

@@ -26,10 +26,11 @@ pub struct TcpRow {
     pub inode: u64,
 }
 
-/// The accepting end of a unix connection, or a unix listener. The other end has no path.
+/// One unix socket. Of a connection's two ends, only the accepting one has a path.
 pub struct UnixRow {
     pub path: String,
     pub listens: bool,
+    pub is_connected: bool,
     pub inode: u64,
 }
 
@@ -110,14 +111,14 @@ impl UnixRow {
         // The path comes last, and can hold spaces.
         let mut rest = line;
         let [_, _, _, flags, kind, state, inode] = [(); 7].map(|()| {
-            let (field, after) = rest.trim_start().split_once(' ').unwrap_or_default();
+            let text = rest.trim_start();
+            let (field, after) = text.split_once(' ').unwrap_or((text, ""));
             rest = after;
             field
         });
-        let listens = flags == UNIX_LISTENS;
-        let is_wanted = kind == UNIX_STREAM && (listens || state == UNIX_CONNECTED);
-        Some(Self { path: rest.to_owned(), listens, inode: inode.parse().ok()? })
-            .filter(|_| is_wanted)
+        let listens = kind == UNIX_STREAM && flags == UNIX_LISTENS;
+        let is_connected = kind == UNIX_STREAM && state == UNIX_CONNECTED && !listens;
+        Some(Self { path: rest.to_owned(), listens, is_connected, inode: inode.parse().ok()? })
     }
 }
 

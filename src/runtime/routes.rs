@@ -29,7 +29,7 @@ use crate::sys::reexec;
 
 /// How long `/status` waits for a count of connections, before it leaves the count out.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);
-const SOCKET_POLL: Duration = Duration::from_secs(3);
+const SOCKET_POLL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 enum Route {

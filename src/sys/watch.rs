@@ -17,7 +17,7 @@ use super::sync::locked;
 
 /// Files are polled even with inotify, which misses network file systems and writers that keep the
 /// file open.
-const SLOW_POLL: Duration = Duration::from_secs(2);
+const SLOW_POLL: Duration = Duration::from_secs(3);
 const FAST_POLL: Duration = Duration::from_millis(200);
 /// A fault is reported only after this time, since Nomad leaves a file empty for a third of a
 /// second as it rewrites it.
