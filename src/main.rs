@@ -2,28 +2,24 @@
 
 #![cfg_attr(not(test), deny(clippy::unwrap_used))]
 
+mod bootstrap;
 mod cli;
 mod commands;
-mod config;
-mod consul;
 mod envoy;
-mod http;
-mod model;
-mod net;
-mod node;
+mod process;
 mod runtime;
-mod supervisor;
-mod sys;
 mod xds;
 
 use std::process::ExitCode;
 use std::time::Duration;
 use std::{env, io};
 
+use keeper_host::config::variables;
+use keeper_host::env::Env;
+
 use crate::cli::Command;
-use crate::model::env::Env;
+use crate::process::reexec::{self, Inheritance};
 use crate::runtime::resume::{PAUSE_WHILE_STOPPING, must_give_up};
-use crate::sys::reexec::{self, Inheritance};
 
 fn main() -> io::Result<ExitCode> {
     let inherited = reexec::inherit();
@@ -32,22 +28,22 @@ fn main() -> io::Result<ExitCode> {
         return Ok(status.into());
     }
     // Bad usage exits with status 2.
-    let command = cli::parse(env::args_os(), &env).unwrap_or_else(|error| {
+    let command = variables::parse(env::args_os(), &env).unwrap_or_else(|error| {
         retry_if_inherited(&inherited);
         let message = error.to_string();
-        let said = model::text::without_secrets(&message);
+        let said = keeper_core::text::without_secrets(&message);
         if said != message {
             eprint!("{said}");
             std::process::exit(error.exit_code());
         }
         error.exit()
     });
-    sys::signals::survive_file_size_limit();
-    sys::memory::return_freed_memory();
-    net::use_built_in_resolver();
+    process::signals::survive_file_size_limit();
+    process::memory::return_freed_memory();
+    keeper_host::dial::use_built_in_resolver();
     // The loop has one thread. A few others look up names and read files.
     let threads = tokio::runtime::Builder::new_current_thread()
-        .max_blocking_threads(sys::blocking::MAX_THREADS)
+        .max_blocking_threads(keeper_host::blocking::MAX_THREADS)
         .thread_keep_alive(Duration::MAX)
         .enable_all()
         .build()
@@ -84,7 +80,7 @@ async fn execute(command: Command, env: &Env, inherited: Option<Inheritance>) ->
         Command::Wait { keeper, timeout } => commands::client::wait(&keeper, env, timeout).await,
         Command::Health(keeper) => commands::client::health(&keeper, env).await,
         Command::Status { keeper, json } => commands::client::status(&keeper, env, json).await,
-        Command::Node { command } => commands::node::execute(command, env).await,
+        Command::Node { command } => keeper_node::commands::execute(command, env).await,
         Command::Generate { folder } => commands::generate::generate(&folder),
     }
 }

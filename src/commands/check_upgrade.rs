@@ -8,15 +8,16 @@ use std::os::unix::process::parent_id;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use keeper_core::exit;
+use keeper_core::saved::SavedState;
+use keeper_core::supervisor::Supervisor;
+use keeper_host::config::variables;
+use keeper_host::env::Env;
+use keeper_host::procfs::value;
 
-use crate::cli::{self, Command};
-use crate::model::env::Env;
-use crate::model::exit;
-use crate::model::saved::SavedState;
+use crate::cli::Command;
+use crate::process::reexec;
 use crate::runtime::resume::{CAN_TAKE_OVER, now, read_bootstraps};
-use crate::supervisor::Supervisor;
-use crate::sys::procfs::value;
-use crate::sys::reexec;
 
 /// Answers a running keeper. `arguments` are that keeper's own, without its name.
 pub fn check_upgrade(state: &Path, arguments: Vec<OsString>, env: &Env) -> u8 {
@@ -36,7 +37,7 @@ fn check(path: &Path, arguments: Vec<OsString>, env: &Env) -> Result<()> {
         check_no_wrapper(&state, env)?;
     }
     let line = [OsString::from("envoy-keeper")].into_iter().chain(arguments);
-    let Command::Run(options) = cli::parse(line, env)? else {
+    let Command::Run(options) = variables::parse(line, env)? else {
         bail!("only `run` can be taken over")
     };
     let config =

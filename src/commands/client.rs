@@ -6,21 +6,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use keeper_core::address::Address;
+use keeper_core::exit;
+use keeper_core::health::Condition;
+use keeper_core::proxy::socket_task;
+use keeper_host::config::listen::{Listen, Socket};
+use keeper_host::config::nomad;
+use keeper_host::env::Env;
+use keeper_host::http::client::Call;
+use keeper_host::report::say;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::{say, status_view};
+use super::status_view;
 use crate::cli::KeeperOptions;
-use crate::config::listen::{Listen, Socket};
-use crate::config::nomad;
-use crate::model::address::Address;
-use crate::model::env::Env;
-use crate::model::exit;
-use crate::model::health::Condition;
-use crate::model::proxy::socket_task;
-use crate::net::abstract_socket;
-use crate::net::http::Call;
+use crate::runtime::abstract_socket;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);

@@ -1,33 +1,32 @@
 //! `doctor`: tests what `run` needs, a line each. The command writes nothing, so it does not log in.
 
 use anyhow::{Error, Result, anyhow};
+use keeper_core::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
+use keeper_core::exit;
+use keeper_core::grpc::{Code, StreamError};
+use keeper_core::health::REDIRECTED;
+use keeper_core::source::{SourceKind, TokenFileError};
+use keeper_core::status::Status;
+use keeper_core::supervisor::settings::Settings;
+use keeper_core::token::Token;
+use keeper_host::config::Common;
+use keeper_host::config::bootstrap::BootstrapConfig;
+use keeper_host::config::options::Options;
+use keeper_host::config::preflight::Preflight;
+use keeper_host::config::sources::SourceConfig;
+use keeper_host::consul::client::Consul;
+use keeper_host::env::Env;
+use keeper_host::file::read_tokens;
+use keeper_host::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE};
+use keeper_host::report::{Finding, Severity, say};
 
-use super::{NO_HTTP, client, say};
-use crate::cli::options::Options;
-use crate::config::Common;
-use crate::config::bootstrap::BootstrapConfig;
-use crate::config::preflight::Preflight;
-use crate::config::sources::SourceConfig;
-use crate::consul::client::Consul;
+use super::{NO_HTTP, client};
+use crate::bootstrap::Loader;
+use crate::envoy::cgroup::Cgroups;
 use crate::envoy::command::{Launcher, check_version};
 use crate::envoy::{hot_restart, room};
-use crate::model::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap};
-use crate::model::env::Env;
-use crate::model::exit;
-use crate::model::finding::{Finding, Severity};
-use crate::model::grpc::{Code, StreamError};
-use crate::model::health::REDIRECTED;
-use crate::model::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE};
-use crate::model::source::SourceKind;
-use crate::model::status::Status;
-use crate::model::token::Token;
-use crate::model::token_file::TokenFileError;
-use crate::runtime::bootstrap::Loader;
+use crate::process::children::Reaper;
 use crate::runtime::host::{self, Host};
-use crate::supervisor::settings::Settings;
-use crate::sys::cgroup::Cgroups;
-use crate::sys::file::read_tokens;
-use crate::sys::process::Reaper;
 use crate::xds::probe::{InitialRequest, probe};
 use crate::xds::upstream::Dialer;
 

@@ -14,15 +14,15 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
+use keeper_core::exit;
+use keeper_host::config::envoy_args::EnvoyArgs;
+use keeper_host::config::nomad;
+use keeper_host::env::Env;
 use nix::errno::Errno::EACCES;
 use nix::unistd::{AccessFlags, Gid, Uid, access, dup, setgid, setgroups, setuid};
 
-use crate::config::envoy_args::EnvoyArgs;
-use crate::config::nomad;
 use crate::envoy::command::PrivateVariables;
-use crate::model::env::Env;
-use crate::model::exit;
-use crate::sys::memory::memfd;
+use crate::process::memory::memfd;
 
 /// Where `packaging/Dockerfile` puts Envoy itself.
 const REAL_ENVOY: &str = "/usr/local/libexec/envoy";

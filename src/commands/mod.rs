@@ -5,22 +5,21 @@ pub mod client;
 pub mod doctor;
 pub mod generate;
 pub mod image;
-pub mod node;
 pub mod run;
 mod status_view;
 
-use std::io::Write;
 use std::path::PathBuf;
 
-use crate::cli::options::Options;
-use crate::config::preflight::Preflight;
-use crate::config::sources::SourceConfig;
-use crate::config::{Config, PartialConfig, nomad};
+use keeper_core::bootstrap::MAX_SIZE;
+use keeper_host::config::options::Options;
+use keeper_host::config::preflight::Preflight;
+use keeper_host::config::sources::SourceConfig;
+use keeper_host::config::{Config, PartialConfig, nomad};
+use keeper_host::env::Env;
+use keeper_host::file::{self, read_tokens};
+use keeper_host::report::say;
+
 use crate::envoy::command::PrivateVariables;
-use crate::model::bootstrap::MAX_SIZE;
-use crate::model::env::Env;
-use crate::sys::file;
-use crate::sys::file::read_tokens;
 
 fn parse_config(options: &Options, env: &Env) -> Result<Config, Box<PartialConfig>> {
     Config::parse(options, env, allocation_socket(env))
@@ -33,11 +32,6 @@ fn preflight(options: &Options, env: &Env) -> Preflight {
 
 fn allocation_socket(env: &Env) -> Option<PathBuf> {
     nomad::http_socket(env).filter(|socket| socket.exists())
-}
-
-/// Prints a line, and does not mind a reader that has left, such as `head`.
-fn say(line: impl std::fmt::Display) {
-    let _ = writeln!(std::io::stdout(), "{line}");
 }
 
 const NO_HTTP: &str = "Consul's HTTP address is not known, so the keeper cannot renew the service's \

@@ -4,23 +4,23 @@ use std::os::unix::process::CommandExt;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use keeper_core::exit;
+use keeper_core::supervisor::settings::{Reregister, Rotation};
+use keeper_host::config::Config;
+use keeper_host::config::bootstrap::BootstrapConfig;
+use keeper_host::config::options::{LogFormat, Options};
+use keeper_host::config::preflight::Preflight;
+use keeper_host::env::Env;
+use keeper_host::report::Finding;
 use tracing::{error, info, warn};
 
-use crate::cli::options::{LogFormat, Options};
-use crate::config::Config;
-use crate::config::bootstrap::BootstrapConfig;
-use crate::config::preflight::Preflight;
-use crate::model::env::Env;
-use crate::model::exit;
-use crate::model::finding::Finding;
+use crate::process::children;
+use crate::process::memory::forbid_core_dumps;
+use crate::process::reexec::{self, Inheritance};
 use crate::runtime::host::Host;
+use crate::runtime::log_queue::LogQueue;
 use crate::runtime::resume::{back_off, must_give_up};
 use crate::runtime::{self, log};
-use crate::supervisor::settings::{Reregister, Rotation};
-use crate::sys::log_queue::LogQueue;
-use crate::sys::memory::forbid_core_dumps;
-use crate::sys::process;
-use crate::sys::reexec::{self, Inheritance};
 
 /// How long the last lines of the log may hold the exit up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
@@ -121,7 +121,7 @@ async fn resume(
 fn become_envoy(preflight: &Preflight) -> Result<u8> {
     let config = &preflight.common;
     let mut command =
-        super::private_variables(preflight).remove_from(process::command(&config.envoy));
+        super::private_variables(preflight).remove_from(children::command(&config.envoy));
     let error = command.args(&config.envoy_args.given).exec();
     bail!("cannot run {}: {error}; check --envoy", config.envoy.display())
 }

@@ -1,8 +1,8 @@
 //! `status` for a person, on one screen.
 
-use crate::model::json::label;
-use crate::model::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
-use crate::model::status::{Generation, RegistrationState, SourceStatus, Status, TokenStatus};
+use keeper_core::json::label;
+use keeper_core::status::{Generation, RegistrationState, SourceStatus, Status, TokenStatus};
+use keeper_host::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 
 const EVENTS: usize = 5;
 

@@ -15,15 +15,14 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::HOST;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
+use keeper_core::address::Address;
+use keeper_core::text::one_line;
+use keeper_host::blocking::timed_out;
+use keeper_host::dial;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
-
-use crate::model::address::Address;
-use crate::model::text::one_line;
-use crate::net::dial;
-use crate::sys::blocking::timed_out;
 
 /// A request that is given up takes the connection with it, so the timeout is long enough for
 /// Envoy to load a large update.

@@ -4,8 +4,8 @@ use std::net::TcpListener;
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-use crate::model::address::Address;
-use crate::model::bootstrap::Bootstrap;
+use keeper_core::address::Address;
+use keeper_core::bootstrap::Bootstrap;
 
 /// Where the next Envoy's admin API listens. A child keeps what was chosen for its parent.
 ///

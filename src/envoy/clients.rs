@@ -10,19 +10,19 @@ use std::os::unix::fs::FileTypeExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use keeper_core::address::Address;
+use keeper_core::bootstrap::address;
+use keeper_core::bootstrap::render::{OWN_PREFIX, is_own_listener};
+use keeper_core::envoy::ClientCount;
+use keeper_core::saved::NotedListeners;
+use keeper_host::blocking::ThreadPool;
+use keeper_host::procfs::read_proc;
+use keeper_host::sync::locked;
 use tokio::time::{Instant, sleep};
 
 use super::admin::{Admin, HostLine, Listener};
 use super::connections::Connections;
 use super::sockets::is_unreadable;
-use crate::model::address::Address;
-use crate::model::bootstrap::address;
-use crate::model::bootstrap::render::{OWN_PREFIX, is_own_listener};
-use crate::model::envoy::ClientCount;
-use crate::model::saved::NotedListeners;
-use crate::sys::blocking::ThreadPool;
-use crate::sys::procfs::read_proc;
-use crate::sys::sync::locked;
 
 /// The clients of one Envoy.
 pub struct Clients {

@@ -3,30 +3,30 @@
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{env, fs, io, thread};
+use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use keeper_core::bootstrap::Bootstrap;
+use keeper_core::bootstrap::render::Rendering;
+use keeper_core::envoy::{ExitInfo, OLDEST_ENVOY};
+use keeper_core::exit;
+use keeper_core::text::{one_line, without_dump};
+use keeper_core::token::Token;
+use keeper_host::blocking::ThreadPool;
 use nix::sys::signal::SigSet;
 use nix::unistd::{AccessFlags, access};
 use tokio::time::timeout;
 
 use super::admin::version_number;
-use crate::model::bootstrap::Bootstrap;
-use crate::model::bootstrap::render::Rendering;
-use crate::model::envoy::{ExitInfo, OLDEST_ENVOY};
-use crate::model::exit;
-use crate::model::text::{one_line, without_dump};
-use crate::model::token::Token;
-use crate::sys::blocking::ThreadPool;
-use crate::sys::memory::memfd;
-use crate::sys::process::{self, ExitStatus, Output, Reaper};
+use crate::process::children::{self, ExitStatus, Output, Reaper};
+use crate::process::memory::memfd;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 /// The next Envoy waits while the version of one that has failed is asked for.
@@ -106,7 +106,7 @@ impl Launcher {
         };
         let file = PREPARERS.run(DEADLINE, prepare).await??;
         let mut command =
-            self.private.remove_from(process::command_blocking(&self.program, blocked));
+            self.private.remove_from(children::command_blocking(&self.program, blocked));
         command.args(["-c", &format!("/dev/fd/{}", file.as_raw_fd())]).args(&self.args);
         Ok((command, file))
     }
@@ -160,7 +160,7 @@ impl Launcher {
     }
 
     async fn print(&self, flag: &str) -> Result<String> {
-        let mut command = self.private.remove_from(process::command(&self.program));
+        let mut command = self.private.remove_from(children::command(&self.program));
         command.arg(flag);
         let output = self.reaper.output(command, None, 1024, DEADLINE).await;
         let output = output.map_err(|error| anyhow!(self.failed(&error)))?;

@@ -7,12 +7,12 @@ use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Result;
+use keeper_core::dependencies::{Dependencies, DnsHost};
+use keeper_core::text::one_line;
+use keeper_host::blocking::ThreadPool;
+use keeper_host::root::Root;
 
 use super::admin::{Admin, HostLine};
-use crate::model::dependencies::{Dependencies, DnsHost};
-use crate::model::text::one_line;
-use crate::sys::blocking::ThreadPool;
-use crate::sys::root::Root;
 
 /// What one Envoy said of the things that it depends on.
 #[derive(Clone)]

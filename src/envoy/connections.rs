@@ -7,12 +7,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::net::SocketAddr;
 
+use keeper_core::address::Address;
+use keeper_core::envoy::{ClientCount, PUBLIC_LISTENER};
+use keeper_core::saved::NotedListeners;
+
 use super::listening::Listening;
 use super::sockets::{self, Inodes, TcpRow, UnixRow, bindings, is_unreadable};
-use crate::model::address::Address;
-use crate::model::envoy::{ClientCount, PUBLIC_LISTENER};
-use crate::model::saved::NotedListeners;
-use crate::sys::unix_peers;
+use super::unix_peers;
 
 /// What is known of one Envoy's sockets.
 pub struct Connections {

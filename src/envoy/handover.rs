@@ -4,16 +4,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use keeper_core::bootstrap::Bootstrap;
+use keeper_core::dependencies::Dependencies;
+use keeper_core::envoy::{RestartCause, RestartError};
+use keeper_core::text::one_line;
 use tokio::time::{Instant, sleep};
 
 use super::command::Launcher;
 use super::compare::{Report, changed_file};
 use super::hot_restart;
 use super::process::EnvoyProcess;
-use crate::model::bootstrap::Bootstrap;
-use crate::model::dependencies::Dependencies;
-use crate::model::envoy::{RestartCause, RestartError};
-use crate::model::text::one_line;
 
 /// How long the parent's report stays valid while its child starts.
 const REPORT_LIFE: Duration = Duration::from_secs(5);

@@ -16,10 +16,9 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, anyhow, bail};
+use keeper_host::procfs::{self, pending_signals};
 use nix::sys::signal::{SigSet, Signal};
 use tokio::task::JoinSet;
-
-use crate::sys::procfs::{self, pending_signals};
 
 const SHM: &str = "/dev/shm";
 /// The keeper knows two layouts of shared memory: that of x86-64, and that of arm64, whose mutexes

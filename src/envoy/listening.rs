@@ -5,8 +5,9 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use keeper_core::address::Address;
+
 use super::sockets::{self, Inodes, is_unreadable};
-use crate::model::address::Address;
 
 /// The listening sockets of one Envoy. The calls block.
 pub struct Listening {

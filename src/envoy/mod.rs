@@ -2,6 +2,7 @@
 
 pub mod admin;
 mod admin_address;
+pub mod cgroup;
 mod clients;
 pub mod command;
 mod compare;
@@ -14,3 +15,4 @@ pub mod room;
 mod sockets;
 mod statistics;
 mod threads;
+mod unix_peers;

@@ -7,10 +7,23 @@ use std::rc::{Rc, Weak};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use keeper_core::address::Address;
+use keeper_core::bootstrap::Bootstrap;
+use keeper_core::bootstrap::render::Rendering;
+use keeper_core::envoy::{
+    ClientCount, EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo,
+};
+use keeper_core::ids::EnvoyId;
+use keeper_core::look::Look;
+use keeper_core::saved::{NotedListeners, SavedProcess};
+use keeper_core::token::Token;
+use keeper_host::procfs::read_proc;
+use keeper_host::sync::locked;
 use nix::sys::signal::Signal;
 use tokio::time::{sleep, timeout};
 
 use super::admin::Admin;
+use super::cgroup::Cgroups;
 use super::clients::Clients;
 use super::command::Launcher;
 use super::compare::Report;
@@ -18,20 +31,7 @@ use super::hot_restart::{self, RestartDomain};
 use super::room::{self, Room};
 use super::threads::{self, Threads};
 use super::{admin_address, statistics};
-use crate::model::address::Address;
-use crate::model::bootstrap::Bootstrap;
-use crate::model::bootstrap::render::Rendering;
-use crate::model::envoy::{
-    ClientCount, EnvoyCommand, EnvoyEvent, ExitInfo, ParentObservation, ProcessInfo,
-};
-use crate::model::ids::EnvoyId;
-use crate::model::look::Look;
-use crate::model::saved::{NotedListeners, SavedProcess};
-use crate::model::token::Token;
-use crate::sys::cgroup::Cgroups;
-use crate::sys::process::{Child, ExitStatus, Reaper};
-use crate::sys::procfs::read_proc;
-use crate::sys::sync::locked;
+use crate::process::children::{Child, ExitStatus, Reaper};
 
 /// How long an Envoy that is ended gets to flush its logs.
 const FLUSH: Duration = Duration::from_millis(500);

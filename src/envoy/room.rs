@@ -9,11 +9,11 @@ use std::sync::RwLock;
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
+use keeper_host::procfs::{self, descriptors, limit, read_proc, value};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tokio::sync::Mutex;
 
-use crate::sys::cgroup::Cgroups;
-use crate::sys::procfs::{self, descriptors, limit, read_proc, value};
+use super::cgroup::Cgroups;
 
 /// How long a check that passed counts. A child grows little in so short a time.
 const VERDICT_LIFE: Duration = Duration::from_millis(15);

@@ -1,10 +1,10 @@
 //! Reads the statistics that tell of Envoy's workers and of its load.
 
+use keeper_core::look::{NoStatistics, Statistics};
+use keeper_core::text::one_line;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::admin::Admin;
-use crate::model::look::{NoStatistics, Statistics};
-use crate::model::text::one_line;
 
 const WANTED: &str = concat!(
     r"^overload\.envoy\.|^server\.uptime$|^cluster_manager\.active_clusters$",

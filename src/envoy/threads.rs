@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 use std::{fs, io, thread};
 
-use crate::model::look::{Counters, Thread};
-use crate::sys::procfs::{self, Stat, value};
+use keeper_core::look::{Counters, Thread};
+use keeper_host::procfs::{self, Stat, value};
 
 /// A worker that is only busy returns to its event loop within a few samples.
 const SAMPLES: u32 = 20;

@@ -1,8 +1,7 @@
 //! The way into the loop.
 
+use keeper_core::supervisor::event::Event;
 use tokio::sync::mpsc;
-
-use crate::supervisor::event::Event;
 
 /// Sends events to the loop, from any task or thread.
 ///

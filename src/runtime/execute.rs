@@ -8,33 +8,33 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keeper_core::bootstrap::Bootstrap;
+use keeper_core::envoy::{
+    Configuration, EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, RestartError,
+};
+use keeper_core::ids::{EnvoyId, RunId};
+use keeper_core::notice::Notice;
+use keeper_core::saved::{SavedProcess, SavedResources, SavedState};
+use keeper_core::supervisor::Supervisor;
+use keeper_core::supervisor::action::{Action, Cleanup, RunningEnvoy, Spawn};
+use keeper_core::supervisor::event::Event;
+use keeper_core::supervisor::settings::Settings;
+use keeper_core::token::Token;
+use keeper_core::xds::TypeUrl;
+use keeper_host::config::Config;
+use keeper_host::config::consul::GrpcConfig;
 use tokio::task::{AbortHandle, spawn_local};
 
-use super::bootstrap::Loader;
 use super::consul::ConsulTasks;
 use super::events::Events;
 use super::host::launcher;
-use crate::config::Config;
-use crate::config::consul::GrpcConfig;
+use crate::bootstrap::Loader;
 use crate::envoy::command::Launcher;
 use crate::envoy::handover::{self, Side};
 use crate::envoy::hot_restart::RestartDomain;
 use crate::envoy::process::EnvoyProcess;
-use crate::model::bootstrap::Bootstrap;
-use crate::model::envoy::{
-    Configuration, EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, RestartError,
-};
-use crate::model::ids::{EnvoyId, RunId};
-use crate::model::notice::Notice;
-use crate::model::saved::{SavedProcess, SavedResources, SavedState};
-use crate::model::token::Token;
-use crate::model::xds::TypeUrl;
-use crate::supervisor::Supervisor;
-use crate::supervisor::action::{Action, Cleanup, RunningEnvoy, Spawn};
-use crate::supervisor::event::Event;
-use crate::supervisor::settings::Settings;
-use crate::sys::process::Reaper;
-use crate::sys::reexec;
+use crate::process::children::Reaper;
+use crate::process::reexec;
 use crate::xds::cache::Cache;
 use crate::xds::content::Snapshot;
 use crate::xds::probe::{InitialRequest, probe};

@@ -2,29 +2,28 @@
 //!
 //! `run` and `doctor` share these checks. `config::preflight` has those that need no machine.
 
-use std::net::{Ipv6Addr, SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 use std::{fs, io};
 
-use anyhow::{Result, anyhow};
-use socket2::{Domain, Type};
+use keeper_core::saved::SavedState;
+use keeper_core::supervisor::settings::Settings;
+use keeper_core::tls::DataSource;
+use keeper_host::config::Common;
+use keeper_host::config::consul::TlsOptions;
+use keeper_host::config::listen::{Listen, Socket};
+use keeper_host::dial::{SocketPath, bind_unix};
+use keeper_host::http::server::bind;
+use keeper_host::report::{Finding, Severity};
+use keeper_host::tls::{check_ca, check_identity, check_name};
 
-use crate::config::Common;
-use crate::config::consul::TlsOptions;
-use crate::config::listen::{Listen, Socket};
+use super::redirect::is_redirected;
 use crate::envoy::command::{Launcher, PrivateVariables, locate};
 use crate::envoy::hot_restart::check_shared_memory;
-use crate::model::finding::{Finding, Severity};
-use crate::model::saved::SavedState;
-use crate::model::tls::DataSource;
-use crate::net::dial::{SocketPath, bind_unix, look_up};
-use crate::net::redirect::is_redirected;
-use crate::net::tls::{check_ca, check_identity, check_name};
-use crate::supervisor::settings::Settings;
-use crate::sys::process::Reaper;
-use crate::sys::reexec;
+use crate::process::children::Reaper;
+use crate::process::reexec;
 
 /// What the checks of this machine found and opened.
 #[derive(Default)]
@@ -128,34 +127,6 @@ pub fn launcher(
         private: PrivateVariables::new(),
         validation_timeout: settings.restart_timeout,
     }
-}
-
-/// Opens the keeper's port.
-pub fn bind(listen: &Listen) -> Result<TcpListener> {
-    bind_port(listen).map_err(|error| {
-        anyhow!("cannot listen on {}: {error}; {}", listen.address(), listen.remedy)
-    })
-}
-
-fn bind_port(listen: &Listen) -> io::Result<TcpListener> {
-    // A machine may have no IPv6, and then IPv4 alone will do.
-    if listen.is_every_address
-        && let Ok(listener) = bind_ipv4_and_ipv6(listen.port)
-    {
-        return Ok(listener);
-    }
-    let found = look_up(&listen.host, listen.port)?;
-    TcpListener::bind(&found[..found.len().min(1)])
-}
-
-fn bind_ipv4_and_ipv6(port: u16) -> io::Result<TcpListener> {
-    let socket = socket2::Socket::new(Domain::IPV6, Type::STREAM, None)?;
-    socket.set_only_v6(false)?;
-    socket.set_reuse_address(true)?;
-    socket.bind(&SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)).into())?;
-    // The kernel lowers the length of the queue to its own limit.
-    socket.listen(i32::MAX)?;
-    Ok(socket.into())
 }
 
 pub(super) fn bind_socket(socket: &Socket) -> io::Result<UnixListener> {

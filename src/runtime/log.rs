@@ -4,15 +4,15 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::SystemTime;
 
+use keeper_core::health::{Condition, HealthStatus, Reason};
+use keeper_core::json::label;
+use keeper_core::notice::{Level, LogLine, Notice};
+use keeper_core::status::LogEntry;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
-use crate::model::health::{Condition, HealthStatus, Reason};
-use crate::model::json::label;
-use crate::model::notice::{Level, LogLine, Notice};
-use crate::model::status::LogEntry;
-use crate::sys::log_queue::LogQueue;
+use super::log_queue::LogQueue;
 
 const KEPT: usize = 32;
 
@@ -38,7 +38,7 @@ pub fn start(level: tracing::Level, as_json: bool) -> io::Result<LogQueue> {
         lines.fmt_fields(message_only).boxed()
     };
     // Libraries log whole requests at their lower levels, tokens included.
-    let own = Targets::new().with_target("envoy_keeper", level);
+    let own = Targets::new().with_targets([("envoy_keeper", level), ("keeper_", level)]);
     tracing_subscriber::registry().with(lines).with(own).init();
     Ok(queue)
 }

@@ -3,17 +3,22 @@
 //! Only this layer makes [`Event`]s. Nothing in a step waits: slow work runs as a task, and its
 //! result comes back as another event.
 
-pub mod bootstrap;
+pub mod abstract_socket;
 mod consul;
 mod events;
 mod execute;
 pub mod host;
 pub mod log;
+pub mod log_queue;
+mod merge;
+mod metrics;
+mod redirect;
 pub mod resume;
 mod routes;
 mod saver;
 mod sources;
 mod systemd;
+mod watch;
 mod watchdog;
 
 use std::future::pending;
@@ -24,6 +29,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use keeper_core::notice::Notice;
+use keeper_core::saved::SavedState;
+use keeper_core::supervisor::Supervisor;
+use keeper_core::supervisor::action::Action;
+use keeper_core::supervisor::event::Event;
+use keeper_core::supervisor::urgency::Urgency;
+use keeper_host::config::Config;
+use keeper_host::http::server;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
 use tokio::task::{JoinSet, spawn_local};
@@ -32,24 +45,16 @@ use self::events::Events;
 use self::execute::Adapters;
 use self::host::Host;
 use self::log::EventLog;
+use self::log_queue::LogQueue;
+use self::merge::Merger;
+use self::metrics::Metrics;
 use self::resume::now;
 use self::routes::{Query, Responder};
 use self::saver::{Saver, Sockets};
 use self::systemd::Systemd;
-use crate::config::Config;
-use crate::http::merge::Merger;
-use crate::http::metrics::Metrics;
-use crate::http::server;
-use crate::model::notice::Notice;
-use crate::model::saved::SavedState;
-use crate::supervisor::Supervisor;
-use crate::supervisor::action::Action;
-use crate::supervisor::event::Event;
-use crate::supervisor::urgency::Urgency;
-use crate::sys::log_queue::LogQueue;
-use crate::sys::memory;
-use crate::sys::reexec::{self, Inheritance};
-use crate::sys::signals::{self, Signals};
+use crate::process::memory;
+use crate::process::reexec::{self, Inheritance};
+use crate::process::signals::{self, Signals};
 use crate::xds::relay;
 
 /// How long the last lines of the log may hold an exec up.

@@ -11,18 +11,18 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use keeper_core::bootstrap::Bootstrap;
+use keeper_core::saved::{Bootstraps, SavedDocument, SavedState};
+use keeper_core::text::one_line;
+use keeper_core::time::Moment;
+use keeper_host::blocking::ThreadPool;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::envoy::command::locate;
-use crate::model::bootstrap::Bootstrap;
-use crate::model::saved::{Bootstraps, SavedDocument, SavedState};
-use crate::model::text::one_line;
-use crate::model::time::Moment;
-use crate::sys::blocking::ThreadPool;
-use crate::sys::memory::contents;
-use crate::sys::process::{self, ExitStatus, Reaper};
-use crate::sys::reexec::{self, Inheritance};
-use crate::sys::signals;
+use crate::process::children::{self, ExitStatus, Reaper};
+use crate::process::memory::contents;
+use crate::process::reexec::{self, Inheritance};
+use crate::process::signals;
 
 /// What a keeper that can take over prints, when `check-upgrade` asks it.
 pub const CAN_TAKE_OVER: &str = "envoy-keeper can take over";
@@ -91,7 +91,7 @@ pub async fn check_upgrade(reaper: Reaper, state: Result<File>) -> Result<PathBu
     let name = PathBuf::from(arguments.next().unwrap_or_default());
     let (program, before) = find(&name).await?;
     let shown = program.display();
-    let mut command = process::command(&program);
+    let mut command = children::command(&program);
     let lead = ["check-upgrade".into(), format!("/dev/fd/{}", state.as_raw_fd()), "--".into()];
     command.args(lead.map(OsString::from)).args(arguments).env_remove("NOTIFY_SOCKET");
     command.env(reexec::VARIABLE, "check");

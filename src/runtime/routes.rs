@@ -8,24 +8,24 @@ use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use hyper::{StatusCode, Uri};
+use keeper_core::health::Condition;
+use keeper_core::ids::EnvoyId;
+use keeper_core::supervisor::Supervisor;
+use keeper_host::blocking::ThreadPool;
+use keeper_host::config::Common;
+use keeper_host::config::listen::Socket;
+use keeper_host::http::server::{self, Listener, Response};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 
+use super::abstract_socket;
 use super::execute::Adapters;
 use super::host::{Host, bind_socket};
 use super::log::EventLog;
-use crate::config::Common;
-use crate::config::listen::Socket;
-use crate::http::merge::Merger;
-use crate::http::metrics::{Metrics, OPENMETRICS};
-use crate::http::server::{self, Listener, Response};
-use crate::model::health::Condition;
-use crate::model::ids::EnvoyId;
-use crate::net::abstract_socket;
-use crate::supervisor::Supervisor;
-use crate::sys::blocking::ThreadPool;
-use crate::sys::reexec;
+use super::merge::Merger;
+use super::metrics::{Metrics, OPENMETRICS};
+use crate::process::reexec;
 
 /// How long `/status` waits for a count of connections, before it leaves the count out.
 const COUNT_TIMEOUT: Duration = Duration::from_millis(500);

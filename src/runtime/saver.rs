@@ -9,14 +9,14 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use keeper_core::health::{Condition, HealthStatus, Reason};
+use keeper_core::saved::{self, SavedDocument, SavedProcess, SavedResources, SavedState};
+use keeper_core::supervisor::Supervisor;
+use keeper_core::supervisor::urgency::Urgency;
 
 use super::execute::Adapters;
-use crate::model::health::{Condition, HealthStatus, Reason};
-use crate::model::saved::{self, SavedDocument, SavedProcess, SavedResources, SavedState};
-use crate::supervisor::Supervisor;
-use crate::supervisor::urgency::Urgency;
-use crate::sys::memory::{contents, memfd};
-use crate::sys::reexec;
+use crate::process::memory::{contents, memfd};
+use crate::process::reexec;
 use crate::xds::content::Snapshot;
 
 /// Saving takes time, so the steps of a rotation that can wait share one save.

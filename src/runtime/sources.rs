@@ -5,15 +5,16 @@
 
 use std::io;
 
-use super::bootstrap;
+use keeper_core::ids::Rank;
+use keeper_core::supervisor::event::Event;
+use keeper_host::config::Config;
+use keeper_host::config::bootstrap::BootstrapConfig;
+use keeper_host::config::sources::SourceConfig;
+use keeper_host::file::read_tokens;
+
 use super::events::Events;
-use crate::config::Config;
-use crate::config::bootstrap::BootstrapConfig;
-use crate::config::sources::SourceConfig;
-use crate::model::ids::Rank;
-use crate::supervisor::event::Event;
-use crate::sys::file::read_tokens;
-use crate::sys::watch::{self, Watched};
+use super::watch::{self, Watched};
+use crate::bootstrap;
 
 /// Returns what the sources hold now, and sends their changes from then on.
 pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {

@@ -5,10 +5,9 @@ use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use keeper_core::health::{Condition, Reason};
+use keeper_host::env::Env;
 use nix::sys::socket::{MsgFlags, UnixAddr, sendto};
-
-use crate::model::env::Env;
-use crate::model::health::{Condition, Reason};
 
 /// What systemd has been told so far.
 pub struct Systemd {

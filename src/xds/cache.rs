@@ -7,16 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 
 use bytes::Bytes;
+use keeper_core::dependencies::Dependencies;
+use keeper_core::envoy::{Certificates, Configuration};
+use keeper_core::text::one_line;
+use keeper_core::xds::{CacheState, ReplayProblem, TypeUrl};
 
+use super::chain::Chain;
 use super::chains::Chains;
 use super::content::{Content, Snapshot, heads};
 use super::outline;
 use super::proto::{DeltaRequest, DeltaResponse};
-use crate::model::dependencies::Dependencies;
-use crate::model::envoy::{Certificates, Configuration};
-use crate::model::text::one_line;
-use crate::model::xds::{CacheState, ReplayProblem, TypeUrl};
-use crate::net::tls::chain::Chain;
 
 /// What one Envoy has, by type.
 #[derive(Default)]

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
+use keeper_core::xds::TypeUrl;
 use proptest::prelude::*;
 use prost::Message;
 
@@ -12,7 +13,6 @@ use super::codec::{self, FrameDecoder, Piece};
 use super::proto::{DeltaRequest, DeltaResponse, ErrorDetail, ResourceHead};
 use super::replay::Replayer;
 use super::tracker::Tracker;
-use crate::model::xds::TypeUrl;
 
 /// Each cluster names endpoints of its own name, and each listener routes.
 const TYPES: [&str; 4] = [TypeUrl::CLUSTER, TypeUrl::ENDPOINTS, TypeUrl::LISTENER, ROUTES];
@@ -275,7 +275,7 @@ fn take_step(step: Step, proxy: &mut Proxy, consul: &mut Consul) {
 }
 
 proptest! {
-    #![proptest_config(crate::model::seeded(300))]
+    #![proptest_config(ProptestConfig { cases: 300, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_replay_is_what_envoy_had_accepted_or_there_is_none(steps in steps()) {

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use memchr::memmem;
 
+use super::chain::{Chain, Pem};
 use super::outline::{fields, part, text};
-use crate::net::tls::chain::{Chain, Pem};
 
 /// The ways from a resource to its transport sockets, as field numbers.
 const CLUSTER_SOCKETS: [&[u32]; 2] = [&[24], &[43, 3]];

@@ -5,10 +5,9 @@ use std::future::poll_fn;
 use bytes::{BufMut, Bytes, BytesMut};
 use h2::SendStream;
 use http::HeaderMap;
+use keeper_core::grpc::{Code, StreamError};
+use keeper_core::token::{Token, sanitize};
 use prost::Message;
-
-use crate::model::grpc::{Code, StreamError};
-use crate::model::token::{Token, sanitize};
 
 /// A frame begins with one byte that flags compression, and four that give the length.
 const PREFIX: usize = 5;
@@ -147,7 +146,7 @@ mod tests {
     const LIMIT: usize = 50;
 
     proptest! {
-        #![proptest_config(crate::model::seeded(200))]
+        #![proptest_config(ProptestConfig { cases: 200, rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn boundaries_and_messages_do_not_depend_on_how_the_stream_is_cut(

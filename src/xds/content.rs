@@ -15,7 +15,7 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::proto::{DeltaResponse, ResourceHead};
-use crate::sys::memory::memfd;
+use crate::process::memory::memfd;
 
 /// The file is written anew once its outdated part is more than a quarter of the current
 /// resources, and more than 16 KiB.

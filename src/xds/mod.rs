@@ -3,6 +3,7 @@
 pub mod cache;
 #[cfg(test)]
 mod cache_tests;
+mod chain;
 mod chains;
 mod codec;
 pub mod content;

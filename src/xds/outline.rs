@@ -3,13 +3,13 @@
 //! The tables name the fields that can lead outside. In all others only type URLs are looked for,
 //! which stand in the bytes as plain text.
 
+use keeper_core::dependencies::{Dependencies, NEW_FIELD};
+use keeper_core::text::one_line;
 use memchr::memmem;
 use prost::encoding::{WireType, decode_key, decode_varint};
 use serde_json::{Map, Value, json};
 
-use self::Kind::{Any, Message, Number, Present, Text};
-use crate::model::dependencies::{Dependencies, NEW_FIELD};
-use crate::model::text::one_line;
+use super::outline::Kind::{Any, Message, Number, Present, Text};
 
 /// Envoy numbers a message's fields in order, and so ignores one with a number this high.
 const IGNORED_FROM: u32 = 1000;

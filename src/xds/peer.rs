@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use keeper_core::ids::{EnvoyId, StreamId};
+use keeper_core::xds::StreamEvent;
 use tokio::sync::watch;
 
 use super::cache::Cache;
 use super::probe::InitialRequest;
-use crate::model::ids::{EnvoyId, StreamId};
-use crate::model::xds::StreamEvent;
 
 /// What the relay has seen of one Envoy.
 #[derive(Debug)]

@@ -5,16 +5,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::HeaderMap;
 use http::header::{CONTENT_TYPE, HeaderValue, TE};
+use keeper_core::bootstrap::Bootstrap;
+use keeper_core::grpc::StreamError;
+use keeper_core::tls::Target;
+use keeper_core::token::Token;
+use keeper_core::xds::TypeUrl;
 use prost::Message;
 
 use super::codec;
 use super::proto::{BuildVersion, DeltaRequest, Node, SemanticVersion, StringStruct, StringValue};
 use super::upstream::{Dialer, LONGEST_HOLD};
-use crate::model::bootstrap::Bootstrap;
-use crate::model::grpc::StreamError;
-use crate::model::tls::Target;
-use crate::model::token::Token;
-use crate::model::xds::TypeUrl;
 
 /// How long Consul may take to answer a stream that it does not hold.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);

@@ -11,6 +11,11 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use h2::{Ping, RecvStream};
+use keeper_core::bootstrap::render::HANDOVER;
+use keeper_core::envoy::PING_INTERVAL;
+use keeper_core::grpc::Code;
+use keeper_core::ids::{EnvoyId, StreamId};
+use keeper_core::xds::TypeUrl;
 use nix::unistd::{Pid, getpgid};
 use prost::Message;
 use tokio::net::{UnixListener, UnixStream};
@@ -27,11 +32,6 @@ use super::proto::{ADS_METHOD, Any, DiscoveryResponse, RouteConfiguration};
 use super::reply::Responder;
 use super::stream::{AdsStream, ResponseSource};
 use super::upstream::Dialer;
-use crate::model::bootstrap::render::HANDOVER;
-use crate::model::envoy::PING_INTERVAL;
-use crate::model::grpc::Code;
-use crate::model::ids::{EnvoyId, StreamId};
-use crate::model::xds::TypeUrl;
 
 const RDS_METHOD: &str = "/envoy.service.route.v3.RouteDiscoveryService/StreamRoutes";
 

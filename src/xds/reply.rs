@@ -5,9 +5,9 @@ use h2::SendStream;
 use h2::server::SendResponse;
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, Response};
+use keeper_core::grpc::Code;
 
 use super::codec;
-use crate::model::grpc::Code;
 
 /// Sends responses to Envoy. Like Consul, a responder sends no headers before the first response.
 pub struct Responder {

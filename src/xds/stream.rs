@@ -9,6 +9,11 @@ use bytes::Bytes;
 use h2::{RecvStream, SendStream};
 use http::HeaderMap;
 use http::header::HOST;
+use keeper_core::grpc::{Code, StreamError};
+use keeper_core::ids::StreamId;
+use keeper_core::tls::Target;
+use keeper_core::token::Token;
+use keeper_core::xds::StreamEvent;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -21,11 +26,6 @@ use super::replay::Replayer;
 use super::reply::Responder;
 use super::tracker::Tracker;
 use super::upstream::{Dialer, Responses};
-use crate::model::grpc::{Code, StreamError};
-use crate::model::ids::StreamId;
-use crate::model::tls::Target;
-use crate::model::token::Token;
-use crate::model::xds::StreamEvent;
 
 /// Consul ignores a type that it does not know, but checks the token as for any request.
 const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";

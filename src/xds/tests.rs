@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use keeper_core::ids::{EnvoyId, StreamId};
+use keeper_core::tls::Target;
 use tokio::net::UnixStream;
 use tokio::sync::mpsc;
 use tokio::task::LocalSet;
@@ -9,8 +11,6 @@ use super::codec::{frame, send};
 use super::proto::{ADS_METHOD, DeltaRequest};
 use super::relay::{self, Relay, RelayEvent};
 use super::stream::ResponseSource;
-use crate::model::ids::{EnvoyId, StreamId};
-use crate::model::tls::Target;
 
 /// No real Envoy sends enough to fill the relay, so the test plays Envoy's part.
 #[tokio::test]

@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use bytes::Bytes;
+use keeper_core::text::without_dump;
+use keeper_core::token::{Token, sanitize};
+use keeper_core::xds::{StreamEvent, TypeUrl};
 
 use super::cache::Cache;
 use super::codec;
 use super::proto::{DeltaRequest, DeltaResponse};
-use crate::model::text::without_dump;
-use crate::model::token::{Token, sanitize};
-use crate::model::xds::{StreamEvent, TypeUrl};
 
 /// Even with replay off, messages of this size are read for the names in them.
 const LEAST_READ_LIMIT: usize = 2 * 1024 * 1024;

@@ -10,20 +10,20 @@ use bytes::Bytes;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, PingPong, RecvStream, SendStream};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
+use keeper_core::address::Address;
+use keeper_core::grpc::StreamError;
+use keeper_core::text::root_cause;
+use keeper_core::tls::{Target, Tls};
+use keeper_core::token::{self, Token};
+use keeper_host::dial::{self, CONNECT_TIMEOUT, Io};
+use keeper_host::http::client::token_header;
+use keeper_host::tls::{failure, load_config, sni};
 use tokio::task::{JoinSet, spawn_local};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::codec::read_status;
 use super::proto::ADS_METHOD;
-use crate::model::address::Address;
-use crate::model::grpc::StreamError;
-use crate::model::text::root_cause;
-use crate::model::tls::{Target, Tls};
-use crate::model::token::{self, Token};
-use crate::net::dial::{self, CONNECT_TIMEOUT, Io};
-use crate::net::http::token_header;
-use crate::net::tls::{failure, load_config, sni};
 
 /// Consul hangs up on pings that come much more often.
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);

@@ -1,7 +1,6 @@
-//! What the source and the manual must keep to: the layers, the released interface, and the docs.
+//! What the source and the manual must keep to: the released interface, and the docs.
 
 mod interface;
-mod layers;
 mod manual;
 
 use std::collections::BTreeSet;

@@ -147,7 +147,7 @@ fn the_readme_has_the_vault_template_that_is_tested() {
 
 #[test]
 fn the_manual_gives_the_rule_for_choosing_a_token_in_the_words_of_the_code() {
-    let source = read("src/supervisor/tokens.rs");
+    let source = read("crates/core/src/supervisor/tokens.rs");
     let (above, _) = source.split_once("fn next_step(").unwrap();
     let (_, comment) = above.rsplit_once("\n\n").unwrap();
     let in_code = comment.lines().filter_map(|line| line.trim().strip_prefix("///"));

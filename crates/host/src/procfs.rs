@@ -1,0 +1,94 @@
+//! Reads the small files of `/proc`.
+//!
+//! Each function picks out only the fields that the keeper needs. Sandboxes such as gVisor leave
+//! many others out, and a parser that wants a whole file would get nothing there.
+
+use std::time::Duration;
+use std::{fs, io};
+
+use nix::sys::signal::Signal;
+
+use crate::blocking::ThreadPool;
+
+/// The fields that the keeper needs from the `stat` file of a process or a thread.
+pub struct Stat {
+    pub name: String,
+    /// The letter that `ps` shows for the state.
+    pub state: char,
+    pub parent: u32,
+    pub user_ticks: u64,
+    pub kernel_ticks: u64,
+    /// When the process or the thread started, in ticks since the machine's boot.
+    pub start_ticks: u64,
+}
+
+impl Stat {
+    pub fn parse(text: &str) -> Option<Self> {
+        // The name can hold spaces and brackets, but no later field can.
+        let (name, rest) = text.split_once(" (")?.1.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').collect();
+        let number = |index: usize| fields.get(index)?.parse().ok();
+        Some(Self {
+            name: name.into(),
+            state: rest.chars().next()?,
+            parent: fields.get(1)?.parse().ok()?,
+            user_ticks: number(11)?,
+            kernel_ticks: number(12)?,
+            start_ticks: number(19)?,
+        })
+    }
+}
+
+/// Runs `read` off the loop's thread. The result is `None` if `read` fails or takes too long.
+pub async fn read_proc<T: Send + 'static>(
+    read: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> Option<T> {
+    static READERS: ThreadPool = ThreadPool::new(3);
+    READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
+}
+
+/// The text of `/proc/NAME`, which is empty if that file cannot be read.
+pub fn text(name: &str) -> String {
+    fs::read_to_string(format!("/proc/{name}")).unwrap_or_default()
+}
+
+/// The number behind `key`, in a file whose lines each have a key and a value.
+pub fn value(table: &str, key: &str) -> Option<u64> {
+    table.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
+}
+
+/// The soft and the hard limit in a row of `/proc/PID/limits`.
+pub fn limit(limits: &str, row: &str) -> Option<(u64, u64)> {
+    let words = limits.lines().find_map(|line| line.strip_prefix(row))?.split_whitespace();
+    let mut numbers = words.map(|word| word.parse().unwrap_or(u64::MAX));
+    numbers.next().zip(numbers.next())
+}
+
+/// How many descriptors a process has open.
+pub fn descriptors(pid: u32) -> u64 {
+    // From Linux 6.2 the folder's size is the count, also where the folder cannot be listed.
+    let folder = format!("/proc/{pid}/fd");
+    match fs::metadata(&folder).map_or(0, |folder| folder.len()) {
+        0 => fs::read_dir(&folder).map_or(0, |entries| entries.count() as u64),
+        count => count,
+    }
+}
+
+/// The signals that wait for a process which blocks them. Some sandboxes do not show them.
+pub fn pending_signals(pid: u32) -> Option<Vec<Signal>> {
+    signals(pid, "ShdPnd:")
+}
+
+pub fn blocked_signals(pid: u32) -> Option<Vec<Signal>> {
+    signals(pid, "SigBlk:")
+}
+
+fn signals(pid: u32, key: &str) -> Option<Vec<Signal>> {
+    let status = text(&format!("{pid}/status"));
+    let mask = status.lines().find_map(|line| line.strip_prefix(key))?;
+    let mask = u64::from_str_radix(mask.trim(), 16).ok()?;
+    Some(Signal::iterator().filter(|signal| mask & (1 << (*signal as u32 - 1)) != 0).collect())
+}
