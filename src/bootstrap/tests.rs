@@ -128,10 +128,10 @@ fn nothing_is_rendered_that_the_oldest_envoy_does_not_know() {
 
 #[test]
 fn json_from_consul_that_nests_too_deeply_is_refused() {
-    let built = (100..140).map(|depth| {
+    let built = (80..140).map(|depth| {
         let nest = format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
         let built = build_with(json!({"envoy_extra_static_listeners_json": nest}));
         built.map(|built| built.bootstrap.render(&Rendering::default())).is_ok()
     });
-    assert_eq!(built.filter(|built| *built).count(), 27);
+    assert_eq!(built.filter(|built| *built).count(), 18);
 }

@@ -4,6 +4,7 @@
 //! which stand in the bytes as plain text.
 
 use keeper_core::dependencies::{Dependencies, NEW_FIELD};
+use keeper_core::json::{self, MAX_DEPTH};
 use keeper_core::text::one_line;
 use memchr::memmem;
 use prost::encoding::{WireType, decode_key, decode_varint};
@@ -119,11 +120,16 @@ tables! {
 /// What a delta `Resource` that Envoy has accepted depends on.
 pub fn dependencies(resource: &[u8]) -> Dependencies {
     let mut found = Dependencies::default();
-    found.add(&message(resource, &RESOURCE));
+    let mut outline = message(resource, &RESOURCE, 0);
+    json::settle(&mut outline, |_| true);
+    found.add(&outline);
     found
 }
 
-fn message(bytes: &[u8], table: &Table) -> Value {
+fn message(bytes: &[u8], table: &Table, depth: usize) -> Value {
+    if depth > MAX_DEPTH {
+        return too_deep();
+    }
     let mut object = Map::new();
     let mut push = |key: &str, value: Value| match object.get_mut(key) {
         None => drop(object.insert(key.to_owned(), value)),
@@ -135,8 +141,8 @@ fn message(bytes: &[u8], table: &Table) -> Value {
             Some((_, key, Text)) => push(key, text(bytes).into()),
             Some((_, key, Number)) => push(key, integer.into()),
             Some((_, key, Present)) => push(key, true.into()),
-            Some((_, key, Any)) => push(key, any(bytes)),
-            Some((_, key, Message(inner))) => push(key, message(bytes, inner)),
+            Some((_, key, Any)) => push(key, any(bytes, depth + 1)),
+            Some((_, key, Message(inner))) => push(key, message(bytes, inner, depth + 1)),
             None if number >= IGNORED_FROM => {}
             None if number > table.last => {
                 push(NEW_FIELD, format!("field {number} of a {}", table.name).into());
@@ -148,21 +154,27 @@ fn message(bytes: &[u8], table: &Table) -> Value {
 }
 
 /// A `google.protobuf.Any`: a type URL, and a message of that type.
-fn any(bytes: &[u8]) -> Value {
+fn any(bytes: &[u8], depth: usize) -> Value {
     let (url, value) = (text(part(bytes, 1)), part(bytes, 2));
     let config = match url.rsplit('/').next().unwrap_or_default() {
-        "envoy.config.cluster.v3.Cluster" => return message(value, &CLUSTER),
-        "envoy.config.endpoint.v3.ClusterLoadAssignment" => return message(value, &ENDPOINTS),
-        "envoy.config.listener.v3.Listener" => return message(value, &LISTENER),
-        "envoy.config.route.v3.RouteConfiguration" => return message(value, &ROUTES),
-        "envoy.extensions.transport_sockets.tls.v3.Secret" => return message(value, &SECRET),
+        "envoy.config.cluster.v3.Cluster" => return message(value, &CLUSTER, depth),
+        "envoy.config.endpoint.v3.ClusterLoadAssignment" => {
+            return message(value, &ENDPOINTS, depth);
+        }
+        "envoy.config.listener.v3.Listener" => return message(value, &LISTENER, depth),
+        "envoy.config.route.v3.RouteConfiguration" => return message(value, &ROUTES, depth),
+        "envoy.extensions.transport_sockets.tls.v3.Secret" => {
+            return message(value, &SECRET, depth);
+        }
         extension => match extension.rsplit('.').next().unwrap_or_default() {
-            "DownstreamTlsContext" => message(value, &DOWNSTREAM_TLS),
-            "HttpConnectionManager" => message(value, &HTTP_MANAGER),
-            "HttpProtocolOptions" => message(value, &PROTOCOL_OPTIONS),
-            "TcpProxy" => message(value, &TCP_PROXY),
-            "TypedStruct" => json!([{"@type": text(part(value, 1))}, object(part(value, 2))]),
-            "UpstreamTlsContext" => message(value, &UPSTREAM_TLS),
+            "DownstreamTlsContext" => message(value, &DOWNSTREAM_TLS, depth),
+            "HttpConnectionManager" => message(value, &HTTP_MANAGER, depth),
+            "HttpProtocolOptions" => message(value, &PROTOCOL_OPTIONS, depth),
+            "TcpProxy" => message(value, &TCP_PROXY, depth),
+            "TypedStruct" => {
+                json!([{"@type": text(part(value, 1))}, object(part(value, 2), depth)])
+            }
+            "UpstreamTlsContext" => message(value, &UPSTREAM_TLS, depth),
             _ => type_urls(value).map(|url| json!({"@type": url})).collect(),
         },
     };
@@ -170,21 +182,29 @@ fn any(bytes: &[u8]) -> Value {
 }
 
 /// A `google.protobuf.Struct`, which is JSON in protobuf's encoding.
-fn object(bytes: &[u8]) -> Value {
-    fields(bytes).map(|entry| (text(part(entry.bytes, 1)), member(part(entry.bytes, 2)))).collect()
+fn object(bytes: &[u8], depth: usize) -> Value {
+    fields(bytes)
+        .map(|entry| (text(part(entry.bytes, 1)), member(part(entry.bytes, 2), depth + 1)))
+        .collect()
 }
 
 /// A `google.protobuf.Value`. Numbers and booleans all become `true`.
-fn member(bytes: &[u8]) -> Value {
+fn member(bytes: &[u8], depth: usize) -> Value {
     match fields(bytes).next() {
+        _ if depth > MAX_DEPTH => too_deep(),
         None | Some(Field { number: 1, .. }) => Value::Null,
         Some(Field { number: 3, bytes, .. }) => text(bytes).into(),
-        Some(Field { number: 5, bytes, .. }) => object(bytes),
+        Some(Field { number: 5, bytes, .. }) => object(bytes, depth),
         Some(Field { number: 6, bytes, .. }) => {
-            fields(bytes).map(|item| member(item.bytes)).collect()
+            fields(bytes).map(|item| member(item.bytes, depth + 1)).collect()
         }
         Some(_) => true.into(),
     }
+}
+
+/// What lies deeper is not read, and so could be anything.
+fn too_deep() -> Value {
+    json!({NEW_FIELD: "a message that nests more than 100 deep"})
 }
 
 /// The type URLs in any message. The byte before each URL is its length.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::json::{field, items, snake_case};
+use crate::json::{field, items};
 use crate::text::one_line;
 
 /// The extensions that Consul emits by itself, and that keep nothing from outside.
@@ -84,13 +84,13 @@ pub struct Dependencies {
 }
 
 impl Dependencies {
-    /// Adds what a part of Envoy's configuration, in its JSON form, depends on.
+    /// Adds what a part of Envoy's configuration, as JSON with keys in snake_case, depends on.
     pub fn add(&mut self, config: &Value) {
         match config {
             Value::Array(parts) => parts.iter().for_each(|part| self.add(part)),
             Value::Object(fields) => {
                 self.add_dns_hosts(config);
-                fields.iter().for_each(|(key, value)| self.add_field(&snake_case(key), value));
+                fields.iter().for_each(|(key, value)| self.add_field(key, value));
             }
             _ => {}
         }
@@ -162,7 +162,8 @@ mod tests {
 
     use super::*;
 
-    fn of(config: Value) -> Dependencies {
+    fn of(mut config: Value) -> Dependencies {
+        crate::json::settle(&mut config, |_| true);
         let mut found = Dependencies::default();
         found.add(&config);
         found

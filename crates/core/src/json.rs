@@ -1,83 +1,74 @@
-//! Helpers for JSON, and for protobuf's JSON, in which any key may be in snake_case or camelCase.
+//! JSON from outside, and protobuf's JSON, in which any key may be in snake_case or camelCase.
 
-use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::str::Chars;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use serde_json::value::RawValue;
+use serde_json::error::Category;
 
-/// The most values that are made into a tree. Each can take hundreds of bytes, however short it is.
-const MAX_TREE: usize = 32 * 1024;
+/// In a tree, an object takes about 700 bytes and any other value up to 150, however short its text
+/// is. So these limits, and not the length of the text, bound the memory.
+const MAX_OBJECTS: usize = 50_000;
+const MAX_VALUES: usize = 250_000;
+/// Protobuf's own parser goes no deeper.
+pub const MAX_DEPTH: usize = 100;
+
+/// Why a text is not the JSON that was expected. The message follows the name of the text.
+#[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
+pub enum JsonError {
+    #[error("is empty or cut off")]
+    CutOff,
+    #[error("is not JSON (line {0})")]
+    Syntax(usize),
+    #[error("is not in a form that the keeper knows")]
+    OtherForm,
+    #[error("has more than 50,000 objects or 250,000 values, or nests more than 100 deep")]
+    PastLimit,
+}
+
+/// Parses JSON from outside. The error quotes none of the text, which may hold a token.
+pub fn parse<T: DeserializeOwned>(text: &[u8]) -> Result<T, JsonError> {
+    if !is_within_limits(text) {
+        return Err(JsonError::PastLimit);
+    }
+    serde_json::from_slice(text).map_err(|error| match error.classify() {
+        Category::Eof => JsonError::CutOff,
+        Category::Data => JsonError::OtherForm,
+        Category::Syntax | Category::Io => JsonError::Syntax(error.line()),
+    })
+}
+
+fn is_within_limits(text: &[u8]) -> bool {
+    let mut objects = 0;
+    let mut values = 0;
+    let mut depth = 0_usize;
+    let mut is_in_string = false;
+    let mut bytes = text.iter();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_in_string = !is_in_string,
+            _ if is_in_string => {}
+            b',' => values += 1,
+            b'}' | b']' => depth = depth.saturating_sub(1),
+            b'{' | b'[' => {
+                objects += usize::from(*byte == b'{');
+                values += 1;
+                depth += 1;
+                if depth > MAX_DEPTH {
+                    return false;
+                }
+            }
+            _ => {}
+        }
+    }
+    objects <= MAX_OBJECTS && values <= MAX_VALUES
+}
 
 /// The name that serde gives to a variant, so that text and JSON spell it alike.
 pub fn label(variant: impl Serialize) -> String {
     serde_json::json!(variant).as_str().unwrap_or_default().to_owned()
-}
-
-/// An object whose values stay text until they are asked for. Input from outside can be large.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Shallow(BTreeMap<String, Box<RawValue>>);
-
-impl Shallow {
-    pub fn raw(&self, key: &str) -> Option<&RawValue> {
-        self.0.get(key).or_else(|| self.0.get(&camel_case(key))).map(AsRef::as_ref)
-    }
-
-    pub fn keys(&self) -> impl Iterator<Item = Cow<'_, str>> {
-        self.0.keys().map(|key| snake_case(key))
-    }
-
-    pub fn object(&self, key: &str) -> Option<Self> {
-        serde_json::from_str(self.raw(key)?.get()).ok()
-    }
-
-    pub fn tree(&self, key: &str) -> Option<Value> {
-        tree(self.raw(key)?)
-    }
-
-    /// The text of a repeated field as a list, where a lone value stands for a list of one.
-    pub fn list(&self, key: &str) -> String {
-        match self.raw(key).map(RawValue::get) {
-            None | Some("null") => "[]".into(),
-            Some(list) if list.starts_with('[') => list.into(),
-            Some(item) => format!("[{item}]"),
-        }
-    }
-
-    pub fn set(&mut self, key: &str, value: &impl Serialize) {
-        self.0.remove(&camel_case(key));
-        self.0.insert(key.to_owned(), raw(value));
-    }
-
-    pub fn to_text(&self) -> String {
-        Box::<str>::from(raw(self)).into()
-    }
-}
-
-pub fn raw(value: &impl Serialize) -> Box<RawValue> {
-    serde_json::value::to_raw_value(value).expect("JSON with strings for keys")
-}
-
-/// Parses text into a tree, unless the text has too many values or nests too deeply.
-pub fn tree(text: &RawValue) -> Option<Value> {
-    let values = text.get().bytes().filter(|byte| b",[{".contains(byte)).count();
-    serde_json::from_str(Some(text.get()).filter(|_| values <= MAX_TREE)?).ok()
-}
-
-/// Removes the white space between tokens, so that layout makes no difference.
-pub fn minify(text: &mut String) {
-    let (mut in_string, mut escaped) = (false, false);
-    text.retain(|character| {
-        match character {
-            _ if escaped => escaped = false,
-            '\\' => escaped = true,
-            '"' => in_string = !in_string,
-            _ => {}
-        }
-        in_string || !character.is_ascii_whitespace()
-    });
 }
 
 /// Rewrites what protobuf's parser takes beyond strict JSON: a comma before a closing bracket, a key
@@ -112,7 +103,7 @@ fn copy_string(quote: char, rest: &mut Chars, strict: &mut String) {
                 Some('\'') => strict.push('\''),
                 escaped => strict.extend(['\\'].into_iter().chain(escaped)),
             },
-            '"' | '\0'..' ' => *strict += &escape(&character.to_string()),
+            '"' | '\n' | '\r' | '\t' => *strict += &escape(&character.to_string()),
             other => strict.push(other),
         }
     }
@@ -124,38 +115,38 @@ pub fn escape(text: &str) -> String {
     quoted[1..quoted.len() - 1].to_owned()
 }
 
-pub fn camel_case(snake: &str) -> String {
-    let mut words = snake.split('_');
-    let first = words.next().unwrap_or_default().to_owned();
-    words.fold(first, |mut key, word| {
-        let mut letters = word.chars();
-        key.extend(letters.next().map(|first| first.to_ascii_uppercase()));
-        key + letters.as_str()
-    })
+/// Puts the keys of `message` in snake_case, and those below each key that `is_message`. Any other
+/// value may be a map of the user's own keys, and stays as it is.
+pub fn settle(message: &mut Value, is_message: fn(&str) -> bool) {
+    match message {
+        Value::Array(items) => items.iter_mut().for_each(|item| settle(item, is_message)),
+        Value::Object(fields) => {
+            for (key, mut value) in std::mem::take(fields) {
+                let key = snake_case(&key);
+                if is_message(&key) {
+                    settle(&mut value, is_message);
+                }
+                fields.insert(key, value);
+            }
+        }
+        _ => {}
+    }
 }
 
-pub fn snake_case(key: &str) -> Cow<'_, str> {
-    if !key.contains(|letter: char| letter.is_ascii_uppercase()) {
-        return key.into();
-    }
+fn snake_case(key: &str) -> String {
     let gap = |letter: char| letter.is_ascii_uppercase().then_some('_');
-    key.chars().flat_map(|letter| gap(letter).into_iter().chain(letter.to_lowercase())).collect()
+    key.chars()
+        .flat_map(|letter| gap(letter).into_iter().chain([letter.to_ascii_lowercase()]))
+        .collect()
 }
 
 pub fn field<'a>(value: &'a Value, path: &[&str]) -> Option<&'a Value> {
-    path.iter().try_fold(value, |value, key| value.get(key).or_else(|| value.get(camel_case(key))))
+    path.iter().try_fold(value, |value, key| value.get(key))
 }
 
-pub fn field_mut<'a>(value: &'a mut Value, path: &[&str]) -> Option<&'a mut Value> {
-    path.iter().try_fold(value, |value, key| match value.get(key) {
-        Some(_) => value.get_mut(key),
-        None => value.get_mut(camel_case(key)),
-    })
-}
-
+/// Sets a field, if `object` is one.
 pub fn put(object: &mut Value, key: &str, value: Value) {
     if let Some(object) = object.as_object_mut() {
-        object.remove(&camel_case(key));
         object.insert(key.to_owned(), value);
     }
 }

@@ -1,10 +1,9 @@
 //! What a bootstrap has Envoy fetch from elsewhere than Consul.
 
 use serde_json::Value;
-use serde_json::value::RawValue;
 
 use crate::dependencies::Dependencies;
-use crate::json::{self, Shallow, field, items};
+use crate::json::{field, items};
 use crate::text::one_line;
 
 /// The sections that Consul writes, besides `static_resources`.
@@ -19,30 +18,22 @@ const KNOWN_SECTIONS: [&str; 7] = [
 ];
 
 /// Lists a bootstrap's dependencies. `relay` names the cluster that the keeper replaces.
-pub fn of(sections: &Shallow, relay: &str) -> Dependencies {
+pub fn of(bootstrap: &Value, relay: &str) -> Dependencies {
     let mut found = Dependencies::default();
-    for name in sections.keys() {
-        let parts = match sections.object(&name) {
-            Some(statics) if name == "static_resources" => {
-                statics.keys().map(|kind| (kind.to_string(), statics.list(&kind))).collect()
+    for (name, section) in bootstrap.as_object().into_iter().flatten() {
+        if KNOWN_SECTIONS.contains(&name.as_str()) {
+            found.add_field(name, section);
+        } else if name != "static_resources" {
+            found.unknown.insert(format!("the bootstrap's {}", one_line(name)));
+        }
+    }
+    for (kind, list) in bootstrap["static_resources"].as_object().into_iter().flatten() {
+        for resource in items(Some(list)) {
+            if kind == "listeners" && has_port_0(resource) {
+                found.unknown.insert("a listener on port 0".into());
             }
-            _ if KNOWN_SECTIONS.contains(&&*name) => vec![(name.to_string(), sections.list(&name))],
-            _ => {
-                found.unknown.insert(format!("the bootstrap's {}", one_line(&name)));
-                Vec::new()
-            }
-        };
-        for (key, list) in parts {
-            for part in serde_json::from_str::<Vec<&RawValue>>(&list).unwrap_or_default() {
-                match json::tree(part) {
-                    Some(cluster) if key == "clusters" && cluster["name"] == relay => {}
-                    Some(listener) if key == "listeners" && has_port_0(&listener) => {
-                        found.unknown.insert("a listener on port 0".into());
-                        found.add_field(&key, &listener);
-                    }
-                    Some(part) => found.add_field(&key, &part),
-                    None => drop(found.unknown.insert(format!("very large {}", one_line(&key)))),
-                }
+            if kind != "clusters" || resource["name"] != relay {
+                found.add_field(kind, resource);
             }
         }
     }

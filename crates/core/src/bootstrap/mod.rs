@@ -13,11 +13,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::error::Category;
-use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
 pub use self::security::Security;
@@ -26,7 +23,7 @@ use crate::consul::ConsulError;
 use crate::dependencies::Dependencies;
 use crate::file::FileError;
 use crate::grpc::StreamError;
-use crate::json::{self, Shallow, field, field_mut, items, put};
+use crate::json::{self, JsonError, field, items, put};
 use crate::look::Mentions;
 use crate::proxy::{Gateway, ProxyId};
 use crate::text;
@@ -36,6 +33,30 @@ pub const MAX_SIZE: u64 = 16 * 1024 * 1024;
 /// The mark stands for the token in a document, so that two documents which differ only in their
 /// tokens are equal.
 const TOKEN_MARK: &str = r"\u0000token\u0000";
+
+const NO_ADS: ParseError = ParseError::Missing("DELTA_GRPC ads_config");
+/// The messages that the keeper rewrites or merges, whose keys it puts in snake_case.
+const REWRITTEN: [&str; 19] = [
+    "address",
+    "admin",
+    "ads_config",
+    "api_config_source",
+    "cds_config",
+    "clusters",
+    "dynamic_resources",
+    "endpoint",
+    "endpoints",
+    "envoy_grpc",
+    "grpc_services",
+    "lb_endpoints",
+    "lds_config",
+    "load_assignment",
+    "locality",
+    "node",
+    "pipe",
+    "socket_address",
+    "static_resources",
+];
 
 /// What is wrong with a bootstrap's text. The message follows the name of the source, and quotes
 /// none of the text, which may hold a token.
@@ -51,6 +72,12 @@ pub enum ParseError {
     NotYaml(usize),
     #[error("is not Envoy's bootstrap; generate it with `consul connect envoy -bootstrap`")]
     NotBootstrap,
+    #[error("{}; check that it is the right one", JsonError::PastLimit)]
+    PastLimit,
+    #[error(
+        "has more than 300,000 of YAML's punctuation marks, or aliases that copy more than 16 MiB; check that it is the right one"
+    )]
+    YamlPastLimit,
     #[error("is in protobuf's format, which the keeper cannot read; write it as JSON or YAML")]
     Protobuf,
     #[error("has no {0}; generate it with `consul connect envoy -bootstrap`")]
@@ -69,6 +96,8 @@ impl ParseError {
             | Self::NotBootstrap => false,
             Self::Unreadable(FileError::NotRegular | FileError::TooLarge(_))
             | Self::NotYaml(_)
+            | Self::PastLimit
+            | Self::YamlPastLimit
             | Self::Protobuf
             | Self::Missing(_)
             | Self::RestrictedAdmin => true,
@@ -76,12 +105,13 @@ impl ParseError {
     }
 }
 
-impl From<serde_json::Error> for ParseError {
-    fn from(error: serde_json::Error) -> Self {
-        match error.classify() {
-            Category::Eof => Self::Incomplete,
-            Category::Data => Self::NotBootstrap,
-            Category::Syntax | Category::Io => Self::NotJson(error.line()),
+impl From<JsonError> for ParseError {
+    fn from(error: JsonError) -> Self {
+        match error {
+            JsonError::CutOff => Self::Incomplete,
+            JsonError::Syntax(line) => Self::NotJson(line),
+            JsonError::OtherForm => Self::NotBootstrap,
+            JsonError::PastLimit => Self::PastLimit,
         }
     }
 }
@@ -140,8 +170,8 @@ pub struct Bootstrap {
     document: Arc<str>,
     /// The document's SHA-256, by which two bootstraps compare at no cost.
     digest: String,
-    /// The static cluster that leads to Consul.
-    agent_cluster: String,
+    /// The name of the cluster that leads to the relay.
+    relay_cluster: String,
     pub proxy: ProxyId,
     /// The agent's node, which only a Consul server needs to be told.
     pub node_name: Option<String>,
@@ -172,67 +202,25 @@ impl fmt::Debug for Bootstrap {
     }
 }
 
-/// The sections that tell a bootstrap from other JSON. Reading them allocates nothing.
-#[derive(Deserialize)]
-struct Outline<'a> {
-    #[serde(borrow, alias = "dynamicResources")]
-    dynamic_resources: Option<&'a RawValue>,
-    #[serde(borrow, alias = "staticResources")]
-    static_resources: Option<&'a RawValue>,
-    #[serde(borrow)]
-    admin: Option<&'a RawValue>,
-}
-
-#[derive(Deserialize)]
-struct Named {
-    name: String,
-}
-
 impl Bootstrap {
     /// Parses a bootstrap's JSON, and takes its token out.
     pub fn parse(bytes: &[u8]) -> Result<LoadedBootstrap, ParseError> {
-        let text = text::decode(bytes);
-        match Self::parse_strict(&text) {
-            Err(ParseError::NotJson(line)) if text.trim_start().starts_with('{') => {
-                // A stray quote makes a whole file look cut off, and waiting would not mend that.
-                Self::parse_strict(&json::to_strict(&text)).map_err(|error| match error {
-                    ParseError::Incomplete => ParseError::NotJson(line),
-                    error => error,
-                })
-            }
-            parsed => parsed,
-        }
+        Self::from_tree(tree(bytes)?)
     }
 
-    fn parse_strict(text: &str) -> Result<LoadedBootstrap, ParseError> {
-        const NO_ADS: ParseError = ParseError::Missing("DELTA_GRPC ads_config");
-        // serde would take a list for a struct too.
-        if text.trim_start().starts_with('[') {
+    fn from_tree(mut tree: Value) -> Result<LoadedBootstrap, ParseError> {
+        if ["dynamic_resources", "static_resources", "admin"].iter().all(|key| tree[key].is_null())
+        {
             return Err(ParseError::NotBootstrap);
         }
-        let Outline { dynamic_resources, static_resources, admin } = serde_json::from_str(text)?;
-        dynamic_resources.or(static_resources).or(admin).ok_or(ParseError::NotBootstrap)?;
-        let mut dynamic = dynamic_resources.and_then(json::tree).ok_or(NO_ADS)?;
-        let service = ads_service(&mut dynamic).ok_or(NO_ADS)?;
-        let token = take_token(service);
-        let agent_cluster = string(field(service, &["envoy_grpc", "cluster_name"]))
-            .ok_or(ParseError::Missing("envoy_grpc.cluster_name in its ads_config"))?;
-
-        let mut text = text.to_owned();
-        json::minify(&mut text);
-        let mut sections: Shallow = serde_json::from_str(&text).map_err(|_| NO_ADS)?;
-        drop(text);
-        sections.set("dynamic_resources", &dynamic);
-        let mut document = sections.to_text();
+        let token = take_token(ads_service(&mut tree).ok_or(NO_ADS)?);
+        let mut document = tree.to_string();
+        drop(tree);
         if let Some(token) = token.as_ref().filter(|token| token.expose().len() >= MIN_UNMISTAKABLE)
         {
             document = document.replace(&json::escape(token.expose()), TOKEN_MARK);
         }
-        // A token that stands where no string does would leave the mark outside a string.
-        serde_json::from_str::<IgnoredAny>(&document).map_err(|_| ParseError::NotJson(1))?;
-        let uses_lds = field(&dynamic, &["lds_config"]).is_some();
-        let bootstrap = Self::describe(document, &sections, agent_cluster, uses_lds)?;
-        Ok(LoadedBootstrap::new(bootstrap, token))
+        Ok(LoadedBootstrap::new(Self::describe(document.into())?, token))
     }
 
     /// The bootstrap's JSON text, which [`Self::parse`] turns into an equal bootstrap.
@@ -244,19 +232,19 @@ impl Bootstrap {
         &self.digest
     }
 
-    fn describe(
-        document: String,
-        sections: &Shallow,
-        agent_cluster: String,
-        uses_lds: bool,
-    ) -> Result<Self, ParseError> {
-        let statics = sections.object("static_resources").unwrap_or_default();
-        let clusters = statics.list("clusters");
-        let agent = (named_items(&clusters).into_iter())
-            .find(|(name, _)| *name == agent_cluster)
-            .and_then(|(_, cluster)| json::tree(cluster))
+    /// Reads the facts from the document itself, which shows that it can be read after a crash too.
+    fn describe(document: Arc<str>) -> Result<Self, ParseError> {
+        let mentions = Mentions::of(&document);
+        let mut tree: Value = json::parse(within_size(&document)?.as_bytes())?;
+        // This tree is only read, so it does not matter that the user's own keys change.
+        json::settle(&mut tree, |_| true);
+        let service = ads_service(&mut tree).ok_or(NO_ADS)?;
+        let agent_name = string(field(service, &["envoy_grpc", "cluster_name"]))
+            .ok_or(ParseError::Missing("envoy_grpc.cluster_name in its ads_config"))?;
+        let agent = items(field(&tree, &["static_resources", "clusters"]))
+            .find(|cluster| cluster["name"] == agent_name)
             .ok_or(ParseError::Missing("static cluster for its ads_config"))?;
-        let consul: Vec<Address> = items(field(&agent, &["load_assignment", "endpoints"]))
+        let consul: Vec<Address> = items(field(agent, &["load_assignment", "endpoints"]))
             .flat_map(|locality| items(field(locality, &["lb_endpoints"])))
             .flat_map(|member| endpoint_addresses(&member["endpoint"]))
             .filter(|address| !matches!(address, Address::Tcp { port: 0, .. }))
@@ -264,86 +252,91 @@ impl Bootstrap {
         if consul.is_empty() {
             return Err(ParseError::Missing("address in the cluster of its ads_config"));
         }
-        let node = sections.tree("node").unwrap_or_default();
-        let metadata = |key| string(field(&node, &["metadata", key]));
-        let admin = sections.tree("admin").unwrap_or_default();
-        if items(field(&admin, &["allow_paths"])).next().is_some() {
+        if items(field(&tree, &["admin", "allow_paths"])).next().is_some() {
             return Err(ParseError::RestrictedAdmin);
         }
-        let listeners = serde_json::from_str::<Vec<IgnoredAny>>(&statics.list("listeners"));
-        let mut bootstrap = Self {
+        let metadata = |key| string(field(&tree, &["node", "metadata", key]));
+        let relay_cluster = relay_cluster_name(&document, agent, agent_name);
+        Ok(Self {
             proxy: ProxyId {
-                id: string(field(&node, &["id"])).ok_or(ParseError::Missing("node.id"))?,
+                id: string(field(&tree, &["node", "id"])).ok_or(ParseError::Missing("node.id"))?,
                 namespace: metadata("namespace").filter(|name| name != "default"),
                 partition: metadata("partition").filter(|name| name != "default"),
             },
             node_name: metadata("node_name"),
-            admin: field(&admin, &["address"]).and_then(admin_address),
+            admin: field(&tree, &["admin", "address"]).and_then(admin_address),
             has_own_resolvers: consul.iter().any(Address::is_name)
-                && lists_resolvers(sections, &agent),
-            security: security::of(&agent),
+                && [agent, &tree].into_iter().any(lists_resolvers),
+            security: security::of(agent),
             consul,
-            agent_cluster,
-            static_listeners: listeners.map_or(0, |listeners| listeners.len()),
-            uses_lds,
+            static_listeners: items(field(&tree, &["static_resources", "listeners"])).len(),
+            uses_lds: field(&tree, &["dynamic_resources", "lds_config"]).is_some(),
             repeats_token: document.contains(TOKEN_MARK),
-            mentions: Mentions::of(&document),
-            dependencies: Arc::default(),
-            digest: BASE64_STANDARD_NO_PAD.encode(Sha256::digest(&document)),
-            document: document.into(),
-        };
-        let relay = bootstrap.relay_cluster_name(&clusters);
-        bootstrap.dependencies = dependencies::of(sections, relay).into();
-        Ok(bootstrap)
-    }
-
-    /// The relay takes over the name of Consul's cluster, and so its statistics, unless something
-    /// other than the xDS stream refers to that cluster.
-    fn relay_cluster_name(&self, clusters: &str) -> &str {
-        let quoted = Value::from(&*self.agent_cluster).to_string();
-        let mentions = |text: &str| text.matches(&quoted).count();
-        let definition =
-            named_items(clusters).into_iter().find(|(name, _)| *name == self.agent_cluster);
-        let in_definition = definition.map_or(0, |(_, cluster)| mentions(cluster.get()));
-        let in_stream = 1;
-        let is_referenced = mentions(&self.document) > in_definition + in_stream;
-        if is_referenced { "envoy_keeper" } else { &self.agent_cluster }
+            mentions,
+            dependencies: dependencies::of(&tree, &relay_cluster).into(),
+            relay_cluster,
+            digest: BASE64_STANDARD_NO_PAD.encode(Sha256::digest(&*document)),
+            document,
+        })
     }
 }
 
-/// Whether the cluster, or the bootstrap for all clusters, lists name servers of its own.
-fn lists_resolvers(sections: &Shallow, cluster: &Value) -> bool {
-    let in_cluster_or_bootstrap = |section, path: &[&str]| {
-        let for_all = sections.tree(section);
-        let mut configs = field(cluster, &[section]).into_iter().chain(&for_all);
-        configs.any(|config| items(field(config, path)).next().is_some())
-    };
-    items(field(cluster, &["dns_resolvers"])).next().is_some()
-        || in_cluster_or_bootstrap("dns_resolution_config", &["resolvers"])
-        || in_cluster_or_bootstrap("typed_dns_resolver_config", &["typed_config", "resolvers"])
+/// Parses a bootstrap's JSON as protobuf does, and settles the spelling of what the keeper rewrites.
+fn tree(bytes: &[u8]) -> Result<Value, ParseError> {
+    let text = text::decode(bytes);
+    let mut tree = match json::parse(within_size(&text)?.as_bytes()) {
+        Err(JsonError::Syntax(line)) if text.trim_start().starts_with('{') => {
+            match json::parse(json::to_strict(&text).as_bytes()) {
+                // A stray quote makes a whole file look cut off, and waiting would not mend that.
+                Err(JsonError::CutOff) => Err(JsonError::Syntax(line)),
+                parsed => parsed,
+            }
+        }
+        parsed => parsed,
+    }?;
+    json::settle(&mut tree, |key| REWRITTEN.contains(&key));
+    Ok(tree)
+}
+
+/// Decoding, YAML's aliases and the mark of the token can each make a text longer than its file.
+fn within_size(text: &str) -> Result<&str, FileError> {
+    if text.len() as u64 > MAX_SIZE { Err(FileError::TooLarge(MAX_SIZE)) } else { Ok(text) }
+}
+
+/// The relay takes over the name of Consul's cluster, and so its statistics, unless something
+/// other than the xDS stream refers to that cluster.
+fn relay_cluster_name(document: &str, agent: &Value, name: String) -> String {
+    let quoted = Value::from(&*name).to_string();
+    let in_definition = agent.to_string().matches(&quoted).count();
+    let in_stream = 1;
+    let is_referenced = document.matches(&quoted).count() > in_definition + in_stream;
+    if is_referenced { "envoy_keeper".into() } else { name }
+}
+
+/// Whether a cluster, or the bootstrap for all clusters, lists name servers of its own.
+fn lists_resolvers(config: &Value) -> bool {
+    let paths: [&[&str]; 3] = [
+        &["dns_resolvers"],
+        &["dns_resolution_config", "resolvers"],
+        &["typed_dns_resolver_config", "typed_config", "resolvers"],
+    ];
+    paths.iter().any(|path| items(field(config, path)).next().is_some())
 }
 
 fn string(value: Option<&Value>) -> Option<String> {
     value?.as_str().map(str::to_owned)
 }
 
-/// The items of a JSON list with their names, or none if one of them has no name.
-fn named_items(list: &str) -> Vec<(String, &RawValue)> {
-    let Ok(names) = serde_json::from_str::<Vec<Named>>(list) else { return Vec::new() };
-    let items: Vec<&RawValue> = serde_json::from_str(list).unwrap_or_default();
-    names.into_iter().map(|named| named.name).zip(items).collect()
-}
-
 /// Finds the gRPC service of the xDS stream. Consul writes `grpc_services` as an object,
 /// and people write it as an array.
-fn ads_service(dynamic_resources: &mut Value) -> Option<&mut Value> {
-    let ads = field_mut(dynamic_resources, &["ads_config"])?;
+fn ads_service(bootstrap: &mut Value) -> Option<&mut Value> {
+    let ads = bootstrap.pointer_mut("/dynamic_resources/ads_config")?;
     // JSON may give an enum by its number, or by its name in any case.
     let api_type = field(ads, &["api_type"])?;
     if api_type != 3 && !api_type.as_str()?.eq_ignore_ascii_case("DELTA_GRPC") {
         return None;
     }
-    match field_mut(ads, &["grpc_services"])? {
+    match ads.get_mut("grpc_services")? {
         Value::Array(services) => services.first_mut(),
         service => Some(service),
     }

@@ -6,9 +6,8 @@
 use serde_json::{Map, Value, json};
 
 use super::format::Format;
-use super::{Bootstrap, LoadedBootstrap, ParseError};
-use crate::json::{self, camel_case, items, snake_case};
-use crate::text;
+use super::{Bootstrap, LoadedBootstrap, ParseError, tree};
+use crate::json::items;
 
 /// The sections that the keeper reads or rewrites.
 const SECTIONS: [&str; 4] = ["admin", "node", "static_resources", "dynamic_resources"];
@@ -26,11 +25,8 @@ pub struct Overlay(Map<String, Value>);
 impl Overlay {
     /// Splits the text of `--config-yaml` into the keeper's sections and the JSON of the others.
     pub fn split(yaml: &str) -> Result<(Self, String), ParseError> {
-        let all = Format::Yaml.to_json(yaml.as_bytes())?;
-        let all: Map<String, Value> =
-            serde_json::from_slice(&all).map_err(|_| ParseError::NotBootstrap)?;
-        let (own, others) =
-            all.into_iter().partition(|(key, _)| SECTIONS.contains(&&*snake_case(key)));
+        let all = fields(&Format::Yaml.to_json(yaml.as_bytes())?)?;
+        let (own, others) = all.into_iter().partition(|(key, _)| SECTIONS.contains(&key.as_str()));
         Ok((Self(own), Value::Object(others).to_string()))
     }
 
@@ -46,17 +42,19 @@ impl Overlay {
 
     /// Parses the JSON of a bootstrap, with this overlay merged into it.
     pub fn apply(&self, bootstrap: &[u8]) -> Result<LoadedBootstrap, ParseError> {
-        if self.0.is_empty() {
-            return Bootstrap::parse(bootstrap);
-        }
-        let mut merged = serde_json::from_str(&json::to_strict(&text::decode(bootstrap)))?;
+        let mut merged = fields(bootstrap)?;
         merge_fields(&mut merged, &self.0);
-        Bootstrap::parse(Value::Object(merged).to_string().as_bytes())
+        Bootstrap::from_tree(merged.into())
     }
 }
 
+fn fields(json: &[u8]) -> Result<Map<String, Value>, ParseError> {
+    let Value::Object(fields) = tree(json)? else { return Err(ParseError::NotBootstrap) };
+    Ok(fields)
+}
+
 fn merge_fields(base: &mut Map<String, Value>, overlay: &Map<String, Value>) {
-    overlay.iter().for_each(|(key, value)| merge_field(base, &snake_case(key), value));
+    overlay.iter().for_each(|(key, value)| merge_field(base, key, value));
 }
 
 /// Merges as protobuf does: lists are joined, messages are merged, and other values are replaced.
@@ -64,10 +62,9 @@ fn merge_field(base: &mut Map<String, Value>, key: &str, new: &Value) {
     if new.is_null() || new == "" {
         return;
     }
-    let mut take = |key: &str| base.remove(key).or_else(|| base.remove(&camel_case(key)));
-    let old = take(key);
+    let old = base.remove(key);
     for other in ONE_OFS.into_iter().filter(|group| group.contains(&key)).flatten() {
-        take(other);
+        base.remove(*other);
     }
     let merged = match (old, new) {
         (old, _) if new.is_array() || LISTS.contains(&key) => {

@@ -1,11 +1,10 @@
 //! Writes a bootstrap out for one Envoy, with its xDS stream led through the relay.
 
-use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::{Bootstrap, TOKEN_MARK, ads_service, named_items};
+use super::{Bootstrap, TOKEN_MARK, ads_service};
 use crate::address::Address;
-use crate::json::{self, Shallow, field, field_mut, items, put};
+use crate::json::{self, field, items, put};
 use crate::token::{self, Token};
 
 /// The listener, and the route that it waits for, which keep a child from taking over.
@@ -37,53 +36,52 @@ pub struct Rendering {
 
 impl Bootstrap {
     pub fn render(&self, rendering: &Rendering) -> String {
-        let mut sections: Shallow = serde_json::from_str(&self.document).expect("its own JSON");
-        let mut statics = sections.object("static_resources").unwrap_or_default();
-        let listed = statics.list("clusters");
-        let relay = self.relay_cluster_name(&listed);
-
-        let mut clusters = vec![json::raw(&relay_cluster(relay, &rendering.relay_socket))];
-        for (name, cluster) in named_items(&listed) {
-            match rendering.chosen_admin {
-                _ if name == relay => {}
-                Some(Address::Tcp { port, .. }) if name == "self_admin" => {
-                    clusters.push(with_port(cluster, port));
-                }
-                _ => clusters.push(cluster.to_owned()),
-            }
-        }
-        statics.set("clusters", &clusters);
+        let mut tree: Value = serde_json::from_str(&self.document).expect("it was parsed before");
+        let relay = &self.relay_cluster;
+        let statics = &mut tree["static_resources"];
+        let mut clusters = take_items(&mut statics["clusters"]);
+        clusters.retain(|cluster| cluster["name"] != *relay);
+        clusters.insert(0, grpc_cluster(relay, &Address::Unix((&rendering.relay_socket).into())));
         if rendering.is_child {
-            let handover = json::raw(&handover_listener(relay));
-            let listed = statics.list("listeners");
-            let mut listeners: Vec<&RawValue> = serde_json::from_str(&listed).unwrap_or_default();
-            listeners.push(&handover);
-            statics.set("listeners", &listeners);
+            let mut listeners = take_items(&mut statics["listeners"]);
+            listeners.push(handover_listener(relay));
+            statics["listeners"] = listeners.into();
         }
-        sections.set("static_resources", &statics);
-        match (&rendering.chosen_admin, sections.raw("admin")) {
-            (Some(Address::Tcp { port, .. }), Some(admin)) => {
-                sections.set("admin", &with_port(admin, *port));
+        match &rendering.chosen_admin {
+            Some(Address::Tcp { port, .. }) => {
+                let self_admin =
+                    clusters.iter_mut().filter(|cluster| cluster["name"] == "self_admin");
+                self_admin.chain(tree.get_mut("admin")).for_each(|part| set_port(part, *port));
             }
-            (Some(Address::Unix(path)), _) => {
-                let mut admin = sections.object("admin").unwrap_or_default();
+            Some(Address::Unix(path)) => {
+                let mut admin = tree["admin"].as_object().cloned().unwrap_or_default();
                 let pipe = json!({"path": path.to_string_lossy(), "mode": 0o600});
-                admin.set("address", &json!({"pipe": pipe}));
-                sections.set("admin", &admin);
+                admin.insert("address".into(), json!({"pipe": pipe}));
+                tree["admin"] = admin.into();
             }
-            _ => {}
+            None => {}
         }
-        let mut dynamic = sections.tree("dynamic_resources").unwrap_or_default();
-        if let Some(service) = ads_service(&mut dynamic) {
+        tree["static_resources"]["clusters"] = clusters.into();
+        if let Some(service) = ads_service(&mut tree) {
             lead_to_relay(service, relay, rendering.token.as_ref());
         }
-        if let Some(ads) = field_mut(&mut dynamic, &["ads_config"]) {
-            // Envoy's `Node` is 60 KB, and Consul reads it only from a stream's first request.
-            put(ads, "set_node_on_first_message_only", true.into());
-        }
-        sections.set("dynamic_resources", &dynamic);
-        let token = rendering.token.as_ref().map_or("", Token::expose);
-        sections.to_text().replace(TOKEN_MARK, &json::escape(token))
+        // Envoy's `Node` is 60 KB, and Consul reads it only from a stream's first request.
+        put(
+            &mut tree["dynamic_resources"]["ads_config"],
+            "set_node_on_first_message_only",
+            true.into(),
+        );
+        let text = tree.to_string();
+        drop(tree);
+        text.replace(TOKEN_MARK, &json::escape(rendering.token.as_ref().map_or("", Token::expose)))
+    }
+}
+
+fn take_items(field: &mut Value) -> Vec<Value> {
+    match field.take() {
+        Value::Array(items) => items,
+        Value::Null => Vec::new(),
+        item => vec![item],
     }
 }
 
@@ -92,7 +90,7 @@ fn lead_to_relay(service: &mut Value, relay: &str, token: Option<&Token>) {
     // The relay replaces this header. The fingerprint shows which token an Envoy was started for.
     metadata.extend(token.map(|token| json!({"key": token::HEADER, "value": token.to_string()})));
     put(service, "initial_metadata", metadata.into());
-    if let Some(grpc) = field_mut(service, &["envoy_grpc"]) {
+    if let Some(grpc) = service.get_mut("envoy_grpc") {
         put(grpc, "cluster_name", relay.into());
         put(grpc, "retry_policy", retry_within("1s"));
     }
@@ -101,26 +99,21 @@ fn lead_to_relay(service: &mut Value, relay: &str, token: Option<&Token>) {
 /// Envoy comes back at once after a stream that was answered, and otherwise within `longest`. The
 /// keeper's own retry schedule decides which of those streams reach Consul.
 ///
-/// This is the newest field that the keeper renders, so it sets `model::envoy::OLDEST_ENVOY`.
+/// This is the newest field that the keeper renders, so it sets [`crate::envoy::OLDEST_ENVOY`].
 fn retry_within(longest: &str) -> Value {
     json!({"retry_back_off": {"base_interval": "0.001s", "max_interval": longest}})
 }
 
-/// Copies `part`, with `port` wherever the port is 0.
-fn with_port(part: &RawValue, port: u16) -> Box<RawValue> {
-    fn visit(value: &mut Value, port: u16) {
-        if field(value, &["port_value"]).is_some_and(|old| old == 0 || old == "0") {
-            put(value, "port_value", port.into());
-        }
-        match value {
-            Value::Array(items) => items.iter_mut().for_each(|item| visit(item, port)),
-            Value::Object(fields) => fields.values_mut().for_each(|item| visit(item, port)),
-            _ => {}
-        }
+/// Puts `port` wherever the port is 0.
+fn set_port(value: &mut Value, port: u16) {
+    if value.get("port_value").is_some_and(|old| old == 0 || old == "0") {
+        put(value, "port_value", port.into());
     }
-    let Some(mut tree) = json::tree(part) else { return part.to_owned() };
-    visit(&mut tree, port);
-    json::raw(&tree)
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| set_port(item, port)),
+        Value::Object(fields) => fields.values_mut().for_each(|item| set_port(item, port)),
+        _ => {}
+    }
 }
 
 pub fn address(address: &Address) -> Value {
@@ -154,10 +147,6 @@ pub fn grpc_cluster(name: &str, to: &Address) -> Value {
         "explicit_http_config": {"http2_protocol_options": {}},
     }});
     cluster
-}
-
-fn relay_cluster(name: &str, socket: &str) -> Value {
-    grpc_cluster(name, &Address::Unix(socket.into()))
 }
 
 /// A listener with one HTTP connection manager, which `manager` gives its routes.

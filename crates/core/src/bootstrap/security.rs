@@ -6,7 +6,7 @@
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde_json::Value;
 
-use crate::json::{field, items, snake_case};
+use crate::json::{field, items};
 use crate::text::one_line;
 use crate::tls::{
     ClientCertificate, DataSource, Identity, Pattern, Pin, SanMatcher, SanType, Tls, Trust,
@@ -244,8 +244,8 @@ fn data_source(message: &Value, key: &str) -> Result<Option<DataSource>, Unsuppo
 
 fn only_known(message: &Value, known: &[&str]) -> Result<(), Unsupported> {
     let fields = message.as_object().into_iter().flatten();
-    let mut keys = fields.filter(|(_, value)| is_set(value)).map(|(key, _)| snake_case(key));
-    keys.find(|key| !known.contains(&&**key)).map_or(Ok(()), |key| Err((&*key).into()))
+    let mut keys = fields.filter(|(_, value)| is_set(value)).map(|(key, _)| key.as_str());
+    keys.find(|key| !known.contains(key)).map_or(Ok(()), |key| Err(key.into()))
 }
 
 /// A field, unless it has the value that protobuf gives to an absent one.

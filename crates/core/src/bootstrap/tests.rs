@@ -40,12 +40,17 @@ fn rendered(bootstrap: &Bootstrap, token: Option<&str>) -> Value {
     serde_json::from_str(&bootstrap.render(&rendering)).unwrap()
 }
 
+fn camel_case(key: &str) -> String {
+    let mut words = key.split('_');
+    let first = words.next().unwrap().to_owned();
+    words.fold(first, |key, word| key + &word[..1].to_uppercase() + &word[1..])
+}
+
 fn camel_cased(value: Value) -> Value {
     match value {
-        Value::Object(fields) => fields
-            .into_iter()
-            .map(|(key, value)| (json::camel_case(&key), camel_cased(value)))
-            .collect(),
+        Value::Object(fields) => {
+            fields.into_iter().map(|(key, value)| (camel_case(&key), camel_cased(value))).collect()
+        }
         Value::Array(items) => items.into_iter().map(camel_cased).collect(),
         other => other,
     }
@@ -80,8 +85,8 @@ fn what_is_not_understood_is_kept_and_a_repeated_token_is_renewed() {
     let custom = |token: &str| {
         let mut document = stock(token);
         document["stats_sinks"] =
-            json!([{"auth": format!("Bearer {token}"), "via": "local_agent"}]);
-        document["future"] = json!({"big": u64::MAX, "text": "\"\u{1f600}\\"});
+            json!([{"auth": format!("Bearer {token}"), "myKey": 1, "via": "local_agent"}]);
+        document["future"] = json!({"ownKey": u64::MAX, "text": "\"\u{1f600}\\"});
         document
     };
     let (bootstrap, _) = adopt(custom(SECRET)).unwrap();

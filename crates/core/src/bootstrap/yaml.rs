@@ -5,17 +5,19 @@ use std::collections::HashMap;
 use saphyr_parser::{Event, Parser, ScalarStyle, StrInput};
 use serde_json::Value;
 
-/// serde_json reads nothing that nests more deeply.
-const MAX_DEPTH: usize = 128;
+use super::ParseError;
+use crate::json::MAX_DEPTH;
 
-/// The text is not YAML, or is too large once its aliases are expanded.
-#[derive(Debug, PartialEq)]
-pub struct YamlError {
-    pub line: usize,
-}
+/// The parser holds about 200 bytes for each of these characters until the brackets around it are
+/// closed. Each value needs one, so their number bounds the memory.
+const INDICATORS: &[u8] = b"-?:,[{#&*!'\"";
+const MAX_INDICATORS: usize = 300_000;
 
 /// The first document of `yaml` as JSON text. Aliases may copy at most `limit` bytes in all.
-pub fn to_json(yaml: &str, limit: usize) -> Result<String, YamlError> {
+pub fn to_json(yaml: &str, limit: usize) -> Result<String, ParseError> {
+    if yaml.bytes().filter(|byte| INDICATORS.contains(byte)).count() > MAX_INDICATORS {
+        return Err(ParseError::YamlPastLimit);
+    }
     let events = Parser::new_from_str(yaml);
     let mut reader = Reader { events, line: 1, anchors: HashMap::new(), bytes_left: limit };
     loop {
@@ -37,21 +39,21 @@ struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
-    fn next(&mut self) -> Result<Event<'a>, YamlError> {
+    fn next(&mut self) -> Result<Event<'a>, ParseError> {
         let next = self.events.next().ok_or(self.error())?;
-        let (event, span) = next.map_err(|error| YamlError { line: error.marker().line() })?;
+        let (event, span) = next.map_err(|error| ParseError::NotYaml(error.marker().line()))?;
         self.line = span.start.line();
         Ok(event)
     }
 
-    fn error(&self) -> YamlError {
-        YamlError { line: self.line }
+    fn error(&self) -> ParseError {
+        ParseError::NotYaml(self.line)
     }
 
     /// Reads the node that begins with the event `first`.
-    fn node(&mut self, first: Event, depth: usize) -> Result<String, YamlError> {
+    fn node(&mut self, first: Event, depth: usize) -> Result<String, ParseError> {
         let (json, anchor) = match first {
-            _ if depth > MAX_DEPTH => return Err(self.error()),
+            _ if depth > MAX_DEPTH => return Err(ParseError::PastLimit),
             Event::Scalar(text, ScalarStyle::Plain, anchor, _) => {
                 (plain_scalar(&text).to_string(), anchor)
             }
@@ -65,13 +67,14 @@ impl<'a> Reader<'a> {
         };
         // The parser numbers anchors from 1.
         if anchor != 0 {
-            self.bytes_left = self.bytes_left.checked_sub(json.len()).ok_or(self.error())?;
+            self.bytes_left =
+                self.bytes_left.checked_sub(json.len()).ok_or(ParseError::YamlPastLimit)?;
             self.anchors.insert(anchor, json.clone());
         }
         Ok(json)
     }
 
-    fn sequence(&mut self, depth: usize) -> Result<String, YamlError> {
+    fn sequence(&mut self, depth: usize) -> Result<String, ParseError> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
@@ -81,7 +84,7 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn mapping(&mut self, depth: usize) -> Result<String, YamlError> {
+    fn mapping(&mut self, depth: usize) -> Result<String, ParseError> {
         let mut fields = Vec::new();
         loop {
             let (key, tag) = match self.next()? {
@@ -141,6 +144,6 @@ mod tests {
     fn aliases_and_nesting_cannot_use_up_the_memory_or_the_stack() {
         let doublings = (1..60).map(|n| format!("k{n}: &a{n} [*a{}, *a{}]\n", n - 1, n - 1));
         assert!(to_json(&format!("k: &a0 x\n{}", String::from_iter(doublings)), 1 << 20).is_err());
-        assert_eq!(to_json(&"- ".repeat(100_000), 1000), Err(YamlError { line: 1 }));
+        assert_eq!(to_json(&"- ".repeat(100_000), 1000), Err(ParseError::PastLimit));
     }
 }
