@@ -21,15 +21,13 @@ use keeper_host::env::Env;
 use nix::errno::Errno::EACCES;
 use nix::unistd::{AccessFlags, Gid, Uid, access, dup, setgid, setgroups, setuid};
 
-use crate::envoy::command::PrivateVariables;
+use crate::envoy::command::{HAS_KEEPER, PrivateVariables};
 use crate::process::memory::memfd;
 
 /// Where `packaging/Dockerfile` puts Envoy itself.
 const REAL_ENVOY: &str = "/usr/local/libexec/envoy";
 /// The bootstrap of Envoy's image, for a container that has no command.
 const DEFAULT_BOOTSTRAP: &str = "/etc/envoy/envoy.yaml";
-/// This variable marks a keeper that the image's `envoy` has started, and all its children.
-const HAS_KEEPER: &str = "ENVOY_KEEPER_STARTED_BY_IMAGE";
 /// The uid and the gid of the user `envoy` in Envoy's image.
 const ENVOY_ID: u32 = 101;
 /// A shell's exit status for a program that does not exist.
@@ -119,7 +117,8 @@ fn leave_root(uid: u32, gid: u32) -> Result<()> {
 fn envoy(mut arguments: Vec<OsString>, env: &Env) -> Result<Command> {
     let EnvoyArgs { bootstrap, only_prints_or_checks, .. } =
         EnvoyArgs::parse(arguments.clone(), &mut Vec::new());
-    if only_prints_or_checks || is_asked_by_a_keeper(bootstrap.as_deref(), env) {
+    // A keeper whose `--envoy` leads to this script must get Envoy, and not another keeper.
+    if only_prints_or_checks || env.get(HAS_KEEPER).is_some() {
         let mut bare = PrivateVariables::new().remove_from(Command::new(REAL_ENVOY));
         bare.args(arguments);
         return Ok(bare);
@@ -130,18 +129,10 @@ fn envoy(mut arguments: Vec<OsString>, env: &Env) -> Result<Command> {
             .with_context(|| format!("cannot read the bootstrap from {}", pipe.display()))?;
     }
     let mut keeper = Command::new(env::current_exe().context("cannot find the keeper's file")?);
-    keeper.args(["run", "--"]).args(arguments).env(HAS_KEEPER, "true");
+    keeper.args(["run", "--"]).args(arguments);
     // A wrapper script may have cleared the image's variables.
     keeper.env("ENVOY_KEEPER_ENVOY", env.get("ENVOY_KEEPER_ENVOY").unwrap_or(REAL_ENVOY));
     Ok(keeper)
-}
-
-/// A keeper whose `--envoy` leads to the image's script must get Envoy, and not another keeper.
-///
-/// A keeper that the job started by itself is known by the memfd in which it passes the bootstrap.
-fn is_asked_by_a_keeper(bootstrap: Option<&Path>, env: &Env) -> bool {
-    let target = bootstrap.and_then(|path| fs::read_link(path).ok()).unwrap_or_default();
-    env.get(HAS_KEEPER).is_some() || target.to_string_lossy().starts_with("/memfd:bootstrap")
 }
 
 /// `consul connect envoy` gives Envoy its bootstrap through a pipe, which can be read only once.

@@ -31,15 +31,16 @@ use crate::process::memory::memfd;
 const DEADLINE: Duration = Duration::from_secs(30);
 /// The next Envoy waits while the version of one that has failed is asked for.
 const VERSION_AFTER_EXIT: Duration = Duration::from_secs(2);
+/// Each run of Envoy's program has this variable, by which the image's `envoy` knows that a keeper asks.
+pub const HAS_KEEPER: &str = "ENVOY_KEEPER_STARTED_BY_IMAGE";
 /// The variables that Envoy does not get, by the start of their names.
-const PRIVATE_VARIABLES: [&str; 8] = [
+const PRIVATE_VARIABLES: [&str; 7] = [
     "CONSUL_HTTP_TOKEN",
     "CONSUL_TOKEN",
     "CONSUL_HTTP_AUTH",
     "NOMAD_TOKEN",
     "VAULT_TOKEN",
     "NOTIFY_SOCKET",
-    "WATCHDOG_",
     "ENVOY_KEEPER_STATE",
 ];
 
@@ -86,6 +87,7 @@ impl PrivateVariables {
         for name in self.0.borrow().iter() {
             command.env_remove(name);
         }
+        command.env(HAS_KEEPER, "true");
         command
     }
 }

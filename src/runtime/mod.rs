@@ -233,8 +233,7 @@ impl Runtime {
     }
 
     fn time_to_deadline(&self) -> Option<Duration> {
-        let own = self.systemd.deadline().into_iter().chain(self.saver.deadline());
-        let own = own.map(|at| at.saturating_duration_since(Instant::now()));
+        let own = self.saver.deadline().map(|at| at.saturating_duration_since(Instant::now()));
         self.supervisor.deadline().map(|at| at - now()).into_iter().chain(own).min()
     }
 

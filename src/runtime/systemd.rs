@@ -1,9 +1,8 @@
-//! Sends readiness, status text and watchdog pings to systemd, if a `Type=notify` unit runs the keeper.
+//! Sends readiness and status text to systemd, if a `Type=notify` unit runs the keeper.
 
 use std::io;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use keeper_core::health::{Condition, Reason};
 use keeper_host::env::Env;
@@ -12,30 +11,13 @@ use nix::sys::socket::{MsgFlags, UnixAddr, sendto};
 /// What systemd has been told so far.
 pub struct Systemd {
     socket: Option<PathBuf>,
-    /// How often to report to the watchdog, and when next.
-    watchdog: Option<(Duration, Instant)>,
     is_ready: bool,
     health: Option<Condition>,
 }
 
 impl Systemd {
     pub fn new(env: &Env) -> Self {
-        let is_ours =
-            env.get("WATCHDOG_PID").is_none_or(|pid| pid == std::process::id().to_string());
-        let limit = env.get("WATCHDOG_USEC").and_then(|limit| limit.parse::<u64>().ok());
-        let period = limit
-            .filter(|limit| is_ours && *limit >= 3)
-            .map(|limit| Duration::from_micros(limit / 3));
-        Self {
-            socket: env.get("NOTIFY_SOCKET").map(PathBuf::from),
-            watchdog: period.map(|period| (period, Instant::now())),
-            is_ready: false,
-            health: None,
-        }
-    }
-
-    pub fn deadline(&self) -> Option<Instant> {
-        self.watchdog.map(|(_, next)| next)
+        Self { socket: env.get("NOTIFY_SOCKET").map(PathBuf::from), is_ready: false, health: None }
     }
 
     /// What cannot be sent now is tried again at the next step.
@@ -48,10 +30,6 @@ impl Systemd {
         }
         if !self.is_ready && !readiness.is_critical() {
             self.is_ready = self.notify("READY=1\n").is_ok();
-        }
-        if let Some((period, _)) = self.watchdog.filter(|(_, next)| *next <= Instant::now()) {
-            self.watchdog = Some((period, Instant::now() + period));
-            let _ = self.notify("WATCHDOG=1\n");
         }
     }
 

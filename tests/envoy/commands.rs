@@ -228,7 +228,7 @@ fn metrics_follow_what_happens() {
 }
 
 #[test]
-fn systemd_hears_of_readiness_status_the_watchdog_and_the_stop() {
+fn systemd_hears_of_readiness_status_and_the_stop() {
     let lab = Lab::new();
     let socket = UnixDatagram::bind(lab.path("notify")).unwrap();
     socket.set_read_timeout(Some(SOON)).unwrap();
@@ -242,10 +242,8 @@ fn systemd_hears_of_readiness_status_the_watchdog_and_the_stop() {
         heard
     };
     lab.set_layout(None);
-    let launch = lab.keeper().env("NOTIFY_SOCKET", lab.arg("notify")).env("WATCHDOG_USEC", 600_000);
-    let keeper = launch.through(&["sh", "-c", "WATCHDOG_PID=$$ exec \"$0\" \"$@\""]).spawn();
-    let before: String = (0..4).map(|_| hear_until("WATCHDOG=1")).collect();
-    assert!(before.contains("STATUS=critical starting") && !before.contains("READY=1"));
+    let keeper = lab.keeper().env("NOTIFY_SOCKET", lab.arg("notify")).spawn();
+    assert!(!hear_until("Consul to configure").contains("READY=1"));
     lab.set_layout(Some(lab.layout));
     assert!(hear_until("READY=1").contains("STATUS=passing ok"));
     keeper.signal(Signal::SIGTERM);
