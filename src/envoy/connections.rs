@@ -20,6 +20,8 @@ pub struct Connections {
     pid: u32,
     admin: Address,
     noted: NotedListeners,
+    /// Whether Envoy has ever said where it listens.
+    is_listed: bool,
     listening: Listening,
     /// The paths of the unix sockets that Envoy has listened on.
     paths: BTreeSet<String>,
@@ -40,6 +42,7 @@ impl Connections {
             pid,
             admin,
             noted,
+            is_listed: false,
             listening: Listening::new(pid),
             paths: BTreeSet::new(),
             seen: Inodes::new(),
@@ -72,6 +75,7 @@ impl Connections {
                     || name.starts_with(PUBLIC_LISTENER)
             });
             self.noted.bound = listed;
+            self.is_listed = true;
         }
         Ok(self.noted.clone())
     }
@@ -90,27 +94,21 @@ impl Connections {
         self.listening.closed(&self.noted.bound)
     }
 
-    /// The sockets of Envoy's clients. Where its descriptors cannot be read, there may be more.
+    /// The sockets of Envoy's clients.
     pub fn client_sockets(&mut self) -> io::Result<Inodes> {
-        match self.count(false) {
-            Err(error) if is_unreadable(&error) => self.accepted(),
-            count => count.map(|_| self.clients.keys().copied().collect()),
-        }
+        self.count(false, false)?;
+        Ok(self.clients.keys().copied().collect())
     }
 
     /// Those of `sockets` that Envoy still has.
-    pub fn still_open(&self, sockets: &Inodes) -> io::Result<Inodes> {
-        match sockets::owned(self.pid) {
-            Err(error) if is_unreadable(&error) => self.accepted(),
-            owned => owned,
-        }
-        .map(|open| &open & sockets)
+    pub fn still_open(&mut self, sockets: &Inodes) -> io::Result<Inodes> {
+        Ok(&self.owned(false)? & sockets)
     }
 
     /// Counts Envoy's clients. A stuck worker never closes a connection. So if Envoy has such a
     /// worker, a client that has closed its own end counts as gone.
-    pub fn count(&mut self, has_stuck_worker: bool) -> io::Result<ClientCount> {
-        let owned = sockets::owned(self.pid)?;
+    pub fn count(&mut self, is_replaced: bool, has_stuck_worker: bool) -> io::Result<ClientCount> {
+        let owned = self.owned(is_replaced)?;
         self.clients.retain(|inode, _| owned.contains(inode) && !has_stuck_worker);
         if self.clients.is_empty() || !owned.is_subset(&self.seen) {
             self.find_clients(&owned, has_stuck_worker)?;
@@ -173,34 +171,26 @@ impl Connections {
         [local.clone()].into_iter().chain(wider).find_map(on).map(|(name, _)| name)
     }
 
-    /// Every connection of the network namespace that came to one of Envoy's addresses.
-    fn accepted(&self) -> io::Result<Inodes> {
-        let tcp = self.read_tcp(|row| row.inode != 0)?.0.into_iter();
-        let tcp = tcp.filter(|row| self.is_noted(row.local)).map(|row| row.inode);
+    /// Envoy's sockets. Where its descriptors cannot be read, every connection to one of its
+    /// addresses stands in for them, until later ones go to its child.
+    fn owned(&mut self, is_replaced: bool) -> io::Result<Inodes> {
+        // Without the listeners' addresses, every connection would go unseen.
+        let has_addresses = self.is_listed || !self.noted.addresses.is_empty();
+        match sockets::owned(self.pid) {
+            Err(error) if is_unreadable(&error) && has_addresses => {}
+            owned => return owned,
+        }
+        let is_noted =
+            |row: &TcpRow| bindings(row.local).any(|to| self.noted.addresses.contains(&to));
+        let (tcp, _) = self.read_tcp(|row| row.inode != 0 && is_noted(row))?;
         let mut unix = sockets::unix_table(self.pid)?;
         unix.retain(|row| self.may_be_client(row) && self.paths.contains(&row.path));
-        Ok(tcp.chain(unix.iter().map(|row| row.inode)).collect())
-    }
-
-    /// The most connections that Envoy can have, for where its descriptors cannot be read.
-    /// Connections that come after Envoy has been replaced are its child's.
-    pub fn count_at_most(&mut self, is_replaced: bool) -> io::Result<usize> {
-        let mut all = self.accepted()?;
-        if is_replaced {
-            let before = self.before_handover.get_or_insert_with(|| all.clone());
-            all.retain(|inode| before.contains(inode));
+        let all: Inodes =
+            tcp.iter().map(|row| row.inode).chain(unix.iter().map(|row| row.inode)).collect();
+        if !is_replaced {
+            return Ok(all);
         }
-        Ok(all.len())
-    }
-
-    /// Whether a connection to `address`, as `/clusters` writes it, comes to one of Envoy's
-    /// listeners.
-    pub fn listens_on(&self, address: &str) -> bool {
-        // A listener on every address gets only what is sent to this machine.
-        let is_own = |to: SocketAddr| {
-            self.noted.addresses.contains(&to) || to.ip().is_loopback() && self.is_noted(to)
-        };
-        address.parse().map_or_else(|_| self.paths.contains(address), is_own)
+        Ok(&all & self.before_handover.get_or_insert_with(|| all.clone()))
     }
 
     /// The `wanted` connections that a listener has accepted, and the other wanted ones.
@@ -223,10 +213,6 @@ impl Connections {
     fn may_be_client(&self, row: &UnixRow) -> bool {
         let was_accepted = row.is_connected && !row.path.is_empty();
         was_accepted && self.admin != Address::Unix(row.path.clone().into())
-    }
-
-    fn is_noted(&self, local: SocketAddr) -> bool {
-        bindings(local).any(|to| self.noted.addresses.contains(&to))
     }
 
     /// Compares the IP as well as the port, since a gateway in host mode can serve on the admin

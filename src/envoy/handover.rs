@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 
 use super::command::Launcher;
 use super::compare::{Report, changed_file};
-use super::hot_restart;
 use super::process::EnvoyProcess;
+use super::{hot_restart, room};
 
 /// How long the parent's report stays valid while its child starts.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
@@ -82,11 +82,7 @@ async fn check_replaceable(
 ) -> Result<(), RestartError> {
     let (process, pid) = (&parent.process, parent.process.pid());
     let room = async {
-        process
-            .room
-            .check(pid, None)
-            .await
-            .map_err(|no_room| RestartError::NoRoom(no_room.advice()))
+        room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))
     };
     let loss = async { if cause.is_optional() { loss(&parent, age, cause).await } else { None } };
     let (room, loss, is_same_program) = tokio::join!(room, loss, launcher.is_run_by(pid));
@@ -157,10 +153,8 @@ pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) ->
         }
     }
     let (parent, child) = (&parent.process, child.process.pid());
-    let (room, ()) = tokio::join!(
-        parent.room.check(parent.pid(), Some(child)),
-        parent.clients.note_child(child)
-    );
+    let (room, ()) =
+        tokio::join!(room::check(parent.pid(), Some(child)), parent.clients.note_child(child));
     room.err().map(|no_room| no_room.to_string())
 }
 

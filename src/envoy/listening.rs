@@ -12,10 +12,16 @@ use super::sockets::{self, Inodes, is_unreadable};
 /// The listening sockets of one Envoy. The calls block.
 pub struct Listening {
     pid: u32,
-    /// Each socket's address, with its descriptor and inode where those can be read.
-    sockets: Vec<(Address, Option<(u32, u64)>)>,
+    sockets: Vec<Socket>,
     /// Every listening socket of the network namespace, at the last reading.
     inodes: Inodes,
+}
+
+struct Socket {
+    address: Address,
+    inode: u64,
+    /// Envoy's descriptor of the socket, unless its descriptors cannot be read.
+    descriptor: Option<u32>,
 }
 
 impl Listening {
@@ -37,15 +43,18 @@ impl Listening {
         self.inodes = rows.iter().map(|(_, inode)| *inode).collect();
         self.sockets = match sockets::descriptors(self.pid) {
             Ok(owned) => (rows.into_iter())
-                .filter_map(|(address, inode)| Some((address, Some((*owned.get(&inode)?, inode)))))
+                .filter_map(|(address, inode)| {
+                    Some(Socket { address, inode, descriptor: Some(*owned.get(&inode)?) })
+                })
                 .collect(),
-            Err(error) if is_unreadable(&error) => {
-                rows.into_iter().map(|(address, _)| (address, None)).collect()
-            }
+            Err(error) if is_unreadable(&error) => rows
+                .into_iter()
+                .map(|(address, inode)| Socket { address, inode, descriptor: None })
+                .collect(),
             Err(error) => return Err(error),
         };
         // A worker can have a socket of its own for each listener, and those close together.
-        self.sockets.dedup_by(|one, other| one.0 == other.0);
+        self.sockets.dedup_by(|one, other| one.address == other.address);
         Ok(())
     }
 
@@ -61,16 +70,21 @@ impl Listening {
 
     /// The addresses that the last reading has shown to be Envoy's.
     pub fn own(&self) -> impl Iterator<Item = &Address> {
-        self.sockets.iter().filter(|(_, held)| held.is_some()).map(|(address, _)| address)
+        self.sockets
+            .iter()
+            .filter(|socket| socket.descriptor.is_some())
+            .map(|socket| &socket.address)
     }
 
     /// The listeners of `bound` that no longer listen. The tables are slow, so they are read only
     /// if a descriptor has changed.
     pub fn closed(&mut self, bound: &BTreeMap<String, Address>) -> io::Result<Vec<String>> {
         let is_held = |address| {
-            self.find(address).flatten().is_some_and(|(descriptor, inode)| {
-                sockets::inode(self.pid, descriptor).is_ok_and(|now| now == Some(inode))
-            })
+            let Some(&Socket { inode, descriptor: Some(descriptor), .. }) = self.find(address)
+            else {
+                return false;
+            };
+            sockets::inode(self.pid, descriptor).is_ok_and(|now| now == Some(inode))
         };
         if !bound.values().all(is_held) {
             self.read()?;
@@ -82,9 +96,9 @@ impl Listening {
             .collect())
     }
 
-    fn find(&self, address: &Address) -> Option<Option<(u32, u64)>> {
+    fn find(&self, address: &Address) -> Option<&Socket> {
         // Envoy and the kernel can write one IPv6 address in two ways.
         let address = address.socket_addr().map_or_else(|| address.clone(), Address::from);
-        self.sockets.iter().find(|(own, _)| *own == address).map(|(_, held)| *held)
+        self.sockets.iter().find(|socket| socket.address == address)
     }
 }

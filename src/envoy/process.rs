@@ -28,9 +28,8 @@ use super::clients::Clients;
 use super::command::Launcher;
 use super::compare::Report;
 use super::hot_restart::{self, RestartDomain};
-use super::room::{self, Room};
 use super::threads::{self, Threads};
-use super::{admin_address, statistics};
+use super::{admin_address, room, statistics};
 use crate::process::children::{Child, ExitStatus, Reaper};
 
 /// How long an Envoy that is ended gets to flush its logs.
@@ -49,8 +48,7 @@ pub struct EnvoyProcess {
     threads: Arc<Mutex<Threads>>,
     has_read_statistics: Cell<bool>,
     pub(super) last_report: RefCell<Option<Report>>,
-    /// The room for a child of this Envoy.
-    pub room: Room,
+
     /// Whether a pending SIGTERM will mean a finished handover. Anybody can send one earlier.
     shows_handover: Cell<bool>,
     cgroups: Cgroups,
@@ -156,7 +154,7 @@ impl EnvoyProcess {
             parent: Weak::new(),
             admin_address,
             last_report: RefCell::default(),
-            room: Room::default(),
+
             shows_handover: Cell::new(false),
             oom_kills_before: cgroups.oom_kills(),
             cgroups,
@@ -247,7 +245,9 @@ impl EnvoyProcess {
         let (pid, mut is_safe) = (self.child.pid, false);
         for _ in 0..100 {
             let read = move || Ok((threads::are_stopped(pid)?, threads::workers(pid)?));
-            let Some((is_stopped, workers)) = read_proc(read).await else { break };
+            let Ok((is_stopped, workers)) = read_proc("a child's threads", read).await else {
+                break;
+            };
             is_safe = workers.is_empty();
             if is_stopped || !is_safe {
                 break;
@@ -262,7 +262,7 @@ impl EnvoyProcess {
         let pid = self.child.pid;
         let threads = self.threads.clone();
         let connections = self.clients.connections.clone();
-        let look = read_proc(move || {
+        let look = read_proc("Envoy's threads and listeners", move || {
             Ok(Look {
                 threads: locked(&threads).look()?,
                 closed: locked(&connections).closed_listeners()?,
@@ -270,7 +270,7 @@ impl EnvoyProcess {
                 is_out_of_descriptors: room::is_out_of_descriptors(pid),
             })
         });
-        let look = look.await?;
+        let look = look.await.ok()?;
         Some(Look { without_file: self.clients.listener_without_file().await, ..look })
     }
 
@@ -290,6 +290,6 @@ impl EnvoyProcess {
     pub async fn count_connections(&self, has_stuck_worker: bool) -> Option<ClientCount> {
         let is_replaced = self.shows_handover.get()
             && hot_restart::terminate_pending(self.child.pid) == Some(true);
-        self.clients.count(&self.admin, is_replaced, has_stuck_worker).await
+        self.clients.count(is_replaced, has_stuck_worker).await
     }
 }

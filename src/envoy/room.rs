@@ -6,17 +6,13 @@
 
 use std::os::fd::AsFd;
 use std::sync::RwLock;
-use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use keeper_host::procfs::{self, descriptors, limit, read_proc, value};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tokio::sync::Mutex;
 
 use super::cgroup::Cgroups;
 
-/// How long a check that passed counts. A child grows little in so short a time.
-const VERDICT_LIFE: Duration = Duration::from_millis(15);
 const MIB: u64 = 1024 * 1024;
 /// Envoy's code is in the page cache. The kernel can drop it from there, but Envoy then stalls.
 const ROOM_FOR_CODE: u64 = 24 * MIB;
@@ -38,13 +34,6 @@ pub struct NoRoom {
     detail: String,
 }
 
-/// The room beside one Envoy. A check takes milliseconds, so a caller may begin it early.
-#[derive(Default)]
-pub struct Room {
-    /// When the last check that passed began, and for which child.
-    passed: Mutex<Option<(Instant, Option<u32>)>>,
-}
-
 /// What a process uses.
 #[derive(Default)]
 struct Usage {
@@ -62,21 +51,12 @@ impl NoRoom {
     }
 }
 
-impl Room {
-    /// Checks every limit, unless that was done just now. `child` is `None` until the second Envoy
-    /// has been started.
-    pub async fn check(&self, parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
-        let mut passed = self.passed.lock().await;
-        if passed.is_some_and(|(at, checked)| checked == child && at.elapsed() < VERDICT_LIFE) {
-            return Ok(());
-        }
-        let started = Instant::now();
-        read_proc(move || Ok(check_now(parent, child))).await.unwrap_or_else(|| {
-            Err(NoRoom { limit: "the limits".into(), detail: "they cannot be read now".into() })
-        })?;
-        *passed = Some((started, child));
-        Ok(())
-    }
+/// Checks every limit. `child` is `None` until the second Envoy has been started.
+pub async fn check(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
+    let checked = read_proc("the limits", move || Ok(check_now(parent, child))).await;
+    checked.unwrap_or_else(|error| {
+        Err(NoRoom { limit: "the limits".into(), detail: format!("they cannot be read: {error}") })
+    })
 }
 
 fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {

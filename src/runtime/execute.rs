@@ -62,7 +62,7 @@ struct Shared {
     loader: Loader,
     consul: ConsulTasks,
     replay_limit: usize,
-    restarts_for_tokens: bool,
+
     processes: RefCell<BTreeMap<EnvoyId, Rc<EnvoyProcess>>>,
 }
 
@@ -90,7 +90,7 @@ impl Adapters {
             loader: Loader::new(&config.bootstrap, &config.common, reaper),
             consul: ConsulTasks::new(&config.common),
             replay_limit: config.common.replay_limit,
-            restarts_for_tokens: settings.allows_restart_for_tokens(),
+
             grpc: config.common.grpc,
             processes: RefCell::default(),
         };
@@ -211,10 +211,6 @@ impl Adapters {
             }
             Action::EndStream(stream) => shared.relay.end(stream),
             Action::ProbeToken { run, envoy, token, addresses } => self.run(run, async move {
-                if let Some(parent) = shared.process(envoy).filter(|_| shared.restarts_for_tokens) {
-                    // A hot restart may follow the probe, so its slowest check runs meanwhile.
-                    spawn_local(async move { parent.room.check(parent.pid(), None).await });
-                }
                 let targets = shared.grpc.targets(&addresses.own, &addresses.newest);
                 let initial_request = shared.relay.initial_request(envoy);
                 let initial_request =
@@ -323,10 +319,6 @@ impl Shared {
         else {
             return gone();
         };
-        // The slowest check comes first, so that it runs while Consul is still sending.
-        if let Some((child, parent)) = self.process(child.id).zip(self.process(parent.id)) {
-            let _ = parent.room.check(parent.pid(), Some(child.pid())).await;
-        }
         let missing_from_consul = || own.borrow().missing(&theirs.borrow());
         if let Some(missing) = missing_from_consul() {
             return Some(missing);

@@ -96,9 +96,5 @@ pub async fn probe(
         let message = format!("no answer in {seconds}s; check that the proxy is registered");
         Err(StreamError::Transport(message))
     });
-    answer.inspect_err(|error| dialer.move_on_after_error(error))?;
-    // The connection lives on, so Consul has to be told that this stream is over.
-    requests.send_reset(h2::Reason::CANCEL);
-    dialer.keep(targets, connection);
-    Ok(())
+    answer.map(drop).inspect_err(|error| dialer.move_on_after_error(error))
 }

@@ -1,7 +1,6 @@
 //! Connections to Consul's gRPC port: one for each stream, to whichever address answers.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,7 +17,7 @@ use keeper_core::token::{self, Token};
 use keeper_host::dial::{self, CONNECT_TIMEOUT, Io};
 use keeper_host::http::client::token_header;
 use keeper_host::tls::{failure, load_config, sni};
-use tokio::task::{JoinSet, spawn_local};
+use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -34,29 +33,17 @@ const WINDOW: u32 = 1024 * 1024;
 pub const LONGEST_HOLD: Duration = Duration::from_secs(35);
 /// How long one of several addresses may at first leave a stream unanswered.
 const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
-/// How long a probe's connection is kept for the stream that follows it.
-const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// Makes connections, and remembers which address to try first.
 #[derive(Default)]
 pub struct Dialer {
     first: Cell<usize>,
     has_timed_out: Cell<bool>,
-    idle: Rc<RefCell<Option<IdleConnection>>>,
-}
-
-/// A connection that a probe has left, and the targets that it was made for.
-struct IdleConnection {
-    targets: Vec<Target>,
-    connection: Connection,
 }
 
 impl Dialer {
     /// Resolves the names again, and tries each of their addresses until one speaks HTTP/2.
     pub async fn dial(&self, targets: &[Target]) -> Result<Connection, StreamError> {
-        if let Some(idle) = self.idle.take().filter(|idle| idle.targets == targets) {
-            return Ok(idle.connection);
-        }
         let mut errors = Vec::new();
         let mut routes = Vec::new();
         for target in targets {
@@ -83,17 +70,6 @@ impl Dialer {
             }
         }
         Err(StreamError::Transport(errors.join("; ")))
-    }
-
-    /// Offers `connection` to the next stream. Reuse saves a handshake, and leads the stream to the
-    /// very server that has just accepted its token.
-    pub fn keep(&self, targets: &[Target], connection: Connection) {
-        self.idle.replace(Some(IdleConnection { targets: targets.to_vec(), connection }));
-        let idle = self.idle.clone();
-        spawn_local(async move {
-            sleep(IDLE_TIMEOUT).await;
-            idle.take();
-        });
     }
 
     /// How long a stream may go unanswered before another address is tried. Only the first timeout

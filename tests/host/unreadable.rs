@@ -19,28 +19,21 @@ fn start(lab: &Lab) -> Keeper {
 }
 
 #[test]
-fn a_drain_and_a_stop_wait_only_for_real_clients() {
-    for over_tcp in [false, true] {
-        let lab = Lab::new();
-        lab.stream_metrics_to_itself(over_tcp);
-        lab.assert_waits_only_for_clients(start(&lab));
-    }
-}
-
-#[test]
-fn so_they_do_with_envoys_statistics_switched_off() {
+fn a_drain_and_a_stop_wait_for_their_clients_and_no_longer() {
     let lab = Lab::new();
     lab.write_bootstrap(FIRST, |bootstrap| {
         bootstrap["stats_config"] = json!({"stats_matcher": {"reject_all": true}});
     });
     let mut keeper = start(&lab);
     let (old, mut client) = (keeper.envoy(), Connection::established(lab.layout.tcp));
+    let load = lab.load();
     keeper.signal(Signal::SIGHUP);
     keeper.await_successor(old);
     throughout(secs(2), "the client outlives the restart", || client.request().is_ok());
     let mut later = Connection::established(lab.layout.tcp);
     drop(client);
     soon("the old Envoy is gone", || !is_running(old));
+    load.assert_nothing_lost();
     keeper.signal(Signal::SIGTERM);
     throughout(secs(2), "the client outlives the stop", || later.request().is_ok());
     drop(later);

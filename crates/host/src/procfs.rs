@@ -39,17 +39,21 @@ impl Stat {
     }
 }
 
-/// Runs `read` off the loop's thread. The result is `None` if `read` fails or takes too long.
+/// Runs `read` off the loop's thread. Callers carry on without `what`, so a failure is logged here.
 pub async fn read_proc<T: Send + 'static>(
+    what: &str,
     read: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Option<T> {
+) -> io::Result<T> {
     static READERS: ThreadPool = ThreadPool::new(3);
-    READERS.run(Duration::from_secs(10), read).await.ok()?.ok()
+    let result = READERS.run(Duration::from_secs(10), read).await.flatten();
+    result.inspect_err(|error| tracing::debug!("cannot read {what} in /proc: {error}"))
 }
 
 /// The text of `/proc/NAME`, which is empty if that file cannot be read.
 pub fn text(name: &str) -> String {
-    fs::read_to_string(format!("/proc/{name}")).unwrap_or_default()
+    fs::read_to_string(format!("/proc/{name}"))
+        .inspect_err(|error| tracing::debug!("cannot read /proc/{name}: {error}"))
+        .unwrap_or_default()
 }
 
 /// The number behind `key`, in a file whose lines each have a key and a value.

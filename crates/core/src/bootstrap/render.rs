@@ -13,7 +13,7 @@ use crate::token::{self, Token};
 /// time limit, and asks the relay, so the moment of the handover is the keeper's to choose.
 pub const HANDOVER: &str = "envoy_keeper_handover";
 /// The name of the keeper's listener in Envoy's statistics, and how its own name begins.
-pub const OWN_PREFIX: &str = "envoy_keeper";
+const OWN_PREFIX: &str = "envoy_keeper";
 const FILTERS: &str = "type.googleapis.com/envoy.extensions.filters";
 
 /// Whether the keeper has added this listener. An Envoy that 0.2.0 started has a second one.

@@ -34,8 +34,6 @@ pub struct Desired<'a> {
     pub token: Option<&'a Token>,
     /// The bootstrap is about to be replaced, so a restart should wait.
     pub is_outdated: bool,
-    /// Consul has just accepted the token in a probe, so a restart need not wait for the stream.
-    pub is_probed: bool,
 }
 
 /// The newest bootstrap and its source.
@@ -166,15 +164,10 @@ impl BootstrapState {
         self.request.backoff.retry_now();
     }
 
-    /// What a new Envoy would start with. The token is the one that has just passed its probe.
-    /// Without such a token, it is the last accepted one, or else the active one.
+    /// What a new Envoy would start with. The token is the last accepted one, or else the active one.
     pub fn desired<'a>(&'a self, tokens: &'a Tokens) -> Option<Desired<'a>> {
-        // A bootstrap command runs only for an accepted token, so its output does not fit a probed one.
-        let is_command = matches!(self.source, BootstrapSource::Command { .. });
-        let is_probed = tokens.is_switching() && !is_command;
-        let token = tokens.last_accepted().filter(|_| !is_probed).or(tokens.active());
-        let (bootstrap, is_outdated) = (self.current()?, self.is_outdated());
-        Some(Desired { bootstrap, token, is_outdated, is_probed })
+        let token = tokens.last_accepted().or(tokens.active());
+        Some(Desired { bootstrap: self.current()?, token, is_outdated: self.is_outdated() })
     }
 
     fn is_outdated(&self) -> bool {

@@ -82,7 +82,7 @@ impl RestartSchedule {
         let session = serving.session();
         // What Consul says of one proxy tells nothing about another.
         let same_proxy = serving.bootstrap().proxy == desired.bootstrap.proxy;
-        let is_resuming = desired.is_probed && session.error().is_none();
+
         if let Some(cause) = self.no_hot_restart(cx, Some(serving)) {
             Some(cause.clone())
         } else if let Some(parent) = draining {
@@ -96,7 +96,7 @@ impl RestartSchedule {
             Some(format!("a new Envoy may lack what {what} holds; send SIGHUP to restart anyway"))
         } else if serving.liveness() != Liveness::Responsive {
             Some("Envoy is busy".into())
-        } else if same_proxy && !session.is_established() && !is_resuming {
+        } else if same_proxy && !session.is_established() {
             Some("Consul does not answer".into())
         } else if cause.is_optional() && serving.has_unseen_resources() {
             Some("Consul has yet to send Envoy's configuration again".into())

@@ -262,10 +262,6 @@ impl Tokens {
         matches!(self.rotation, Rotation::Steady { .. }) || self.active().is_none()
     }
 
-    pub fn is_switching(&self) -> bool {
-        matches!(self.rotation, Rotation::Switching { .. })
-    }
-
     pub fn in_use(&self, token: &Token) -> bool {
         self.rotation.holds(token)
     }
