@@ -18,7 +18,7 @@ use keeper_core::grpc::StreamError;
 use keeper_core::proxy::Gateway;
 use keeper_core::token::{Token, sanitize};
 use keeper_host::blocking::ThreadPool;
-use keeper_host::config::Common;
+use keeper_host::config::Config;
 use keeper_host::config::bootstrap::{AgentBootstrap, BootstrapConfig, BootstrapFile};
 use keeper_host::config::envoy_args::config_yaml_error;
 use keeper_host::consul::client::Consul;
@@ -62,7 +62,7 @@ pub fn read_config_yaml(overlay: &Overlay) -> Result<LoadedBootstrap, BootstrapE
 }
 
 impl Loader {
-    pub fn new(source: &BootstrapConfig, config: &Common, reaper: Reaper) -> Self {
+    pub fn new(source: &BootstrapConfig, config: &Config, reaper: Reaper) -> Self {
         // Addresses that the options give replace the bootstrap's, so the agent need not be asked.
         let grpc_port = config.grpc.has_addresses().then(default_grpc_port);
         Self {

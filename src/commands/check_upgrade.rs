@@ -40,9 +40,7 @@ fn check(path: &Path, arguments: Vec<OsString>, env: &Env) -> Result<()> {
     let Command::Run(options) = variables::parse(line, env)? else {
         bail!("only `run` can be taken over")
     };
-    let config =
-        super::parse_config(&options, env).map_err(|mut partial| partial.errors.swap_remove(0))?;
-    let settings = config.common.settings;
+    let settings = super::parse_config(&options, env)?.0.settings;
     Supervisor::restore(&state, read_bootstraps(&state)?, settings, now(), Vec::new()).map(drop)
 }
 

@@ -9,7 +9,7 @@ use keeper_core::source::{SourceKind, TokenFileError};
 use keeper_core::status::Status;
 use keeper_core::supervisor::settings::Settings;
 use keeper_core::token::Token;
-use keeper_host::config::Common;
+use keeper_host::config::Config;
 use keeper_host::config::bootstrap::BootstrapConfig;
 use keeper_host::config::options::Options;
 use keeper_host::config::preflight::Preflight;
@@ -34,7 +34,7 @@ use crate::xds::upstream::Dialer;
 const SMALL_HEAP: u64 = 16 * 1024 * 1024;
 
 struct Doctor<'a> {
-    config: &'a Common,
+    config: &'a Config,
     settings: Settings,
     launcher: Launcher,
     /// The version of an Envoy that can be run.
@@ -48,7 +48,7 @@ struct Doctor<'a> {
 pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
     let preflight = super::preflight(options, env);
     let private = super::private_variables(&preflight);
-    let Preflight { common: config, source, findings: mut preflight, .. } = preflight;
+    let Preflight { config, source, findings: mut preflight, .. } = preflight;
     let mut host = Host::check(&config);
     let settings = host.settings(&config);
     preflight.append(&mut host.findings);

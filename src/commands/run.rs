@@ -78,7 +78,7 @@ fn abort_on_panic(log: LogQueue) {
 /// Checks everything, and supervises Envoy if nothing stands in the way.
 async fn start(options: &Options, env: &Env, log: &LogQueue) -> Result<u8> {
     let preflight = super::preflight(options, env);
-    let only_prints_or_checks = preflight.common.envoy_args.only_prints_or_checks;
+    let only_prints_or_checks = preflight.config.envoy_args.only_prints_or_checks;
     if let Some(cause) = preflight.runs_bare.as_ref().filter(|_| !only_prints_or_checks) {
         warn!(
             "Envoy runs without the keeper, so nothing rotates its token or serves its health: {cause}"
@@ -88,20 +88,20 @@ async fn start(options: &Options, env: &Env, log: &LogQueue) -> Result<u8> {
     if preflight.runs_bare.is_some() || only_prints_or_checks {
         return become_envoy(&preflight);
     }
-    let Preflight { common, source, mut findings, .. } = preflight;
+    let Preflight { config, source, mut findings, .. } = preflight;
     // The keeper waits for a bootstrap that is not written yet, and its health says so.
     findings.retain(|finding| finding.has_failed() || finding.subject != "bootstrap");
-    let mut host = Host::check(&common);
+    let mut host = Host::check(&config);
     let has_failed = findings.iter().chain(&host.findings).any(Finding::has_failed);
-    if let Some(socket) = common.socket.as_ref().filter(|_| !has_failed) {
+    if let Some(socket) = config.socket.as_ref().filter(|_| !has_failed) {
         host.open_socket(socket);
     }
     findings.append(&mut host.findings);
     findings.iter().for_each(log_finding);
-    let Some(bootstrap) = source.filter(|_| !findings.iter().any(Finding::has_failed)) else {
+    let Some(source) = source.filter(|_| !findings.iter().any(Finding::has_failed)) else {
         return Ok(exit::CONFIG);
     };
-    supervise(Config { bootstrap, common }, host, log, None).await
+    supervise(config, &source, host, log, None).await
 }
 
 /// Goes on supervising the Envoys that the last keeper in this process left.
@@ -111,15 +111,14 @@ async fn resume(
     log: &LogQueue,
     inherited: &Inheritance,
 ) -> Result<u8> {
-    let config =
-        super::parse_config(options, env).map_err(|mut partial| partial.errors.swap_remove(0))?;
-    let host = Host::inherited(&config.common, &inherited.state()?);
-    supervise(config, host, log, Some(inherited)).await
+    let (config, source) = super::parse_config(options, env)?;
+    let host = Host::inherited(&config, &inherited.state()?);
+    supervise(config, &source, host, log, Some(inherited)).await
 }
 
 /// Replaces this process with Envoy, on the arguments as they were given. Only an error returns.
 fn become_envoy(preflight: &Preflight) -> Result<u8> {
-    let config = &preflight.common;
+    let config = &preflight.config;
     let mut command =
         super::private_variables(preflight).remove_from(children::command(&config.envoy));
     let error = command.args(&config.envoy_args.given).exec();
@@ -137,6 +136,7 @@ fn log_finding(finding: &Finding) {
 
 async fn supervise(
     config: Config,
+    source: &BootstrapConfig,
     host: Host,
     log: &LogQueue,
     inherited: Option<&Inheritance>,
@@ -144,9 +144,9 @@ async fn supervise(
     if let Some(address) = host.listener.as_ref().and_then(|listener| listener.local_addr().ok()) {
         info!("envoy-keeper {} serves its health on {address}", env!("CARGO_PKG_VERSION"));
     }
-    log_limits(&config, &host);
-    let socket = config.common.socket.as_ref().map(|socket| socket.path.clone());
-    let status = runtime::run(config, host, log, inherited).await;
+    log_limits(&config, source, &host);
+    let socket = config.socket.as_ref().map(|socket| socket.path.clone());
+    let status = runtime::run(config, source, host, log, inherited).await;
     let status = status.map_err(|error| anyhow!("cannot start: {error:#}; {LIMITS}"))?;
     // The socket may be gone already, along with its folder.
     let _ = socket.map(std::fs::remove_file);
@@ -154,8 +154,8 @@ async fn supervise(
 }
 
 /// Says what the keeper will not be able to do with this configuration on this machine.
-fn log_limits(config: &Config, host: &Host) {
-    let settings = host.settings(&config.common);
+fn log_limits(config: &Config, source: &BootstrapConfig, host: &Host) {
+    let settings = host.settings(&config);
     match (&settings.no_hot_restart, settings.rotation) {
         (Some(cause), Rotation::HotRestart) => {
             warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}");
@@ -166,11 +166,11 @@ fn log_limits(config: &Config, host: &Host) {
         (None, _) => {}
     }
     // Under Nomad, the `node` commands renew the registration.
-    let by_nomad = matches!(&config.bootstrap, BootstrapConfig::File(file) if file.is_nomads);
+    let by_nomad = matches!(source, BootstrapConfig::File(file) if file.is_nomads);
     if !settings.has_http && settings.reregister != Reregister::Never && !by_nomad {
         warn!("{}", super::NO_HTTP);
     }
-    let dropped = config.common.envoy_args.dropped.join(", ");
+    let dropped = config.envoy_args.dropped.join(", ");
     if !dropped.is_empty() {
         warn!("ignoring Envoy's {dropped}: the keeper manages hot restarts itself");
     }

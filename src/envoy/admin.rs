@@ -7,28 +7,23 @@
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper::body::Incoming;
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::HOST;
-use hyper::{Method, Request, Response};
-use hyper_util::rt::TokioIo;
+use hyper::Method;
 use keeper_core::address::Address;
 use keeper_core::text::one_line;
 use keeper_host::blocking::timed_out;
 use keeper_host::dial;
+use keeper_host::http::connection::Connection;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Mutex;
-use tokio::task::JoinSet;
 
 /// A request that is given up takes the connection with it, so the timeout is long enough for
 /// Envoy to load a large update.
 const TIMEOUT: Duration = Duration::from_secs(30);
-const MAX_JSON: usize = 16 * 1024 * 1024;
-const MAX_LINE: usize = 64 * 1024;
+
+const MAX_ANSWER: usize = 16 * 1024 * 1024;
 
 /// A client of one Envoy's admin API.
 pub struct Admin {
@@ -39,11 +34,6 @@ pub struct Admin {
     version: RefCell<Option<String>>,
     may_lose_port: Cell<bool>,
     kept: Mutex<Option<Connection>>,
-}
-
-struct Connection {
-    sender: SendRequest<Empty<Bytes>>,
-    _task: JoinSet<hyper::Result<()>>,
 }
 
 /// A listener that Envoy has opened.
@@ -117,7 +107,7 @@ impl Admin {
     async fn ask<T>(&self, work: impl AsyncFnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut kept = self.kept.lock().await;
         let exchange = async {
-            let mut connection = match kept.take().filter(|kept| !kept.sender.is_closed()) {
+            let mut connection = match kept.take().filter(|kept| !kept.is_closed()) {
                 Some(connection) => connection,
                 None => self.connect().await?,
             };
@@ -125,16 +115,25 @@ impl Admin {
             *kept = self.may_lose_port.get().then_some(connection);
             answer
         };
-        tokio::time::timeout(TIMEOUT, exchange).await.map_err(|_| timed_out(TIMEOUT))?
+        let answer = tokio::time::timeout(TIMEOUT, exchange)
+            .await
+            .unwrap_or_else(|_| Err(timed_out(TIMEOUT).into()));
+        answer.inspect_err(|error| {
+            tracing::debug!("Envoy's admin API at {}: {error:#}", self.address)
+        })
+    }
+
+    async fn open(&self) -> Result<Connection> {
+        Connection::new(dial::connect(&self.address).await?).await
     }
 
     async fn connect(&self) -> Result<Connection> {
-        let mut connection = Connection::open(&self.address).await?;
+        let mut connection = self.open().await?;
         if self.version.borrow().is_some() && !self.may_lose_port.get() {
             return Ok(connection);
         }
         let ServerInfo { version, command_line_options: options } =
-            connection.json("/server_info").await?;
+            json(&mut connection, "/server_info").await?;
         let is_own =
             options.restart_epoch == self.epoch && options.base_id == self.base_id.to_string();
         ensure!(is_own, "another Envoy has its admin port");
@@ -145,21 +144,21 @@ impl Admin {
     /// Envoy's version, if it serves.
     pub async fn version_if_live(&self) -> Option<String> {
         // A starting Envoy answers `/ready` at less cost than `/server_info`, so that comes first.
-        let is_any_live = async { Connection::open(&self.address).await?.is_ready().await };
+        let is_any_live = async { is_ready(&mut self.open().await?).await };
         let is_live = matches!(tokio::time::timeout(TIMEOUT, is_any_live).await, Ok(Ok(true)))
-            && self.ask(Connection::is_ready).await.ok()?;
+            && self.ask(is_ready).await.ok()?;
         self.version.borrow().clone().filter(|_| is_live)
     }
 
     /// Whether this Envoy, which is live, has been told to fail its health checks.
     pub async fn is_draining(&self) -> bool {
-        matches!(self.ask(Connection::is_ready).await, Ok(false))
+        matches!(self.ask(is_ready).await, Ok(false))
     }
 
     /// The listeners that have warmed. Envoy also lists those that were drained.
     pub async fn listeners(&self) -> Result<Vec<Listener>> {
         let listeners =
-            self.ask(async |admin| admin.json::<Listeners>("/listeners?format=json").await);
+            self.ask(async |admin| json::<Listeners>(admin, "/listeners?format=json").await);
         Ok(listeners.await?.listener_statuses)
     }
 
@@ -172,7 +171,7 @@ impl Admin {
     /// The secrets that Envoy has asked an SDS server for, and not got.
     pub async fn warming_secrets(&self) -> Result<Vec<String>> {
         let path = "/config_dump?resource=dynamic_warming_secrets&mask=name";
-        let dump: ConfigDump = self.ask(async |admin| admin.json(path).await).await?;
+        let dump: ConfigDump = self.ask(async |admin| json(admin, path).await).await?;
         Ok(dump.configs.into_iter().map(|secret| secret.name).collect())
     }
 
@@ -192,68 +191,23 @@ impl Admin {
     pub async fn drain(&self, inbound_only: bool) -> Result<()> {
         let scope = if inbound_only { "&inboundonly" } else { "" };
         let path = format!("/drain_listeners?graceful&skip_exit{scope}");
-        self.ask(async |admin| read(admin.send(Method::POST, &path).await?).await.map(drop)).await
+        self.ask(async |admin| send(admin, Method::POST, &path).await.map(drop)).await
     }
 }
 
-impl Connection {
-    async fn open(address: &Address) -> Result<Self> {
-        let socket = dial::connect(address).await?;
-        let (sender, connection) =
-            http1::Builder::new().max_buf_size(MAX_LINE).handshake(TokioIo::new(socket)).await?;
-        let mut task = JoinSet::new();
-        task.spawn(connection);
-        Ok(Self { sender, _task: task })
-    }
-
-    async fn request(&mut self, method: Method, path: &str) -> Result<Response<Incoming>> {
-        self.sender.ready().await?;
-        let request = Request::builder().method(method).uri(path).header(HOST, "localhost");
-        Ok(self.sender.send_request(request.body(Empty::new())?).await?)
-    }
-
-    /// Sends a request, and returns the body of a successful answer.
-    async fn send(&mut self, method: Method, path: &str) -> Result<Incoming> {
-        let (head, body) = self.request(method, path).await?.into_parts();
-        if !head.status.is_success() {
-            // The connection can be used again only once the body has been read.
-            read(body).await?;
-            anyhow::bail!("Envoy answered {}", head.status);
-        }
-        Ok(body)
-    }
-
-    async fn is_ready(&mut self) -> Result<bool> {
-        let (head, body) = self.request(Method::GET, "/ready").await?.into_parts();
-        read(body).await.map(|_| head.status.is_success())
-    }
-
-    async fn json<T: DeserializeOwned>(&mut self, path: &str) -> Result<T> {
-        Ok(serde_json::from_slice(&read(self.send(Method::GET, path).await?).await?)?)
-    }
-
-    /// Streams an answer that can be large.
-    async fn lines(&mut self, path: &str, mut each: impl FnMut(&str)) -> Result<()> {
-        let (mut body, mut unread) = (self.send(Method::GET, path).await?, Vec::new());
-        while let Some(frame) = body.frame().await {
-            unread.extend_from_slice(&frame?.into_data().unwrap_or_default());
-            let whole = memchr::memrchr(b'\n', &unread).map_or(0, |last| last + 1);
-            String::from_utf8_lossy(&unread[..whole]).lines().for_each(&mut each);
-            unread.drain(..whole);
-            ensure!(unread.len() <= MAX_LINE, "a line of {path} is too long");
-        }
-        Ok(())
-    }
+async fn is_ready(admin: &mut Connection) -> Result<bool> {
+    Ok(admin.send(Method::GET, "/ready", MAX_ANSWER).await?.0.is_success())
 }
 
-async fn read(body: Incoming) -> Result<Vec<u8>> {
-    let (mut body, mut bytes) = (Limited::new(body, MAX_JSON), Vec::new());
-    while let Some(frame) = body.frame().await {
-        bytes.extend_from_slice(
-            &frame.map_err(anyhow::Error::from_boxed)?.into_data().unwrap_or_default(),
-        );
-    }
-    Ok(bytes)
+async fn json<T: DeserializeOwned>(admin: &mut Connection, path: &str) -> Result<T> {
+    keeper_core::json::parse(&send(admin, Method::GET, path).await?)
+        .map_err(|error| anyhow!("{path} {error}"))
+}
+
+async fn send(admin: &mut Connection, method: Method, path: &str) -> Result<Bytes> {
+    let (status, body) = admin.send(method, path, MAX_ANSWER).await?;
+    ensure!(status.is_success(), "Envoy answered {status}");
+    Ok(body)
 }
 
 impl<'a> HostLine<'a> {

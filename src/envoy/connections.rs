@@ -10,9 +10,9 @@ use std::net::SocketAddr;
 use keeper_core::address::Address;
 use keeper_core::envoy::{ClientCount, PUBLIC_LISTENER};
 use keeper_core::saved::NotedListeners;
+use keeper_host::sockets::{self, Inodes, TcpRow, UnixRow, bindings, is_unreadable};
 
 use super::listening::Listening;
-use super::sockets::{self, Inodes, TcpRow, UnixRow, bindings, is_unreadable};
 use super::unix_peers;
 
 /// What is known of one Envoy's sockets.

@@ -6,8 +6,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use keeper_core::address::Address;
-
-use super::sockets::{self, Inodes, is_unreadable};
+use keeper_host::sockets::{self, Inodes, is_unreadable};
 
 /// The listening sockets of one Envoy. The calls block.
 pub struct Listening {

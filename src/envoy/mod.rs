@@ -12,7 +12,6 @@ pub mod hot_restart;
 mod listening;
 pub mod process;
 pub mod room;
-mod sockets;
 mod statistics;
 mod threads;
 mod unix_peers;

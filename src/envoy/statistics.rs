@@ -21,10 +21,7 @@ pub async fn read(admin: &Admin, with_unused: bool) -> Result<Statistics, NoStat
     match admin.statistics(&query, |name, value| add(&mut found, name, value)).await {
         Ok(()) => Ok(found),
         Err(error) if error.is::<hyper::Error>() => Err(NoStatistics::TurnedAway),
-        Err(error) => {
-            tracing::debug!("cannot read Envoy's statistics: {error}");
-            Err(NoStatistics::Unanswered)
-        }
+        Err(_) => Err(NoStatistics::Unanswered),
     }
 }
 

@@ -22,6 +22,7 @@ use keeper_core::supervisor::settings::Settings;
 use keeper_core::token::Token;
 use keeper_core::xds::TypeUrl;
 use keeper_host::config::Config;
+use keeper_host::config::bootstrap::BootstrapConfig;
 use keeper_host::config::consul::GrpcConfig;
 use tokio::task::{AbortHandle, spawn_local};
 
@@ -70,6 +71,7 @@ impl Adapters {
     /// Nothing is reaped until the caller starts [`Self::reaper`].
     pub fn new(
         config: Config,
+        source: &BootstrapConfig,
         settings: &Settings,
         (listener, socket): (UnixListener, String),
         events: Events,
@@ -86,12 +88,12 @@ impl Adapters {
         let shared = Shared {
             events,
             relay: Relay::start(listener, settings.recheck_interval, report)?,
-            launcher: launcher(&config.common, settings, reaper.clone(), socket),
-            loader: Loader::new(&config.bootstrap, &config.common, reaper),
-            consul: ConsulTasks::new(&config.common),
-            replay_limit: config.common.replay_limit,
+            launcher: launcher(&config, settings, reaper.clone(), socket),
+            loader: Loader::new(source, &config, reaper),
+            consul: ConsulTasks::new(&config),
+            replay_limit: config.replay_limit,
 
-            grpc: config.common.grpc,
+            grpc: config.grpc,
             processes: RefCell::default(),
         };
         Ok(Self {

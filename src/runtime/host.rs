@@ -11,7 +11,7 @@ use std::{fs, io};
 use keeper_core::saved::SavedState;
 use keeper_core::supervisor::settings::Settings;
 use keeper_core::tls::DataSource;
-use keeper_host::config::Common;
+use keeper_host::config::Config;
 use keeper_host::config::consul::TlsOptions;
 use keeper_host::config::listen::{Listen, Socket};
 use keeper_host::dial::{SocketPath, bind_unix};
@@ -39,7 +39,7 @@ pub struct Host {
 
 impl Host {
     /// Checks whatever of the configuration did parse, so that all errors show together.
-    pub fn check(config: &Common) -> Self {
+    pub fn check(config: &Config) -> Self {
         let mut host = Self::probe(config);
         for error in check_certificates(config.grpc.own_options()) {
             host.findings.push(Finding::new(Severity::Fail, "options", error));
@@ -58,7 +58,7 @@ impl Host {
 
     /// Takes over the sockets after a crash or an upgrade. Nothing is checked again, since no error
     /// may stop a running Envoy.
-    pub fn inherited(config: &Common, state: &SavedState) -> Self {
+    pub fn inherited(config: &Config, state: &SavedState) -> Self {
         Self {
             listener: state.listener.and_then(reexec::inherited),
             socket: state.socket.and_then(reexec::inherited),
@@ -66,7 +66,7 @@ impl Host {
         }
     }
 
-    fn probe(config: &Common) -> Self {
+    fn probe(config: &Config) -> Self {
         let no_shared_memory = || check_shared_memory().err().map(|error| format!("{error:#}"));
         Self {
             no_hot_restart: config.settings.no_hot_restart.clone().or_else(no_shared_memory),
@@ -103,7 +103,7 @@ impl Host {
     }
 
     /// The configuration's settings, with what this machine adds to them.
-    pub fn settings(&self, config: &Common) -> Settings {
+    pub fn settings(&self, config: &Config) -> Settings {
         Settings {
             no_hot_restart: self.no_hot_restart.clone(),
             is_redirected: self.is_redirected,
@@ -113,7 +113,7 @@ impl Host {
 }
 
 pub fn launcher(
-    config: &Common,
+    config: &Config,
     settings: &Settings,
     reaper: Reaper,
     relay_socket: String,

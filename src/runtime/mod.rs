@@ -36,6 +36,7 @@ use keeper_core::supervisor::action::Action;
 use keeper_core::supervisor::event::Event;
 use keeper_core::supervisor::urgency::Urgency;
 use keeper_host::config::Config;
+use keeper_host::config::bootstrap::BootstrapConfig;
 use keeper_host::http::server;
 use nix::sys::signal::Signal;
 use tokio::sync::mpsc;
@@ -80,6 +81,7 @@ struct Runtime {
 /// Supervises Envoy, and returns the exit status.
 pub async fn run(
     config: Config,
+    source: &BootstrapConfig,
     host: Host,
     log: &LogQueue,
     inherited: Option<&Inheritance>,
@@ -93,7 +95,7 @@ pub async fn run(
     tokio::task::spawn_blocking(|| {});
     let ((events, mut inbox), (asker, mut queries)) = (Events::channel(), mpsc::channel(1));
     let saved = inherited.map(Inheritance::state).transpose()?;
-    let mut runtime = Runtime::new(config, host, events, &asker, saved, log)?;
+    let mut runtime = Runtime::new(config, source, host, events, &asker, saved, log)?;
     if let Some(inherited) = inherited {
         runtime.metrics.set_own_crashes(inherited.crashes);
         runtime.report(&inherited.notice());
@@ -176,6 +178,7 @@ pub fn start_again(log: &LogQueue) -> ! {
 impl Runtime {
     fn new(
         config: Config,
+        source: &BootstrapConfig,
         mut host: Host,
         events: Events,
         queries: &mpsc::Sender<Query>,
@@ -183,7 +186,7 @@ impl Runtime {
         log: &LogQueue,
     ) -> Result<Self> {
         let (first, settings) =
-            (sources::watch(&config, events.clone())?, host.settings(&config.common));
+            (sources::watch(&config, source, events.clone())?, host.settings(&config));
         let supervisor = match &saved {
             Some(state) => {
                 let bootstraps = resume::read_bootstraps(state)?;
@@ -194,23 +197,22 @@ impl Runtime {
         let inherited = (saved.as_ref())
             .and_then(|state| Some((reexec::inherited(state.relay)?, state.relay_name.clone())));
         let relay = inherited.map_or_else(relay::bind, Ok)?;
-        let common = &config.common;
         let mut runtime = Self {
             saver: Saver::new(Sockets {
                 relay: relay.0.as_raw_fd(),
                 relay_name: relay.1.clone(),
                 listener: host.listener.as_ref().map(AsRawFd::as_raw_fd),
-                socket: routes::serve(&mut host, common.socket.clone(), queries)?,
+                socket: routes::serve(&mut host, config.socket.clone(), queries)?,
                 abstract_socket: routes::serve_abstract(
                     saved.as_ref().and_then(|state| state.abstract_socket),
-                    common,
+                    &config,
                     queries,
                 ),
             }),
             metrics: Metrics::new(&settings.sources),
-            merger: common.merge_metrics.then(|| Merger::new(common.app_metrics.clone())),
-            systemd: Systemd::new(&common.env),
-            adapters: Adapters::new(config, &settings, relay, events.clone())?,
+            merger: config.merge_metrics.then(|| Merger::new(config.app_metrics.clone())),
+            systemd: Systemd::new(&config.env),
+            adapters: Adapters::new(config, source, &settings, relay, events.clone())?,
             supervisor,
             log: EventLog::default(),
         };

@@ -12,7 +12,7 @@ use keeper_core::health::Condition;
 use keeper_core::ids::EnvoyId;
 use keeper_core::supervisor::Supervisor;
 use keeper_host::blocking::ThreadPool;
-use keeper_host::config::Common;
+use keeper_host::config::Config;
 use keeper_host::config::listen::Socket;
 use keeper_host::http::server::{self, Listener, Response};
 use tokio::sync::{mpsc, oneshot};
@@ -65,7 +65,7 @@ pub fn serve(
 /// Serves the routes on the abstract socket, and returns its descriptor. The keeper can do without.
 pub fn serve_abstract(
     saved: Option<RawFd>,
-    config: &Common,
+    config: &Config,
     queries: &mpsc::Sender<Query>,
 ) -> Option<RawFd> {
     let wants_default_port = config.listen.as_ref().is_some_and(|listen| listen.is_optional);

@@ -17,9 +17,13 @@ use super::watch::{self, Watched};
 use crate::bootstrap;
 
 /// Returns what the sources hold now, and sends their changes from then on.
-pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {
+pub fn watch(
+    config: &Config,
+    bootstrap: &BootstrapConfig,
+    events: Events,
+) -> io::Result<Vec<Event>> {
     let (mut first, mut files) = (Vec::new(), Vec::new());
-    for (index, (_, source)) in config.common.sources.iter().enumerate() {
+    for (index, (_, source)) in config.sources.iter().enumerate() {
         let rank = Rank(index);
         match source {
             SourceConfig::Value(token) => {
@@ -34,8 +38,8 @@ pub fn watch(config: &Config, events: Events) -> io::Result<Vec<Event>> {
             SourceConfig::Bootstrap => {}
         }
     }
-    let overlay = config.common.envoy_args.overlay.clone();
-    match config.bootstrap.clone() {
+    let overlay = config.envoy_args.overlay.clone();
+    match bootstrap.clone() {
         BootstrapConfig::File(file) => files.push(Watched::new(&file.path.clone(), move |_| {
             reading(bootstrap::read_file(&file, &overlay), Event::BootstrapRead)
         })),

@@ -15,6 +15,7 @@ pub mod nomad;
 pub mod procfs;
 pub mod report;
 pub mod root;
+pub mod sockets;
 pub mod sync;
 pub mod tls;
 pub mod token_file;

@@ -1,10 +1,10 @@
 //! How the agents say that Consul's HTTP API is reached, put as Consul's own variables.
 
-use std::fs;
 use std::net::{IpAddr, SocketAddr};
 
 use keeper_host::env::Env;
 use keeper_host::hcl::Block;
+use keeper_host::sockets::tcp_tables;
 
 use crate::options::ADDRESS;
 use crate::processes::Process;
@@ -81,18 +81,12 @@ fn without_template(address: &str) -> Option<String> {
 
 /// Where something on this machine listens on `port`.
 fn listener(port: u16) -> Option<SocketAddr> {
-    const LISTENING: &str = "0A";
-    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")));
-    tables.iter().flatten().flat_map(|table| table.lines()).find_map(|line| {
-        let fields: Vec<&str> = line.split_whitespace().collect();
-        let [_, local, _, LISTENING, ..] = fields[..] else { return None };
-        let digits = local.strip_suffix(&format!(":{port:04X}"))?;
-        let word = |at| u32::from_str_radix(digits.get(at..at + 8)?, 16).ok();
-        let bytes: Vec<u8> =
-            [0, 8, 16, 24].into_iter().filter_map(word).flat_map(u32::to_ne_bytes).collect();
-        let v4 = <[u8; 4]>::try_from(&bytes[..]).map(IpAddr::from);
-        Some(reachable(v4.or(<[u8; 16]>::try_from(&bytes[..]).map(IpAddr::from)).ok()?, port))
-    })
+    let rows = tcp_tables(std::process::id())
+        .ok()?
+        .into_iter()
+        .flat_map(|table| table.map_while(Result::ok));
+    let mut listening = rows.filter(|row| row.listens && row.local.port() == port);
+    Some(reachable(listening.next()?.local.ip(), port))
 }
 
 fn reachable(ip: IpAddr, port: u16) -> SocketAddr {

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use keeper_host::env::Env;
-use keeper_host::procfs::Stat;
+use keeper_host::procfs::{Stat, value};
 use nix::time::{ClockId, clock_gettime};
 use nix::unistd::getuid;
 
@@ -165,10 +165,7 @@ impl Process {
     }
 
     fn user(&self) -> Option<u32> {
-        let status = fs::read_to_string(self.path("status")).ok()?;
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("Uid:")?.split_whitespace().next()?.parse().ok())
+        value(&fs::read_to_string(self.path("status")).ok()?, "Uid:")?.try_into().ok()
     }
 }
 

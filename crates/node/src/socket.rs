@@ -5,12 +5,10 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty, Limited};
-use hyper::Request;
-use hyper::header::HOST;
-use hyper_util::rt::TokioIo;
+use hyper::Method;
 use keeper_core::text::root_cause;
 use keeper_host::blocking::timed_out;
+use keeper_host::http::connection::Connection;
 use tokio::net::UnixStream;
 use tokio::task::JoinSet;
 
@@ -76,14 +74,8 @@ async fn ask(entry: io::Result<File>, route: &str) -> io::Result<Answer> {
     let socket = UnixStream::connect(pinned(&entry)).await?;
     drop(entry);
     let pid = socket.peer_cred()?.pid().map(i32::cast_unsigned);
-    let handshake = hyper::client::conn::http1::handshake(TokioIo::new(socket));
-    let (mut sender, connection) = handshake.await.map_err(io::Error::other)?;
-    let mut driver = JoinSet::new();
-    driver.spawn(connection);
-    let request = Request::get(route).header(HOST, "localhost").body(Empty::<Bytes>::new());
-    let response =
-        sender.send_request(request.map_err(io::Error::other)?).await.map_err(io::Error::other)?;
-    let body =
-        Limited::new(response.into_body(), MAX_ANSWER).collect().await.map_err(io::Error::other)?;
-    Ok(Answer { pid, body: body.to_bytes() })
+    let exchange =
+        async { Connection::new(socket).await?.send(Method::GET, route, MAX_ANSWER).await };
+    let (_, body) = exchange.await.map_err(io::Error::other)?;
+    Ok(Answer { pid, body })
 }

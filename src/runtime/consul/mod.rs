@@ -16,7 +16,7 @@ use keeper_core::supervisor::action::{Cleanup, ConsulRequest};
 use keeper_core::supervisor::event::Event;
 use keeper_core::token::Token;
 use keeper_host::blocking::ThreadPool;
-use keeper_host::config::Common;
+use keeper_host::config::Config;
 use keeper_host::config::sources::LoginConfig;
 use keeper_host::consul::client::Consul;
 use keeper_host::consul::mark::Mark;
@@ -55,7 +55,7 @@ struct Synced {
 }
 
 impl ConsulTasks {
-    pub fn new(config: &Common) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
             consul: config.http.clone().map(Consul::new),
             login: config.login().cloned(),

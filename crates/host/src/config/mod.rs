@@ -1,6 +1,6 @@
 //! Turns options and variables into a configuration, or into all of its errors at once.
 //!
-//! This layer does no I/O. `runtime::host` checks afterwards what depends on the machine.
+//! This layer does no I/O. The keeper checks afterwards what depends on the machine.
 
 pub mod address;
 pub mod bootstrap;
@@ -33,21 +33,8 @@ use crate::env::Env;
 const DISABLED: &str =
     "Envoy's arguments have --disable-hot-restart; set --rotation to override that";
 
-/// All that `run` needs to know.
+/// All that `run` needs to know, apart from where the bootstrap comes from. A value that did not parse is left out.
 pub struct Config {
-    pub bootstrap: BootstrapConfig,
-    pub common: Common,
-}
-
-/// Options that have errors, and what could be made of the rest.
-pub struct PartialConfig {
-    pub errors: Vec<ConfigError>,
-    pub bootstrap: Option<BootstrapConfig>,
-    pub common: Common,
-}
-
-/// The configuration apart from the bootstrap. A value that did not parse is left out.
-pub struct Common {
     pub settings: Settings,
     /// The token sources, best first.
     pub sources: Vec<(TokenSource, SourceConfig)>,
@@ -75,27 +62,27 @@ impl Config {
         options: &Options,
         env: &Env,
         allocation_socket: Option<PathBuf>,
-    ) -> Result<Self, Box<PartialConfig>> {
-        let mut errors = Vec::new();
-        let envoy_args = EnvoyArgs::parse(options.envoy_args.clone(), &mut errors);
-        let choice = bootstrap::choose(&options.bootstrap, &envoy_args, env, &mut errors);
+        errors: &mut Vec<ConfigError>,
+    ) -> (Self, Option<BootstrapConfig>) {
+        let envoy_args = EnvoyArgs::parse(options.envoy_args.clone(), errors);
+        let choice = bootstrap::choose(&options.bootstrap, &envoy_args, env, errors);
         let kind = choice.as_ref().map_or(BootstrapKind::File, bootstrap::Choice::kind);
         let needs_http = options.tokens.jwt_file.is_some()
             || options.tokens.reregister == ReregisterOption::Always
             || kind == BootstrapKind::Agent;
-        let sources = sources::parse(&options.tokens, kind, env, &mut errors);
-        let grpc = GrpcConfig::parse(options, kind, env, &mut errors);
+        let sources = sources::parse(&options.tokens, kind, env, errors);
+        let grpc = GrpcConfig::parse(options, kind, env, errors);
         let default_http = consul::default_http(allocation_socket, needs_http);
-        let http = consul::parse_http(&options.consul, default_http, env, &mut errors);
+        let http = consul::parse_http(&options.consul, default_http, env, errors);
         // Envoy reads none of Consul's variables, so a bad one must not stop a job that ran on it.
         let can_do_without = !needs_http && consul::is_envoys_own(options, kind);
         let is_harmless =
             |error: &mut ConfigError| can_do_without && error.is_in_consuls_variable();
         let warnings = errors.extract_if(.., is_harmless).collect();
         let bootstrap =
-            choice.and_then(|choice| choice.finish(&options.bootstrap, http.as_ref(), &mut errors));
+            choice.and_then(|choice| choice.finish(&options.bootstrap, http.as_ref(), errors));
         let listen = Listen::parse("--listen", options.health.listen.as_deref(), env);
-        let common = Common {
+        let config = Self {
             settings: settings(options, &envoy_args, &sources, kind, http.is_some(), env),
             listen: listen
                 .map_err(|error| errors.push(error))
@@ -118,14 +105,9 @@ impl Config {
             needs_http,
             warnings,
         };
-        match bootstrap {
-            Some(bootstrap) if errors.is_empty() => Ok(Self { bootstrap, common }),
-            bootstrap => Err(Box::new(PartialConfig { errors, bootstrap, common })),
-        }
+        (config, bootstrap)
     }
-}
 
-impl Common {
     pub fn login(&self) -> Option<&LoginConfig> {
         match self.sources.first() {
             Some((_, SourceConfig::Login(login))) => Some(login),

@@ -1,7 +1,7 @@
 //! The preflight: whether the keeper can run Envoy with these options and this bootstrap.
 //!
 //! `run`, `doctor` and `node doctor` share the preflight. Each caller says how files are read, since
-//! `node doctor` reads them inside another process's container. `runtime::host` checks the machine.
+//! `node doctor` reads them inside another process's container.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use keeper_core::token::Token;
 use super::bootstrap::BootstrapConfig;
 use super::envoy_args::config_yaml_error;
 use super::options::Options;
-use super::{Common, Config, variables};
+use super::{Config, variables};
 use crate::env::Env;
 use crate::report::{Finding, Severity};
 
@@ -26,7 +26,7 @@ pub type ReadFile<'a> = &'a dyn Fn(&Path) -> Result<Vec<u8>, FileError>;
 /// What the preflight found.
 pub struct Preflight {
     /// The configuration, without any value that did not parse.
-    pub common: Common,
+    pub config: Config,
     pub source: Option<BootstrapConfig>,
     /// What is wrong. A finding that fails stops `run`, and one that warns does not.
     pub findings: Vec<Finding>,
@@ -45,20 +45,18 @@ impl Preflight {
         allocation_socket: Option<PathBuf>,
         read: ReadFile,
     ) -> Self {
-        let (common, source, errors) = match Config::parse(options, env, allocation_socket) {
-            Ok(config) => (config.common, Some(config.bootstrap), Vec::new()),
-            Err(partial) => (partial.common, partial.bootstrap, partial.errors),
-        };
-        let runs_bare = common.envoy_args.unsupported.clone();
-        let not_serving = common.envoy_args.only_prints_or_checks.then(|| NOT_SERVING.to_owned());
+        let mut errors = Vec::new();
+        let (config, source) = Config::parse(options, env, allocation_socket, &mut errors);
+        let runs_bare = config.envoy_args.unsupported.clone();
+        let not_serving = config.envoy_args.only_prints_or_checks.then(|| NOT_SERVING.to_owned());
         let errors =
             errors.iter().map(ToString::to_string).chain(runs_bare.clone()).chain(not_serving);
         let failures = errors.map(|error| Finding::new(Severity::Fail, "options", error));
-        let warnings = common.warnings.iter().map(|error| {
+        let warnings = config.warnings.iter().map(|error| {
             Finding::new(Severity::Warn, "options", format!("a variable is ignored: {error}"))
         });
         let findings = failures.chain(warnings).collect();
-        let mut preflight = Self { common, source, findings, runs_bare, bootstrap_token: None };
+        let mut preflight = Self { config, source, findings, runs_bare, bootstrap_token: None };
         preflight.check_bootstrap(read);
         // The keeper's own flag for a bootstrap or a token shows that the keeper is wanted.
         preflight
@@ -69,7 +67,7 @@ impl Preflight {
 
     /// Checks a bootstrap that is at hand. One from a command or from Consul comes only later.
     fn check_bootstrap(&mut self, read: ReadFile) {
-        let overlay = &self.common.envoy_args.overlay;
+        let overlay = &self.config.envoy_args.overlay;
         let parsed = match &self.source {
             Some(BootstrapConfig::File(file)) => {
                 file.parse(read(&file.path), overlay).map_err(|error| (file.explain(&error), error))
@@ -80,9 +78,9 @@ impl Preflight {
         };
         self.bootstrap_token = parsed.as_ref().ok().and_then(|loaded| loaded.token.clone());
         let (error, envoy_may_take_it) = match parsed {
-            Ok(loaded) => match self.common.grpc.check(&loaded.bootstrap) {
+            Ok(loaded) => match self.config.grpc.check(&loaded.bootstrap) {
                 Ok(()) => {
-                    let doubt = self.common.grpc.doubt(&loaded.bootstrap);
+                    let doubt = self.config.grpc.doubt(&loaded.bootstrap);
                     let warning = doubt.map(|doubt| Finding::new(Severity::Warn, "options", doubt));
                     return self.findings.extend(warning);
                 }

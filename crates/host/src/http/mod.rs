@@ -1,5 +1,6 @@
-//! The keeper's own HTTP server, and its metrics.
+//! HTTP: two clients, a small server, and Prometheus's text.
 
 pub mod client;
+pub mod connection;
 pub mod exposition;
 pub mod server;

@@ -82,13 +82,19 @@ fn table<T>(
     name: &str,
     parse: fn(&str) -> Option<T>,
 ) -> io::Result<impl Iterator<Item = io::Result<T>> + use<T>> {
-    let table = BufReader::new(File::open(format!("/proc/{pid}/net/{name}"))?);
-    Ok(table.split(b'\n').filter_map(move |line| match line {
+    Ok(rows(BufReader::new(File::open(format!("/proc/{pid}/net/{name}"))?), parse))
+}
+
+pub fn rows<T>(
+    table: impl BufRead,
+    parse: fn(&str) -> Option<T>,
+) -> impl Iterator<Item = io::Result<T>> {
+    table.split(b'\n').filter_map(move |line| match line {
         // On a busy namespace most sockets are in TIME_WAIT, and no process owns those.
         Ok(line) if is_time_wait(&line) => None,
         Ok(line) => parse(&String::from_utf8_lossy(&line)).map(Ok),
         Err(error) => Some(Err(error)),
-    }))
+    })
 }
 
 /// Whether a row is in TIME_WAIT. Only the state's column is read, since parsing every row is slow.
@@ -107,7 +113,7 @@ pub fn bindings(local: SocketAddr) -> impl Iterator<Item = SocketAddr> {
 }
 
 impl UnixRow {
-    fn parse(line: &str) -> Option<Self> {
+    pub fn parse(line: &str) -> Option<Self> {
         // The path comes last, and can hold spaces.
         let mut rest = line;
         let [_, _, _, flags, kind, state, inode] = [(); 7].map(|()| {
@@ -123,7 +129,7 @@ impl UnixRow {
 }
 
 impl TcpRow {
-    fn parse(line: &str) -> Option<Self> {
+    pub fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split_ascii_whitespace();
         let (local, remote) = (parse_address(fields.nth(1)?)?, parse_address(fields.next()?)?);
         let state = fields.next()?;
@@ -156,5 +162,23 @@ fn parse_ip(hex: &str) -> Option<IpAddr> {
     match <[u8; 4]>::try_from(&bytes[..]) {
         Ok(v4) => Some(v4.into()),
         Err(_) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(bytes).ok()?).to_canonical()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn a_failed_read_is_not_the_end_of_a_table() {
+        let row =
+            "0: 0100007F:1F90 00000000:0000 0A 00000000:00000000 00:00000000 00000000 0 0 77 1\n";
+        // Reading a folder fails.
+        let table = BufReader::new(row.as_bytes().chain(File::open("/").unwrap()));
+        let mut rows = rows(table, TcpRow::parse);
+        assert_eq!(rows.next().unwrap().unwrap().inode, 77);
+        assert!(rows.next().unwrap().is_err());
     }
 }
