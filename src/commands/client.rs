@@ -32,7 +32,9 @@ pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
     let end = Instant::now() + limit;
     loop {
         let left = end.saturating_duration_since(Instant::now());
-        let reason = match addresses.ask::<Condition>("ready", left.clamp(2 * POLL, TIMEOUT)).await
+        let reason = match addresses
+            .ask::<Condition<String>>("ready", left.clamp(2 * POLL, TIMEOUT))
+            .await
         {
             Ok(readiness) if !readiness.is_critical() => return 0,
             Ok(readiness) => readiness.to_string(),
@@ -48,7 +50,7 @@ pub async fn wait(keeper: &KeeperOptions, env: &Env, limit: Duration) -> u8 {
 
 pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
     let Some(addresses) = KeeperAddresses::new(keeper, env) else { return exit::USAGE };
-    match addresses.ask::<Condition>("health", TIMEOUT).await {
+    match addresses.ask::<Condition<String>>("health", TIMEOUT).await {
         Ok(health) => {
             say(&health);
             // Consul's script checks take 1 for a warning, and Docker for a failure.

@@ -18,7 +18,7 @@ use keeper_host::consul::client::Consul;
 use keeper_host::env::Env;
 use keeper_host::file::read_tokens;
 use keeper_host::nomad::{NEEDS_NO_HTTP, NEEDS_TOKEN_FILE};
-use keeper_host::report::{Finding, Severity, say};
+use keeper_host::report::{Finding, Severity, Subject, say};
 
 use super::{NO_HTTP, client};
 use crate::bootstrap::Loader;
@@ -71,11 +71,11 @@ pub async fn doctor(options: &Options, env: &Env, as_json: bool) -> u8 {
         findings: Vec::new(),
         as_json,
     };
-    doctor.report_preflight("options");
+    doctor.report_preflight(Subject::Options);
     doctor.envoy().await;
     doctor.hot_restart().await;
     if doctor.settings.is_redirected {
-        doctor.report(Finding::new(Severity::Fail, "user", REDIRECTED));
+        doctor.report(Finding::new(Severity::Fail, Subject::User, REDIRECTED));
     }
     let loaded = match &source {
         Some(source) => doctor.bootstrap(source).await,
@@ -100,19 +100,19 @@ impl Doctor<'_> {
         self.findings.push(finding);
     }
 
-    fn note(&mut self, subject: &'static str, outcome: Result<String>, if_failed: Severity) {
+    fn note(&mut self, subject: Subject, outcome: Result<String>, if_failed: Severity) {
         self.report(match outcome {
             Ok(detail) => Finding::new(Severity::Ok, subject, detail),
             Err(error) => Finding::new(if_failed, subject, format!("{error:#}")),
         });
     }
 
-    fn take_preflight(&mut self, subject: &str) -> Vec<Finding> {
+    fn take_preflight(&mut self, subject: Subject) -> Vec<Finding> {
         self.preflight.extract_if(.., |finding| finding.subject == subject).collect()
     }
 
     /// Reports the preflight's faults on `subject`, and tells whether there was any.
-    fn report_preflight(&mut self, subject: &str) -> bool {
+    fn report_preflight(&mut self, subject: Subject) -> bool {
         let faults = self.take_preflight(subject);
         let has_any = !faults.is_empty();
         faults.into_iter().for_each(|fault| self.report(fault));
@@ -120,13 +120,17 @@ impl Doctor<'_> {
     }
 
     async fn envoy(&mut self) {
-        if self.report_preflight("envoy") {
+        if self.report_preflight(Subject::Envoy) {
             return;
         }
         let version = self.launcher.version().await;
         let version = version.and_then(|version| check_version(&version).map(|()| version));
         self.envoy_version = version.as_ref().ok().cloned();
-        self.note("envoy", version.map(|version| format!("version {version}")), Severity::Fail);
+        self.note(
+            Subject::Envoy,
+            version.map(|version| format!("version {version}")),
+            Severity::Fail,
+        );
     }
 
     async fn hot_restart(&mut self) {
@@ -145,7 +149,7 @@ impl Doctor<'_> {
             Ok(()) => Ok("there is shared memory, and room for it".into()),
             Err(cause) => Err(cause.context("tokens will rotate in place")),
         };
-        self.note("hot restart", outcome, Severity::Warn);
+        self.note(Subject::HotRestart, outcome, Severity::Warn);
     }
 
     /// Gets the bootstrap from its source, and has Envoy check it. That goes further than the
@@ -162,7 +166,7 @@ impl Doctor<'_> {
         let login_may_help = is_fetched && self.config.login().is_some();
         let loaded = loaded
             .map_err(|error| {
-                self.note("bootstrap", Err(error.into()), Severity::warn_if(login_may_help));
+                self.note(Subject::Bootstrap, Err(error.into()), Severity::warn_if(login_may_help));
             })
             .ok()?;
         loaded.token.iter().for_each(|token| self.launcher.private.add(token));
@@ -171,9 +175,9 @@ impl Doctor<'_> {
             checked = self.launcher.validate(&loaded.bootstrap).await;
         }
         let outcome = checked.map(|()| format!("for proxy {}", loaded.bootstrap.proxy.id));
-        self.note("bootstrap", outcome, Severity::Fail);
+        self.note(Subject::Bootstrap, outcome, Severity::Fail);
         if let Some(ignored) = &loaded.ignored {
-            self.report(Finding::new(Severity::Warn, "bootstrap", ignored));
+            self.report(Finding::new(Severity::Warn, Subject::Bootstrap, ignored));
         }
         Some(loaded)
     }
@@ -192,13 +196,13 @@ impl Doctor<'_> {
                         .map_err(|error| anyhow!("{} {error}", login.jwt_file.display()));
                     let outcome =
                         read.map(|_| format!("{name}: the JWT can be read; no login was tried"));
-                    self.note("token", outcome, Severity::Warn);
+                    self.note(Subject::Token, outcome, Severity::Warn);
                     continue;
                 }
                 (_, Ok(tokens)) => tokens,
                 (_, Err(_)) if source.kind == SourceKind::NomadFile => continue,
                 (_, Err(error)) => {
-                    self.note("token", Err(anyhow!("{name} {error}")), Severity::Warn);
+                    self.note(Subject::Token, Err(anyhow!("{name} {error}")), Severity::Warn);
                     continue;
                 }
             };
@@ -216,7 +220,7 @@ impl Doctor<'_> {
                     }
                     _ => Ok(format!("{name}: {token} can be read, but Consul could not be asked")),
                 };
-                self.note("token", outcome, Severity::Warn);
+                self.note(Subject::Token, outcome, Severity::Warn);
                 best = best
                     .filter(Result::is_ok)
                     .or(answer.map(|answer| answer.map_err(|error| advise(&error, replace))));
@@ -224,7 +228,7 @@ impl Doctor<'_> {
         }
         let Some(bootstrap) = bootstrap else {
             return self.note(
-                "xds",
+                Subject::Xds,
                 Err(anyhow!("cannot be tried without a bootstrap")),
                 Severity::Warn,
             );
@@ -241,7 +245,7 @@ impl Doctor<'_> {
         };
         let login_may_help = is_refused && self.config.login().is_some();
         self.note(
-            "xds",
+            Subject::Xds,
             answer.map(|()| "Consul configures this proxy".into()),
             Severity::warn_if(login_may_help),
         );
@@ -258,28 +262,36 @@ impl Doctor<'_> {
             let by_nomad =
                 loaded.is_some_and(|loaded| loaded.bootstrap.proxy.is_registered_by_nomad());
             let outcome = if by_nomad { Ok(NEEDS_NO_HTTP.into()) } else { Err(anyhow!(NO_HTTP)) };
-            return self.note("http", outcome, Severity::Warn);
+            return self.note(Subject::Http, outcome, Severity::Warn);
         };
         let outcome = match consul.no_leader().await {
             Ok(None) => Ok(format!("{} answers, and has a leader", consul.address())),
             Ok(Some(message)) => Err(anyhow!("{message}; check the Consul servers")),
             Err(error) => Err(anyhow!("{error}; check Consul and --http-addr")),
         };
-        self.note("http", outcome, Severity::warn_if(!self.config.needs_http));
+        self.note(Subject::Http, outcome, Severity::warn_if(!self.config.needs_http));
     }
 
     async fn listen(&mut self, loaded: Option<&LoadedBootstrap>) {
         let Some(listen) = &self.config.listen else { return };
         let address = listen.address();
-        let Some(taken) = self.take_preflight("listen").pop() else {
-            return self.report(Finding::new(Severity::Ok, "listen", format!("{address} is free")));
+        let Some(taken) = self.take_preflight(Subject::Listen).pop() else {
+            return self.report(Finding::new(
+                Severity::Ok,
+                Subject::Listen,
+                format!("{address} is free"),
+            ));
         };
         let holder = client::get::<Status>(&address.reachable(), "status", client::TIMEOUT).await;
         let is_own = holder.is_ok_and(|holder| {
             loaded.is_none_or(|loaded| holder.proxy_id.as_ref() == Some(&loaded.bootstrap.proxy.id))
         });
         let detail = format!("this proxy's keeper serves on {address}");
-        self.report(if is_own { Finding::new(Severity::Ok, "listen", detail) } else { taken });
+        self.report(if is_own {
+            Finding::new(Severity::Ok, Subject::Listen, detail)
+        } else {
+            taken
+        });
     }
 }
 

@@ -11,7 +11,7 @@ use keeper_host::config::bootstrap::BootstrapConfig;
 use keeper_host::config::options::{LogFormat, Options};
 use keeper_host::config::preflight::Preflight;
 use keeper_host::env::Env;
-use keeper_host::report::Finding;
+use keeper_host::report::{Finding, Subject};
 use tracing::{error, info, warn};
 
 use crate::process::children;
@@ -90,7 +90,7 @@ async fn start(options: &Options, env: &Env, log: &LogQueue) -> Result<u8> {
     }
     let Preflight { config, source, mut findings, .. } = preflight;
     // The keeper waits for a bootstrap that is not written yet, and its health says so.
-    findings.retain(|finding| finding.has_failed() || finding.subject != "bootstrap");
+    findings.retain(|finding| finding.has_failed() || finding.subject != Subject::Bootstrap);
     let mut host = Host::check(&config);
     let has_failed = findings.iter().chain(&host.findings).any(Finding::has_failed);
     if let Some(socket) = config.socket.as_ref().filter(|_| !has_failed) {
@@ -127,9 +127,9 @@ fn become_envoy(preflight: &Preflight) -> Result<u8> {
 
 fn log_finding(finding: &Finding) {
     match (finding.subject, finding.has_failed()) {
-        ("bootstrap", true) => error!("cannot use the bootstrap: {}", finding.detail),
+        (Subject::Bootstrap, true) => error!("cannot use the bootstrap: {}", finding.detail),
         (_, true) => error!("{}", finding.detail),
-        ("listen", false) => warn!("running without a health endpoint: {}", finding.detail),
+        (Subject::Listen, false) => warn!("running without a health endpoint: {}", finding.detail),
         (_, false) => warn!("{}", finding.detail),
     }
 }

@@ -74,7 +74,8 @@ pub fn render(status: &Status) -> String {
 }
 
 fn source(source: &SourceStatus) -> Vec<String> {
-    let rows = source.tokens.iter().map(token).chain(source.problem.clone());
+    let rows =
+        source.tokens.iter().map(token).chain(source.problem.iter().map(ToString::to_string));
     rows.map(|row| format!("{}: {row}", source.name)).collect()
 }
 

@@ -148,7 +148,11 @@ impl Connections {
         unix.retain(|row| self.may_be_client(row));
         if !unix.is_empty() {
             // Where the kernel does not name the peers, each connection counts as a client.
-            let peers = unix_peers::read().unwrap_or_default();
+            let peers = unix_peers::read()
+                .inspect_err(|error| {
+                    tracing::debug!("cannot ask for the peers of unix sockets: {error}")
+                })
+                .unwrap_or_default();
             found.extend(unix.into_iter().map(|UnixRow { inode, path, .. }| {
                 let is_client = !peers.get(&inode).is_some_and(is_envoys);
                 (inode, is_client.then(|| Address::Unix(path.into())))

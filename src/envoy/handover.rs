@@ -80,7 +80,7 @@ async fn check_replaceable(
     bootstrap: &Arc<Bootstrap>,
     cause: RestartCause,
 ) -> Result<(), RestartError> {
-    let (process, pid) = (&parent.process, parent.process.pid());
+    let pid = parent.process.pid();
     let room = async {
         room::check(pid, None).await.map_err(|no_room| RestartError::NoRoom(no_room.advice()))
     };

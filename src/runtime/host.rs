@@ -16,7 +16,7 @@ use keeper_host::config::consul::TlsOptions;
 use keeper_host::config::listen::{Listen, Socket};
 use keeper_host::dial::{SocketPath, bind_unix};
 use keeper_host::http::server::bind;
-use keeper_host::report::{Finding, Severity};
+use keeper_host::report::{Finding, Severity, Subject};
 use keeper_host::tls::{check_ca, check_identity, check_name};
 
 use super::redirect::is_redirected;
@@ -42,13 +42,13 @@ impl Host {
     pub fn check(config: &Config) -> Self {
         let mut host = Self::probe(config);
         for error in check_certificates(config.grpc.own_options()) {
-            host.findings.push(Finding::new(Severity::Fail, "options", error));
+            host.findings.push(Finding::new(Severity::Fail, Subject::Options, error));
         }
         if locate(&config.envoy).is_none() {
             let envoy = config.envoy.display();
             let error =
                 format!("{envoy} is not a program that can be run; install Envoy, or set --envoy");
-            host.findings.push(Finding::new(Severity::Fail, "envoy", error));
+            host.findings.push(Finding::new(Severity::Fail, Subject::Envoy, error));
         }
         if let Some(listen) = &config.listen {
             host.open_port(listen);
@@ -80,7 +80,7 @@ impl Host {
             Ok(listener) => self.listener = Some(listener),
             Err(error) => {
                 let mark = Severity::warn_if(listen.is_optional);
-                self.findings.push(Finding::new(mark, "listen", error.to_string()));
+                self.findings.push(Finding::new(mark, Subject::Listen, error.to_string()));
             }
         }
     }
@@ -95,7 +95,7 @@ impl Host {
                     format!("cannot listen on {path}: {error}; choose another path with --socket");
                 self.findings.push(Finding::new(
                     Severity::warn_if(socket.is_optional),
-                    "socket",
+                    Subject::Socket,
                     detail,
                 ));
             }

@@ -97,7 +97,10 @@ impl Merger {
 
 /// The answer of a source, if it begins in time and is in Prometheus's text.
 async fn open(call: Call<'_>) -> Option<reqwest::Response> {
-    let response = timeout(HEAD_TIMEOUT, call.open()).await.ok()?.ok()?;
+    let response = timeout(HEAD_TIMEOUT, call.open()).await.map_err(Into::into).flatten();
+    let response = response
+        .inspect_err(|error| tracing::debug!("no metrics from {}: {error}", call.address))
+        .ok()?;
     let kind = response.headers().get(CONTENT_TYPE).map(|kind| kind.as_bytes());
     let is_text = kind.is_none_or(|kind| kind.starts_with(b"text/plain"));
     (response.status().is_success() && is_text).then_some(response)

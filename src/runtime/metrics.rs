@@ -12,6 +12,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
+use strum::IntoEnumIterator;
 
 pub const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -158,7 +159,7 @@ impl Metrics {
 
     /// Writes all metrics in OpenMetrics' text.
     pub fn render(&self, status: &Status) -> String {
-        for reason in Reason::ALL {
+        for reason in Reason::iter() {
             let present = status.conditions.iter().find(|condition| condition.reason == reason);
             let all_well = reason == Reason::Ok && status.conditions.is_empty();
             let level = present.map_or(all_well.into(), |condition| condition.status as i64);

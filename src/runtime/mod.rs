@@ -265,6 +265,9 @@ impl Runtime {
     async fn handle(&mut self, event: Event) -> Option<u8> {
         // The supervisor decides with the caches as they are now.
         let events: Vec<Event> = self.adapters.cache_events().into_iter().chain([event]).collect();
+        for event in events.iter().filter(|event| !matches!(event, Event::Tick)) {
+            tracing::trace!("event: {event:?}");
+        }
         let urgency = events.iter().map(Urgency::of_event).fold(Urgency::Never, Urgency::max);
         let actions: Vec<Action> =
             events.into_iter().flat_map(|event| self.supervisor.handle(now(), event)).collect();
@@ -280,7 +283,10 @@ impl Runtime {
             match action {
                 Action::Report(notice) => self.report(&notice),
                 Action::Exit(status, cleanup) => exit = Some((status, cleanup)),
-                action => self.adapters.execute(action),
+                action => {
+                    tracing::trace!("action: {action:?}");
+                    self.adapters.execute(action);
+                }
             }
         }
         self.systemd.tell(&health, &self.supervisor.readiness());

@@ -22,5 +22,7 @@ pub fn is_redirected() -> bool {
         let mut waiting = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
         Ok(poll(&mut waiting, TIMEOUT.as_millis() as u16)? == 0)
     };
-    connect_to_self().unwrap_or(false)
+    connect_to_self()
+        .inspect_err(|error| tracing::debug!("cannot test for redirection: {error}"))
+        .unwrap_or(false)
 }

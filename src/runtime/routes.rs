@@ -69,8 +69,11 @@ pub fn serve_abstract(
     queries: &mpsc::Sender<Query>,
 ) -> Option<RawFd> {
     let wants_default_port = config.listen.as_ref().is_some_and(|listen| listen.is_optional);
-    let bind =
-        || abstract_socket::bind(wants_default_port, config.bootstrap_source.as_deref()).ok();
+    let bind = || {
+        abstract_socket::bind(wants_default_port, config.bootstrap_source.as_deref())
+            .inspect_err(|error| tracing::debug!("cannot bind the abstract socket: {error}"))
+            .ok()
+    };
     let socket: UnixListener = saved.and_then(reexec::inherited).or_else(bind)?;
     let descriptor = socket.as_raw_fd();
     spawn_local(serve_on(Listener::unix(socket).ok()?, queries.clone()));
@@ -104,8 +107,15 @@ async fn serve_socket(
         }
         sleep(SOCKET_POLL).await;
         let socket = socket.clone();
-        let bind =
-            move || socket.path.symlink_metadata().is_err().then(|| bind_socket(&socket).ok());
+        let bind = move || {
+            socket.path.symlink_metadata().is_err().then(|| {
+                bind_socket(&socket)
+                    .inspect_err(|error| {
+                        tracing::debug!("cannot bind {} again: {error}", socket.path.display())
+                    })
+                    .ok()
+            })
+        };
         bound = BINDERS.run(Duration::MAX, bind).await.ok().flatten().flatten();
     }
 }

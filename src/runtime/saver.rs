@@ -111,7 +111,7 @@ impl Saver {
             bootstraps: documents,
             supervisor,
         };
-        reexec::save(saved::write(&state)?.0.get().as_bytes(), &state.descriptors())?;
+        reexec::save(&serde_json::to_vec(&state)?, &state.descriptors())?;
         // The files that only the state before this one named can be closed now.
         self.bootstraps.retain(|digest, _| bootstraps.contains_key(digest));
         self.cache = kept.iter().map(|(_, snapshot)| snapshot.clone()).collect();
@@ -125,6 +125,6 @@ impl Saver {
             let text = String::from_utf8(contents(file)?)?;
             state.bootstraps.insert(digest.clone(), SavedDocument::Text(text));
         }
-        Ok(memfd("state", saved::write(&state)?.0.get().as_bytes())?)
+        Ok(memfd("state", &serde_json::to_vec(&state)?)?)
     }
 }

@@ -7,6 +7,7 @@ use std::io;
 
 use keeper_core::ids::Rank;
 use keeper_core::supervisor::event::Event;
+use keeper_core::text::without_secrets;
 use keeper_host::config::Config;
 use keeper_host::config::bootstrap::BootstrapConfig;
 use keeper_host::config::sources::SourceConfig;
@@ -30,7 +31,13 @@ pub fn watch(
                 first.push(Event::SourceRead(rank, Ok(vec![token.clone()])));
             }
             SourceConfig::File(path) => files.push(Watched::new(path, move |path| {
-                reading(read_tokens(path), |result| Event::SourceRead(rank, result))
+                let read = read_tokens(path);
+                let name = without_secrets(&path.to_string_lossy());
+                match &read {
+                    Ok(tokens) => tracing::debug!("read the tokens {tokens:?} from {name}"),
+                    Err(error) => tracing::debug!("{name} {error}"),
+                }
+                reading(read, |result| Event::SourceRead(rank, result))
             })),
             SourceConfig::Login(login) => {
                 files.push(Watched::new(&login.jwt_file, |_| Ok(Event::JwtWritten)));

@@ -42,7 +42,8 @@ impl Systemd {
             None => UnixAddr::new(path)?,
         };
         let socket = UnixDatagram::unbound()?;
-        sendto(socket.as_raw_fd(), message.as_bytes(), &address, MsgFlags::MSG_DONTWAIT)?;
+        sendto(socket.as_raw_fd(), message.as_bytes(), &address, MsgFlags::MSG_DONTWAIT)
+            .inspect_err(|error| tracing::debug!("cannot notify systemd: {error}"))?;
         Ok(())
     }
 }

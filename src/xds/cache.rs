@@ -23,10 +23,16 @@ use super::proto::{DeltaRequest, DeltaResponse};
 pub struct Cache {
     /// The most content to keep. With 0, only names are kept.
     limit: usize,
-    /// Whether content has been dropped. Only a new Envoy starts with a whole cache again.
+    /// The limit, or less once a write has failed at a smaller size.
+    room: usize,
+    /// Whether content has been dropped. Once all fits again, the next stream starts afresh.
     has_overflowed: bool,
     /// Whether a message was too large to read, so that not even all names are known.
     has_unread: bool,
+    /// How many more changes to wait for before trying whether such a message has become smaller.
+    changes_to_wait: u32,
+    /// How often that has been tried. Each try has Consul send everything, so the wait doubles.
+    tries: u32,
     types: BTreeMap<TypeUrl, Resources>,
     /// The number of changes so far, by which a caller sees cheaply that there was one.
     revision: u64,
@@ -58,14 +64,18 @@ struct Resources {
 
 impl Cache {
     pub fn new(limit: usize) -> Self {
-        Self { limit, ..Self::default() }
+        Self { limit, room: limit, ..Self::default() }
     }
 
     /// Rebuilds a cache from what [`Self::snapshots`] gave.
     pub fn restore(limit: usize, snapshots: Vec<(TypeUrl, Snapshot)>) -> Self {
         let mut cache = Self::new(limit);
         for (type_url, snapshot) in snapshots {
-            let resources = snapshot.read().ok().map(|all| all.into_values().collect());
+            let resources = snapshot
+                .read()
+                .inspect_err(|error| tracing::debug!("cannot read the saved {type_url}: {error}"))
+                .ok()
+                .map(|all| all.into_values().collect());
             cache.on_ack(
                 &type_url.0,
                 resources.map(|resources| DeltaResponse { resources, ..Default::default() }),
@@ -76,6 +86,15 @@ impl Cache {
 
     /// Envoy has opened a stream, on which Consul sends again what Envoy asks for by name.
     pub fn on_stream(&mut self) {
+        if self.fits_again() {
+            let tries = self.tries + u32::from(self.has_unread);
+            *self = Self {
+                room: self.room,
+                tries,
+                revision: self.revision + 1,
+                ..Self::new(self.limit)
+            };
+        }
         for (type_url, resources) in &mut self.types {
             if type_url.is(TypeUrl::ENDPOINTS) || type_url.is(TypeUrl::ROUTES) {
                 resources.not_sent_again = resources.versions.keys().cloned().collect();
@@ -88,36 +107,45 @@ impl Cache {
     pub fn on_first_request(&mut self, request: &DeltaRequest) -> BTreeSet<String> {
         let can_read = !self.has_unread;
         let resources = self.change(&request.type_url);
+        // First, what Envoy wants.
         let is_wildcard = request.subscribe.iter().all(|name| name == "*");
         resources.subscribed = (!is_wildcard).then(|| request.subscribe.iter().cloned().collect());
         resources.is_answered |= !request.initial_versions.is_empty();
         let subscribed = &resources.subscribed;
         let is_wanted = |name: &String| subscribed.as_ref().is_none_or(|all| all.contains(name));
         resources.in_doubt.retain(|name| can_read && is_wanted(name));
+
+        // Then, what it has. A version other than the cache's stands for content that is not known.
         let before = std::mem::take(&mut resources.versions);
         for (name, version) in &request.initial_versions {
             let is_known =
                 !can_read || before.get(name).is_some_and(|own| own.as_ref() == Some(version));
             resources.versions.insert(name.clone(), is_known.then(|| version.clone()));
             resources.may_have_unknown |= !is_known;
-            // Endpoints depend on nothing, and Consul does not send again those that it has lost.
-            if !is_known && !before.contains_key(name) && request.type_url != TypeUrl::ENDPOINTS {
+            // Consul never says that endpoints or a route have gone, so nothing may wait for those.
+            let is_answered =
+                request.type_url != TypeUrl::ENDPOINTS && request.type_url != TypeUrl::ROUTES;
+            if !is_known && !before.contains_key(name) && is_answered {
                 resources.unseen.insert(name.clone());
             }
         }
-        resources.unseen.retain(|name| request.initial_versions.contains_key(name));
-        resources.not_sent_again.retain(|name| request.initial_versions.contains_key(name));
-        let gone = before.keys().filter(|name| !request.initial_versions.contains_key(*name));
-        gone.for_each(|name| resources.chains.remove(name));
+
+        // Last, all that was noted of a resource goes if Envoy no longer has it.
+        let is_reported = |name: &String| request.initial_versions.contains_key(name);
+        resources.unseen.retain(is_reported);
+        resources.not_sent_again.retain(is_reported);
+        before
+            .keys()
+            .filter(|name| !is_reported(name))
+            .for_each(|name| resources.chains.remove(name));
         // Envoy keeps what it asks for by name, even where it reports no version, as for a secret.
-        let is_kept = |name: &String| {
-            request.initial_versions.contains_key(name) || !is_wildcard && is_wanted(name)
-        };
-        resources.dependencies.retain(|name, _| is_kept(name));
+        resources
+            .dependencies
+            .retain(|name, _| is_reported(name) || !is_wildcard && is_wanted(name));
         let unknown = resources.versions.iter().filter(|(_, version)| version.is_none());
         let unknown = unknown.map(|(name, _)| name).chain(&resources.in_doubt).cloned().collect();
-        let gone = resources.content.names().filter(|name| !resources.versions.contains_key(*name));
-        let gone: Vec<String> = gone.cloned().collect();
+        let gone =
+            Vec::from_iter(resources.content.names().filter(|name| !is_reported(name)).cloned());
         if !gone.is_empty() {
             self.store(&request.type_url, Vec::new(), gone);
         }
@@ -166,6 +194,12 @@ impl Cache {
             |name: &String| resources.subscribed.as_ref().is_none_or(|names| names.contains(name));
         let fresh: Vec<_> =
             heads(response.resources).filter(|(head, _)| wanted(&head.name)).collect();
+        // Endpoints change all the time, and say nothing of how large the rest is.
+        let may_shrink = type_url != TypeUrl::ENDPOINTS
+            && (!response.removed.is_empty()
+                || fresh.iter().any(|(head, _)| {
+                    resources.versions.get(&head.name).is_some_and(Option::is_some)
+                }));
         response.removed.iter().for_each(|name| _ = resources.versions.remove(name));
         let versions =
             fresh.iter().map(|(head, _)| (head.name.clone(), Some(head.version.clone())));
@@ -180,6 +214,7 @@ impl Cache {
                 resources.dependencies.insert(head.name.clone(), found);
             }
         }
+        self.changes_to_wait = self.changes_to_wait.saturating_sub(may_shrink.into());
         if is_first || !fresh.is_empty() || !response.removed.is_empty() {
             let fresh = fresh.into_iter().map(|(head, resource)| (head.name, resource));
             self.store(type_url, fresh.collect(), response.removed);
@@ -204,6 +239,7 @@ impl Cache {
     /// A message was too large to read.
     pub fn on_unread(&mut self) {
         self.has_unread = true;
+        self.changes_to_wait = 2_u32.saturating_pow(self.tries);
         self.overflow();
     }
 
@@ -211,30 +247,37 @@ impl Cache {
     fn overflow(&mut self) {
         (self.has_overflowed, self.revision) = (true, self.revision + 1);
         for resources in self.types.values_mut() {
-            resources.content = Content::default();
+            resources.content.drop_file();
         }
     }
 
     fn store(&mut self, type_url: &str, fresh: Vec<(String, Bytes)>, removed: Vec<String>) {
-        if !self.keeps_content() {
+        if self.limit == 0 {
             return;
+        }
+        if self.has_overflowed {
+            return self.change(type_url).content.count(fresh, removed);
         }
         let resources = self.change(type_url);
         resources.may_have_unknown = resources.has_unknown_version();
         resources.was_refused &= resources.has_unknown();
-        let written = resources.content.update(fresh, removed);
-        if written.is_err() || self.total(Content::size) > self.limit {
+        if let Err(error) = resources.content.update(fresh.clone(), removed.clone()) {
+            tracing::debug!("cannot keep the configuration for a replay: {error}");
+            resources.content.count(fresh, removed);
+            self.room = self.room.min(self.total(Content::size) * 3 / 4);
+            self.overflow();
+        } else if self.total(Content::size) > self.room {
             self.overflow();
         }
+    }
+
+    fn fits_again(&self) -> bool {
+        self.has_overflowed && self.changes_to_wait == 0 && self.total(Content::size) <= self.room
     }
 
     fn change(&mut self, type_url: &str) -> &mut Resources {
         self.revision += 1;
         self.types.entry(TypeUrl(type_url.to_owned())).or_default()
-    }
-
-    fn keeps_content(&self) -> bool {
-        self.limit > 0 && !self.has_overflowed
     }
 
     fn total(&self, of: fn(&Content) -> usize) -> usize {
@@ -303,9 +346,12 @@ impl Cache {
 
     /// Why the content is not, or may not be, all that Envoy serves with.
     fn problem(&self) -> Option<ReplayProblem> {
-        if !self.keeps_content() {
-            return Some(if self.limit == 0 {
-                ReplayProblem::Off
+        if self.limit == 0 {
+            return Some(ReplayProblem::Off);
+        }
+        if self.has_overflowed {
+            return Some(if self.fits_again() {
+                ReplayProblem::Dropped
             } else {
                 ReplayProblem::TooLarge
             });

@@ -103,6 +103,21 @@ impl Content {
         Ok(())
     }
 
+    /// Takes an update of which only the sizes are kept.
+    pub fn count(&mut self, fresh: Vec<(String, Bytes)>, removed: Vec<String>) {
+        removed.iter().for_each(|name| _ = self.forget(name));
+        for (name, resource) in fresh {
+            self.forget(&name);
+            self.size += resource.len();
+            self.extents.insert(name, Extent { offset: 0, size: resource.len() });
+        }
+    }
+
+    /// Lets go of the bytes. From then on, only [`Self::count`] may take updates.
+    pub fn drop_file(&mut self) {
+        self.snapshot = None;
+    }
+
     /// Makes a resource's bytes outdated, and tells whether there were any.
     fn forget(&mut self, name: &str) -> bool {
         self.extents.remove(name).inspect(|extent| self.size -= extent.size).is_some()

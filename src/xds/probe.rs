@@ -8,7 +8,7 @@ use http::header::{CONTENT_TYPE, HeaderValue, TE};
 use keeper_core::bootstrap::Bootstrap;
 use keeper_core::grpc::StreamError;
 use keeper_core::tls::Target;
-use keeper_core::token::Token;
+use keeper_core::token::{Token, name_of};
 use keeper_core::xds::TypeUrl;
 use prost::Message;
 
@@ -96,5 +96,15 @@ pub async fn probe(
         let message = format!("no answer in {seconds}s; check that the proxy is registered");
         Err(StreamError::Transport(message))
     });
+    match &answer {
+        Ok(_) => {
+            tracing::debug!("Consul at {} accepts token {}", connection.address, name_of(token))
+        }
+        Err(error) => tracing::debug!(
+            "the probe of token {} at {} fails: {error}",
+            name_of(token),
+            connection.address
+        ),
+    }
     answer.map(drop).inspect_err(|error| dialer.move_on_after_error(error))
 }

@@ -118,7 +118,11 @@ impl Relay {
         let allowed =
             |pid: Pid| self.allowed_pids.borrow().get(&pid.as_raw().cast_unsigned()).cloned();
         loop {
-            let Ok((socket, _)) = listener.accept().await else {
+            let accepted = listener
+                .accept()
+                .await
+                .inspect_err(|error| tracing::debug!("the relay cannot accept: {error}"));
+            let Ok((socket, _)) = accepted else {
                 // The keeper is out of descriptors, so trying again at once would spin.
                 sleep(Duration::from_millis(50)).await;
                 continue;
@@ -136,7 +140,9 @@ impl Relay {
     }
 
     async fn serve(self: Rc<Self>, peer: Rc<Peer>, socket: UnixStream) {
-        let Ok(mut connection) = h2::server::handshake(socket).await else { return };
+        let Ok(mut connection) = h2::server::handshake(socket).await else {
+            return tracing::debug!("{} left the relay during its handshake", peer.id);
+        };
         let Some(mut pings) = connection.ping_pong() else { return };
         let pongs = async {
             while pings.ping(Ping::opaque()).await.is_ok() {

@@ -12,7 +12,7 @@ use http::header::HOST;
 use keeper_core::grpc::{Code, StreamError};
 use keeper_core::ids::StreamId;
 use keeper_core::tls::Target;
-use keeper_core::token::Token;
+use keeper_core::token::{Token, name_of};
 use keeper_core::xds::StreamEvent;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -156,7 +156,11 @@ impl AdsStream {
                 _ = orders.recv(), if replayer.is_settled() => return None,
             };
             let Piece::Frame(frame) = piece else { return None };
-            if let Some(response) = replayer.respond(codec::decode(&frame)?).ok()? {
+            if let Some(response) = replayer
+                .respond(codec::decode(&frame)?)
+                .inspect_err(|error| tracing::warn!("cannot read the replay: {error}"))
+                .ok()?
+            {
                 let frame = codec::frame(&response);
                 drop(response);
                 // A replayed response enters this Envoy's own cache like any other.
@@ -177,7 +181,12 @@ impl AdsStream {
     ) -> Result<(), StreamError> {
         let dialer = &self.dialer;
         let mut connection = dialer.dial(targets).await?;
-        tracing::debug!("{} is connected to {}", self.peer.id, connection.address);
+        tracing::debug!(
+            "{} is connected to {}, with token {}",
+            self.peer.id,
+            connection.address,
+            name_of(token.as_ref())
+        );
         self.report(StreamEvent::Connected);
         let (responses, to_consul) = connection.open(headers, token.as_ref())?;
         let has_alternatives = connection.has_alternatives;

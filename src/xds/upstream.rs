@@ -63,6 +63,7 @@ impl Dialer {
             let (target, address) = &routes[index];
             match connect(target, address).await {
                 Ok(connection) => {
+                    errors.iter().for_each(|error| tracing::debug!("passing over {error}"));
                     self.first.set(index);
                     return Ok(Connection { has_alternatives: routes.len() > 1, ..connection });
                 }

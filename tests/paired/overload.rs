@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -139,13 +140,21 @@ fn new_clients(lab: &Lab) -> [bool; 3] {
 }
 
 /// Sends requests until `stop`, on a new connection only if Envoy asks. Returns whether one failed.
-fn keep_asking(lab: &Lab, mut client: Connection, path: &str, stop: &AtomicBool) -> bool {
+fn keep_asking(
+    lab: &Lab,
+    mut client: Connection,
+    path: &str,
+    stop: &AtomicBool,
+    turns: Option<&Mutex<()>>,
+) -> bool {
     while !stop.load(Relaxed) {
+        let turn = turns.map(Mutex::lock);
         match client.get(path) {
             Ok(answer) if answer.closing => client = Connection::open(lab.layout.inbound).unwrap(),
             Ok(_) => {}
             Err(_) => return true,
         }
+        drop(turn);
         std::thread::sleep(Duration::from_millis(20));
     }
     false
@@ -184,16 +193,22 @@ fn endure(side: &Side, pressures: &[Pressure], verdict: Verdict, is_loaded: bool
     let old_clients: Vec<_> = old_clients.collect();
     let (clients, groups): (Vec<_>, Vec<_>) =
         pressures.iter().map(|pressure| press(side, *pressure)).unzip();
+    // Here a request fails just if it overlaps another, on either side, and that is left to chance.
+    let turns = (pressures == [Manager("load_shed_points.connection_pool_new_connection")])
+        .then(Mutex::default);
+    let turns = turns.as_ref();
     let seen = std::thread::scope(|scope| {
         let (start, stop) = (Instant::now(), &stop);
         let asking: Vec<_> = old_clients
             .into_iter()
-            .map(|client| scope.spawn(move || keep_asking(lab, client, path, stop)))
+            .map(|client| scope.spawn(move || keep_asking(lab, client, path, stop, turns)))
             .collect();
         let watching = scope
             .spawn(move || side.keeper.iter().for_each(|keeper| watch(keeper, verdict, start)));
         side.endure(SPAN / 2);
+        let turn = turns.map(Mutex::lock);
         let new_clients = new_clients(lab);
+        drop(turn);
         side.endure(SPAN.saturating_sub(start.elapsed()));
         stop.store(true, Relaxed);
         watching.join().unwrap();
@@ -254,7 +269,7 @@ fn each_pressure_of_the_table_idle_and_under_load() {
     let mut cases: Vec<_> = cases.filter(|case| format!("{case:?}").contains(&wanted)).collect();
     // This spreads the cases that need much CPU.
     fastrand::Rng::with_seed(1).shuffle(&mut cases);
-    let cases = std::sync::Mutex::new(cases);
+    let cases = Mutex::new(cases);
     let failed = std::thread::scope(|scope| {
         let work = || {
             let drawn = std::iter::from_fn(|| cases.lock().unwrap().pop());

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::EnumIter;
 
 use crate::json::label;
 
@@ -20,7 +21,7 @@ pub enum HealthStatus {
 }
 
 /// What is wrong. Of two conditions with the same status, the one listed first gives the verdict.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, EnumIter)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     Ok,
@@ -46,41 +47,17 @@ pub enum Reason {
     TokenFallback,
     RestartPending,
     ConfigRejected,
+    /// A reason that only a later keeper has.
+    #[serde(other)]
+    #[strum(disabled)]
+    Unknown,
 }
 
-impl Reason {
-    pub const ALL: [Self; 23] = [
-        Self::Ok,
-        Self::AclNotFound,
-        Self::Redirected,
-        Self::Starting,
-        Self::Stopping,
-        Self::EnvoyDown,
-        Self::MissingListener,
-        Self::EnvoyUnsupported,
-        Self::PermissionDenied,
-        Self::RegistrationStale,
-        Self::LeafExpired,
-        Self::WorkerStuck,
-        Self::EnvoyBusy,
-        Self::Overloaded,
-        Self::ConsulUnreachable,
-        Self::NoConfig,
-        Self::ChecksStale,
-        Self::NomadSilent,
-        Self::CandidateRejected,
-        Self::CandidateUnproven,
-        Self::TokenFallback,
-        Self::RestartPending,
-        Self::ConfigRejected,
-    ];
-}
-
-/// One finding about the proxy's health.
+/// One finding about the health of a proxy, or with its own reasons of a node.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Condition {
+pub struct Condition<R = Reason> {
     pub status: HealthStatus,
-    pub reason: Reason,
+    pub reason: R,
     /// A sentence that says what to do.
     pub detail: String,
 }
@@ -97,14 +74,16 @@ impl Condition {
     pub fn critical(reason: Reason, detail: impl Into<String>) -> Self {
         Self { status: HealthStatus::Critical, reason, detail: detail.into() }
     }
+}
 
+impl<R> Condition<R> {
     pub fn is_critical(&self) -> bool {
         self.status == HealthStatus::Critical
     }
 }
 
-impl fmt::Display for Condition {
+impl<R: Serialize> fmt::Display for Condition<R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}: {}", label(self.status), label(self.reason), self.detail)
+        write!(f, "{} {}: {}", label(self.status), label(&self.reason), self.detail)
     }
 }

@@ -1,6 +1,7 @@
 //! A proxy as Consul knows it.
 
 use serde::{Deserialize, Serialize};
+use strum::{EnumString, VariantNames};
 
 /// A proxy's ID on its agent. `None` is the default namespace or partition.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,8 +53,9 @@ pub enum ProxySelector {
 }
 
 /// The kinds of gateway. A proxy that is none of them is a sidecar.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, EnumString, VariantNames)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Gateway {
     Ingress,
     Mesh,
@@ -64,16 +66,6 @@ pub enum Gateway {
 impl Gateway {
     /// Reads the `Kind` of a registration.
     pub fn from_kind(kind: &str) -> Option<Self> {
-        Self::from_name(kind.strip_suffix("-gateway")?)
-    }
-
-    pub fn from_name(name: &str) -> Option<Self> {
-        match name {
-            "ingress" => Some(Self::Ingress),
-            "mesh" => Some(Self::Mesh),
-            "terminating" => Some(Self::Terminating),
-            "api" => Some(Self::Api),
-            _ => None,
-        }
+        kind.strip_suffix("-gateway")?.parse().ok()
     }
 }

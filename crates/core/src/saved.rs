@@ -11,8 +11,9 @@ use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
 use serde::de::{self, DeserializeOwned};
-use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
+use serde_with::{As, DeserializeAs, SerializeAs};
 
 use crate::address::Address;
 use crate::bootstrap::Bootstrap;
@@ -113,7 +114,7 @@ impl SavedState {
     }
 }
 
-/// Returns `part` as JSON with its secrets, and the bootstraps that it refers to.
+/// Returns `part` as JSON, and the bootstraps that it refers to.
 pub fn write(part: &impl Serialize) -> serde_json::Result<(Box<RawValue>, Bootstraps)> {
     BOOTSTRAPS.set(Some(Bootstraps::new()));
     let json = serde_json::value::to_raw_value(part);
@@ -129,18 +130,19 @@ pub fn read<T: DeserializeOwned>(json: &[u8], bootstraps: Bootstraps) -> Result<
     part.map_err(|_| anyhow!("the saved state is damaged"))
 }
 
-/// Serializing a token fails outside [`write`], so that none leaks into other JSON by mistake.
-impl Serialize for Token {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        if BOOTSTRAPS.with_borrow(Option::is_none) {
-            return Err(ser::Error::custom("a token belongs only in the saved state"));
-        }
-        serializer.serialize_str(self.expose())
+/// A token with its secret. [`Token`] itself cannot be serialised, so none leaks into other JSON by
+/// mistake, and each field that is saved names this type.
+#[derive(Serialize, Deserialize)]
+pub struct SavedToken(#[serde(with = "As::<SavedToken>")] pub Token);
+
+impl SerializeAs<Token> for SavedToken {
+    fn serialize_as<S: Serializer>(token: &Token, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(token.expose())
     }
 }
 
-impl<'de> Deserialize<'de> for Token {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+impl<'de> DeserializeAs<'de, Token> for SavedToken {
+    fn deserialize_as<D: Deserializer<'de>>(deserializer: D) -> Result<Token, D::Error> {
         Token::new(&String::deserialize(deserializer)?).ok_or_else(|| de::Error::custom("no token"))
     }
 }
@@ -161,17 +163,5 @@ impl<'de> Deserialize<'de> for Bootstrap {
         let digest = String::deserialize(deserializer)?;
         let found = BOOTSTRAPS.with_borrow(|all| all.as_ref()?.get(&digest).cloned());
         found.ok_or_else(|| de::Error::custom("no such bootstrap"))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_token_is_written_only_into_the_saved_state() {
-        let token = Token::new("secret").unwrap();
-        assert_eq!(write(&token).unwrap().0.get(), "\"secret\"");
-        assert!(serde_json::to_string(&token).is_err());
     }
 }

@@ -1,11 +1,11 @@
 //! The JSON of `/status`. Tokens appear only as the first 8 hex digits of their SHA-256.
 //!
 //! `docs/reference.md` describes each field. A field that a released keeper lacks must be optional.
+//! `Unknown` stands for a name that only a later keeper has.
 
 use serde::{Deserialize, Serialize};
 
 use crate::health::Condition;
-use crate::proxy::Gateway;
 
 /// All that the keeper knows.
 #[derive(Debug, Serialize, Deserialize)]
@@ -18,7 +18,7 @@ pub struct Status {
     pub envoy_version: Option<String>,
     pub uptime_seconds: u64,
     pub proxy_id: Option<String>,
-    pub gateway: Option<Gateway>,
+    pub gateway: Option<String>,
     pub rotation: RotationMode,
     pub in_place_because: Option<String>,
     pub workers_unjudged_because: Option<String>,
@@ -38,6 +38,8 @@ pub struct Status {
 pub enum RotationMode {
     HotRestart,
     InPlace,
+    #[serde(other)]
+    Unknown,
 }
 
 /// The token that streams are opened with.
@@ -54,8 +56,26 @@ pub struct SourceStatus {
     pub kind: String,
     pub name: String,
     pub tokens: Vec<TokenStatus>,
-    /// Why the source gives no new token.
-    pub problem: Option<String>,
+    pub problem: Option<SourceProblem>,
+    /// Whether the source is a file that Nomad may write, and that no option has named.
+    #[serde(default = "may_be_implied")]
+    pub implied: bool,
+}
+
+/// 0.2.0 does not say.
+fn may_be_implied() -> bool {
+    true
+}
+
+/// Why a source gives no new token.
+#[derive(Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+pub enum SourceProblem {
+    #[error("has no token")]
+    #[serde(rename = "has no token")]
+    NoToken,
+    #[error("{0}")]
+    #[serde(untagged)]
+    Other(String),
 }
 
 /// One token of a source.
@@ -76,6 +96,8 @@ pub enum Fate {
     Spare,
     Refused,
     Inconclusive,
+    #[serde(other)]
+    Unknown,
 }
 
 /// The serving Envoy's xDS stream.
@@ -94,6 +116,8 @@ pub enum StreamState {
     Unanswered,
     Retrying,
     Closed,
+    #[serde(other)]
+    Unknown,
 }
 
 /// How the last failed stream ended.
@@ -122,6 +146,8 @@ pub enum RegistrationState {
     TakenOver,
     Off,
     NoHttpAddress,
+    #[serde(other)]
+    Unknown,
 }
 
 /// The configuration that a new Envoy would get if Consul were away.
@@ -155,6 +181,8 @@ pub enum GenerationState {
     Starting,
     Serving,
     Draining,
+    #[serde(other)]
+    Unknown,
 }
 
 /// One recent line of the log.

@@ -54,6 +54,11 @@ pub fn sanitize(message: &str, token: Option<&Token>) -> String {
     }
 }
 
+/// How the log names the token of a request.
+pub fn name_of(token: Option<&Token>) -> String {
+    token.map_or("none".into(), Token::to_string)
+}
+
 impl PartialEq for Token {
     fn eq(&self, other: &Self) -> bool {
         self.digest == other.digest

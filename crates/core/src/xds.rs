@@ -66,6 +66,8 @@ pub enum ReplayProblem {
     Off,
     #[error("the configuration is larger than --replay-limit, or than the limit on file size")]
     TooLarge,
+    #[error("the configuration was too large for a while, and Consul is to send it again")]
+    Dropped,
     #[error("no Envoy has had its clusters and listeners yet")]
     Empty,
     #[error("Envoy refused a {0} update, and may have kept a part of it")]

@@ -31,9 +31,9 @@ pub enum SyntaxError {
 
 impl Block {
     pub fn parse(text: &str) -> Result<Self, SyntaxError> {
-        let mut parser = Parser { text, rest: text, settings: 0 };
-        let is_json = parser.take("{")?;
-        let block = parser.block(is_json, 0)?;
+        let mut parser = Parser { text, rest: text, is_json: false, settings: 0 };
+        parser.is_json = parser.take("{")?;
+        let block = parser.block(parser.is_json, 0)?;
         parser.skip_space()?;
         if parser.rest.is_empty() { Ok(block) } else { Err(parser.error()) }
     }
@@ -106,6 +106,7 @@ impl Block {
 struct Parser<'a> {
     text: &'a str,
     rest: &'a str,
+    is_json: bool,
     settings: usize,
 }
 
@@ -139,6 +140,8 @@ impl<'a> Parser<'a> {
     }
 
     fn value(&mut self, key: &str, block: &mut Block, depth: usize) -> Result<(), SyntaxError> {
+        // Each item of a list has a copy of the key, so a long key counts as several.
+        self.settings += key.len() / 128;
         self.count(depth)?;
         let value = if self.take("[")? {
             while !self.take("]")? {
@@ -173,7 +176,6 @@ impl<'a> Parser<'a> {
 
     /// The rest of a string. In HCL, a quote inside `${…}` does not end it.
     fn string(&mut self) -> Result<String, SyntaxError> {
-        let is_json = self.text.trim_start().starts_with('{');
         let (mut string, mut braces) = (String::new(), 0);
         loop {
             match self.next()? {
@@ -182,7 +184,7 @@ impl<'a> Parser<'a> {
                 '\\' => string.push(self.escape()?),
                 next => {
                     match next {
-                        '{' if braces > 0 || string.ends_with('$') && !is_json => braces += 1,
+                        '{' if braces > 0 || string.ends_with('$') && !self.is_json => braces += 1,
                         '}' if braces > 0 => braces -= 1,
                         _ => {}
                     }

@@ -2,7 +2,7 @@
 
 use keeper_core::grpc::Code;
 use keeper_core::source::SourceKind;
-use keeper_core::status::{Fate, Status, StreamState};
+use keeper_core::status::{Fate, SourceProblem, Status, StreamState};
 
 pub const NEEDS_TOKEN_FILE: &str = "Nomad puts no token in the bootstrap; mount its token file \
                                     into the sidecar, and name it with --agent-token-file";
@@ -34,10 +34,11 @@ pub fn gets_no_token(status: &Status) -> bool {
             == Some(Code::PERMISSION_DENIED.0);
     let gives_none = status.sources.iter().all(|source| {
         if source.kind == SourceKind::Bootstrap.label() {
-            source.problem.as_deref() == Some("has no token")
+            source.problem == Some(SourceProblem::NoToken)
         } else {
             // Nomad's workload token files are sources even where they are absent or lack rights.
-            source.kind == SourceKind::NomadFile.label()
+            source.implied
+                && source.kind == SourceKind::NomadFile.label()
                 && source.tokens.iter().all(|token| token.fate == Fate::Refused)
         }
     });

@@ -3,14 +3,45 @@
 use std::fmt;
 use std::io::Write;
 
+use keeper_core::json::label;
 use serde::Serialize;
 
 /// One line of the report.
 #[derive(Serialize)]
 pub struct Finding {
     pub result: Severity,
-    pub subject: &'static str,
+    pub subject: Subject,
     pub detail: String,
+}
+
+/// What a finding is about.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Subject {
+    Acl,
+    Bootstrap,
+    Consul,
+    #[serde(rename = "consul data")]
+    ConsulData,
+    Envoy,
+    Health,
+    #[serde(rename = "hot restart")]
+    HotRestart,
+    Http,
+    Listen,
+    Nomad,
+    #[serde(rename = "nomad data")]
+    NomadData,
+    Options,
+    Proxy,
+    Restart,
+    Service,
+    Sidecars,
+    Socket,
+    Token,
+    User,
+    Watch,
+    Xds,
 }
 
 /// How good or bad a finding is.
@@ -24,7 +55,7 @@ pub enum Severity {
 }
 
 impl Finding {
-    pub fn new(result: Severity, subject: &'static str, detail: impl Into<String>) -> Self {
+    pub fn new(result: Severity, subject: Subject, detail: impl Into<String>) -> Self {
         Self { result, subject, detail: detail.into() }
     }
 
@@ -47,7 +78,7 @@ impl fmt::Display for Finding {
             Severity::Warn => "warn",
             Severity::Fail => "FAIL",
         };
-        write!(f, "{mark:<5}{:<12} {}", self.subject, self.detail)
+        write!(f, "{mark:<5}{:<12} {}", label(self.subject), self.detail)
     }
 }
 

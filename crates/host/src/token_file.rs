@@ -32,6 +32,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, TokenFileError> {
     let is_json = first.starts_with('{');
     match Block::parse(&text) {
         Ok(settings) if is_json || settings.has_blocks() => from_settings(&settings),
+        Err(SyntaxError::PastLimit) => Err(TokenFileError::PastLimit),
         // A `token` line of a file with blocks may be any program's.
         Err(error) if is_json || lines.iter().any(|line| opens_block(line)) => {
             let variable = named(&lines, &NAMES[..2]).filter(|_| !is_json);

@@ -178,9 +178,10 @@ impl Nomad {
         };
         let data_dir = folder("data-dir", "data_dir");
         let state = folder("state-dir", "client.state_dir").map(|folder| folder.join("state.db"));
-        let token_file = tokens.first().filter(|own| own.source.starts_with('/'));
+        let token_file =
+            tokens.first().map(|own| &own.source).filter(|source| Path::new(source).is_absolute());
         Some(Self {
-            token_file: token_file.map(|own| process.host_path(&own.source)),
+            token_file: token_file.map(|source| process.host_path(source)),
             environment_token: env.get("CONSUL_HTTP_TOKEN").and_then(Token::new),
             is_client: agent.settings.is_on("client.enabled")
                 || is_given("client")

@@ -7,13 +7,16 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::time::SystemTime;
 
-use keeper_core::bootstrap::{Bootstrap, MAX_SIZE};
+use keeper_core::bootstrap::{Bootstrap, MAX_SIZE, ParseError};
+use keeper_core::file::FileError;
 use keeper_core::proxy::socket_task;
 use keeper_core::text::one_line;
 use keeper_core::token::Token;
 use keeper_host::file;
 
 use crate::folder::{Folder, pinned};
+use crate::inventory::{Problem, Unseen};
+use crate::place::Place;
 use crate::socket::KeeperSocket;
 
 /// Where the unit's instances have their sockets.
@@ -42,9 +45,11 @@ impl Bootstraps {
         &mut self,
         all: &Allocations,
         ids: &[String],
+        problems: &mut Vec<Problem>,
     ) -> BTreeMap<String, Vec<TaskBootstrap>> {
         let known = |id| self.0.get(id).map_or(&[][..], Vec::as_slice);
-        self.0 = ids.iter().map(|id| (id.clone(), all.bootstraps(id, known(id)))).collect();
+        self.0 =
+            ids.iter().map(|id| (id.clone(), all.bootstraps(id, known(id), problems))).collect();
         self.0.clone()
     }
 
@@ -66,15 +71,29 @@ impl Allocations {
     pub fn sockets(&self, id: &str) -> Vec<KeeperSocket> {
         let shared = self.0.folder(id).and_then(|folder| folder.folder("alloc")?.folder("tmp"));
         let Ok(shared) = shared else { return Vec::new() };
-        let names = shared.names().unwrap_or_default();
-        let found = names.iter().filter_map(|name| {
-            let task = one_line(socket_task(name)?);
-            Some(KeeperSocket::new(Some(one_line(id)), task, open_socket(&shared, name)))
+        let socket =
+            |task: &str, entry| KeeperSocket::new(Some(one_line(id)), one_line(task), entry);
+        let mut names = match shared.names() {
+            Ok(names) => names,
+            Err(error) => return vec![socket("alloc/tmp", Err(error))],
+        };
+        names.retain(|name| socket_task(name).is_some());
+        let opened = names
+            .iter()
+            .take(MAX_SOCKETS)
+            .map(|name| socket(socket_task(name).unwrap_or(name), open_socket(&shared, name)));
+        let too_many = (names.len() > MAX_SOCKETS).then(|| {
+            socket("alloc/tmp", Err(io::Error::other("it has more than 64 keepers' sockets")))
         });
-        found.take(MAX_SOCKETS).collect()
+        opened.chain(too_many).collect()
     }
 
-    fn bootstraps(&self, id: &str, known: &[TaskBootstrap]) -> Vec<TaskBootstrap> {
+    fn bootstraps(
+        &self,
+        id: &str,
+        known: &[TaskBootstrap],
+        problems: &mut Vec<Problem>,
+    ) -> Vec<TaskBootstrap> {
         let Ok(allocation) = self.0.folder(id) else { return Vec::new() };
         let read = |task: String| {
             let secrets = allocation.folder(&task).ok()?.folder("secrets").ok()?;
@@ -85,7 +104,22 @@ impl Allocations {
             {
                 return Some(same.clone());
             }
-            let loaded = Bootstrap::parse(&file::read(&pinned(&entry), MAX_SIZE).ok()?).ok()?;
+            let content = file::read(&pinned(&entry), MAX_SIZE).map_err(ParseError::from);
+            let loaded = match content.and_then(|content| Bootstrap::parse(&content)) {
+                Err(
+                    error
+                    @ (ParseError::PastLimit | ParseError::Unreadable(FileError::TooLarge(_))),
+                ) => {
+                    let place = Place { allocation: Some(one_line(id)), task: one_line(&task) };
+                    let problem = Problem::new(
+                        Unseen::Allocations,
+                        format!("the bootstrap of {place} {error}"),
+                    );
+                    problems.push(Problem { id: Some(place.id()), ..problem });
+                    return None;
+                }
+                parsed => parsed.ok()?,
+            };
             // The time is taken after the file is read, so that it is never older than the content.
             let written = entry.metadata().ok()?.modified().ok()?;
             Some(TaskBootstrap {

@@ -9,7 +9,7 @@ use keeper_core::bootstrap::MAX_SIZE;
 use keeper_host::config::preflight::check_bare_envoy;
 use keeper_host::env::Env;
 use keeper_host::file;
-use keeper_host::report::{Finding, Severity};
+use keeper_host::report::{Finding, Severity, Subject};
 use keeper_host::root::Root;
 
 use crate::folder::pinned;
@@ -46,7 +46,7 @@ fn check(envoy: &Process) -> BareEnvoy {
         Ok(variables) => variables,
         Err(error) => {
             let detail = format!("its environment cannot be read: {error}; run as root");
-            let findings = vec![Finding::new(Severity::Warn, "options", detail)];
+            let findings = vec![Finding::new(Severity::Warn, Subject::Options, detail)];
             return BareEnvoy { pid, place: None, findings };
         }
     };
@@ -70,5 +70,5 @@ fn check_user(envoy: &Process, env: &Env) -> Option<Finding> {
                   unless the job has the line already, add `user = \"root\"` to its task or its \
                   `sidecar_task` block";
     (is_root || is_changed("ENVOY_UID") || is_changed("ENVOY_GID"))
-        .then(|| Finding::new(Severity::Warn, "user", detail))
+        .then(|| Finding::new(Severity::Warn, Subject::User, detail))
 }

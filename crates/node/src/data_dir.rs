@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{fs, io};
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, bail};
 use keeper_core::file::FileError;
+use keeper_core::json::{self, JsonError};
 use keeper_core::text::one_line;
 use keeper_core::token::Token;
 use keeper_host::consul::mark::{META_KEY, Mark};
@@ -21,7 +22,6 @@ use serde::de::DeserializeOwned;
 const MAX_META_KEYS: usize = 64;
 
 const MAX_FILE: u64 = 4 * 1024 * 1024;
-const UNKNOWN_FORM: &str = "is not in a form that the keeper knows; check that it is whole";
 pub const OWN_TOKENS_FILE: &str = "acl-tokens.json";
 /// The keys of [`OWN_TOKENS_FILE`].
 const OWN_TOKENS: [&str; 7] = [
@@ -227,12 +227,15 @@ impl ServiceBody {
 pub fn read_own_tokens(data_dir: &Path) -> anyhow::Result<Vec<Token>> {
     let path = data_dir.join(OWN_TOKENS_FILE);
     let saved = match file::read(&path, MAX_FILE) {
-        Ok(bytes) => serde_json::from_slice::<BTreeMap<String, String>>(&bytes).ok(),
+        Ok(bytes) => json::parse::<BTreeMap<String, String>>(&bytes),
         Err(FileError::Missing) => return Ok(Vec::new()),
         Err(error) => bail!("{} {error}", path.display()),
     };
-    let saved = saved.filter(|saved| saved.keys().all(|key| OWN_TOKENS.contains(&key.as_str())));
-    let saved = saved.with_context(|| format!("{} {UNKNOWN_FORM}", path.display()))?;
+    let saved =
+        saved.map_err(|error| anyhow!("{} {error}; check that it is whole", path.display()))?;
+    if saved.keys().any(|key| !OWN_TOKENS.contains(&key.as_str())) {
+        bail!("{} {}; check that it is whole", path.display(), JsonError::OtherForm);
+    }
     Ok(saved.values().filter_map(|secret| Token::new(secret)).collect())
 }
 
@@ -270,12 +273,12 @@ fn read_all<T: DeserializeOwned>(
         let cause = match read {
             // A power cut leaves such a file, and Consul skips it.
             Ok((bytes, _)) if bytes.iter().all(|byte| *byte == 0) => continue,
-            Ok((bytes, written)) => match serde_json::from_slice(&bytes) {
+            Ok((bytes, written)) => match json::parse(&bytes) {
                 Ok(content) => {
                     take(content, path, written);
                     continue;
                 }
-                Err(_) => UNKNOWN_FORM.to_owned(),
+                Err(error) => format!("{error}; check that it is whole"),
             },
             // The service or the check has been deregistered meanwhile.
             Err(FileError::Missing) => continue,

@@ -9,11 +9,11 @@ use keeper_core::text::{one_line, without_secrets};
 use keeper_core::token::Token;
 use keeper_host::config::nomad::ProxyTask;
 use keeper_host::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
-use keeper_host::report::{Finding, Severity};
+use keeper_host::report::{Finding, Severity, Subject};
 
 use crate::agents::Nomad;
 use crate::bare_envoys::BareEnvoy;
-use crate::inventory::{Inventory, Proxy, Subject, TokenKind, name_of};
+use crate::inventory::{Inventory, Proxy, TokenKind, Unseen, name_of};
 use crate::marks::Schedule;
 use crate::place::short;
 use crate::streams::{Runner, START_UP, is_fed_by_nomad, keeper_of, runner};
@@ -47,7 +47,7 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
             report.findings.extend(sidecars);
             report.findings.extend(spoilers::of_a_restart(client, answers.unit_kills_tasks));
         }
-        None => report.note(Severity::Fail, "nomad", remedies::NOMAD_IS_DOWN),
+        None => report.note(Severity::Fail, Subject::Nomad, remedies::NOMAD_IS_DOWN),
     }
     report.findings.push(spoilers::watch(answers.watch_pid));
     report.folders();
@@ -63,7 +63,7 @@ pub fn findings(inventory: &Inventory, answers: &Answers) -> Vec<Finding> {
 }
 
 impl Report<'_> {
-    fn note(&mut self, result: Severity, subject: &'static str, detail: impl Into<String>) {
+    fn note(&mut self, result: Severity, subject: Subject, detail: impl Into<String>) {
         self.findings.push(Finding::new(result, subject, detail));
     }
 
@@ -73,25 +73,25 @@ impl Report<'_> {
             Some([major, minor, patch]) => {
                 self.note(
                     Severity::Ok,
-                    "nomad",
+                    Subject::Nomad,
                     format!("version {major}.{minor}.{patch}, pid {pid}"),
                 );
             }
             None => self.note(
                 Severity::Warn,
-                "nomad",
+                Subject::Nomad,
                 format!(
                     "pid {pid} is of an unknown version; run as root, and check --nomad-data-dir"
                 ),
             ),
         }
         for unreadable in &client.agent.unreadable {
-            self.note(Severity::Fail, "nomad", unreadable);
+            self.note(Severity::Fail, Subject::Nomad, unreadable);
         }
         if self.inventory.is_token_hidden() {
-            self.note(Severity::Fail, "token", remedies::TOKEN_IS_HIDDEN);
+            self.note(Severity::Fail, Subject::Token, remedies::TOKEN_IS_HIDDEN);
         } else if client.tokens.is_empty() && !self.inventory.is_default_dead {
-            self.note(Severity::Ok, "token", "Nomad has none, so there is none to rotate");
+            self.note(Severity::Ok, Subject::Token, "Nomad has none, so there is none to rotate");
         }
         for own in &client.tokens {
             let (token, source) = (&own.token, &own.source);
@@ -99,9 +99,13 @@ impl Report<'_> {
                 let detail = format!(
                     "Consul does not know Nomad's token {token}, from {source}; restart Nomad with a live one"
                 );
-                self.note(Severity::Fail, "token", detail);
+                self.note(Severity::Fail, Subject::Token, detail);
             } else {
-                self.note(Severity::Ok, "token", format!("Nomad runs on {token}, from {source}"));
+                self.note(
+                    Severity::Ok,
+                    Subject::Token,
+                    format!("Nomad runs on {token}, from {source}"),
+                );
             }
         }
     }
@@ -110,16 +114,16 @@ impl Report<'_> {
         let inventory = self.inventory;
         for problem in &inventory.problems {
             let subject = match problem.subject {
-                Subject::Api | Subject::Token => "consul",
-                Subject::Registrations | Subject::ConsulsTokens => "consul data",
-                Subject::Allocations | Subject::Processes => "nomad data",
+                Unseen::Api | Unseen::Token => Subject::Consul,
+                Unseen::Registrations | Unseen::ConsulsTokens => Subject::ConsulData,
+                Unseen::Allocations | Unseen::Processes => Subject::NomadData,
             };
-            let is_about_one = problem.id.is_some() && problem.subject != Subject::ConsulsTokens;
+            let is_about_one = problem.id.is_some() && problem.subject != Unseen::ConsulsTokens;
             self.note(Severity::warn_if(is_about_one), subject, &problem.detail);
         }
         let has_problem =
             |subject| inventory.problems.iter().any(|problem| problem.subject == subject);
-        if !has_problem(Subject::Allocations) {
+        if !has_problem(Unseen::Allocations) {
             let (folder, count) = (inventory.alloc_dir.display(), inventory.allocations.len());
             let mut ids =
                 inventory.nomads_services().filter_map(|service| nomad_allocation(&service.key.id));
@@ -127,12 +131,12 @@ impl Report<'_> {
                 Some(id) => {
                     let detail =
                         format!("allocation {id} is not in {folder}; correct --nomad-alloc-dir");
-                    self.note(Severity::Fail, "nomad data", one_line(&detail));
+                    self.note(Severity::Fail, Subject::NomadData, one_line(&detail));
                 }
                 None => {
                     self.note(
                         Severity::Ok,
-                        "nomad data",
+                        Subject::NomadData,
                         format!("allocations in {folder}: {count}"),
                     );
                 }
@@ -144,20 +148,24 @@ impl Report<'_> {
             let detail = format!(
                 "no agent is seen to use {folder}; run as root, and check --consul-data-dir"
             );
-            self.note(Severity::Fail, "consul data", detail);
-        } else if !has_problem(Subject::Registrations) {
-            self.note(Severity::Ok, "consul data", format!("services in {folder}: {count}"));
+            self.note(Severity::Fail, Subject::ConsulData, detail);
+        } else if !has_problem(Unseen::Registrations) {
+            self.note(Severity::Ok, Subject::ConsulData, format!("services in {folder}: {count}"));
         }
     }
 
     fn rights(&mut self, unwritable: Option<&Result<Vec<String>, ConsulError>>) {
         match self.inventory.listing.as_ref().map(|listing| listing.is_complete) {
             Some(true) => {
-                self.note(Severity::Ok, "acl", "this command's token can list all on the agent");
+                self.note(
+                    Severity::Ok,
+                    Subject::Acl,
+                    "this command's token can list all on the agent",
+                );
             }
             Some(false) => self.note(
                 Severity::Fail,
-                "acl",
+                Subject::Acl,
                 "this command's token cannot list all on the agent; give --token-file one with \
                  service:read and node:read on everything, in every namespace",
             ),
@@ -165,19 +173,19 @@ impl Report<'_> {
         }
         match unwritable.map(Result::as_deref) {
             Some(Ok([])) => {
-                self.note(Severity::Ok, "acl", "Nomad's token may register its services");
+                self.note(Severity::Ok, Subject::Acl, "Nomad's token may register its services");
             }
             Some(Ok(names)) => {
                 let names = names.join(", ");
                 let detail =
                     format!("Nomad's token may not register {names}; give it service:write");
-                self.note(Severity::Fail, "acl", detail);
+                self.note(Severity::Fail, Subject::Acl, detail);
             }
             Some(Err(error)) => {
                 let detail = format!(
                     "cannot ask what Nomad's token may do: {error}; see that it has service:write"
                 );
-                self.note(Severity::Warn, "acl", detail);
+                self.note(Severity::Warn, Subject::Acl, detail);
             }
             None => {}
         }
@@ -199,7 +207,7 @@ impl Report<'_> {
             (None, Some(allocation)) => Some(without_keeper(inventory, proxy, allocation)),
         };
         if let Some((result, detail)) = finding {
-            self.note(result, "proxy", format!("{name}: {detail}"));
+            self.note(result, Subject::Proxy, format!("{name}: {detail}"));
         }
     }
 
@@ -209,7 +217,7 @@ impl Report<'_> {
         if count > 0 {
             self.note(
                 Severity::Ok,
-                "envoy",
+                Subject::Envoy,
                 format!("bare Envoys that the keeper could run: {count}"),
             );
         }
@@ -228,7 +236,7 @@ impl Report<'_> {
                 let result = if is_swapped { finding.result } else { Severity::Warn };
                 self.note(
                     result,
-                    "envoy",
+                    Subject::Envoy,
                     format!("the keeper {verdict} run {}: {reason}", one_line(&name)),
                 );
             }
@@ -241,13 +249,17 @@ impl Report<'_> {
         for stale in remedies::stale(inventory, &Schedule::default()) {
             let result =
                 if stale.kind == TokenKind::Dead { Severity::Fail } else { Severity::Warn };
-            self.note(result, "service", format!("{}: {}", stale.name, stale.advice()));
+            self.note(result, Subject::Service, format!("{}: {}", stale.name, stale.advice()));
         }
         for service in inventory.nomads_services() {
             let is_own =
                 service.token.as_ref().is_some_and(|token| inventory.lookups.is_workloads(token));
             if let Some(loss) = inventory.loss(service).filter(|_| !is_own) {
-                self.note(Severity::Fail, "service", format!("{}: {loss}", name_of(service)));
+                self.note(
+                    Severity::Fail,
+                    Subject::Service,
+                    format!("{}: {loss}", name_of(service)),
+                );
             }
         }
     }
@@ -281,7 +293,7 @@ impl Report<'_> {
         other_holders.extend(checks.map(|check| format!("check {}", one_line(&check.key.id))));
         for holder in other_holders {
             let detail = format!("{holder} has Nomad's token too; give it a token of its own");
-            self.note(Severity::Fail, "token", detail);
+            self.note(Severity::Fail, Subject::Token, detail);
         }
     }
 }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 
 use nix::libc::{O_DIRECTORY, O_NOFOLLOW, O_PATH};
 
-/// The most entries of one folder that are looked at.
 const MAX_ENTRIES: usize = 100_000;
 
 /// An open folder.
@@ -42,9 +41,12 @@ impl Folder {
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {
-        let entries = fs::read_dir(pinned(&self.0))?.take(MAX_ENTRIES);
+        let entries = fs::read_dir(pinned(&self.0))?.take(MAX_ENTRIES + 1);
         let names = entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
         let mut names = names.collect::<io::Result<Vec<_>>>()?;
+        if names.len() > MAX_ENTRIES {
+            return Err(io::Error::other("it has more than 100,000 entries"));
+        }
         names.sort();
         Ok(names)
     }

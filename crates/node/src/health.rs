@@ -4,13 +4,12 @@
 //! Once Nomad's token is dead, no check that Nomad registered reaches the catalog. So the warnings
 //! here come while the token lives.
 
-use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use keeper_core::health::HealthStatus;
-use keeper_core::json::label;
 use keeper_core::proxy::nomad_allocation;
 use serde::Serialize;
+use strum::EnumIter;
 
 use crate::inventory::{Inventory, Proxy, TokenKind};
 use crate::marks::Schedule;
@@ -25,7 +24,7 @@ const LAST_PART: u32 = 5;
 const CLOCK_SKEW: Duration = Duration::from_secs(5);
 
 /// What is wrong with a node, from the worst down.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, EnumIter)]
 #[serde(rename_all = "snake_case")]
 pub enum Reason {
     AclNotFound,
@@ -37,13 +36,7 @@ pub enum Reason {
     Ok,
 }
 
-/// One finding, in the form of a keeper's `/health`.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Condition {
-    pub status: HealthStatus,
-    pub reason: Reason,
-    pub detail: String,
-}
+pub type Condition = keeper_core::health::Condition<Reason>;
 
 /// All that is wrong, worst first, with each reason once.
 pub fn conditions(inventory: &Inventory) -> Vec<Condition> {
@@ -74,13 +67,12 @@ pub fn conditions(inventory: &Inventory) -> Vec<Condition> {
         (Reason::NoKeeper, no_keeper),
         (Reason::Unknown, [unknown(inventory), unseen_proxies].concat()),
     ];
-    found.into_iter().filter_map(|(reason, details)| Condition::of(reason, &details)).collect()
+    found.into_iter().filter_map(|(reason, details)| reason.with_first(&details)).collect()
 }
 
 /// The one condition that `/health` gives.
 pub fn verdict(conditions: &[Condition]) -> Condition {
-    let all_is_well =
-        || Condition::new(Reason::Ok, "nothing is on a dead token, and no rotation is stuck");
+    let all_is_well = || Reason::Ok.with("nothing is on a dead token, and no rotation is stuck");
     conditions.first().cloned().unwrap_or_else(all_is_well)
 }
 
@@ -200,38 +192,20 @@ fn unknown(inventory: &Inventory) -> Vec<String> {
 }
 
 impl Reason {
-    pub const ALL: [Self; 7] = [
-        Self::AclNotFound,
-        Self::TokenNotLoaded,
-        Self::TokenExpiring,
-        Self::TokenSuperseded,
-        Self::NoKeeper,
-        Self::Unknown,
-        Self::Ok,
-    ];
-}
-
-impl Condition {
-    pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
-        let status = match reason {
+    pub fn with(self, detail: impl Into<String>) -> Condition {
+        let status = match self {
             Reason::AclNotFound => HealthStatus::Critical,
             Reason::Ok => HealthStatus::Passing,
             _ => HealthStatus::Warning,
         };
-        Self { status, reason, detail: detail.into() }
+        Condition { status, reason: self, detail: detail.into() }
     }
 
     /// Gives the first of the details, since Consul keeps only 4 KiB of a check's output.
-    fn of(reason: Reason, details: &[String]) -> Option<Self> {
+    fn with_first(self, details: &[String]) -> Option<Condition> {
         Some(match details.split_first()? {
-            (only, []) => Self::new(reason, only),
-            (first, others) => Self::new(reason, format!("{first} (and {} more)", others.len())),
+            (only, []) => self.with(only),
+            (first, others) => self.with(format!("{first} (and {} more)", others.len())),
         })
-    }
-}
-
-impl fmt::Display for Condition {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}: {}", label(self.status), label(self.reason), self.detail)
     }
 }

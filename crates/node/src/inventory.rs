@@ -13,6 +13,7 @@ use keeper_host::consul::acl::TokenInfo;
 use keeper_host::consul::mark::loss_of;
 use keeper_host::nomad::is_nomads;
 use serde::Serialize;
+use strum::EnumIter;
 
 use crate::agents::{Agent, Nomad};
 use crate::allocations::TaskBootstrap;
@@ -79,7 +80,7 @@ pub struct TokenFile {
 /// Something that could not be seen.
 #[derive(Clone, PartialEq)]
 pub struct Problem {
-    pub subject: Subject,
+    pub subject: Unseen,
     /// What `--ignore` takes, if the problem is about one file or one token.
     pub id: Option<String>,
     /// The cause and the remedy.
@@ -88,8 +89,9 @@ pub struct Problem {
     pub may_clear: bool,
 }
 
+/// The part of the node that a problem hides.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
+pub enum Unseen {
     Api,
     Token,
     Registrations,
@@ -99,7 +101,7 @@ pub enum Subject {
 }
 
 /// The kind of token that a registration is on, from the best to the worst.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, EnumIter)]
 #[serde(rename_all = "snake_case")]
 pub enum TokenKind {
     /// The token that Nomad runs on.
@@ -127,8 +129,8 @@ impl Inventory {
         } else {
             "check the agent, and --http-addr"
         };
-        if !self.problems.iter().any(|problem| problem.subject == Subject::Api) {
-            let problem = Problem::new(Subject::Api, format!("{error}; {remedy}"));
+        if !self.problems.iter().any(|problem| problem.subject == Unseen::Api) {
+            let problem = Problem::new(Unseen::Api, format!("{error}; {remedy}"));
             self.problems.push(Problem { may_clear: !is_refused, ..problem });
         }
     }
@@ -140,7 +142,7 @@ impl Inventory {
             self.note_failure(error);
         } else if !self.problems.iter().any(|problem| problem.id == id) {
             let detail = format!("cannot ask about the token {token}: {error}; check the agent");
-            self.problems.push(Problem { id, ..Problem::new(Subject::Token, detail) });
+            self.problems.push(Problem { id, ..Problem::new(Unseen::Token, detail) });
         }
     }
 
@@ -336,12 +338,12 @@ impl Inventory {
 }
 
 impl Problem {
-    pub fn new(subject: Subject, detail: impl Into<String>) -> Self {
+    pub fn new(subject: Unseen, detail: impl Into<String>) -> Self {
         Self { subject, id: None, detail: detail.into(), may_clear: false }
     }
 }
 
-impl Subject {
+impl Unseen {
     pub fn name(self) -> &'static str {
         match self {
             Self::Api => "Consul's API",
@@ -352,11 +354,6 @@ impl Subject {
             Self::Processes => "the processes",
         }
     }
-}
-
-impl TokenKind {
-    pub const ALL: [Self; 5] =
-        [Self::Current, Self::Workload, Self::Superseded, Self::Dead, Self::Other];
 }
 
 impl Proxy<'_> {

@@ -22,7 +22,7 @@ use tokio::time::Instant;
 use crate::agents::{Agent, Nomad};
 use crate::allocations::{Allocations, Bootstraps, unit_sockets};
 use crate::data_dir::{OWN_TOKENS_FILE, Registrations, read_own_tokens};
-use crate::inventory::{Inventory, Problem, Subject, TokenFile};
+use crate::inventory::{Inventory, Problem, TokenFile, Unseen};
 use crate::keepers::Keeper;
 use crate::layout::{self, Layout};
 use crate::lookups::Lookups;
@@ -108,7 +108,7 @@ impl Observer {
     pub async fn find_proxies(&mut self, inventory: &mut Inventory) -> Vec<KeeperSocket> {
         let allocations = self.open_allocations(inventory);
         if let Some((allocations, ids)) = &allocations {
-            inventory.allocations = self.bootstraps.read(allocations, ids);
+            inventory.allocations = self.bootstraps.read(allocations, ids, &mut inventory.problems);
         }
         let tokens = inventory.proxies().filter_map(|proxy| inventory.bootstrap_of(&proxy.key.id));
         let tokens: Vec<Token> = tokens.filter_map(|bootstrap| bootstrap.token.clone()).collect();
@@ -174,7 +174,7 @@ impl Observer {
         let mut problems = Vec::new();
         let processes = processes::all().unwrap_or_else(|error| {
             let detail = format!("cannot read /proc: {error}; mount it");
-            problems.push(Problem::new(Subject::Processes, detail));
+            problems.push(Problem::new(Unseen::Processes, detail));
             Vec::new()
         });
         let other_nomads = self.find_nomads(&processes);
@@ -186,7 +186,7 @@ impl Observer {
         match self.options.consul(&self.layout.connection) {
             Ok(consul) => self.consul = consul,
             Err(errors) => problems.extend(errors.iter().map(|error| {
-                Problem::new(Subject::Api, format!("in the agent's settings, {error}"))
+                Problem::new(Unseen::Api, format!("in the agent's settings, {error}"))
             })),
         }
         let inventory = Inventory {
@@ -290,12 +290,12 @@ impl Observer {
             Ok(found) => {
                 inventory.problems.extend(found.unreadable.iter().map(|unreadable| Problem {
                     id: unreadable.file.clone(),
-                    ..Problem::new(Subject::Registrations, &unreadable.cause)
+                    ..Problem::new(Unseen::Registrations, &unreadable.cause)
                 }));
                 inventory.registrations = found;
                 inventory.consul_data_dir = Some(folder);
             }
-            Err(detail) => inventory.problems.push(Problem::new(Subject::Registrations, detail)),
+            Err(detail) => inventory.problems.push(Problem::new(Unseen::Registrations, detail)),
         }
     }
 
@@ -425,7 +425,7 @@ impl Observer {
         {
             let remedy = "run as root, or correct --nomad-data-dir or --nomad-alloc-dir";
             let detail = format!("cannot read {}: {error}; {remedy}", folder.display());
-            inventory.problems.push(Problem::new(Subject::Allocations, detail));
+            inventory.problems.push(Problem::new(Unseen::Allocations, detail));
         }
         opened.ok()
     }
@@ -460,7 +460,7 @@ fn read_consul(inventory: &mut Inventory, processes: &[Process]) {
     match read_own_tokens(folder) {
         Ok(tokens) => inventory.consuls_tokens = tokens,
         Err(error) => {
-            let problem = Problem::new(Subject::ConsulsTokens, format!("{error:#}"));
+            let problem = Problem::new(Unseen::ConsulsTokens, format!("{error:#}"));
             inventory.problems.push(Problem { id: Some("consul".into()), ..problem });
             own_files.push(Path::new(OWN_TOKENS_FILE));
         }

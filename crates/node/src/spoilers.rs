@@ -2,7 +2,7 @@
 //! no I/O.
 
 use keeper_host::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
-use keeper_host::report::{Finding, Severity};
+use keeper_host::report::{Finding, Severity, Subject};
 
 use crate::agents::Nomad;
 use crate::holder::HolderKind;
@@ -14,7 +14,8 @@ use crate::{health, remedies, verdict};
 pub fn of_a_restart(client: &Nomad, unit_kills_tasks: bool) -> Vec<Finding> {
     let settings = &client.agent.settings;
     let mut findings = Vec::new();
-    let mut note = |result, detail: &str| findings.push(Finding::new(result, "restart", detail));
+    let mut note =
+        |result, detail: &str| findings.push(Finding::new(result, Subject::Restart, detail));
     if let Some(source) = client.agent.sources.iter().rfind(|source| source.changed.is_some()) {
         let detail =
             "has changed since Nomad read it, so its settings are not known; restart Nomad";
@@ -52,16 +53,16 @@ pub fn watch(pid: Option<u32>) -> Finding {
                   enable envoy-keeper-node.service, or run `node release` after each rotation";
     match pid {
         Some(pid) => {
-            Finding::new(Severity::Ok, "watch", format!("`node watch` runs, with pid {pid}"))
+            Finding::new(Severity::Ok, Subject::Watch, format!("`node watch` runs, with pid {pid}"))
         }
-        None => Finding::new(Severity::Warn, "watch", detail),
+        None => Finding::new(Severity::Warn, Subject::Watch, detail),
     }
 }
 
 /// What would keep the next token from Nomad, or hide the death of this one.
 pub fn of_the_token(inventory: &Inventory) -> Vec<Finding> {
     let Some(client) = &inventory.client else { return Vec::new() };
-    let note = |result, detail: &str| Finding::new(result, "token", detail);
+    let note = |result, detail: &str| Finding::new(result, Subject::Token, detail);
     let overridden = remedies::overridden_token(inventory, client.environment_token.as_ref());
     let mut findings = Vec::from_iter(match overridden {
         Some(detail) => Some(note(Severity::Fail, &detail)),
@@ -91,7 +92,7 @@ pub fn sidecars(
     version: [u32; 3],
     unreadable: &[String],
 ) -> Finding {
-    let finding = |result, detail: &str| Finding::new(result, "sidecars", detail);
+    let finding = |result, detail: &str| Finding::new(result, Subject::Sidecars, detail);
     if client.has_no_token() {
         return finding(Severity::Ok, "like Nomad, they use Consul's default token");
     }

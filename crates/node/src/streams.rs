@@ -16,7 +16,7 @@ use keeper_host::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 
 use crate::allocations::TaskBootstrap;
 use crate::holder::{Holder, HolderKind};
-use crate::inventory::{Inventory, Proxy, Subject};
+use crate::inventory::{Inventory, Proxy, Unseen};
 use crate::keepers::Keeper;
 use crate::place::short;
 use crate::processes::TaskProcess;
@@ -202,7 +202,7 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<H
     };
     if !inventory.allocations.contains_key(allocation) {
         let is_explained =
-            inventory.problems.iter().any(|problem| problem.subject == Subject::Allocations);
+            inventory.problems.iter().any(|problem| problem.subject == Unseen::Allocations);
         let folder = inventory.alloc_dir.display();
         let detail = format!("its allocation is not in {folder}; correct --nomad-alloc-dir");
         return (!is_explained).then(|| unknown(detail));

@@ -13,7 +13,7 @@ use crate::agents::{Agent, ConfigText, Nomad, NomadToken};
 use crate::allocations::TaskBootstrap;
 use crate::data_dir::{Key, SavedCheck, SavedService};
 use crate::holder::HolderKind;
-use crate::inventory::{Inventory, Problem, Subject, TokenFile, TokenKind};
+use crate::inventory::{Inventory, Problem, TokenFile, TokenKind, Unseen};
 use crate::listing::{ListedCheck, Listing};
 use crate::lookups::Lookup;
 use crate::marks::{self, GIVE_UP_AFTER, Schedule, Step};
@@ -339,7 +339,7 @@ fn each_fault_of_a_node_has_its_reason_and_a_rotation_has_a_minute() {
             },
             &[],
         ),
-        (|all| all.problems.push(Problem::new(Subject::Api, "refused")), &[Unknown]),
+        (|all| all.problems.push(Problem::new(Unseen::Api, "refused")), &[Unknown]),
         (|all| register(all, "by-hand", "dead"), &[AclNotFound]),
     ];
     for (index, (change, reasons)) in cases.into_iter().enumerate() {

@@ -14,7 +14,7 @@ use keeper_host::nomad::is_nomads;
 use crate::agents::{Agent, Nomad};
 use crate::data_dir::Key;
 use crate::holder::{Holder, HolderKind};
-use crate::inventory::{Inventory, Subject, name_of};
+use crate::inventory::{Inventory, Unseen, name_of};
 use crate::marks::{self, Schedule};
 use crate::remedies::{BY_HAND, NOMAD_IS_DOWN, RESTART_NOMAD, TOKEN_IS_HIDDEN, remedy};
 use crate::{health, streams};
@@ -229,14 +229,14 @@ fn registrations(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec
 fn unsaved(inventory: &Inventory) -> Vec<Holder> {
     let listing = inventory.listing.as_ref().filter(|_| inventory.consul_data_dir.is_some());
     let Some(listing) = listing else {
-        let unseen = Holder::unknown(None, Subject::Registrations.name(), "they were not read");
+        let unseen = Holder::unknown(None, Unseen::Registrations.name(), "they were not read");
         return Vec::from_iter(inventory.problems.is_empty().then_some(unseen));
     };
     let mut holders = Vec::new();
     if !listing.is_complete {
         let detail = "the agent has services or checks that it does not list; give --token-file a \
                       token with service:read and node:read on everything, in every namespace";
-        holders.push(Holder::unknown(None, Subject::Registrations.name(), detail));
+        holders.push(Holder::unknown(None, Unseen::Registrations.name(), detail));
     }
     let saved = &inventory.registrations;
     let is_saved = |id: &String| {

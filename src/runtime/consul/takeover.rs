@@ -200,7 +200,9 @@ pub async fn declared_token(
     registrar: &Registrar<'_>,
     proxy: &Value,
 ) -> Result<Option<String>, ConsulError> {
-    let declared = |service: &Value| service["Meta"][TOKEN_KEY].as_str().map(str::to_owned);
+    // An owner may put the secret itself there by mistake.
+    let fingerprint = |text: &str| text.chars().take(8).collect();
+    let declared = |service: &Value| service["Meta"][TOKEN_KEY].as_str().map(fingerprint);
     match (declared(proxy), destination(proxy)) {
         (None, parent) if !parent.is_empty() => {
             Ok(registrar.get(parent).await?.as_ref().and_then(declared))

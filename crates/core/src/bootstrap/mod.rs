@@ -15,6 +15,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_with::As;
 use sha2::{Digest, Sha256};
 
 pub use self::security::Security;
@@ -26,6 +27,7 @@ use crate::grpc::StreamError;
 use crate::json::{self, JsonError, field, items, put};
 use crate::look::Mentions;
 use crate::proxy::{Gateway, ProxyId};
+use crate::saved::SavedToken;
 use crate::text;
 use crate::token::{self, MIN_UNMISTAKABLE, Token};
 
@@ -141,6 +143,7 @@ impl From<ConsulError> for BootstrapError {
 pub struct LoadedBootstrap {
     pub bootstrap: Arc<Bootstrap>,
     /// The token that was in the bootstrap.
+    #[serde(with = "As::<Option<SavedToken>>")]
     pub token: Option<Token>,
     /// The registration that a built bootstrap was made from.
     pub cursor: Option<QueryCursor>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use crate::bootstrap::{Bootstrap, QueryCursor};
 use crate::consul::RegistrationOp;
@@ -11,6 +12,7 @@ use crate::envoy::{EnvoyCommand, RestartCause};
 use crate::ids::{EnvoyId, RunId, StreamId};
 use crate::notice::Notice;
 use crate::proxy::ProxyId;
+use crate::saved::SavedToken;
 use crate::token::Token;
 
 /// Something for the runtime to do. An action with a [`RunId`] ends in an event with that ID.
@@ -19,6 +21,7 @@ pub enum Action {
     /// Connect a waiting stream to Consul.
     ConnectStream {
         stream: StreamId,
+        #[serde(with = "As::<Option<SavedToken>>")]
         token: Option<Token>,
         addresses: StreamBootstraps,
     },
@@ -31,12 +34,14 @@ pub enum Action {
     ProbeToken {
         run: RunId,
         envoy: EnvoyId,
+        #[serde(with = "As::<SavedToken>")]
         token: Token,
         addresses: StreamBootstraps,
     },
     /// Run the bootstrap command, or ask the agent.
     FetchBootstrap {
         run: RunId,
+        #[serde(with = "As::<Option<SavedToken>>")]
         token: Option<Token>,
         after: Option<QueryCursor>,
     },
@@ -130,16 +135,19 @@ pub struct Spawn {
 #[derive(Debug, Serialize, Deserialize, Clone)]
 pub enum ConsulRequest {
     LogIn,
-    LogOut(Token),
+    LogOut(#[serde(with = "As::<SavedToken>")] Token),
     Registration {
         op: RegistrationOp,
         proxy: ProxyId,
+        #[serde(with = "As::<SavedToken>")]
         token: Token,
     },
     /// Ask for the leader, look up `tokens`, and read the registration of `proxy` with `token`.
     AskAgent {
+        #[serde(with = "As::<Vec<SavedToken>>")]
         tokens: Vec<Token>,
         proxy: Option<ProxyId>,
+        #[serde(with = "As::<Option<SavedToken>>")]
         token: Option<Token>,
         /// Whether Consul leaves Envoy's stream unanswered.
         #[serde(default)]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::action::Action;
 use super::backoff::{Backoff, Failure, Request};
@@ -14,6 +15,7 @@ use crate::bootstrap::{Bootstrap, BootstrapError, LoadedBootstrap, QueryCursor};
 use crate::ids::RunId;
 use crate::notice::Notice;
 use crate::proxy::Gateway;
+use crate::saved::SavedToken;
 use crate::token::Token;
 
 /// Where bootstraps come from, and what each way has to remember.
@@ -23,7 +25,12 @@ enum BootstrapSource {
     File,
     /// The command runs whenever its last output is outdated: by a new token, by SIGHUP, or by a
     /// stream that stays unanswered. `own_token` is a token that the command made itself.
-    Command { is_outdated: bool, own_token: Option<Token>, silence: Backoff<()> },
+    Command {
+        is_outdated: bool,
+        #[serde(with = "As::<Option<SavedToken>>")]
+        own_token: Option<Token>,
+        silence: Backoff<()>,
+    },
     /// A blocking query follows the registration without end. A failed query starts afresh.
     Agent { cursor: Option<QueryCursor> },
 }
@@ -42,6 +49,7 @@ pub struct BootstrapState {
     source: BootstrapSource,
     current: Option<LoadedBootstrap>,
     /// The token of the latest query, or of the latest run of the command.
+    #[serde(with = "As::<Option<SavedToken>>")]
     asked_with: Option<Token>,
     request: Request<(), BootstrapError>,
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::{As, Same};
 
 use super::action::{Action, RunningEnvoy, Spawn, StreamBootstraps};
 use super::backoff::Poll;
@@ -19,6 +20,7 @@ use crate::bootstrap::Bootstrap;
 use crate::envoy::{ClientCount, EnvoyCommand, EnvoyEvent, ProcessInfo};
 use crate::ids::{EnvoyId, StreamId};
 use crate::look::Mentions;
+use crate::saved::SavedToken;
 use crate::time::Moment;
 use crate::token::Token;
 use crate::xds::{StreamEvent, TypeUrl};
@@ -50,6 +52,7 @@ pub struct Envoy {
     id: EnvoyId,
     bootstrap: Arc<Bootstrap>,
     /// The token that this Envoy was started with. Its stream may be on another.
+    #[serde(with = "As::<Option<SavedToken>>")]
     token: Option<Token>,
     started: Moment,
     process: Option<ProcessInfo>,
@@ -68,6 +71,7 @@ pub struct Envoy {
     /// Whether this Envoy has resources from Consul that the keeper has yet to see.
     has_unseen_resources: bool,
     /// A token that has moved in place, and what a new Envoy would have lost.
+    #[serde(with = "As::<Option<(Option<SavedToken>, Same)>>")]
     in_place: Option<(Option<Token>, String)>,
     /// How many counts in a row have found no connection.
     empty_counts: u32,

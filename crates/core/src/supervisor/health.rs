@@ -10,6 +10,7 @@ use super::settings::Reregister;
 use super::sources::TokenState;
 use super::xds::{graced, unreachable};
 use super::{Supervisor, nack};
+use crate::address::Address;
 use crate::consul::{ConsulError, TokenLookup};
 use crate::envoy::RestartCause;
 use crate::grpc::Code;
@@ -35,8 +36,8 @@ impl Supervisor {
             self.unproven_token(),
             self.acl_not_found(),
             self.deregistered(),
-            self.xds.condition(&self.cx, self.silence_remedy()),
-            self.agent.no_leader().map(|outage| unreachable(&self.cx, outage)),
+            self.xds.condition(&self.cx, self.silence_remedy(), self.is_through_nomad()),
+            self.agent.no_leader().map(|outage| unreachable(&self.cx, outage, "Consul")),
             self.registration_stale(),
             self.checks_stale(),
             self.nomad_silent(),
@@ -245,6 +246,13 @@ impl Supervisor {
 
     pub(super) fn is_registered_by_nomad(&self) -> bool {
         self.bootstrap.current().is_some_and(|bootstrap| bootstrap.proxy.is_registered_by_nomad())
+    }
+
+    /// Whether the stream goes through the socket on which Nomad forwards it to Consul.
+    fn is_through_nomad(&self) -> bool {
+        let mut addresses =
+            self.bootstrap.current().into_iter().flat_map(|bootstrap| &bootstrap.consul);
+        addresses.any(|address| matches!(address, Address::Unix(path) if path.ends_with("alloc/tmp/consul_grpc.sock")))
     }
 
     fn nomad_remedy(&self, rank: Rank) -> Option<&'static str> {

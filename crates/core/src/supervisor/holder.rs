@@ -6,9 +6,11 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::backoff::Ongoing;
 use crate::consul::{InCatalog, Sighting, TokenLookup};
+use crate::saved::SavedToken;
 use crate::time::Moment;
 use crate::token::Token;
 
@@ -21,8 +23,10 @@ const SYNC_TIME: Duration = Duration::from_secs(5);
 #[derive(Default, Serialize, Deserialize)]
 pub struct Holder {
     /// The tokens that the keeper has been on, until Consul no longer knows them.
+    #[serde(with = "As::<Vec<SavedToken>>")]
     watched: Vec<Token>,
     /// One of them that has died, and that the proxy may be on.
+    #[serde(with = "As::<Option<SavedToken>>")]
     dead: Option<Token>,
     /// The fingerprint of its token that the registration's owner gives.
     declared: Option<String>,

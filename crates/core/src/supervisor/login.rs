@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::action::{Action, ConsulRequest};
 use super::backoff::{Failure, Request};
@@ -12,6 +13,7 @@ use crate::consul::{ConsulError, LoginToken};
 use crate::grpc::Code;
 use crate::ids::RunId;
 use crate::notice::Notice;
+use crate::saved::SavedToken;
 use crate::source::SourceKind;
 use crate::time::Moment;
 use crate::token::Token;
@@ -26,6 +28,7 @@ const MAX_OWNED: usize = 16;
 /// The token of the latest login.
 #[derive(Serialize, Deserialize)]
 struct CurrentLogin {
+    #[serde(with = "As::<SavedToken>")]
     token: Token,
     began: Moment,
     expires: Option<Moment>,
@@ -39,8 +42,9 @@ pub struct Login {
     is_wanted: bool,
     logging_in: Request<(), ConsulError>,
     /// Every token that the keeper made and has not logged out, oldest first.
+    #[serde(with = "As::<Vec<SavedToken>>")]
     owned: Vec<Token>,
-    logging_out: Request<Token, ConsulError>,
+    logging_out: Request<SavedToken, ConsulError>,
 }
 
 impl Login {
@@ -115,13 +119,13 @@ impl Login {
             cx.report(Notice::TokenLeft(self.owned.remove(oldest)));
         } else if self.logging_out.is_due(cx) {
             let token = self.owned[oldest].clone();
-            let run = self.logging_out.start(cx, token.clone());
+            let run = self.logging_out.start(cx, SavedToken(token.clone()));
             cx.act(Action::Consul(run, ConsulRequest::LogOut(token)));
         }
     }
 
     pub fn on_logged_out(&mut self, cx: &mut Context, run: RunId, result: Result<(), ConsulError>) {
-        let Some(token) = self.logging_out.finish(run) else { return };
+        let Some(SavedToken(token)) = self.logging_out.finish(run) else { return };
         match result {
             Ok(()) => {
                 self.owned.retain(|owned| *owned != token);

@@ -7,6 +7,7 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::action::{Action, ConsulRequest};
 use super::agent::Answer;
@@ -21,6 +22,7 @@ use crate::consul::{
 use crate::ids::RunId;
 use crate::notice::Notice;
 use crate::proxy::{ProxyId, nomad_service};
+use crate::saved::SavedToken;
 use crate::source::SourceKind;
 use crate::status::RegistrationState;
 use crate::time::Moment;
@@ -40,7 +42,12 @@ enum Owner {
     /// Whoever registered the service. Evidence that the token is dead -> `Keeper`.
     Original,
     /// The keeper moves the proxy to each active token. Its owner registers it again -> `Original`.
-    Keeper { moved_to: Option<Token>, takeover: Takeover, checks: Checks },
+    Keeper {
+        #[serde(with = "As::<Option<SavedToken>>")]
+        moved_to: Option<Token>,
+        takeover: Takeover,
+        checks: Checks,
+    },
 }
 
 /// The token that a takeover leaves the service's checks on. The agent's API cannot move checks.
@@ -49,7 +56,7 @@ enum Checks {
     /// A token dies that the keeper was on -> `Stale`.
     Unknown,
     /// As `Unknown`, with the token that a keeper of version 0.2.0 was on.
-    On(Token),
+    On(#[serde(with = "As::<SavedToken>")] Token),
     Stale,
 }
 
@@ -101,9 +108,10 @@ pub struct Registration {
     resync: Resync,
     stale: Option<Ongoing<StaleCause>>,
     /// Every token that a write may have left the registration on. None of them may be logged out.
+    #[serde(with = "As::<Vec<SavedToken>>")]
     tokens_in_use: Vec<Token>,
     renewed_at: Option<Moment>,
-    request: Request<(RegistrationOp, Token), ConsulError>,
+    request: Request<(RegistrationOp, SavedToken), ConsulError>,
     #[serde(default)]
     holder: Holder,
 }
@@ -152,7 +160,7 @@ impl Registration {
             }
             self.tokens_in_use.push(token.clone());
         }
-        let run = self.request.start(cx, (op, token.clone()));
+        let run = self.request.start(cx, (op, SavedToken(token.clone())));
         let (proxy, token) = (inputs.proxy.clone(), token.clone());
         cx.act(Action::Consul(run, ConsulRequest::Registration { op, proxy, token }));
     }
@@ -216,7 +224,7 @@ impl Registration {
         result: Result<RegistrationResult, ConsulError>,
         is_nomads: bool,
     ) {
-        let Some((op, token)) = self.request.finish(run) else { return };
+        let Some((op, SavedToken(token))) = self.request.finish(run) else { return };
         let result = match result {
             Ok(result) => result,
             Err(error) => return self.on_failed(cx, op, error, is_nomads),

@@ -76,7 +76,11 @@ impl Replay {
     ) {
         let id = serving.id();
         if serving.is_live() && serving.listeners().are_given {
-            if serving.session().phase() == Phase::Replaying {
+            // On a fresh stream, the relay has Consul send everything again.
+            let needs_all = self.source() == Some(id)
+                && self.cache.problem == Some(ReplayProblem::Dropped)
+                && serving.session().is_established();
+            if needs_all || serving.session().phase() == Phase::Replaying {
                 serving.session_mut().end(cx);
             }
             // Envoy has loaded everything, so the replay is not to blame for a later crash.

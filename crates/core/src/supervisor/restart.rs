@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::action::{Action, RunningEnvoy};
 use super::backoff::Poll;
@@ -20,6 +21,7 @@ use crate::bootstrap::Bootstrap;
 use crate::envoy::{EnvoyCommand, ParentObservation, RestartCause};
 use crate::ids::{EnvoyId, RunId};
 use crate::notice::Notice;
+use crate::saved::SavedToken;
 use crate::time::Moment;
 use crate::token::Token;
 
@@ -63,6 +65,7 @@ pub enum Restart {
 pub struct Validation {
     pub bootstrap: Arc<Bootstrap>,
     pub cause: RestartCause,
+    #[serde(with = "As::<Option<SavedToken>>")]
     pub token: Option<Token>,
 }
 

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::action::{Action, StreamBootstraps};
 use super::backoff::Backoff;
 use super::context::Context;
 use crate::grpc::StreamError;
 use crate::ids::StreamId;
+use crate::saved::SavedToken;
 use crate::time::Moment;
 use crate::token::Token;
 use crate::xds::{StreamEvent, TypeUrl};
@@ -47,6 +49,7 @@ pub struct FailedStream {
 pub struct AdsSession {
     stream: Option<StreamId>,
     phase: Phase,
+    #[serde(with = "As::<Option<SavedToken>>")]
     token: Option<Token>,
     backoff: Backoff<StreamError>,
     nacks: Nacks,

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use strum::{EnumString, VariantNames};
+
 use crate::look::Mentions;
 use crate::proxy::Gateway;
 use crate::source::TokenSource;
@@ -64,7 +66,8 @@ impl Settings {
 }
 
 /// What follows once the stream has moved to a new token.
-#[derive(Debug, Clone, Copy, PartialEq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Default, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Rotation {
     /// A hot restart, if it costs nothing.
     #[default]
@@ -83,7 +86,8 @@ pub enum BootstrapKind {
 }
 
 /// When the keeper renews the proxy's registration.
-#[derive(Debug, Clone, Copy, PartialEq, Default)]
+#[derive(Debug, Clone, Copy, PartialEq, Default, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Reregister {
     #[default]
     Auto,

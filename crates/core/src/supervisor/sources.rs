@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::backoff::{Backoff, Failure};
 use super::context::Context;
@@ -10,6 +11,7 @@ use crate::consul::TokenLookup;
 use crate::grpc::{Code, StreamError};
 use crate::ids::Rank;
 use crate::notice::Notice;
+use crate::saved::SavedToken;
 use crate::source::{SourceKind, TokenFileError};
 use crate::time::Moment;
 use crate::token::Token;
@@ -20,6 +22,7 @@ const FORGET_AFTER: Duration = Duration::from_secs(120);
 /// A token, and the rank of the best source that has given it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct RankedToken {
+    #[serde(with = "As::<SavedToken>")]
     pub token: Token,
     pub rank: Rank,
 }
@@ -35,6 +38,7 @@ pub struct Sources {
 /// What one source gives.
 #[derive(Default, Serialize, Deserialize)]
 pub struct SourceState {
+    #[serde(with = "As::<Vec<SavedToken>>")]
     tokens: Vec<Token>,
     /// Since when the source has given no token. Its last tokens stay on offer for a while.
     empty_since: Option<Moment>,
@@ -44,6 +48,7 @@ pub struct SourceState {
 /// What is known of one token, whichever sources hold it.
 #[derive(Serialize, Deserialize)]
 pub struct TokenEntry {
+    #[serde(with = "As::<SavedToken>")]
     token: Token,
     state: TokenState,
     first_seen: Moment,

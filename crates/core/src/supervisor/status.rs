@@ -9,10 +9,11 @@ use super::settings::Rotation;
 use super::sources::{TokenEntry, TokenState};
 use crate::address::Address;
 use crate::consul::TokenLookup;
+use crate::json::label;
 use crate::source::SourceKind;
 use crate::status::{
     ActiveToken, Fate, Generation, GenerationState, LastEnding, RegistrationStatus, RotationMode,
-    SourceStatus, Status, StreamState, StreamStatus, TokenStatus,
+    SourceProblem, SourceStatus, Status, StreamState, StreamStatus, TokenStatus,
 };
 use crate::time::Moment;
 use crate::token::Token;
@@ -36,7 +37,7 @@ impl Supervisor {
             envoy_version: serving.and_then(Envoy::version).cloned(),
             uptime_seconds: self.seconds_since(self.started),
             proxy_id: self.bootstrap.current().map(|bootstrap| bootstrap.proxy.id.clone()),
-            gateway: self.gateway(),
+            gateway: self.gateway().map(label),
             rotation: if by_restart { RotationMode::HotRestart } else { RotationMode::InPlace },
             in_place_because,
             workers_unjudged_because: (serving.filter(|envoy| envoy.rounds().lacks_statistics()))
@@ -83,19 +84,20 @@ impl Supervisor {
         let shown = sources.map(|(source, state)| {
             let entries =
                 state.tokens().iter().filter_map(|token| self.tokens.sources().entry(token));
-            let problem = match (source.kind, self.bootstrap.error()) {
-                (SourceKind::Login, _) => self.login.error().map(ToString::to_string),
-                (SourceKind::Bootstrap, Some(error)) => Some(error.to_string()),
-                (SourceKind::Bootstrap, None) => {
-                    state.is_empty_now().then(|| "has no token".into())
-                }
+            let error = match source.kind {
+                SourceKind::Login => self.login.error().map(ToString::to_string),
+                SourceKind::Bootstrap => self.bootstrap.error().map(ToString::to_string),
                 _ => state.error().map(ToString::to_string),
             };
+            let has_none = source.kind == SourceKind::Bootstrap && state.is_empty_now();
             SourceStatus {
                 kind: source.kind.label().into(),
                 name: source.name.clone(),
                 tokens: entries.map(|entry| self.token_status(entry, clock)).collect(),
-                problem,
+                problem: error
+                    .map(SourceProblem::Other)
+                    .or(has_none.then_some(SourceProblem::NoToken)),
+                implied: source.kind == SourceKind::NomadFile,
             }
         });
         shown.collect()

@@ -1,6 +1,7 @@
 //! Chooses the active token, which every stream is opened with. [`Tokens::next_step`] is the rule.
 
 use serde::{Deserialize, Serialize};
+use serde_with::As;
 
 use super::action::{Action, StreamBootstraps};
 use super::backoff::Failure;
@@ -10,6 +11,7 @@ use crate::consul::TokenLookup;
 use crate::grpc::StreamError;
 use crate::ids::{EnvoyId, Rank, RunId};
 use crate::notice::Notice;
+use crate::saved::SavedToken;
 use crate::source::{SourceKind, TokenFileError};
 use crate::token::Token;
 
@@ -28,7 +30,12 @@ enum Rotation {
     /// A better or newer token is due -> `Probing`. Consul refuses the token -> `Searching`.
     Steady { active: RankedToken },
     /// `next` is tried on a second stream. Accepted -> `Switching`. Otherwise -> `Steady`.
-    Probing { active: RankedToken, next: Token, run: RunId },
+    Probing {
+        active: RankedToken,
+        #[serde(with = "As::<SavedToken>")]
+        next: Token,
+        run: RunId,
+    },
     /// Envoy's stream resumes on `to`. Consul answers -> `Steady`, or refuses it -> `Searching`.
     Switching { to: RankedToken, from: RankedToken },
 }

@@ -18,8 +18,6 @@ const ABORTS_AS_EVIDENCE: u32 = 3;
 const SILENCE: Duration = Duration::from_secs(3);
 /// How long servers may turn streams away before that counts as an outage.
 const SHEDDING: Duration = Duration::from_secs(10);
-/// The start of the paths on which Nomad forwards an allocation's connections to Consul.
-const NOMAD_SOCKETS: &str = "alloc/tmp/consul_";
 
 /// What has gone wrong since a stream last held.
 ///
@@ -166,7 +164,12 @@ impl XdsStatus {
     }
 
     /// What is wrong with the stream, apart from a token that is not found.
-    pub fn condition(&self, cx: &Context, silence_remedy: &str) -> Option<Condition> {
+    pub fn condition(
+        &self,
+        cx: &Context,
+        silence_remedy: &str,
+        is_through_nomad: bool,
+    ) -> Option<Condition> {
         let graces = &cx.settings;
         // Once Consul holds a stream open in silence, the last one's error is out of date.
         if let Some(since) = self.silent_since.filter(|_| self.is_silent(cx)) {
@@ -202,7 +205,14 @@ impl XdsStatus {
             }
         }
         let shedding = self.shedding.as_ref().filter(|fault| cx.now - fault.since >= SHEDDING);
-        self.outage.as_ref().or(shedding).map(|outage| unreachable(cx, outage))
+        let has_no_status =
+            self.last_error.as_ref().is_some_and(|(_, error)| error.code().is_none());
+        let suspects = if is_through_nomad && has_no_status {
+            "Nomad, whose socket that is, and then Consul"
+        } else {
+            "Consul"
+        };
+        self.outage.as_ref().or(shedding).map(|outage| unreachable(cx, outage, suspects))
     }
 
     fn is_latest(&self, fault: &Ongoing) -> bool {
@@ -210,12 +220,7 @@ impl XdsStatus {
     }
 }
 
-pub fn unreachable(cx: &Context, outage: &Ongoing) -> Condition {
-    let suspects = if outage.cause.contains(NOMAD_SOCKETS) {
-        "Nomad, whose socket that is, and then Consul"
-    } else {
-        "Consul"
-    };
+pub fn unreachable(cx: &Context, outage: &Ongoing, suspects: &str) -> Condition {
     let detail = format!("{}. Envoy keeps its last configuration; check {suspects}.", outage.cause);
     graced(cx.now - outage.since, cx.settings.outage_grace, Reason::ConsulUnreachable, detail)
 }

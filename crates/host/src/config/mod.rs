@@ -25,7 +25,7 @@ use self::consul::GrpcConfig;
 use self::envoy_args::EnvoyArgs;
 use self::error::ConfigError;
 use self::listen::{Listen, Socket};
-use self::options::{HealthOptions, Options, ReregisterOption, RotationOption};
+use self::options::{HealthOptions, Options};
 use self::sources::{LoginConfig, SourceConfig};
 use crate::consul::client::HttpConfig;
 use crate::env::Env;
@@ -68,7 +68,7 @@ impl Config {
         let choice = bootstrap::choose(&options.bootstrap, &envoy_args, env, errors);
         let kind = choice.as_ref().map_or(BootstrapKind::File, bootstrap::Choice::kind);
         let needs_http = options.tokens.jwt_file.is_some()
-            || options.tokens.reregister == ReregisterOption::Always
+            || options.tokens.reregister == Reregister::Always
             || kind == BootstrapKind::Agent;
         let sources = sources::parse(&options.tokens, kind, env, errors);
         let grpc = GrpcConfig::parse(options, kind, env, errors);
@@ -137,9 +137,7 @@ fn settings(
     let Options { tokens, grpc, envoy, health, .. } = options;
     let (rotation, no_hot_restart) = match tokens.rotation {
         None if envoy_args.disable_hot_restart => (Rotation::InPlace, Some(DISABLED.into())),
-        None | Some(RotationOption::Auto) => (Rotation::Auto, None),
-        Some(RotationOption::HotRestart) => (Rotation::HotRestart, None),
-        Some(RotationOption::InPlace) => (Rotation::InPlace, None),
+        given => (given.unwrap_or_default(), None),
     };
     Settings {
         sources: sources.iter().map(|(source, _)| source.clone()).collect(),
@@ -154,11 +152,7 @@ fn settings(
         config_yaml_mentions: envoy_args.config_yaml_mentions,
         drain_time: envoy_args.drain_time,
         is_redirected: false,
-        reregister: match tokens.reregister {
-            ReregisterOption::Auto => Reregister::Auto,
-            ReregisterOption::Always => Reregister::Always,
-            ReregisterOption::Never => Reregister::Never,
-        },
+        reregister: tokens.reregister,
         has_http,
         recheck_interval: tokens.recheck_interval,
         auth_grace: health.auth_grace,

@@ -18,7 +18,7 @@ impl<'a> ProxyTask<'a> {
     pub fn from_name(task: &'a str) -> Option<Self> {
         match task.strip_prefix("connect-")?.split_once('-')? {
             ("proxy", service) => Some(Self { service, gateway: None }),
-            (kind, service) => Some(Self { service, gateway: Some(Gateway::from_name(kind)?) }),
+            (kind, service) => Some(Self { service, gateway: Some(kind.parse().ok()?) }),
         }
     }
 

@@ -4,12 +4,15 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, ValueEnum};
 use keeper_core::proxy::Gateway;
+use keeper_core::supervisor::settings::{Reregister, Rotation};
+use strum::VariantNames;
 
 /// The duration that `never` stands for. A century is long enough, and still safe to add to the clock.
 const NEVER: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
@@ -53,7 +56,7 @@ pub struct BootstrapOptions {
     #[arg(long, hide_short_help = true, value_name = "ADDR", default_value = "127.0.0.1:19000")]
     pub admin_bind: String,
     /// The proxy is a gateway of this kind [default: from Nomad's task name, or the registration]
-    #[arg(long, value_name = "KIND", value_parser = gateway())]
+    #[arg(long, value_name = "KIND", value_parser = one_of::<Gateway>())]
     pub gateway: Option<Gateway>,
 }
 
@@ -85,11 +88,11 @@ pub struct TokenOptions {
     #[arg(long, hide_short_help = true, value_name = "NAME")]
     pub login_namespace: Option<String>,
     /// Whether a hot restart follows a new token [default: auto; in-place with Envoy's --disable-hot-restart]
-    #[arg(long, hide_short_help = true, value_name = "MODE")]
-    pub rotation: Option<RotationOption>,
+    #[arg(long, hide_short_help = true, value_name = "MODE", value_parser = one_of::<Rotation>())]
+    pub rotation: Option<Rotation>,
     /// When to renew the service's registration
-    #[arg(long, hide_short_help = true, value_name = "WHEN", default_value = "auto")]
-    pub reregister: ReregisterOption,
+    #[arg(long, hide_short_help = true, value_name = "WHEN", default_value = "auto", value_parser = one_of::<Reregister>())]
+    pub reregister: Reregister,
     /// How often Consul is made to recheck the token
     #[arg(long, hide_short_help = true, value_name = "DURATION", default_value = "10s", value_parser = period)]
     pub recheck_interval: Duration,
@@ -213,25 +216,11 @@ pub enum LogFormat {
     Json,
 }
 
-/// The values of `--rotation`.
-#[derive(Clone, Copy, ValueEnum)]
-pub enum RotationOption {
-    Auto,
-    HotRestart,
-    InPlace,
-}
-
-/// The values of `--reregister`.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum ReregisterOption {
-    Auto,
-    Always,
-    Never,
-}
-
-fn gateway() -> impl TypedValueParser<Value = Gateway> {
-    let names = PossibleValuesParser::new(["ingress", "mesh", "terminating", "api"]);
-    names.try_map(|name| Gateway::from_name(&name).context("no such kind"))
+fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse())
 }
 
 fn size(text: &str) -> Result<usize> {

@@ -15,7 +15,7 @@ use super::envoy_args::config_yaml_error;
 use super::options::Options;
 use super::{Config, variables};
 use crate::env::Env;
-use crate::report::{Finding, Severity};
+use crate::report::{Finding, Severity, Subject};
 
 const NOT_SERVING: &str =
     "Envoy's arguments have it print or check something and exit; to serve, take out that option";
@@ -51,9 +51,13 @@ impl Preflight {
         let not_serving = config.envoy_args.only_prints_or_checks.then(|| NOT_SERVING.to_owned());
         let errors =
             errors.iter().map(ToString::to_string).chain(runs_bare.clone()).chain(not_serving);
-        let failures = errors.map(|error| Finding::new(Severity::Fail, "options", error));
+        let failures = errors.map(|error| Finding::new(Severity::Fail, Subject::Options, error));
         let warnings = config.warnings.iter().map(|error| {
-            Finding::new(Severity::Warn, "options", format!("a variable is ignored: {error}"))
+            Finding::new(
+                Severity::Warn,
+                Subject::Options,
+                format!("a variable is ignored: {error}"),
+            )
         });
         let findings = failures.chain(warnings).collect();
         let mut preflight = Self { config, source, findings, runs_bare, bootstrap_token: None };
@@ -81,7 +85,8 @@ impl Preflight {
             Ok(loaded) => match self.config.grpc.check(&loaded.bootstrap) {
                 Ok(()) => {
                     let doubt = self.config.grpc.doubt(&loaded.bootstrap);
-                    let warning = doubt.map(|doubt| Finding::new(Severity::Warn, "options", doubt));
+                    let warning =
+                        doubt.map(|doubt| Finding::new(Severity::Warn, Subject::Options, doubt));
                     return self.findings.extend(warning);
                 }
                 Err(error) => (BootstrapError::Invalid(format!("{error:#}")), true),
@@ -89,7 +94,7 @@ impl Preflight {
             Err((explained, error)) => (explained, error.envoy_may_take_it()),
         };
         let mark = Severity::warn_if(matches!(error, BootstrapError::Transient(_)));
-        self.findings.push(Finding::new(mark, "bootstrap", error.to_string()));
+        self.findings.push(Finding::new(mark, Subject::Bootstrap, error.to_string()));
         if envoy_may_take_it {
             self.runs_bare = Some(error.to_string());
         }
@@ -106,7 +111,7 @@ pub fn check_bare_envoy(arguments: &[OsString], env: &Env, read: ReadFile) -> Ve
         _ => {
             let detail = "one of its ENVOY_KEEPER_ variables has a bad value; \
                           `envoy-keeper doctor` in the task says which";
-            vec![Finding::new(Severity::Fail, "options", detail)]
+            vec![Finding::new(Severity::Fail, Subject::Options, detail)]
         }
     }
 }

@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use keeper_core::address::Address;
 use keeper_core::consul::ConsulError;
+use keeper_core::json::{self, JsonError};
 use keeper_core::proxy::ProxyId;
+use keeper_core::text::one_line;
 use keeper_core::tls::Target;
-use keeper_core::token::{Token, sanitize};
+use keeper_core::token::{Token, name_of, sanitize};
 use reqwest::{Method, StatusCode};
 use secrecy::SecretString;
 use serde::de::DeserializeOwned;
@@ -72,29 +74,27 @@ impl Consul {
     }
 
     /// Sends a request, and keeps `secret` out of the text of any error.
-    pub async fn send(
-        &self,
-        mut call: Call<'_>,
-        secret: Option<&Token>,
-    ) -> Result<Reply, ConsulError> {
-        let unreachable = |error: anyhow::Error| ConsulError::Unreachable(format!("{error:#}"));
-        let mut reply = call.send().await.map_err(unreachable)?;
-        // Consul's community edition refuses these parameters, even set to `default`.
-        let is_default = |pair: &(&str, &str)| matches!(pair, ("ns" | "partition", "default"));
-        if reply.status == StatusCode::BAD_REQUEST && call.query.iter().any(is_default) {
-            call.query.retain(|pair| !is_default(pair));
-            reply = call.send().await.map_err(unreachable)?;
+    pub async fn send(&self, call: Call<'_>, secret: Option<&Token>) -> Result<Reply, ConsulError> {
+        let request = one_line(&format!(
+            "{} /{} with token {}",
+            call.method,
+            call.path.join("/"),
+            name_of(call.token)
+        ));
+        let result = exchange(call, secret).await;
+        match &result {
+            Ok(reply) => tracing::trace!("{request}: Consul answered {}", reply.status),
+            Err(error) => tracing::debug!("{request}: {error}"),
         }
-        if !reply.status.is_success() {
-            let message = sanitize(&String::from_utf8_lossy(&reply.body), secret);
-            return Err(ConsulError::Status { status: reply.status.as_u16(), message });
-        }
-        Ok(reply)
+        result
     }
 
     pub fn parse<T: DeserializeOwned>(&self, reply: &Reply) -> Result<T, ConsulError> {
-        serde_json::from_slice(&reply.body).map_err(|_| {
-            ConsulError::Unreachable(format!("{} does not answer as Consul does", self.address()))
+        json::parse(&reply.body).map_err(|error| {
+            ConsulError::Unreachable(match error {
+                JsonError::PastLimit => format!("the answer of {} {error}", self.address()),
+                _ => format!("{} does not answer as Consul does", self.address()),
+            })
         })
     }
 
@@ -131,4 +131,20 @@ impl Consul {
             .await
             .map(drop)
     }
+}
+
+async fn exchange(mut call: Call<'_>, secret: Option<&Token>) -> Result<Reply, ConsulError> {
+    let unreachable = |error: anyhow::Error| ConsulError::Unreachable(format!("{error:#}"));
+    let mut reply = call.send().await.map_err(unreachable)?;
+    // Consul's community edition refuses these parameters, even set to `default`.
+    let is_default = |pair: &(&str, &str)| matches!(pair, ("ns" | "partition", "default"));
+    if reply.status == StatusCode::BAD_REQUEST && call.query.iter().any(is_default) {
+        call.query.retain(|pair| !is_default(pair));
+        reply = call.send().await.map_err(unreachable)?;
+    }
+    if !reply.status.is_success() {
+        let message = sanitize(&String::from_utf8_lossy(&reply.body), secret);
+        return Err(ConsulError::Status { status: reply.status.as_u16(), message });
+    }
+    Ok(reply)
 }

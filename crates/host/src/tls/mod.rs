@@ -40,7 +40,9 @@ fn read_config(tls: &Tls) -> Result<ClientConfig> {
         .with_custom_certificate_verifier(Arc::new(verifier(tls)?));
     let certificate = match &tls.client {
         ClientCertificate::Pem(identity) => Some(pem::client_certificate(identity)?),
-        ClientCertificate::IfReadable(identity) => pem::client_certificate(identity).ok(),
+        ClientCertificate::IfReadable(identity) => pem::client_certificate(identity)
+            .inspect_err(|error| tracing::debug!("showing no client certificate: {error}"))
+            .ok(),
         ClientCertificate::None | ClientCertificate::Unsupported(_) => None,
     };
     let mut config = match certificate.map(SingleCertAndKey::from) {

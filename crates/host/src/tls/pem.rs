@@ -37,7 +37,12 @@ pub fn system_store() -> Result<Arc<Store>> {
 pub fn store_at(path: &Path) -> Result<Store> {
     let pem = match fs::read_dir(path) {
         Ok(folder) => {
-            folder.flatten().flat_map(|file| read(&DataSource::File(file.path()))).collect()
+            let files = folder.flatten().map(|file| read(&DataSource::File(file.path())));
+            files
+                .flat_map(|pem| {
+                    pem.inspect_err(|error| tracing::debug!("passing over a CA: {error}"))
+                })
+                .collect()
         }
         Err(_) => read(&DataSource::File(path.into()))?,
     };

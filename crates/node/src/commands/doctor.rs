@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use keeper_core::exit;
 use keeper_core::health::HealthStatus;
-use keeper_host::report::{Finding, Severity, say};
+use keeper_host::report::{Finding, Severity, Subject, say};
 
 use crate::findings::{Answers, findings};
 use crate::inventory::Inventory;
@@ -15,13 +15,13 @@ use crate::{bare_envoys, health};
 pub async fn doctor(mut observer: Observer, as_json: bool) -> u8 {
     let bad_file = observer.options.bad_token_file();
     let mut all =
-        Vec::from_iter(bad_file.map(|error| Finding::new(Severity::Fail, "options", error)));
+        Vec::from_iter(bad_file.map(|error| Finding::new(Severity::Fail, Subject::Options, error)));
     let inventory = observer.look(&[]).await;
     all.extend(findings(&inventory, &ask(&observer, &inventory).await));
     let conditions = health::conditions(&inventory);
     all.extend(conditions.iter().map(|condition| {
         let result = Severity::warn_if(condition.status != HealthStatus::Critical);
-        Finding::new(result, "health", condition.to_string())
+        Finding::new(result, Subject::Health, condition.to_string())
     }));
     let has_failed = all.iter().any(Finding::has_failed);
     if as_json {

@@ -11,11 +11,12 @@ use keeper_host::env::Env;
 use keeper_host::http::exposition::{CLASSIC_TEXT, Family, SCRAPE_UP, page, relabel};
 use keeper_host::http::server::{self, Listener, Response, bind};
 use keeper_host::report::say;
+use strum::IntoEnumIterator;
 use tokio::sync::Mutex;
 
 use super::monitor::Monitor;
 use crate::health::{Condition, Reason};
-use crate::inventory::{Inventory, Subject, TokenKind};
+use crate::inventory::{Inventory, TokenKind, Unseen};
 use crate::observer::Observer;
 use crate::socket::{SocketError, ask_all};
 
@@ -64,8 +65,8 @@ pub async fn serve(
 }
 
 /// As for a keeper: 1 for a warning and 2 for critical, and `ok` is 1 while all is well.
-fn health(conditions: &[Condition]) -> [Family; 7] {
-    Reason::ALL.map(|reason| {
+fn health(conditions: &[Condition]) -> impl Iterator<Item = Family> {
+    Reason::iter().map(|reason| {
         let found = conditions.iter().find(|condition| condition.reason == reason);
         let level = match found.map(|condition| condition.status) {
             Some(HealthStatus::Critical) => 2,
@@ -79,7 +80,7 @@ fn health(conditions: &[Condition]) -> [Family; 7] {
 /// The node's own series. Counts that could not be taken are absent, and never zero.
 fn registrations(inventory: &Inventory) -> Vec<Family> {
     let is_complete =
-        inventory.problems.iter().all(|problem| problem.subject == Subject::Allocations);
+        inventory.problems.iter().all(|problem| problem.subject == Unseen::Allocations);
     let up = Family::gauge(SCRAPE_UP, &[("source", "consul")], u8::from(is_complete));
     let services = inventory.services_by_token();
     let configured = inventory.dead_in_configuration().len();
@@ -88,7 +89,7 @@ fn registrations(inventory: &Inventory) -> Vec<Family> {
         let count = count + if wanted == TokenKind::Dead { configured } else { 0 };
         Family::gauge(REGISTRATIONS, &[("token", &label(wanted))], count)
     };
-    let counts = TokenKind::ALL.map(count);
+    let counts = TokenKind::iter().map(count);
     let counts = inventory.consul_data_dir.is_some().then_some(counts);
     counts.into_iter().flatten().chain([up]).collect()
 }

@@ -46,7 +46,7 @@ impl Monitor {
         let mut conditions = self.last.borrow().1.clone();
         if conditions.is_empty() && self.age() > OUT_OF_DATE {
             let detail = "the last look at the node is minutes old; restart envoy-keeper-node";
-            conditions.push(Condition::new(Reason::Unknown, detail));
+            conditions.push(Reason::Unknown.with(detail));
         }
         conditions
     }

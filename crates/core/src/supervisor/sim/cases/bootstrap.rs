@@ -57,7 +57,7 @@ fn a_file_that_is_broken_from_the_start_is_waited_for() {
     world.run(secs(60));
     world.expect(Critical, Reason::Starting, "Waiting for a bootstrap: it is broken");
     assert_eq!(world.reasons(), [Reason::Starting]);
-    assert_eq!(world.status().sources[0].problem.as_deref(), Some("it is broken"));
+    assert_eq!(world.status().sources[0].problem.as_ref().unwrap().to_string(), "it is broken");
     world.set_bootstrap(Ok(LoadedBootstrap { token: Some(token("a")), ..bootstrap(0) }));
     world.run(secs(1));
     world.expect_ok();

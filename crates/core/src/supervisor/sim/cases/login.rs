@@ -31,7 +31,7 @@ fn a_failed_login_backs_off_while_the_current_token_stays() {
     assert!((40..130).contains(&world.count(LOG_IN)));
     world.expect_ok();
     world.expect_logged("login_failed", "away", 1);
-    assert_eq!(world.status().sources[0].problem.as_deref(), Some("away"));
+    assert_eq!(world.status().sources[0].problem.as_ref().unwrap().to_string(), "away");
 }
 
 #[test]

@@ -41,7 +41,7 @@ fn a_gateway_drains_all_its_listeners_whoever_says_that_it_is_one() {
     by_agent.fails = ASK_AGENT;
     by_agent.run(secs(10));
     for mut world in [by_option, by_bootstrap, by_agent] {
-        assert_eq!(world.status().gateway, Some(Gateway::Mesh));
+        assert_eq!(world.status().gateway, Some("mesh".into()));
         stop(&mut world);
         world.expect_count(DRAIN_ALL, 1);
     }

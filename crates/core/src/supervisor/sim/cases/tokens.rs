@@ -237,7 +237,7 @@ fn with_acls_off_no_token_is_needed() {
     world.run(secs(3));
     world.expect_ok();
     assert_eq!(world.stream_tokens(), [""]);
-    assert_eq!(world.status().sources[0].problem.as_deref(), Some("has no token"));
+    assert_eq!(world.status().sources[0].problem.as_ref().unwrap().to_string(), "has no token");
 }
 
 #[test]
@@ -260,7 +260,7 @@ fn each_fault_of_a_file_is_logged_once_and_shown_until_it_is_mended() {
     }
     world.expect_logged("source_failed", "is empty", 1);
     world.expect_logged("source_failed", "is cut off", 1);
-    assert!(world.status().sources[0].problem.as_ref().unwrap().contains("is cut off"));
+    assert!(world.status().sources[0].problem.as_ref().unwrap().to_string().contains("is cut off"));
     world.send(write(0, "a"));
     assert_eq!(world.status().sources[0].problem, None);
 }
