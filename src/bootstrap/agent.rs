@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use keeper_core::bootstrap::{BootstrapError, QueryCursor};
+use keeper_core::policy::CONSUL_TIMEOUT;
 use keeper_core::proxy::ProxySelector;
 use keeper_core::text::one_line;
 use keeper_core::token::Token;
-use keeper_host::consul::client::{Consul, TIMEOUT};
+use keeper_host::consul::client::Consul;
 use serde::Deserialize;
 
 use super::build::RegisteredProxy;
@@ -48,7 +49,7 @@ pub async fn proxy(
     call.query.extend([("hash", hash.as_str()), ("wait", &wait_text)]);
     if !hash.is_empty() {
         // Consul adds up to a sixteenth to the wait.
-        call.timeout = TIMEOUT + wait * 17 / 16;
+        call.timeout = CONSUL_TIMEOUT + wait * 17 / 16;
     }
     let reply = match consul.send(call, token).await {
         Err(error) if error.has_status(404) => return Err(unregistered(&id)),

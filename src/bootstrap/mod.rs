@@ -15,6 +15,7 @@ use keeper_core::address::Address;
 use keeper_core::bootstrap::overlay::Overlay;
 use keeper_core::bootstrap::{BootstrapError, LoadedBootstrap, MAX_SIZE, QueryCursor};
 use keeper_core::grpc::StreamError;
+use keeper_core::policy::BOOTSTRAP_COMMAND_TIMEOUT;
 use keeper_core::proxy::Gateway;
 use keeper_core::token::{Token, sanitize};
 use keeper_host::blocking::ThreadPool;
@@ -29,7 +30,6 @@ use self::agent::proxy;
 use self::build::{BuildParams, GrpcPort, build};
 use crate::process::children::{self, ExitStatus, Reaper};
 
-const COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 const DEFAULT_GRPC_PORT: u16 = 8502;
 
 /// A source of bootstraps.
@@ -105,7 +105,7 @@ impl Loader {
             // Consul's tools would prefer the file to the variable.
             command.env("CONSUL_HTTP_TOKEN", token.expose()).env_remove("CONSUL_HTTP_TOKEN_FILE");
         }
-        let output = self.reaper.output(command, None, MAX_SIZE, COMMAND_TIMEOUT).await;
+        let output = self.reaper.output(command, None, MAX_SIZE, BOOTSTRAP_COMMAND_TIMEOUT).await;
         let output = output.map_err(|error| invalid(format!("did not finish: {error}")))?;
         if output.exit != ExitStatus::Code(0) {
             let what = format!("{}: {}", output.exit, sanitize(&output.stderr, token));
@@ -120,7 +120,8 @@ impl Loader {
             ));
         }
         let overlay = self.overlay.clone();
-        let parsed = PARSERS.run(COMMAND_TIMEOUT, move || overlay.apply(&output.stdout)).await;
+        let parsed =
+            PARSERS.run(BOOTSTRAP_COMMAND_TIMEOUT, move || overlay.apply(&output.stdout)).await;
         let parsed = parsed.map_err(|error| BootstrapError::Transient(error.to_string()))?;
         let mut loaded =
             parsed.map_err(|error| invalid(format!("printed a bootstrap that {error}")))?;

@@ -41,7 +41,8 @@ const NOT_RUNNABLE: u8 = 126;
 /// failure, with the exit status.
 pub fn run_script(env: &Env) -> Option<u8> {
     // The kernel gives the word from the script's first line, the script's path, and its arguments.
-    let (role, arguments) = (env::args_os().nth(1)?, env::args_os().skip(3).collect());
+    let role = env::args_os().nth(1)?;
+    let arguments = env::args_os().skip(3).collect();
     let command = match role.to_str()? {
         "image-entrypoint" => entry_point(arguments, env),
         "image-envoy" => envoy(arguments, env),
@@ -158,7 +159,8 @@ fn advise_root(bootstrap: Option<&Path>, env: &Env) {
     if Uid::effective().is_root() {
         return;
     }
-    let (uid, gid) = (Uid::effective().as_raw(), Gid::effective().as_raw());
+    let uid = Uid::effective().as_raw();
+    let gid = Gid::effective().as_raw();
     let remedy = if env.get("NOMAD_TASK_NAME").is_some() {
         "Add `user = \"root\"` to the task, or to its `sidecar_task` block"
     } else {

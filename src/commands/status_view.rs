@@ -16,7 +16,8 @@ pub fn render(status: &Status) -> String {
     };
 
     let proxy = status.proxy_id.as_deref().unwrap_or("not known yet");
-    let (version, up) = (&status.version, span(status.uptime_seconds));
+    let version = &status.version;
+    let up = span(status.uptime_seconds);
     let rotation = label(status.rotation);
     let mut about = vec![format!("{proxy} (keeper {version}, up {up}, {rotation} rotation)")];
     about.extend(status.in_place_because.iter().map(|cause| format!("in place because {cause}")));

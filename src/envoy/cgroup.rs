@@ -48,7 +48,8 @@ impl Cgroups {
             };
             // In a container the mount shows only a part of the tree.
             let mut fields = mount.split(' ').skip(3);
-            let (root, at) = (fields.next()?, Path::new(fields.next()?));
+            let root = fields.next()?;
+            let at = Path::new(fields.next()?);
             let below = Path::new(group).strip_prefix(root).ok().filter(|_| fits)?;
             Some(below.ancestors().map(|part| at.join(part)).collect())
         })

@@ -101,7 +101,8 @@ impl Launcher {
         blocked: SigSet,
     ) -> io::Result<(Command, OwnedFd)> {
         let rendering = Rendering { relay_socket: self.relay_socket.clone(), ..rendering };
-        let (bootstrap, program) = (bootstrap.clone(), self.program.clone());
+        let bootstrap = bootstrap.clone();
+        let program = self.program.clone();
         let prepare = move || {
             locate(&program).ok_or(io::Error::from(nix::Error::ENOENT))?;
             in_memory(bootstrap.render(&rendering))

@@ -26,7 +26,8 @@ pub struct Report {
 
 impl Report {
     pub async fn read(admin: &Admin, dependencies: &Dependencies) -> Result<Self> {
-        let (mut unresolved, mut ejected) = (dependencies.dns_hosts.clone(), None);
+        let mut unresolved = dependencies.dns_hosts.clone();
+        let mut ejected = None;
         let each = |HostLine { cluster, address, key, value }: HostLine| match key {
             "hostname" if !unresolved.is_empty() => {
                 unresolved.remove(&DnsHost { cluster: cluster.into(), hostname: value.into() });

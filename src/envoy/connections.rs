@@ -200,7 +200,8 @@ impl Connections {
     /// The `wanted` connections that a listener has accepted, and the other wanted ones.
     fn read_tcp(&self, wanted: impl Fn(&TcpRow) -> bool) -> io::Result<(Vec<TcpRow>, Vec<TcpRow>)> {
         // The listeners of Envoy's child count too, since they were this Envoy's before.
-        let (mut listening, mut rows) = (self.noted.addresses.clone(), Vec::new());
+        let mut listening = self.noted.addresses.clone();
+        let mut rows = Vec::new();
         for row in sockets::tcp_tables(self.pid)?.into_iter().flatten() {
             let row = row?;
             if self.is_admin(row.local) {

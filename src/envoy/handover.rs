@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use keeper_core::bootstrap::Bootstrap;
 use keeper_core::dependencies::Dependencies;
 use keeper_core::envoy::{RestartCause, RestartError};
+use keeper_core::policy::AUTO_PATIENCE;
 use keeper_core::text::one_line;
 use tokio::time::{Instant, sleep};
 
@@ -17,8 +18,6 @@ use super::{hot_restart, room};
 
 /// How long the parent's report stays valid while its child starts.
 const REPORT_LIFE: Duration = Duration::from_secs(5);
-/// How long `--rotation auto` waits for clients to leave, and for Consul to send everything again.
-const AUTO_PATIENCE: Duration = Duration::from_secs(5);
 
 /// An Envoy, and what its configuration depends on.
 pub struct Side {
@@ -152,7 +151,8 @@ pub async fn check_handover(child: &Side, parent: &Side, cause: RestartCause) ->
             return Some(first.clone());
         }
     }
-    let (parent, child) = (&parent.process, child.process.pid());
+    let parent = &parent.process;
+    let child = child.process.pid();
     let (room, ()) =
         tokio::join!(room::check(parent.pid(), Some(child)), parent.clients.note_child(child));
     room.err().map(|no_room| no_room.to_string())

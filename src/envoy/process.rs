@@ -124,7 +124,8 @@ impl EnvoyProcess {
     }
 
     pub fn save(&self, id: EnvoyId) -> SavedProcess {
-        let (base_id, listeners) = (self.domain.base_id, self.clients.noted());
+        let base_id = self.domain.base_id;
+        let listeners = self.clients.noted();
         SavedProcess {
             id,
             info: self.info(),
@@ -242,7 +243,8 @@ impl EnvoyProcess {
     /// Stops Envoy before looking at it, so that it cannot take over between the look and the kill.
     async fn kill_unless_serving(&self) {
         self.child.signal(Signal::SIGSTOP);
-        let (pid, mut is_safe) = (self.child.pid, false);
+        let pid = self.child.pid;
+        let mut is_safe = false;
         for _ in 0..100 {
             let read = move || Ok((threads::are_stopped(pid)?, threads::workers(pid)?));
             let Ok((is_stopped, workers)) = read_proc("a child's threads", read).await else {

@@ -60,7 +60,8 @@ pub async fn check(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
 }
 
 fn check_now(parent: u32, child: Option<u32>) -> Result<(), NoRoom> {
-    let (wanted, used) = (Usage::of(parent), child.map(Usage::of).unwrap_or_default());
+    let wanted = Usage::of(parent);
+    let used = child.map(Usage::of).unwrap_or_default();
     let (memory, tasks) = match child {
         None => (memory_to_start(wanted.heap), wanted.tasks),
         Some(_) => (

@@ -18,7 +18,8 @@ const MESSAGE: usize = 16;
 
 /// The inode of each connected socket in this network namespace, and that of its peer.
 pub fn read() -> io::Result<HashMap<u64, u64>> {
-    let (kind, protocol) = (SockType::Datagram, SockProtocol::NetlinkSockDiag);
+    let kind = SockType::Datagram;
+    let protocol = SockProtocol::NetlinkSockDiag;
     let mut kernel =
         File::from(socket(AddressFamily::Netlink, kind, SockFlag::SOCK_CLOEXEC, protocol)?);
     let request: [&[u8]; 9] = [
@@ -33,7 +34,8 @@ pub fn read() -> io::Result<HashMap<u64, u64>> {
         &[0; 8],
     ];
     kernel.write_all(&request.concat())?;
-    let (mut peers, mut buffer) = (HashMap::new(), vec![0; 32 * 1024]);
+    let mut peers = HashMap::new();
+    let mut buffer = vec![0; 32 * 1024];
     loop {
         let length = kernel.read(&mut buffer)?;
         let mut rest = &buffer[..length];

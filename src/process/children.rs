@@ -143,12 +143,14 @@ impl Reaper {
         limit: u64,
         deadline: Duration,
     ) -> io::Result<Output> {
-        let ((out, stdout), (err, stderr)) = (pipe::pipe()?, pipe::pipe()?);
+        let (out, stdout) = pipe::pipe()?;
+        let (err, stderr) = pipe::pipe()?;
         command.stdout(out.into_blocking_fd()?).stderr(err.into_blocking_fd()?);
         let child = self.spawn(command, inherit)?;
         child.set_expendable(true);
         let finished = async {
-            let (stdout, stderr) = (head(stdout, limit + 1), head(stderr, MAX_STDERR));
+            let stdout = head(stdout, limit + 1);
+            let stderr = head(stderr, MAX_STDERR);
             let (stdout, stderr, exit) = tokio::join!(stdout, stderr, child.wait());
             Ok(Output { exit, stdout: stdout?, stderr: String::from_utf8_lossy(&stderr?).into() })
         };

@@ -230,8 +230,8 @@ fn arm(state: File) -> io::Result<()> {
     let variables = env::vars_os().filter(|(name, _)| name != VARIABLE);
     let variables = variables.map(|(name, value)| [name, "=".into(), value].into_iter().collect());
     let own = format!("{VARIABLE}={pid}:{}", state.as_raw_fd());
-    let (arguments, variables) =
-        (Strings::new(env::args_os()), Strings::new(variables.chain([own.into()])));
+    let arguments = Strings::new(env::args_os());
+    let variables = Strings::new(variables.chain([own.into()]));
     PLAN.get_or_init(|| Plan { pid, state, arguments, variables });
     // The handler runs on the alternate stack, which is all that is left after a stack overflow.
     let action = SigAction::new(
@@ -247,7 +247,8 @@ fn arm(state: File) -> io::Result<()> {
 }
 
 extern "C" fn on_crash(signal: c_int) {
-    let (pid, thread) = (nix::unistd::getpid().as_raw(), nix::unistd::gettid().as_raw());
+    let pid = nix::unistd::getpid().as_raw();
+    let thread = nix::unistd::gettid().as_raw();
     match PLAN.get().filter(|plan| plan.pid == pid.cast_unsigned()) {
         Some(plan) if thread == pid => plan.exec_self(signal),
         Some(_) => {

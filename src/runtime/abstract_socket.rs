@@ -33,7 +33,8 @@ pub fn bind(wants_default_port: bool, source: Option<&str>) -> io::Result<UnixLi
 }
 
 pub fn neighbours(source: Option<&str>) -> io::Result<Vec<Neighbour>> {
-    let (own, table) = (own_prefix()?, fs::read("/proc/net/unix")?);
+    let own = own_prefix()?;
+    let table = fs::read("/proc/net/unix")?;
     let table = String::from_utf8_lossy(&table);
     // Each connection is listed under its listener's name too.
     let names: BTreeSet<&str> =

@@ -117,9 +117,11 @@ impl Adapters {
         self.keep(Rc::new(Cache::restore(shared.replay_limit, snapshots.collect()).into()));
         let source = supervisor.replay_source();
         // A domain that is dropped removes its shared memory, so all are kept until the end.
-        let (mut domains, mut newest) = (BTreeMap::new(), BTreeMap::new());
+        let mut domains = BTreeMap::new();
+        let mut newest = BTreeMap::new();
         for saved in state.processes {
-            let (id, base_id) = (saved.id, saved.base_id);
+            let id = saved.id;
+            let base_id = saved.base_id;
             let existing = || Rc::new(RestartDomain::existing(base_id));
             let domain = domains.entry(base_id).or_insert_with(existing).clone();
             let parent = newest.get(&base_id);
@@ -166,7 +168,8 @@ impl Adapters {
     }
 
     fn keep(&mut self, cache: Rc<RefCell<Cache>>) {
-        (self.kept, self.reported) = (cache, None);
+        self.kept = cache;
+        self.reported = None;
     }
 
     /// Returns the events for what has changed in the caches since the last call.
@@ -177,8 +180,8 @@ impl Adapters {
         for (id, cache) in
             processes.keys().filter_map(|id| Some((*id, self.shared.relay.cache(*id)?)))
         {
-            let (cache, (revision, told)) =
-                (cache.borrow(), self.configurations.entry(id).or_default());
+            let cache = cache.borrow();
+            let (revision, told) = self.configurations.entry(id).or_default();
             if std::mem::replace(revision, cache.revision()) != cache.revision() {
                 let now = cache.configuration();
                 if told.replace(now.clone()).as_ref() != Some(&now) {

@@ -14,6 +14,7 @@ use http_body_util::BodyExt;
 use http_body_util::channel::{Channel, Sender};
 use hyper::header::CONTENT_TYPE;
 use keeper_core::address::Address;
+use keeper_core::policy::SCRAPE_TIMEOUT;
 use keeper_core::tls::{Tls, Trust};
 use keeper_host::config::address::MetricsUrl;
 use keeper_host::http::client::Call;
@@ -26,7 +27,6 @@ use tokio::time::timeout;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(4);
 const ENVOY_TIMEOUT: Duration = Duration::from_secs(7);
 const APP_TIMEOUT: Duration = Duration::from_secs(9);
-const SCRAPE_TIMEOUT: Duration = Duration::from_secs(15);
 /// Only a write shows that a scraper has left, so one that waits gets an empty line this often.
 const EMPTY_LINE_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_SCRAPES: usize = 8;
@@ -50,8 +50,10 @@ impl Merger {
 
     /// Starts a scrape. `own` is the keeper's OpenMetrics, and `admin` Envoy's admin address if there is an Envoy.
     pub fn scrape(self: Rc<Self>, own: String, admin: Option<Address>) -> Response {
-        let ((sender, body), merger) = (Channel::new(1), self.clone());
-        let (page, mut task) = (Page(Some(sender)), JoinSet::new());
+        let (sender, body) = Channel::new(1);
+        let merger = self.clone();
+        let page = Page(Some(sender));
+        let mut task = JoinSet::new();
         let mut scrapes = self.scrapes.borrow_mut();
         scrapes.retain(|scrape| !scrape.is_finished());
         if scrapes.len() == MAX_SCRAPES {
@@ -124,7 +126,8 @@ impl Page {
 
     /// Streams a source in whole lines, so that one which breaks off spoils no other.
     async fn pass_on(&mut self, response: Option<reqwest::Response>) -> Option<()> {
-        let (mut response, mut unsent) = (response?, BytesMut::new());
+        let mut response = response?;
+        let mut unsent = BytesMut::new();
         while let Some(chunk) = self.wait_for(response.chunk()).await?.ok()? {
             unsent.extend_from_slice(&chunk);
             let whole = memchr::memrchr(b'\n', &unsent).map_or(0, |last| last + 1);

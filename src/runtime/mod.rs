@@ -93,7 +93,8 @@ pub async fn run(
     // Tokio panics if it has no blocking thread and cannot start one, as under a limit on threads.
     // A blocking thread is therefore started now, and stays, since `main` lets no idle thread end.
     tokio::task::spawn_blocking(|| {});
-    let ((events, mut inbox), (asker, mut queries)) = (Events::channel(), mpsc::channel(1));
+    let (events, mut inbox) = Events::channel();
+    let (asker, mut queries) = mpsc::channel(1);
     let saved = inherited.map(Inheritance::state).transpose()?;
     let mut runtime = Runtime::new(config, source, host, events, &asker, saved, log)?;
     if let Some(inherited) = inherited {
@@ -185,8 +186,8 @@ impl Runtime {
         saved: Option<SavedState>,
         log: &LogQueue,
     ) -> Result<Self> {
-        let (first, settings) =
-            (sources::watch(&config, source, events.clone())?, host.settings(&config));
+        let first = sources::watch(&config, source, events.clone())?;
+        let settings = host.settings(&config);
         let supervisor = match &saved {
             Some(state) => {
                 let bootstraps = resume::read_bootstraps(state)?;

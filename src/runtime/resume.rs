@@ -12,6 +12,7 @@ use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use keeper_core::bootstrap::Bootstrap;
+use keeper_core::policy::{FORGET_CRASH_AFTER, LONGEST_CRASH_PAUSE};
 use keeper_core::saved::{Bootstraps, SavedDocument, SavedState};
 use keeper_core::text::one_line;
 use keeper_core::time::Moment;
@@ -26,12 +27,9 @@ use crate::process::signals;
 
 /// What a keeper that can take over prints, when `check-upgrade` asks it.
 pub const CAN_TAKE_OVER: &str = "envoy-keeper can take over";
-/// For each time that a keeper has run this long, one crash is forgotten.
-const STABLE_AFTER: Duration = Duration::from_secs(10);
 /// After this many crashes, the keeper pauses before it starts again, and longer each time.
 const FREE_CRASHES: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 pub const PAUSE_WHILE_STOPPING: Duration = Duration::from_millis(500);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -45,7 +43,8 @@ pub fn back_off(inherited: &Inheritance) {
         return thread::sleep(PAUSE_WHILE_STOPPING);
     }
     let Some(excess) = inherited.streak.checked_sub(FREE_CRASHES + 1) else { return };
-    let end = Instant::now() + FIRST_PAUSE.saturating_mul(1 << excess.min(16)).min(LONGEST_PAUSE);
+    let end =
+        Instant::now() + FIRST_PAUSE.saturating_mul(1 << excess.min(16)).min(LONGEST_CRASH_PAUSE);
     while !signals::is_stop_requested() && Instant::now() < end {
         thread::sleep(FIRST_PAUSE);
     }
@@ -59,9 +58,9 @@ pub fn must_give_up(inherited: &Inheritance, longest_stop: Duration) -> bool {
 
 /// Forgets the keeper's crashes, one by one, for as long as it runs.
 pub async fn forget_crashes() {
-    tokio::time::sleep(STABLE_AFTER).await;
+    tokio::time::sleep(FORGET_CRASH_AFTER).await;
     while reexec::note_stable() {
-        tokio::time::sleep(STABLE_AFTER).await;
+        tokio::time::sleep(FORGET_CRASH_AFTER).await;
     }
 }
 
@@ -87,7 +86,8 @@ pub fn read_bootstraps(state: &SavedState) -> Result<Bootstraps> {
 /// Returns the program now at the keeper's path, if that program says that it can take over with
 /// this state and these options.
 pub async fn check_upgrade(reaper: Reaper, state: Result<File>) -> Result<PathBuf> {
-    let (mut arguments, state) = (env::args_os(), state.context("cannot copy the state")?);
+    let mut arguments = env::args_os();
+    let state = state.context("cannot copy the state")?;
     let name = PathBuf::from(arguments.next().unwrap_or_default());
     let (program, before) = find(&name).await?;
     let shown = program.display();

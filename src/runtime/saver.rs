@@ -51,7 +51,8 @@ struct Summary {
 
 impl Saver {
     pub fn new(sockets: Sockets) -> Self {
-        let (bootstraps, cache) = (BTreeMap::new(), Vec::new());
+        let bootstraps = BTreeMap::new();
+        let cache = Vec::new();
         Self { sockets, bootstraps, cache, saved: None, next_save: None }
     }
 
@@ -78,7 +79,8 @@ impl Saver {
             let saved = self.save(supervisor, adapters).inspect_err(|error| {
                 tracing::debug!("cannot save the state, until the next step: {error}");
             });
-            (self.saved, self.next_save) = (saved.ok().and(summary), None);
+            self.saved = saved.ok().and(summary);
+            self.next_save = None;
         } else if urgency == Urgency::Soon {
             self.next_save.get_or_insert(now + SAVE_DELAY);
         }

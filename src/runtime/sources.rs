@@ -23,7 +23,8 @@ pub fn watch(
     bootstrap: &BootstrapConfig,
     events: Events,
 ) -> io::Result<Vec<Event>> {
-    let (mut first, mut files) = (Vec::new(), Vec::new());
+    let mut first = Vec::new();
+    let mut files = Vec::new();
     for (index, (_, source)) in config.sources.iter().enumerate() {
         let rank = Rank(index);
         match source {

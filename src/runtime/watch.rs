@@ -10,17 +10,12 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
+use keeper_core::policy::{FILE_POLL, FILE_SETTLES};
 use keeper_host::root::Root;
 use keeper_host::sync::locked;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
-/// Files are polled even with inotify, which misses network file systems and writers that keep the
-/// file open.
-const SLOW_POLL: Duration = Duration::from_secs(3);
 const FAST_POLL: Duration = Duration::from_millis(200);
-/// A fault is reported only after this time, since Nomad leaves a file empty for a third of a
-/// second as it rewrites it.
-const SETTLE: Duration = Duration::from_millis(600);
 /// How long the keeper's start waits for the first reading of the files.
 const FIRST_READING: Duration = Duration::from_secs(5);
 
@@ -50,7 +45,7 @@ impl<T> Watched<T> {
     }
 
     fn look(&mut self, written: bool) -> Option<T> {
-        let settled = self.faulty_since.is_some_and(|since| since.elapsed() >= SETTLE);
+        let settled = self.faulty_since.is_some_and(|since| since.elapsed() >= FILE_SETTLES);
         if !(self.has_changed() || written || settled) {
             return None;
         }
@@ -69,7 +64,9 @@ impl<T> Watched<T> {
     /// Reports every write to the file, for ever. `arm` tells whether `touches` will show every
     /// write.
     fn follow(&mut self, arm: impl Fn(&Path) -> bool, touches: &Receiver<()>, report: impl Fn(T)) {
-        let (mut written, mut is_armed, mut changed) = (false, false, true);
+        let mut written = false;
+        let mut is_armed = false;
+        let mut changed = true;
         loop {
             // The watch is armed before the file is read, so that no write falls between the two.
             // Arming happens only after a change, since watching a folder costs more as more
@@ -79,7 +76,7 @@ impl<T> Watched<T> {
             }
             self.look(written).into_iter().for_each(&report);
             let is_settled = is_armed && self.faulty_since.is_none();
-            written = touches.recv_timeout(if is_settled { SLOW_POLL } else { FAST_POLL }).is_ok();
+            written = touches.recv_timeout(if is_settled { FILE_POLL } else { FAST_POLL }).is_ok();
             changed = written || version_of(&self.path) != self.version;
         }
     }
@@ -103,8 +100,9 @@ pub fn watch<T: Send + 'static>(
     let watcher = Watcher::start(wakers)?;
     let (first_reading, readings) = mpsc::sync_channel(0);
     for (index, (mut file, touches)) in files.into_iter().zip(touches).enumerate() {
-        let (watcher, first_reading, report) =
-            (watcher.clone(), first_reading.clone(), report.clone());
+        let watcher = watcher.clone();
+        let first_reading = first_reading.clone();
+        let report = report.clone();
         thread::Builder::new().name("file".into()).spawn(move || {
             file.has_changed();
             let (Ok(first) | Err(first)) = (file.read)(&file.path);
@@ -169,7 +167,8 @@ impl Watcher {
         let Some(inotify) = &self.inotify else { return false };
         let Ok(steps) = Root::Own.steps(path) else { return false };
         let renamed = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_DELETE | AddWatchFlags::IN_MOVE;
-        let (mut fresh, mut is_complete) = (Vec::new(), true);
+        let mut fresh = Vec::new();
+        let mut is_complete = true;
         let mut add = |path: &Path, flags, name| match inotify.add_watch(path, flags) {
             Ok(watch) => fresh.push(Trigger { watch, name, file }),
             Err(error) => is_complete &= error != nix::Error::ENOSPC,

@@ -225,7 +225,8 @@ impl Cache {
     pub fn on_nack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
         let Some(response) = response else { return self.on_unread() };
         let resources = self.change(type_url);
-        (resources.was_refused, resources.may_have_unknown) = (true, true);
+        resources.was_refused = true;
+        resources.may_have_unknown = true;
         resources.versions.extend(names_in(&response).map(|name| (name, None)));
         resources.in_doubt.extend(names_in(&response));
         names_in(&response).for_each(|name| resources.chains.remove(&name));
@@ -245,7 +246,8 @@ impl Cache {
 
     /// Gives up keeping content.
     fn overflow(&mut self) {
-        (self.has_overflowed, self.revision) = (true, self.revision + 1);
+        self.has_overflowed = true;
+        self.revision = self.revision + 1;
         for resources in self.types.values_mut() {
             resources.content.drop_file();
         }

@@ -54,7 +54,8 @@ impl Chain {
         let parse = |text| -> Vec<_> {
             pem::certificates(text).iter().filter_map(|der| Certificate::parse(der)).collect()
         };
-        let (own, roots) = (parse(&self.pem.own), parse(&self.pem.roots));
+        let own = parse(&self.pem.own);
+        let roots = parse(&self.pem.roots);
         let validities = own.iter().chain(&roots).filter_map(Certificate::validity);
         // Libraries differ on whether the last second counts.
         let dates = validities.flat_map(|valid| [valid.start, valid.end, valid.end + 1]);

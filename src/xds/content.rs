@@ -127,7 +127,8 @@ impl Content {
     fn copy_to_new_file(&mut self, old: Option<Snapshot>) -> io::Result<Snapshot> {
         let file = Rc::new(memfd("xds", &[])?);
         let Some(old) = old else { return Ok(Snapshot { file, length: 0 }) };
-        let (mut appender, mut resource) = (Appender::new(&file, 0), Vec::new());
+        let mut appender = Appender::new(&file, 0);
+        let mut resource = Vec::new();
         for extent in self.extents.values_mut() {
             resource.resize(extent.size, 0);
             old.file.read_exact_at(&mut resource, extent.offset as u64)?;

@@ -155,7 +155,8 @@ fn message(bytes: &[u8], table: &Table, depth: usize) -> Value {
 
 /// A `google.protobuf.Any`: a type URL, and a message of that type.
 fn any(bytes: &[u8], depth: usize) -> Value {
-    let (url, value) = (text(part(bytes, 1)), part(bytes, 2));
+    let url = text(part(bytes, 1));
+    let value = part(bytes, 2);
     let config = match url.rsplit('/').next().unwrap_or_default() {
         "envoy.config.cluster.v3.Cluster" => return message(value, &CLUSTER, depth),
         "envoy.config.endpoint.v3.ClusterLoadAssignment" => {

@@ -7,6 +7,7 @@ use http::HeaderMap;
 use http::header::{CONTENT_TYPE, HeaderValue, TE};
 use keeper_core::bootstrap::Bootstrap;
 use keeper_core::grpc::StreamError;
+use keeper_core::policy::LONGEST_HOLD;
 use keeper_core::tls::Target;
 use keeper_core::token::{Token, name_of};
 use keeper_core::xds::TypeUrl;
@@ -14,7 +15,7 @@ use prost::Message;
 
 use super::codec;
 use super::proto::{BuildVersion, DeltaRequest, Node, SemanticVersion, StringStruct, StringValue};
-use super::upstream::{Dialer, LONGEST_HOLD};
+use super::upstream::Dialer;
 
 /// How long Consul may take to answer a stream that it does not hold.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,7 +52,9 @@ impl InitialRequest {
             .collect();
         let version = version.and_then(|version| {
             let mut numbers = version.split(['.', '-']).map(|number| number.parse().ok());
-            let (major, minor, patch) = (numbers.next()??, numbers.next()??, numbers.next()??);
+            let major = numbers.next()??;
+            let minor = numbers.next()??;
+            let patch = numbers.next()??;
             Some(SemanticVersion { major, minor, patch })
         });
         let node = Node {

@@ -12,9 +12,9 @@ use std::time::Duration;
 
 use h2::{Ping, RecvStream};
 use keeper_core::bootstrap::render::HANDOVER;
-use keeper_core::envoy::PING_INTERVAL;
 use keeper_core::grpc::Code;
 use keeper_core::ids::{EnvoyId, StreamId};
+use keeper_core::policy::PING_INTERVAL;
 use keeper_core::xds::TypeUrl;
 use nix::unistd::{Pid, getpgid};
 use prost::Message;

@@ -45,7 +45,8 @@ impl Replayer {
             return Ok(None);
         }
         let mut all = self.source.borrow().resources(&request.type_url)?;
-        let (own, mut names) = (self.own.borrow(), std::mem::take(&mut subscription.requested));
+        let own = self.own.borrow();
+        let mut names = std::mem::take(&mut subscription.requested);
         names.retain(|name| !own.has(&request.type_url, Some(name)));
         if is_wildcard && !own.has(&request.type_url, None) {
             names = all.keys().cloned().chain(request.initial_versions.into_keys()).collect();

@@ -11,10 +11,13 @@ use h2::{Ping, PingPong, RecvStream, SendStream};
 use http::{HeaderMap, HeaderValue, Request, StatusCode, Uri};
 use keeper_core::address::Address;
 use keeper_core::grpc::StreamError;
+use keeper_core::policy::{
+    CONNECT_TIMEOUT, FIRST_ANSWER_TIMEOUT, KEEPALIVE_INTERVAL, KEEPALIVE_TIMEOUT, LONGEST_HOLD,
+};
 use keeper_core::text::root_cause;
 use keeper_core::tls::{Target, Tls};
 use keeper_core::token::{self, Token};
-use keeper_host::dial::{self, CONNECT_TIMEOUT, Io};
+use keeper_host::dial::{self, Io};
 use keeper_host::http::client::token_header;
 use keeper_host::tls::{failure, load_config, sni};
 use tokio::task::JoinSet;
@@ -24,15 +27,8 @@ use tokio_rustls::TlsConnector;
 use super::codec::read_status;
 use super::proto::ADS_METHOD;
 
-/// Consul hangs up on pings that come much more often.
-const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
-const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
 /// The window bounds what Consul can send ahead of Envoy's reading, and so what the keeper holds.
 const WINDOW: u32 = 1024 * 1024;
-/// Consul holds an API gateway's fresh stream for up to 30 s, while a backend has no endpoints.
-pub const LONGEST_HOLD: Duration = Duration::from_secs(35);
-/// How long one of several addresses may at first leave a stream unanswered.
-const FIRST_ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Makes connections, and remembers which address to try first.
 #[derive(Default)]

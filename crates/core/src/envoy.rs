@@ -12,8 +12,6 @@ use crate::look::{Look, NoStatistics, Statistics};
 pub const OLDEST_ENVOY: [u32; 2] = [1, 26];
 /// The listener on which a sidecar takes its service's traffic.
 pub const PUBLIC_LISTENER: &str = "public_listener";
-/// How often Envoy's main thread is pinged, and its workers are looked at.
-pub const PING_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Something to do to one Envoy, or to find out about it.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -75,7 +75,8 @@ pub fn label(variant: impl Serialize) -> String {
 /// without quotes, single quotes, and a line break or a tab in a string.
 pub fn to_strict(text: &str) -> String {
     let is_word = |letter: &char| letter.is_ascii_alphanumeric() || "_$".contains(*letter);
-    let (mut strict, mut rest) = (String::with_capacity(text.len()), text.chars());
+    let mut strict = String::with_capacity(text.len());
+    let mut rest = text.chars();
     while let Some(character) = rest.next() {
         match character {
             '"' | '\'' => copy_string(character, &mut rest, &mut strict),

@@ -17,6 +17,7 @@ pub mod ids;
 pub mod json;
 pub mod look;
 pub mod notice;
+pub mod policy;
 pub mod proxy;
 pub mod saved;
 pub mod source;

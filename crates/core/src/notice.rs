@@ -126,7 +126,8 @@ impl Notice {
                 LogLine::info("rotated", message).token(to).source(source)
             }
             Self::ProbeFailed { token, source, error } => {
-                let (name, outcome) = (&source.name, probe_outcome(error));
+                let name = &source.name;
+                let outcome = probe_outcome(error);
                 let what =
                     format!("token {token} from {name} is not taken, as its probe was {outcome}");
                 LogLine::failure("probe_failed", &what, error).token(token).source(source)

@@ -20,7 +20,8 @@ pub fn read_tokens(path: &Path) -> Result<Vec<Token>, TokenFileError> {
 /// A file's ctime. Unlike the time of modification, the ctime cannot be set back by `cp -p` or
 /// `rsync`.
 pub fn changed_at(metadata: &Metadata) -> SystemTime {
-    let (seconds, nanoseconds) = (metadata.ctime().max(0), metadata.ctime_nsec());
+    let seconds = metadata.ctime().max(0);
+    let nanoseconds = metadata.ctime_nsec();
     SystemTime::UNIX_EPOCH + Duration::new(seconds.cast_unsigned(), nanoseconds as u32)
 }
 

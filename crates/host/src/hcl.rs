@@ -176,7 +176,8 @@ impl<'a> Parser<'a> {
 
     /// The rest of a string. In HCL, a quote inside `${…}` does not end it.
     fn string(&mut self) -> Result<String, SyntaxError> {
-        let (mut string, mut braces) = (String::new(), 0);
+        let mut string = String::new();
+        let mut braces = 0;
         loop {
             match self.next()? {
                 '"' if braces == 0 => return Ok(string),

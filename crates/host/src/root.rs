@@ -30,7 +30,8 @@ impl Root {
 
     /// Every folder, link and file that is looked up on the way to `path`, whether it exists or not.
     pub fn steps(self, path: &Path) -> io::Result<Vec<PathBuf>> {
-        let (mut steps, mut targets) = (Vec::new(), vec![std::path::absolute(path)?]);
+        let mut steps = Vec::new();
+        let mut targets = vec![std::path::absolute(path)?];
         for _ in 0..=MAX_LINKS {
             let Some(path) = targets.pop() else { return Ok(steps) };
             for step in path.ancestors().filter(|step| step.file_name().is_some()) {

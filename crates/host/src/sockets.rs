@@ -131,7 +131,8 @@ impl UnixRow {
 impl TcpRow {
     pub fn parse(line: &str) -> Option<Self> {
         let mut fields = line.split_ascii_whitespace();
-        let (local, remote) = (parse_address(fields.nth(1)?)?, parse_address(fields.next()?)?);
+        let local = parse_address(fields.nth(1)?)?;
+        let remote = parse_address(fields.next()?)?;
         let state = fields.next()?;
         Some(Self {
             local,

@@ -115,7 +115,8 @@ fn named(lines: &[&str], names: &[&str]) -> Option<Result<Token, TokenFileError>
 /// The values of `name`. In YAML, TOML or INI, a `token` in another section than Consul's is
 /// another program's.
 fn values<'a>(lines: &[&'a str], name: &str) -> Vec<&'a str> {
-    let (mut values, mut is_foreign) = (Vec::new(), false);
+    let mut values = Vec::new();
+    let mut is_foreign = false;
     for line in lines {
         let statement = line.split(" #").next().unwrap_or_default().trim_end();
         let section = statement.strip_prefix('[').or(statement.strip_suffix(':'));

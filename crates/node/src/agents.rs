@@ -172,7 +172,8 @@ impl Nomad {
         let has_clusters =
             reader.agent.settings.values("consul.name").iter().any(|name| *name != "default");
         let tokens = reader.nomads_tokens(&env, has_clusters);
-        let (agent, is_given) = (reader.agent, |flag| !process.flag(flag).is_empty());
+        let agent = reader.agent;
+        let is_given = |flag| !process.flag(flag).is_empty();
         let folder = |flag, key| {
             Some(process.host_path(process.flag(flag).pop().or(agent.settings.get(key))?))
         };
@@ -213,7 +214,8 @@ impl Nomad {
 
     /// Notes the token that Consul uses for a Nomad that has none.
     pub fn set_default(&mut self, token: Option<&Token>) {
-        let (origin, source) = (Origin::ConsulsDefault, DEFAULT_TOKEN.into());
+        let origin = Origin::ConsulsDefault;
+        let source = DEFAULT_TOKEN.into();
         self.tokens =
             Vec::from_iter(token.map(|token| NomadToken { token: token.clone(), origin, source }));
     }
@@ -361,9 +363,11 @@ impl<'a> Reader<'a> {
     }
 
     fn read(&mut self, path: &Path) -> Option<(ConfigText, Vec<PathBuf>)> {
-        let (name, mut names) = (one_line(&path.to_string_lossy()), Vec::new());
+        let name = one_line(&path.to_string_lossy());
+        let mut names = Vec::new();
         let mut read = || -> Result<ConfigText, FileError> {
-            let (opened, mut bytes) = (self.root().locate(path)?, Vec::new());
+            let opened = self.root().locate(path)?;
+            let mut bytes = Vec::new();
             let mut read_until = self.agent.began;
             if opened.metadata()?.is_dir() {
                 for entry in fs::read_dir(pinned(&opened))? {

@@ -149,14 +149,16 @@ impl Registrations {
         if !["node-id", "serf", "services"].iter().any(|entry| data_dir.join(entry).exists()) {
             bail!("{name} is not a Consul agent's data folder; correct --consul-data-dir");
         }
-        let (mut services, mut other_checks) = (BTreeMap::new(), Vec::new());
+        let mut services = BTreeMap::new();
+        let mut other_checks = Vec::new();
         let mut unreadable = read_all(&data_dir.join("services"), |saved, file, written| {
             let service = SavedService::new(saved, file, written);
             services.insert(service.key.clone(), service);
         });
         unreadable.extend(read_all(&data_dir.join("checks"), |saved: CheckFile, _, written| {
             let CheckBody { id, service_id, namespace } = saved.check;
-            let (key, token) = (Key::new(id, namespace), Token::new(&saved.token));
+            let key = Key::new(id, namespace);
+            let token = Token::new(&saved.token);
             let service = services.get_mut(&key.with_id(&service_id));
             let checks = service.map_or(&mut other_checks, |service| &mut service.checks);
             checks.push(SavedCheck { key, service_id, token, written });

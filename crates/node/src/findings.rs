@@ -3,6 +3,7 @@
 
 use keeper_core::consul::ConsulError;
 use keeper_core::health::Reason;
+use keeper_core::policy::TASK_START;
 use keeper_core::proxy::nomad_allocation;
 use keeper_core::status::Status;
 use keeper_core::text::{one_line, without_secrets};
@@ -16,7 +17,7 @@ use crate::bare_envoys::BareEnvoy;
 use crate::inventory::{Inventory, Proxy, TokenKind, Unseen, name_of};
 use crate::marks::Schedule;
 use crate::place::short;
-use crate::streams::{Runner, START_UP, is_fed_by_nomad, keeper_of, runner};
+use crate::streams::{Runner, is_fed_by_nomad, keeper_of, runner};
 use crate::{remedies, spoilers, verdict};
 
 /// The facts that only the doctor needs, and that an inventory does not have.
@@ -94,7 +95,8 @@ impl Report<'_> {
             self.note(Severity::Ok, Subject::Token, "Nomad has none, so there is none to rotate");
         }
         for own in &client.tokens {
-            let (token, source) = (&own.token, &own.source);
+            let token = &own.token;
+            let source = &own.source;
             if self.inventory.lookups.is_dead(token) {
                 let detail = format!(
                     "Consul does not know Nomad's token {token}, from {source}; restart Nomad with a live one"
@@ -124,7 +126,8 @@ impl Report<'_> {
         let has_problem =
             |subject| inventory.problems.iter().any(|problem| problem.subject == subject);
         if !has_problem(Unseen::Allocations) {
-            let (folder, count) = (inventory.alloc_dir.display(), inventory.allocations.len());
+            let folder = inventory.alloc_dir.display();
+            let count = inventory.allocations.len();
             let mut ids =
                 inventory.nomads_services().filter_map(|service| nomad_allocation(&service.key.id));
             match ids.find(|id| !inventory.allocations.contains_key(*id)).map(short) {
@@ -143,7 +146,8 @@ impl Report<'_> {
             }
         }
         let Some(folder) = &inventory.consul_data_dir else { return };
-        let (folder, count) = (folder.display(), inventory.registrations.services.len());
+        let folder = folder.display();
+        let count = inventory.registrations.services.len();
         if inventory.consul.is_none() {
             let detail = format!(
                 "no agent is seen to use {folder}; run as root, and check --consul-data-dir"
@@ -192,7 +196,8 @@ impl Report<'_> {
     }
 
     fn proxy(&mut self, proxy: &Proxy) {
-        let (inventory, name) = (self.inventory, proxy.describe());
+        let inventory = self.inventory;
+        let name = proxy.describe();
         let finding = match (keeper_of(inventory, proxy), nomad_allocation(&proxy.key.id)) {
             (Some(keeper), _) => keeper
                 .status
@@ -281,8 +286,8 @@ impl Report<'_> {
         if has_own && other_holders.is_empty() && verdict::is_consuls_own(inventory, token) {
             other_holders.push("Consul, by `consul acl set-agent-token`,".into());
         }
-        let (saved, is_on) =
-            (&inventory.registrations, |own: &Option<Token>| own.as_ref() == Some(token));
+        let saved = &inventory.registrations;
+        let is_on = |own: &Option<Token>| own.as_ref() == Some(token);
         let services = saved
             .services
             .values()
@@ -303,7 +308,7 @@ fn keepers_fault(status: &Status) -> Option<(Severity, String)> {
     let detail = one_line(&status.health.detail);
     // A node with jobs often has a proxy that has just started. Only a long start is a fault.
     let is_new =
-        status.health.reason == Reason::Starting && status.uptime_seconds < START_UP.as_secs();
+        status.health.reason == Reason::Starting && status.uptime_seconds < TASK_START.as_secs();
     if gets_no_token(status) {
         Some((Severity::Fail, NEEDS_TOKEN_FILE.into()))
     } else if is_new {
@@ -315,7 +320,8 @@ fn keepers_fault(status: &Status) -> Option<(Severity, String)> {
 
 /// Warns of a keeper that has Nomad's token from a source that need not get the next one.
 fn copy_of_token(inventory: &Inventory, status: &Status) -> Option<(Severity, String)> {
-    let (active, token) = (status.active_token.as_ref()?, inventory.client.as_ref()?.token()?);
+    let active = status.active_token.as_ref()?;
+    let token = inventory.client.as_ref()?.token()?;
     let is_nomads_file =
         inventory.token_file.as_ref().is_some_and(|file| file.name == active.source);
     let detail = format!(

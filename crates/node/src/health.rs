@@ -7,6 +7,7 @@
 use std::time::{Duration, SystemTime};
 
 use keeper_core::health::HealthStatus;
+use keeper_core::policy::NODE_ROTATION;
 use keeper_core::proxy::nomad_allocation;
 use serde::Serialize;
 use strum::EnumIter;
@@ -16,8 +17,6 @@ use crate::marks::Schedule;
 use crate::remedies;
 use crate::streams::{self, Runner, StaleStream, StreamToken};
 
-/// How long a rotation may take before it counts as stuck. Nomad syncs every 30 s.
-pub const ROTATION: Duration = Duration::from_secs(60);
 /// A token is expiring in the last fifth of its life.
 const LAST_PART: u32 = 5;
 /// How far the clock of Consul's servers may be ahead, for a token to count as younger than Nomad.
@@ -40,7 +39,7 @@ pub type Condition = keeper_core::health::Condition<Reason>;
 
 /// All that is wrong, worst first, with each reason once.
 pub fn conditions(inventory: &Inventory) -> Vec<Condition> {
-    let has_lasted = |since| inventory.age_of(since) >= ROTATION;
+    let has_lasted = |since| inventory.age_of(since) >= NODE_ROTATION;
     let registrations = remedies::stale(inventory, &Schedule::default());
     let streams = streams::stale(inventory);
     let on = |kind: TokenKind, token: StreamToken| {
@@ -86,8 +85,10 @@ pub fn not_loaded(inventory: &Inventory) -> Option<(String, SystemTime)> {
             .has_nomad()
             .then(|| (detail.into(), since.unwrap_or(SystemTime::UNIX_EPOCH)));
     };
-    let (file, began) = (file?, client.agent.began);
-    let (path, since) = (&file.name, file.changed.map_or(began, |changed| changed.max(began)));
+    let file = file?;
+    let began = client.agent.began;
+    let path = &file.name;
+    let since = file.changed.map_or(began, |changed| changed.max(began));
     let detail = match &file.token {
         Err(cause) => format!("Nomad's token file {path} {cause}"),
         Ok(token) if inventory.lookups.is_dead(token) && !client.runs_on(token) => {
@@ -151,7 +152,8 @@ fn expiring(inventory: &Inventory) -> Option<String> {
 
 /// The proxies that run on Nomad's token with no keeper, and those that cannot be seen.
 fn proxies(inventory: &Inventory) -> (Vec<String>, Vec<String>) {
-    let (mut no_keeper, mut unseen) = (Vec::new(), Vec::new());
+    let mut no_keeper = Vec::new();
+    let mut unseen = Vec::new();
     let has_no_keeper =
         |proxy: &Proxy| !inventory.keepers.iter().any(|keeper| keeper.runs(&proxy.key.id));
     for proxy in inventory.proxies().filter(has_no_keeper) {

@@ -31,7 +31,8 @@ pub enum HolderKind {
 
 impl Holder {
     pub fn new(kind: HolderKind, id: Option<&str>, name: &str, detail: impl Into<String>) -> Self {
-        let (id, name) = (id.map(one_line), one_line(name));
+        let id = id.map(one_line);
+        let name = one_line(name);
         Self { kind, id, name, detail: detail.into(), may_clear: false }
     }
 

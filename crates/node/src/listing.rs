@@ -83,7 +83,8 @@ pub async fn listing(consul: &Consul, token: Option<&Token>) -> Result<Listing, 
     let mut listing = Listing { saves_tokens, node_name, is_complete: true, ..Listing::default() };
     for scope in scopes {
         for service in list::<ServiceBody>(&scope, "services", token, &mut listing).await? {
-            let (name, is_proxy) = (service.name(), service.is_proxy());
+            let name = service.name();
+            let is_proxy = service.is_proxy();
             listing.services.push(ListedService { key: service.key(), name, is_proxy });
         }
         for check in list::<CheckBody>(&scope, "checks", token, &mut listing).await? {

@@ -66,7 +66,8 @@ impl Lookups {
             tokens.iter().filter(|token| !self.known.contains_key(token)).collect();
         let asked = due.into_iter().take(MAX_RECHECKS).map(|(token, _)| token).chain(new);
         let requests = asked.map(|token| {
-            let (consul, token) = (consul.clone(), token.clone());
+            let consul = consul.clone();
+            let token = token.clone();
             async move { (until(deadline, consul.describe(&token)).await, token) }
         });
         let mut failures = Vec::new();

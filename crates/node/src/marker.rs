@@ -57,7 +57,8 @@ async fn take_all(
     let deadline = tokio::time::Instant::now() + ROUND_TIMEOUT;
     let requests = steps.into_iter().map(|(step, service)| {
         let consul = consul.in_namespace(service.key.namespace.as_deref());
-        let (tokens, service) = (writers(inventory, service), service.clone());
+        let tokens = writers(inventory, service);
+        let service = service.clone();
         async move {
             let result = until(deadline, take(&consul, step, &service, &tokens)).await;
             (service.key, step, result)
@@ -92,7 +93,8 @@ async fn take(
     }
     let mut result = Err(ConsulError::Status { status: 403, message: "ACL not found".into() });
     for token in tokens {
-        let (registrar, id) = (Registrar { consul, token: token.as_ref() }, &service.key.id);
+        let registrar = Registrar { consul, token: token.as_ref() };
+        let id = &service.key.id;
         result = match step {
             Step::Mark => registrar.mark(id, Mark::ByNodeCommand).await,
             Step::Guard => registrar.keep_mark(id).await.map(drop),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use keeper_core::consul::ConsulError;
+use keeper_core::policy::NOMAD_SILENT_AFTER;
 use keeper_core::token::Token;
 use keeper_host::consul::mark::Mark;
 
@@ -11,8 +12,6 @@ use crate::agents::Nomad;
 use crate::data_dir::{Key, SavedService};
 use crate::inventory::Inventory;
 
-/// Nomad syncs every 30 s, so a mark is given up after two missed syncs.
-pub const GIVE_UP_AFTER: Duration = Duration::from_secs(75);
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 /// An outage of Consul is not the fault of one service, so the pause for an outage does not grow.
@@ -133,7 +132,8 @@ impl Schedule {
             }
         }
         let due: BTreeSet<&Key> = due.iter().map(|service| &service.key).collect();
-        let (mut earlier, mut steps) = (std::mem::take(&mut self.attempts), Vec::new());
+        let mut earlier = std::mem::take(&mut self.attempts);
+        let mut steps = Vec::new();
         for service in inventory.nomads_services() {
             if service.mark.is_some() || due.contains(&service.key) {
                 let mut attempt = earlier.remove(&service.key).unwrap_or_else(|| Attempt::new(now));
@@ -154,7 +154,8 @@ impl Schedule {
         let Some(attempt) = self.attempts.get_mut(key) else { return };
         match result {
             Ok(()) if step == Step::Mark => {
-                (attempt.marked_at, attempt.failure) = (Some(now), None);
+                attempt.marked_at = Some(now);
+                attempt.failure = None;
             }
             Ok(()) | Err(ConsulError::NotRegistered) => {}
             Err(error) => {
@@ -207,15 +208,15 @@ impl Attempt {
             || inventory.with_sidecar(service).any(|part| part.has_tag_override);
         if now < self.next {
             None
-        } else if now - since < GIVE_UP_AFTER {
+        } else if now - since < NOMAD_SILENT_AFTER {
             may_lose.then_some(Step::Guard)
         } else if mark == Mark::ByNodeCommand {
-            (self.pause, self.failure) =
-                (self.pause.max(GIVE_UP_AFTER), Some(MarkFailure::Unanswered));
+            self.pause = self.pause.max(NOMAD_SILENT_AFTER);
+            self.failure = Some(MarkFailure::Unanswered);
             Some(Step::Unmark)
         } else {
             // A keeper's mark can stay for ever, since the keeper that set it looks after it.
-            self.next = now + GIVE_UP_AFTER;
+            self.next = now + NOMAD_SILENT_AFTER;
             may_lose.then_some(Step::Guard)
         }
     }

@@ -388,7 +388,8 @@ impl Observer {
     }
 
     async fn read_listing(&self, inventory: &mut Inventory, named: &[Token]) {
-        let (consul, token) = (&self.consul, inventory.token.as_ref());
+        let consul = &self.consul;
+        let token = inventory.token.as_ref();
         let deadline = Instant::now() + CONSUL_TIMEOUT;
         let mut listing = until(deadline, listing::listing(consul, token)).await;
         // A service may have come or gone between the count and the list.

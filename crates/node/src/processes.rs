@@ -220,7 +220,8 @@ fn strings(path: impl AsRef<Path>) -> io::Result<Vec<String>> {
 /// The Nomad task that a process with these variables belongs to.
 pub fn place(variables: &[String]) -> Option<Place> {
     let env = environment(variables);
-    let (allocation, task) = (env.get("NOMAD_ALLOC_ID")?, env.get("NOMAD_TASK_NAME")?);
+    let allocation = env.get("NOMAD_ALLOC_ID")?;
+    let task = env.get("NOMAD_TASK_NAME")?;
     Some(Place { allocation: Some(allocation.into()), task: task.into() })
 }
 

@@ -45,7 +45,8 @@ pub fn stale<'a>(inventory: &'a Inventory, schedule: &Schedule) -> Vec<Stale<'a>
             let has_failed =
                 inventory.parent_of(service).and_then(|parent| schedule.failure(&parent.key));
             let remedy = (!may_clear || has_failed.is_some()).then_some(remedy);
-            let (id, token) = (&service.key.id, token.clone());
+            let id = &service.key.id;
+            let token = token.clone();
             Some(Stale { id, name: name_of(service), kind, token, remedy })
         });
     let earlier = inventory.earlier_tokens();

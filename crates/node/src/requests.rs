@@ -11,7 +11,8 @@ const REQUESTS_AT_ONCE: usize = 16;
 pub async fn in_batches<T: 'static>(
     requests: impl IntoIterator<Item = impl Future<Output = T> + 'static>,
 ) -> Vec<T> {
-    let (mut running, mut results) = (JoinSet::new(), Vec::new());
+    let mut running = JoinSet::new();
+    let mut results = Vec::new();
     for request in requests {
         if running.len() == REQUESTS_AT_ONCE {
             results.extend(running.join_next().await.and_then(Result::ok));

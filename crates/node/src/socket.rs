@@ -2,10 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::Method;
+use keeper_core::policy::KEEPER_TIMEOUT;
 use keeper_core::text::root_cause;
 use keeper_host::blocking::timed_out;
 use keeper_host::http::connection::Connection;
@@ -15,7 +15,6 @@ use tokio::task::JoinSet;
 use crate::folder::pinned;
 use crate::place::Place;
 
-const TIMEOUT: Duration = Duration::from_millis(1500);
 const MAX_ANSWER: usize = 256 * 1024;
 
 /// An entry that has the name of a keeper's socket.
@@ -52,15 +51,13 @@ pub async fn ask_all(
     route: &'static str,
 ) -> Vec<(Place, Result<Answer, SocketError>)> {
     let asking = sockets.into_iter().map(|KeeperSocket { place, entry }| async move {
-        let answer = tokio::time::timeout(TIMEOUT, ask(entry, route)).await;
+        let answer = tokio::time::timeout(KEEPER_TIMEOUT, ask(entry, route)).await;
         let answer =
-            answer.unwrap_or_else(|_| Err(timed_out(TIMEOUT))).map_err(|error| {
-                match error.kind() {
-                    io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => {
-                        SocketError::Closed
-                    }
-                    _ => SocketError::Unanswered(root_cause(&error)),
-                }
+            answer.unwrap_or_else(|_| Err(timed_out(KEEPER_TIMEOUT))).map_err(|error| match error
+                .kind()
+            {
+                io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => SocketError::Closed,
+                _ => SocketError::Unanswered(root_cause(&error)),
             });
         (place, answer)
     });

@@ -3,9 +3,8 @@
 //! A stream is off a token if its keeper says so, if its bare Envoy started on another, or if
 //! nothing runs it.
 
-use std::time::Duration;
-
 use keeper_core::health::Reason;
+use keeper_core::policy::TASK_START;
 use keeper_core::proxy::nomad_allocation;
 use keeper_core::source::SourceKind;
 use keeper_core::status::{ActiveToken, Status, StreamState};
@@ -22,9 +21,6 @@ use crate::place::short;
 use crate::processes::TaskProcess;
 use crate::remedies::RESTART_NOMAD;
 use crate::socket::SocketError;
-
-/// How long a task may take to start, until its keeper answers and serves.
-pub const START_UP: Duration = Duration::from_secs(60);
 
 /// What runs one of Nomad's proxies, where no keeper answers for it.
 pub enum Runner<'a> {
@@ -65,8 +61,8 @@ pub fn stale(inventory: &Inventory) -> Vec<StaleStream> {
 }
 
 fn stale_keeper(inventory: &Inventory, keeper: &Keeper, earlier: &[String]) -> Option<StaleStream> {
-    let (status, id) =
-        (keeper.status.as_ref().ok()?, keeper.proxy_id().filter(|id| keeper.runs(id))?);
+    let status = keeper.status.as_ref().ok()?;
+    let id = keeper.proxy_id().filter(|id| keeper.runs(id))?;
     if let Some(dead) = status.conditions.iter().find(|found| found.reason == Reason::AclNotFound) {
         let holder = Holder::new(
             HolderKind::Stream,
@@ -76,7 +72,8 @@ fn stale_keeper(inventory: &Inventory, keeper: &Keeper, earlier: &[String]) -> O
         );
         return Some(StaleStream { token: StreamToken::Dead, holder });
     }
-    let (client, active) = (inventory.client.as_ref()?, status.active_token.as_ref()?);
+    let client = inventory.client.as_ref()?;
+    let active = status.active_token.as_ref()?;
     let is_active = |token: &Token| token.to_string() == active.sha256;
     let next = inventory.token_file.as_ref().and_then(|file| file.token.as_ref().ok());
     if client.tokens.iter().map(|own| &own.token).chain(next).any(is_active) {
@@ -106,7 +103,8 @@ pub fn is_fed_by_nomad(status: &Status) -> bool {
 }
 
 fn stale_envoy(inventory: &Inventory, proxy: &Proxy) -> Option<StaleStream> {
-    let (id, lookups) = (&proxy.key.id, &inventory.lookups);
+    let id = &proxy.key.id;
+    let lookups = &inventory.lookups;
     let allocation = nomad_allocation(id)?;
     let Runner::BareEnvoy(envoy, bootstrap) = runner(inventory, proxy, allocation) else {
         return None;
@@ -154,7 +152,8 @@ pub fn keeper_of<'a>(inventory: &'a Inventory, proxy: &Proxy) -> Option<&'a Keep
 }
 
 pub fn runner<'a>(inventory: &'a Inventory, proxy: &Proxy, allocation: &str) -> Runner<'a> {
-    let (id, bootstrap) = (&proxy.key.id, inventory.bootstrap_of(&proxy.key.id));
+    let id = &proxy.key.id;
+    let bootstrap = inventory.bootstrap_of(&proxy.key.id);
     let bootstraps = inventory.allocations.get(allocation).into_iter().flatten();
     let is_its_task = |process: &&TaskProcess| {
         let task = &process.place.task;
@@ -187,12 +186,13 @@ pub fn runner<'a>(inventory: &'a Inventory, proxy: &Proxy, allocation: &str) -> 
         return Runner::Nothing;
     }
     let age = |process: &&TaskProcess| inventory.taken?.duration_since(process.started).ok();
-    let is_young = processes.iter().all(|process| age(process).is_none_or(|age| age < START_UP));
+    let is_young = processes.iter().all(|process| age(process).is_none_or(|age| age < TASK_START));
     Runner::Unknown { is_starting: can_see && is_young }
 }
 
 fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<Holder> {
-    let (id, name) = (proxy.key.id.as_str(), proxy.describe());
+    let id = proxy.key.id.as_str();
+    let name = proxy.describe();
     let unknown = |detail: String| Holder::unknown(Some(id), &name, detail);
     let stream = |detail: String| Holder::new(HolderKind::Stream, Some(id), &name, detail);
     let Some(allocation) = nomad_allocation(id) else {
@@ -212,7 +212,8 @@ fn without_keeper(inventory: &Inventory, proxy: &Proxy, old: &Token) -> Option<H
     match runner(inventory, proxy, allocation) {
         Runner::BareEnvoy(envoy, bootstrap) => {
             // Envoy reads its bootstrap once, as it starts.
-            let (token, is_as_read) = (bootstrap.token.as_ref(), envoy.started > bootstrap.written);
+            let token = bootstrap.token.as_ref();
+            let is_as_read = envoy.started > bootstrap.written;
             if is_as_read && token != Some(old) {
                 return None;
             }
@@ -274,7 +275,8 @@ fn of_keeper(inventory: &Inventory, keeper: &Keeper, old: &Token) -> Option<Hold
     let place = keeper.place.id();
     let id = status.proxy_id.as_deref().or(Some(&place));
     let stream = |detail: String| Holder::new(HolderKind::Stream, id, &name, detail);
-    let (health, old) = (what_it_says(status), old.to_string());
+    let health = what_it_says(status);
+    let old = old.to_string();
     let awaits_nomad = id.is_some_and(|id| awaits_bootstrap(inventory, id));
     if let Some(active) = status.active_token.as_ref().filter(|active| active.sha256 == old) {
         Some(on_active_token(inventory, keeper, status, active))
@@ -304,7 +306,8 @@ fn on_active_token(
     } else {
         remedy_for_stream(inventory, status, active)
     };
-    let (source, health) = (one_line(&active.source), what_it_says(status));
+    let source = one_line(&active.source);
+    let health = what_it_says(status);
     let detail = format!("it is on the old token, from {source}; {remedy}{health}");
     Holder::new(HolderKind::Stream, id, &keeper.place.to_string(), detail).clearing_if(may_clear)
 }

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant, SystemTime};
 
 use keeper_core::consul::ConsulError;
+use keeper_core::policy::NOMAD_SILENT_AFTER;
 use keeper_core::token::Token;
 use keeper_host::consul::acl::TokenInfo;
 use keeper_host::consul::mark::Mark;
@@ -16,7 +17,7 @@ use crate::holder::HolderKind;
 use crate::inventory::{Inventory, Problem, TokenFile, TokenKind, Unseen};
 use crate::listing::{ListedCheck, Listing};
 use crate::lookups::Lookup;
-use crate::marks::{self, GIVE_UP_AFTER, Schedule, Step};
+use crate::marks::{self, Schedule, Step};
 use crate::origin::Origin;
 use crate::place::Place;
 use crate::processes::TaskProcess;
@@ -256,7 +257,7 @@ fn an_hour_of(result: Result<(), ConsulError>) -> Vec<(u64, Step)> {
 #[test]
 fn a_mark_that_nomad_leaves_standing_is_taken_back_and_tried_ever_less_often() {
     let steps = an_hour_of(Ok(()));
-    assert_eq!(steps[..2], [(0, Step::Mark), (GIVE_UP_AFTER.as_secs(), Step::Unmark)]);
+    assert_eq!(steps[..2], [(0, Step::Mark), (NOMAD_SILENT_AFTER.as_secs(), Step::Unmark)]);
     assert!((10..30).contains(&steps.len()), "{steps:?}");
     let refused = an_hour_of(Err(ConsulError::Status { status: 403, message: String::new() }));
     assert!((10..30).contains(&refused.len()), "{refused:?}");

@@ -174,7 +174,8 @@ fn in_sources(
     remedy: &str,
     old: &Token,
 ) -> Option<Holder> {
-    let (id, name) = (program.to_lowercase(), format!("{program} (pid {})", agent.pid));
+    let id = program.to_lowercase();
+    let name = format!("{program} (pid {})", agent.pid);
     if let Some(source) = agent.source_with(old.expose()) {
         let detail = format!("the old token is in {}; {remedy}", source.name);
         return Some(Holder::new(HolderKind::Agent, Some(&id), &name, detail));
@@ -198,7 +199,8 @@ fn registrations(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec
         if !service.tokens().any(|token| token == old) {
             continue;
         }
-        let (name, id) = (name_of(service), service.key.id.as_str());
+        let name = name_of(service);
+        let id = service.key.id.as_str();
         let (remedy, may_clear) = remedy(inventory, service, old, schedule);
         let holder = |kind, id, name: &str| {
             Holder::new(kind, Some(id), name, &remedy).clearing_if(may_clear)
@@ -207,7 +209,8 @@ fn registrations(inventory: &Inventory, old: &Token, schedule: &Schedule) -> Vec
             holders.push(holder(HolderKind::Service, id, &name));
         }
         for check in service.checks.iter().filter(|check| is_old(&check.token)) {
-            let (check_id, name) = (&check.key.id, format!("{} of {name}", check.key.id));
+            let check_id = &check.key.id;
+            let name = format!("{} of {name}", check.key.id);
             if !is_nomads(id) || loss_of(check_id, id).is_some() {
                 holders.push(Holder::new(HolderKind::Check, Some(check_id), &name, BY_HAND));
             // Nomad moves a service's checks along with it, so one line does for all.
@@ -302,8 +305,10 @@ pub fn checked(inventory: &Inventory) -> Vec<String> {
     let mut lines: Vec<String> = nomads.map(|nomad| agent("Nomad", &nomad.agent)).collect();
     lines.extend(inventory.consul.iter().map(|consul| agent("Consul", consul)));
     if let (Some(folder), Some(_)) = (&inventory.consul_data_dir, &inventory.listing) {
-        let (saved, folder) = (&inventory.registrations, folder.display());
-        let (services, checks) = (saved.services.len(), saved.checks().count());
+        let saved = &inventory.registrations;
+        let folder = folder.display();
+        let services = saved.services.len();
+        let checks = saved.checks().count();
         lines.push("Consul's default token, and those that it has saved".into());
         lines.push(format!("the services ({services}) and the checks ({checks}) in {folder}"));
         lines.push(format!("the streams of the proxies ({})", inventory.proxies().count()));

@@ -11,6 +11,7 @@ use keeper_core::consul::{
 };
 use keeper_core::ids::RunId;
 use keeper_core::notice::Notice;
+use keeper_core::policy::CLEANUP_TIMEOUT;
 use keeper_core::proxy::{Gateway, ProxyId, nomad_service};
 use keeper_core::supervisor::action::{Cleanup, ConsulRequest};
 use keeper_core::supervisor::event::Event;
@@ -28,8 +29,6 @@ use tokio::sync::Mutex;
 
 use self::takeover::is_taken_over;
 
-/// Nomad kills a task one second after the default `--shutdown-timeout`.
-const CLEANUP_TIMEOUT: Duration = Duration::from_millis(800);
 /// How long a service must stay away before its sidecar follows. An agent with many services takes
 /// a while to load them all again.
 const SERVICE_IS_GONE: Duration = Duration::from_secs(1);
@@ -97,7 +96,8 @@ impl ConsulTasks {
     async fn log_in(&self) -> Result<LoginToken, ConsulError> {
         static READERS: ThreadPool = ThreadPool::new(1);
         let (consul, login) = self.login_consul()?;
-        let (path, name) = (login.jwt_file.clone(), login.jwt_file.display());
+        let path = login.jwt_file.clone();
+        let name = login.jwt_file.display();
         let jwt = match READERS.run(Duration::from_secs(10), move || read_tokens(&path)).await {
             Ok(Ok(mut found)) => found.swap_remove(0),
             Ok(Err(error)) => return Err(ConsulError::NotAttempted(format!("{name} {error}"))),

@@ -82,7 +82,8 @@ pub async fn take_over(
     let written = registrar.rewrite(id, shown.clone(), shown, unmerged, was_removed).await;
     let mut written = written.map_err(with_rights)?.ok_or(ConsulError::NotRegistered)?;
 
-    let (merged, after) = (merged.into_inner(), registrar.require(id).await?);
+    let merged = merged.into_inner();
+    let after = registrar.require(id).await?;
     if after["Meta"] == written["Meta"]
         && whole(merged.clone())["Proxy"] != written["Proxy"]
         && !keeps_all(&merged["Proxy"], &after["Proxy"])

@@ -1,8 +1,6 @@
 //! Asks the agent what xDS never says: whether it has a leader, when tokens expire, and whether
 //! the proxy's registration is there and reaches the catalog.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::action::{Action, ConsulRequest};
@@ -12,12 +10,10 @@ use super::tokens::Tokens;
 use crate::consul::{AgentStatus, ConsulError, InCatalog, Sighting, TokenLookup};
 use crate::ids::RunId;
 use crate::notice::Notice;
+use crate::policy::CATALOG_LAG;
 use crate::proxy::{Gateway, ProxyId};
 use crate::time::Moment;
 use crate::token::Token;
-
-/// An agent that fails to sync a check tries again after 15 s. The lag allows for two tries.
-const CATALOG_LAG: Duration = Duration::from_secs(30);
 
 /// What the agent last said.
 #[derive(Default, Serialize, Deserialize)]

@@ -33,7 +33,8 @@ impl<E> Default for Backoff<E> {
 impl<E: PartialEq> Backoff<E> {
     /// Counts a failure, and pauses as `--retry-backoff` and `--retry-max-backoff` say.
     pub fn fail(&mut self, cx: &mut Context, error: E) -> Failure {
-        let (first, longest) = (cx.settings.retry_backoff, cx.settings.retry_max_backoff);
+        let first = cx.settings.retry_backoff;
+        let longest = cx.settings.retry_max_backoff;
         self.fail_within(cx, error, first, longest)
     }
 

@@ -227,7 +227,8 @@ impl Envoy {
         self.state = State::Live { since: now };
         if let Some(parent) = parent {
             self.listeners.open.clone_from(&parent.listeners.open);
-            (self.leaf.reading, self.leaf.fault) = (parent.leaf.reading, parent.leaf.fault);
+            self.leaf.reading = parent.leaf.reading;
+            self.leaf.fault = parent.leaf.fault;
             self.version = self.version.take().or(parent.version.clone());
         }
     }

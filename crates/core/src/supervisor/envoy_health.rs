@@ -142,7 +142,8 @@ impl Supervisor {
         let serving = self.envoys.serving().filter(|envoy| envoy.liveness() == Liveness::Busy)?;
         let detail = "Envoy's main thread is busy, so updates wait, but its workers serve. \
                       Look for a large update, a blocked file or too little CPU.";
-        let (settings, silence) = (&self.cx.settings, serving.rounds().silence()?);
+        let settings = &self.cx.settings;
+        let silence = serving.rounds().silence()?;
         let is_hung = silence >= settings.hang_timeout && !settings.is_redirected;
         let condition = if is_hung { Condition::critical } else { Condition::warning };
         Some(condition(Reason::EnvoyBusy, detail))

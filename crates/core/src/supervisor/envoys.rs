@@ -3,7 +3,6 @@
 //! This file decides when an Envoy starts: cold if none serves, or hot to replace the serving one.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -21,12 +20,12 @@ use crate::envoy::{EnvoyCommand, EnvoyEvent, ExitInfo, RestartCause, RestartErro
 use crate::exit::{self, Exit};
 use crate::ids::{EnvoyId, RunId, StreamId};
 use crate::notice::Notice;
+use crate::policy::CRASH_WINDOW;
 use crate::time::Moment;
 use crate::token::Token;
 use crate::xds::StreamEvent;
 
-/// The keeper exits once Envoy has crashed `MAX_CRASHES` times within this window.
-const CRASH_WINDOW: Duration = Duration::from_secs(60);
+/// The keeper exits once Envoy has crashed this often within [`CRASH_WINDOW`].
 const MAX_CRASHES: usize = 5;
 
 /// The serving Envoy, the restart beside it, and how earlier Envoys have fared.
@@ -96,7 +95,8 @@ impl Envoys {
         if desired.is_outdated || self.restart_obstacle(cx, desired, cause).is_some() {
             return;
         }
-        let (parent, age) = (parent.running(), cx.now - parent.started());
+        let age = cx.now - parent.started();
+        let parent = parent.running();
         let bootstrap = desired.bootstrap.clone();
         if is_validated {
             let child = self.spawn(cx, Some(parent.id), bootstrap, desired.token);
@@ -183,8 +183,8 @@ impl Envoys {
         token_is_coming: bool,
     ) {
         let consul_answers = self.serving().is_some_and(|envoy| envoy.session().is_established());
-        let (child, parent) =
-            (self.restart.child().map(Envoy::id), self.restart.replaced().map(Envoy::id));
+        let child = self.restart.child().map(Envoy::id);
+        let parent = self.restart.replaced().map(Envoy::id);
         for envoy in self.all_mut() {
             envoy.session_mut().reconcile(cx, token);
             // Through an outage, only the serving Envoy keeps trying.

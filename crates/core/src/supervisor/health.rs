@@ -16,12 +16,8 @@ use crate::envoy::RestartCause;
 use crate::grpc::Code;
 use crate::health::{Condition, Reason};
 use crate::ids::Rank;
+use crate::policy::{SLOW_PROOF, SLOW_RESTART};
 use crate::source::{SourceKind, TokenSource};
-
-/// How long a restart may take before health warns of it.
-const SLOW_RESTART: Duration = Duration::from_secs(3);
-/// How long a new token may go without a verdict. Consul can hold a probe for 30 s.
-const SLOW_PROOF: Duration = Duration::from_secs(40);
 
 impl Supervisor {
     /// The worst condition, or `ok` if there is none.
@@ -61,7 +57,8 @@ impl Supervisor {
             TokenState::Inconclusive(error) => error.to_string(),
             _ => "Consul has not answered".into(),
         };
-        let (token, source) = (&candidate.token, &self.source(candidate.rank).name);
+        let token = &candidate.token;
+        let source = &self.source(candidate.rank).name;
         let detail = format!(
             "Token {token} from {source} is still unproven: {cause}. Do not delete the old one yet."
         );
@@ -116,7 +113,8 @@ impl Supervisor {
     }
 
     fn registration_stale(&self) -> Option<Condition> {
-        let (stale, settings) = (self.registration.stale()?, &self.cx.settings);
+        let stale = self.registration.stale()?;
+        let settings = &self.cx.settings;
         let again = if self.is_registered_by_nomad() {
             "Restart the Nomad client with a valid token, and run `envoy-keeper node release`"
         } else if stale.cause == StaleCause::TokenDied {
@@ -166,7 +164,8 @@ impl Supervisor {
         let active = self.tokens.active_candidate().filter(|_| self.tokens.usable().is_some());
         let Some(active) = active else { return Vec::new() };
         let rejected = self.tokens.candidates().filter_map(|(candidate, entry)| {
-            let (error, source) = (entry.rejection()?, self.source(candidate.rank));
+            let error = entry.rejection()?;
+            let source = self.source(candidate.rank);
             // Nomad's token for templates often lacks service:write, and was never meant for this.
             let is_unasked = source.kind == SourceKind::NomadFile && !entry.ever_accepted();
             if is_unasked && error.code() == Some(Code::PERMISSION_DENIED) {

@@ -89,7 +89,8 @@ impl Holder {
     /// `was_taken_over` tells whether the proxy should have the takeover in its `Meta`.
     pub fn on_sighting(&mut self, now: Moment, sighting: &Sighting, was_taken_over: bool) {
         let Sighting::Registered { is_taken_over, declared, catalog } = sighting else {
-            (self.dead, self.undone) = (None, None);
+            self.dead = None;
+            self.undone = None;
             if self.presence == Presence::Registered {
                 self.presence = Presence::Deregistered { since: now };
             }

@@ -56,7 +56,8 @@ impl LeafState {
     /// are judged again and again.
     pub fn on_read(&mut self, cx: &Context, answer: Option<Certificates>) {
         if let Some(Certificates { leaf, fault }) = answer {
-            (self.reading, self.fault) = (leaf.map(|leaf| LeafReading { at: cx.now, leaf }), fault);
+            self.reading = leaf.map(|leaf| LeafReading { at: cx.now, leaf });
+            self.fault = fault;
         }
         let fresh = self.reading.filter(|_| answer.is_some()).into_iter();
         let turns = fresh.flat_map(|reading| [reading.time_until_late(), reading.leaf.left]);

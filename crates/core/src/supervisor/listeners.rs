@@ -12,13 +12,12 @@ use crate::bootstrap::Bootstrap;
 use crate::bootstrap::render::is_own_listener;
 use crate::envoy::PUBLIC_LISTENER;
 use crate::look::Look;
+use crate::policy::LISTENER_WARMING;
 use crate::time::Moment;
 
 /// How often Envoy is asked while something is amiss. Otherwise Envoy is asked only after an update,
 /// since each request can add a line to the admin port's access log.
 const POLL_IN_DOUBT: Duration = Duration::from_secs(2);
-/// How long a new listener may take to warm.
-const WARMING: Duration = Duration::from_secs(3);
 /// One look can fall into the moment in which an update replaces a listener.
 const CLOSED_UNTIL_DRAINED: u32 = 2;
 
@@ -111,8 +110,10 @@ impl Listeners {
 
     /// A listener that Consul has given, and that has had time to open.
     pub fn missing(&self) -> Option<&String> {
-        let lasting =
-            self.missing.as_ref().filter(|missing| missing.last_seen - missing.since >= WARMING);
+        let lasting = self
+            .missing
+            .as_ref()
+            .filter(|missing| missing.last_seen - missing.since >= LISTENER_WARMING);
         lasting.map(|missing| &missing.cause)
     }
 

@@ -10,8 +10,8 @@ use super::backoff::Poll;
 use super::context::Context;
 use super::load::{Load, Overload};
 use super::workers::Workers;
-use crate::envoy::PING_INTERVAL;
 use crate::look::{Look, Mentions, NoStatistics, Statistics};
+use crate::policy::PING_INTERVAL;
 use crate::time::Moment;
 
 const MISSED_UNTIL_SILENT: u32 = 3;

@@ -1,10 +1,9 @@
 //! Whether an Envoy sheds load: by its overload manager, at a limit, or for lack of descriptors.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use crate::look::{NoStatistics, Statistics};
+use crate::policy::LIMIT_REMEMBERED;
 use crate::time::Moment;
 
 /// The actions and load-shed points under which Envoy still takes a new client's request.
@@ -17,8 +16,6 @@ const HARMLESS: [&str; 7] = [
     "reset_high_memory_stream",
     "shrink_heap",
 ];
-/// How long a limit counts as reached when no client has come, and none has left.
-const LIMIT_REMEMBERED: Duration = Duration::from_secs(60);
 /// A reading walks the statistics of every cluster, so so many clusters put it off by a round.
 const CLUSTERS_PER_ROUND: u64 = 250;
 const MOST_ROUNDS: u64 = 10;

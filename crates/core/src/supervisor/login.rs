@@ -13,13 +13,12 @@ use crate::consul::{ConsulError, LoginToken};
 use crate::grpc::Code;
 use crate::ids::RunId;
 use crate::notice::Notice;
+use crate::policy::TOKEN_REPLICATION;
 use crate::saved::SavedToken;
 use crate::source::SourceKind;
 use crate::time::Moment;
 use crate::token::Token;
 
-/// How long Consul's followers may go on refusing a token that was just made.
-const REPLICATION: Duration = Duration::from_secs(30);
 /// The shortest time between logins, so that tokens which die at once cause no storm of them.
 const LEAST_GAP: Duration = Duration::from_millis(500);
 /// How many tokens the keeper remembers while logouts fail. Older ones are left to expire.
@@ -69,7 +68,7 @@ impl Login {
                 // PERMISSION_DENIED on a token that has worked means an outage or a changed policy,
                 // so only UNAUTHENTICATED calls for a new login.
                 Some(error) if entry.ever_accepted() => error.code() == Some(Code::UNAUTHENTICATED),
-                Some(_) => cx.due(current.began + REPLICATION),
+                Some(_) => cx.due(current.began + TOKEN_REPLICATION),
                 None => false,
             });
         is_dead || current.renew_at.is_some_and(|at| cx.due(at))

@@ -303,7 +303,8 @@ impl Supervisor {
     }
 
     fn on_bootstrap(&mut self, result: Result<LoadedBootstrap, BootstrapError>) {
-        let (cx, is_first) = (&mut self.cx, self.bootstrap.current().is_none());
+        let cx = &mut self.cx;
+        let is_first = self.bootstrap.current().is_none();
         let from_file = cx.settings.bootstrap_kind == BootstrapKind::File;
         // The query for the bootstrap is the first to hear of a change in the registration.
         let from_agent = cx.settings.bootstrap_kind == BootstrapKind::Agent;

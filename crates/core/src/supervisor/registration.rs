@@ -21,6 +21,7 @@ use crate::consul::{
 };
 use crate::ids::RunId;
 use crate::notice::Notice;
+use crate::policy::NOMAD_SILENT_AFTER;
 use crate::proxy::{ProxyId, nomad_service};
 use crate::saved::SavedToken;
 use crate::source::SourceKind;
@@ -28,8 +29,6 @@ use crate::status::RegistrationState;
 use crate::time::Moment;
 use crate::token::Token;
 
-/// How long Nomad may take to register the service again. Nomad syncs every 30 s, and may miss two.
-const NOMAD_SILENT_AFTER: Duration = Duration::from_secs(75);
 /// How often the keeper looks whether its mark has gone, or the service of a proxy that it took over.
 const POLL: Duration = Duration::from_secs(2);
 const SLOW_RESYNC_POLL: Duration = Duration::from_secs(15);
@@ -161,7 +160,8 @@ impl Registration {
             self.tokens_in_use.push(token.clone());
         }
         let run = self.request.start(cx, (op, SavedToken(token.clone())));
-        let (proxy, token) = (inputs.proxy.clone(), token.clone());
+        let proxy = inputs.proxy.clone();
+        let token = token.clone();
         cx.act(Action::Consul(run, ConsulRequest::Registration { op, proxy, token }));
     }
 
@@ -254,7 +254,8 @@ impl Registration {
                 }
                 if let Owner::Keeper { moved_to, takeover, .. } = &mut self.owner {
                     let parent_id = found.parent_id.or(takeover.parent_id.take());
-                    (*moved_to, *takeover) = (Some(token.clone()), Takeover { parent_id, ..found });
+                    *moved_to = Some(token.clone());
+                    *takeover = Takeover { parent_id, ..found };
                 }
                 self.on_proxy_is_moved();
                 self.tokens_in_use = vec![token];

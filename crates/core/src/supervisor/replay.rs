@@ -3,8 +3,6 @@
 //! Replay is a way to start, not a mode. Once Envoy serves, the keeper ends its stream. Envoy resumes
 //! with Consul's own versions, and is from then on just an Envoy in an outage.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 
 use super::action::Action;
@@ -16,13 +14,12 @@ use super::xds::XdsStatus;
 use crate::envoy::ExitInfo;
 use crate::ids::EnvoyId;
 use crate::notice::Notice;
+use crate::policy::REPLAY_AFTER;
 use crate::proxy::ProxyId;
 use crate::status::ReplayStatus;
 use crate::time::Moment;
 use crate::xds::{CacheState, ReplayProblem};
 
-/// How long Consul has to answer a new Envoy, before the replay does.
-const ANSWER_TIMEOUT: Duration = Duration::from_millis(250);
 /// The status of an Envoy that somebody killed, which its configuration is not to blame for.
 const KILLED: u8 = 137;
 
@@ -52,7 +49,7 @@ enum Stage {
     /// Envoy's stream fails, or Consul is known to be away -> `Replayed`.
     /// The stream goes to Consul -> `Asking`.
     Idle,
-    /// Consul answers -> `Idle`. `ANSWER_TIMEOUT` passes -> the stream is ended -> `Due`.
+    /// Consul answers -> `Idle`. `REPLAY_AFTER` passes -> the stream is ended -> `Due`.
     Asking(EnvoyId, Moment),
     /// Envoy opens another stream -> `Replayed`.
     Due(EnvoyId),
@@ -104,14 +101,14 @@ impl Replay {
             (Phase::Connecting | Phase::AwaitingResponse, Stage::Asking(asking, since))
                 if asking == id =>
             {
-                if cx.due(since + ANSWER_TIMEOUT) {
+                if cx.due(since + REPLAY_AFTER) {
                     serving.session_mut().end(cx);
                     self.stage = Stage::Due(id);
                 }
             }
             (Phase::Waiting | Phase::Connecting | Phase::AwaitingResponse, _) => {
                 self.stage = Stage::Asking(id, cx.now);
-                cx.due(cx.now + ANSWER_TIMEOUT);
+                cx.due(cx.now + REPLAY_AFTER);
             }
             (Phase::Closed | Phase::Replaying, _) => {}
         }
@@ -119,7 +116,8 @@ impl Replay {
 
     /// Makes the cache of the Envoy that serves the one to replay.
     fn follow(&mut self, cx: &mut Context, serving: &Envoy) {
-        let (envoy, proxy) = (serving.id(), &serving.bootstrap().proxy);
+        let envoy = serving.id();
+        let proxy = &serving.bootstrap().proxy;
         if self.source.as_ref().is_none_or(|source| source.envoy != envoy) {
             // Until this Envoy's leaf is read, the last Envoy's is the best guess.
             let last = self.source.take().filter(|last| last.proxy == *proxy);

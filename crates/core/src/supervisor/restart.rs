@@ -102,7 +102,8 @@ impl Restart {
         age: Duration,
         validation: Validation,
     ) {
-        let (run, bootstrap) = (cx.next_run(), validation.bootstrap.clone());
+        let run = cx.next_run();
+        let bootstrap = validation.bootstrap.clone();
         cx.act(Action::Validate { run, parent, bootstrap, age, cause: validation.cause });
         *self = Self::Validating { run, validation };
     }
@@ -154,7 +155,9 @@ impl Restart {
                 } else if let Some(parent) = serving
                     && compare.poll.start(cx)
                 {
-                    let (child, parent, cause) = (child.running(), parent.running(), *cause);
+                    let child = child.running();
+                    let parent = parent.running();
+                    let cause = *cause;
                     cx.act(Action::Compare { child, parent, cause });
                 }
             }

@@ -14,12 +14,11 @@ use super::termination::Termination;
 use crate::envoy::{RestartCause, RestartError};
 use crate::ids::EnvoyId;
 use crate::notice::Notice;
+use crate::policy::LONGEST_RESTART_PAUSE;
 use crate::time::Moment;
 
 /// A parent sends a lost reply again after a second, and the next child must not get that reply.
 const AFTER_FAILED_CHILD: Duration = Duration::from_millis(1500);
-/// The longest pause between failed hot restarts, each of which starts an Envoy. Jitter can halve it.
-const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 /// What earlier hot restarts and signals mean for the next one.
 #[derive(Default, Serialize, Deserialize)]
@@ -123,11 +122,12 @@ impl RestartSchedule {
     }
 
     pub fn on_failed(&mut self, cx: &mut Context, error: RestartError) {
-        let (first, usual) = (cx.settings.retry_backoff, cx.settings.retry_max_backoff);
+        let first = cx.settings.retry_backoff;
+        let usual = cx.settings.retry_max_backoff;
         let (first, longest) = match error {
             // These two errors are found without starting an Envoy, so another try is cheap.
             RestartError::NoRoom(_) | RestartError::WouldLose(_) => (first, usual),
-            _ => (first.max(AFTER_FAILED_CHILD), usual.max(LONGEST_PAUSE)),
+            _ => (first.max(AFTER_FAILED_CHILD), usual.max(LONGEST_RESTART_PAUSE)),
         };
         let failure = self.backoff.fail_within(cx, error.clone(), first, longest);
         cx.report(Notice::RestartFailed { error, repeated: failure == Failure::Repeated });
@@ -145,7 +145,7 @@ impl RestartSchedule {
         self.on_failed(cx, RestartError::Child(format!("{message}{stream}")));
         if let Some(Termination::Nack(_)) = child.termination() {
             // The next child would refuse the same update, unless something changes.
-            self.backoff.delay_until(cx.now + LONGEST_PAUSE / 2);
+            self.backoff.delay_until(cx.now + LONGEST_RESTART_PAUSE / 2);
         }
         self.not_before = Some(cx.now + AFTER_FAILED_CHILD);
         let cause = serving.and_then(|serving| self.forced_cause(serving));

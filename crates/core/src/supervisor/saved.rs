@@ -26,7 +26,8 @@ impl Supervisor {
         let mut supervisor: Self = saved::read(json, bootstraps)?;
         let has_same_sources = supervisor.tokens.sources().states().len() == settings.sources.len();
         ensure!(has_same_sources, "the saved state has other token sources than the options");
-        (supervisor.cx.settings, supervisor.cx.now) = (settings, now);
+        supervisor.cx.settings = settings;
+        supervisor.cx.now = now;
         for event in first {
             if supervisor.is_news(&event) {
                 supervisor.apply(event);

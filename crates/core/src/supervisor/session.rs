@@ -65,7 +65,8 @@ impl AdsSession {
         match event {
             StreamEvent::Opened => {
                 self.end(cx);
-                (self.stream, self.phase) = (Some(stream), Phase::Waiting);
+                self.stream = Some(stream);
+                self.phase = Phase::Waiting;
             }
             // What a stream does after the keeper has ended it does not count.
             _ if self.stream != Some(stream) => {}
@@ -91,7 +92,8 @@ impl AdsSession {
 
     /// The stream is gone. Envoy opens another within a second.
     pub fn on_lost(&mut self) {
-        (self.stream, self.phase) = (None, Phase::Closed);
+        self.stream = None;
+        self.phase = Phase::Closed;
     }
 
     /// Ends a stream that is on another token than `active`, or whose NACKs are in doubt.
@@ -122,7 +124,8 @@ impl AdsSession {
         if let (Some(stream), Phase::Waiting) = (self.stream, self.phase)
             && self.backoff.is_due(cx)
         {
-            (self.phase, self.token) = (Phase::Connecting, token.cloned());
+            self.phase = Phase::Connecting;
+            self.token = token.cloned();
             cx.act(Action::ConnectStream { stream, token: token.cloned(), addresses });
         }
     }

@@ -5,11 +5,9 @@ use std::time::Duration;
 use strum::{EnumString, VariantNames};
 
 use crate::look::Mentions;
+use crate::policy::LONGEST_AGENT_POLL;
 use crate::proxy::Gateway;
 use crate::source::TokenSource;
-
-/// The longest pause between two questions to the agent, whatever `--recheck-interval` is.
-const LONGEST_POLL: Duration = Duration::from_secs(10);
 
 /// The options that steer the supervisor. `docs/reference.md` describes them.
 #[derive(Debug, Clone, Default)]
@@ -56,7 +54,7 @@ impl Settings {
 
     /// How often the agent is asked for its leader and for the checks, and certificates are judged.
     pub fn poll_interval(&self) -> Duration {
-        self.recheck_interval.min(LONGEST_POLL)
+        self.recheck_interval.min(LONGEST_AGENT_POLL)
     }
 
     /// How often each token is looked up.

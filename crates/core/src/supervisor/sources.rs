@@ -1,7 +1,5 @@
 //! What each token source offers, and what Consul has said of each token.
 
-use std::time::Duration;
-
 use serde::{Deserialize, Serialize};
 use serde_with::As;
 
@@ -11,13 +9,11 @@ use crate::consul::TokenLookup;
 use crate::grpc::{Code, StreamError};
 use crate::ids::Rank;
 use crate::notice::Notice;
+use crate::policy::FORGET_TOKEN_AFTER;
 use crate::saved::SavedToken;
 use crate::source::{SourceKind, TokenFileError};
 use crate::time::Moment;
 use crate::token::Token;
-
-/// How long a source that has lost its token keeps offering the last one.
-const FORGET_AFTER: Duration = Duration::from_secs(120);
 
 /// A token, and the rank of the best source that has given it.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -95,7 +91,8 @@ impl Sources {
     }
 
     pub fn on_file_error(&mut self, cx: &mut Context, rank: Rank, error: TokenFileError) {
-        let (source, state) = (cx.settings.sources[rank.0].clone(), &mut self.states[rank.0]);
+        let source = cx.settings.sources[rank.0].clone();
+        let state = &mut self.states[rank.0];
         if source.kind == SourceKind::NomadFile && state.tokens.is_empty() {
             return;
         }
@@ -122,10 +119,10 @@ impl Sources {
     }
 
     /// Forgets each token that is neither in use nor on offer. An empty source still offers its
-    /// last tokens for `FORGET_AFTER`.
+    /// last tokens for `FORGET_TOKEN_AFTER`.
     pub fn prune(&mut self, cx: &mut Context, in_use: impl Fn(&Token) -> bool) {
         for source in self.states.iter_mut().filter(|source| !source.tokens.is_empty()) {
-            if source.empty_since.is_some_and(|since| cx.due(since + FORGET_AFTER)) {
+            if source.empty_since.is_some_and(|since| cx.due(since + FORGET_TOKEN_AFTER)) {
                 source.tokens.clear();
             }
         }

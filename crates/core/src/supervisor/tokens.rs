@@ -85,17 +85,8 @@ impl Tokens {
         may_work
     }
 
-    /// The active token is the best one that Consul accepts.
-    ///
-    /// 1. While the active token works, the keeper keeps it. A token from a better source, or a
-    ///    newer one from the same source, is probed on a second stream. That token becomes active
-    ///    only once Consul has answered the probe.
-    /// 2. A token is probed as soon as its source gives it, and a probe that fails is repeated on
-    ///    the retry schedule. One probe runs at a time, and a better token that is new ends it.
-    /// 3. While no token is known to work, there is nothing to lose. The keeper waits for a login
-    ///    that is under way. Otherwise it fails over, with no probe, to the best token that Consul
-    ///    has not refused. The last accepted token counts too, even if its source has lost it.
-    /// 4. If Consul has refused every token, they take turns, since a refusal need not last.
+    /// The active token is the best one that Consul accepts. "Choosing the token" in `docs/tokens.md`
+    /// has the four rules that the comments here name.
     fn next_step(&self, cx: &mut Context, circumstances: &Circumstances) -> Step {
         let chosen = match &self.rotation {
             Rotation::Switching { .. } => None,
@@ -196,7 +187,8 @@ impl Tokens {
         }
         // The source may have replaced the token meanwhile.
         let next = self.candidates().find(|(candidate, _)| candidate.token == *next);
-        let (next, active) = (next.map(|(candidate, _)| candidate), active.clone());
+        let next = next.map(|(candidate, _)| candidate);
+        let active = active.clone();
         self.rotation = match (&next, &result) {
             (Some(to), Ok(())) => Rotation::Switching { to: to.clone(), from: active },
             _ => Rotation::Steady { active },
@@ -224,7 +216,8 @@ impl Tokens {
         match from {
             Some(from) if from == *token => None,
             Some(from) => {
-                let (kind, took) = (source.kind, cx.now - entry.last_tried());
+                let kind = source.kind;
+                let took = cx.now - entry.last_tried();
                 cx.report(Notice::Rotated { from, to: token.clone(), source, took });
                 Some(Accepted::Rotated(kind))
             }

@@ -50,7 +50,8 @@ impl Workers {
             self.doubted.entry(name.clone()).or_default().on_looked(*thread);
         }
         if self.doubted.is_empty() {
-            (self.uptime, self.has_traffic) = (None, false);
+            self.uptime = None;
+            self.has_traffic = false;
         }
     }
 
@@ -77,13 +78,15 @@ impl Workers {
             Some(_) => {
                 self.misses_before_flush = std::mem::take(&mut self.misses);
                 for doubt in self.doubted.values_mut() {
-                    (doubt.strikes_in_proc, doubt.strikes_in_statistics) = (0, 0);
+                    doubt.strikes_in_proc = 0;
+                    doubt.strikes_in_statistics = 0;
                 }
             }
             None => {}
         }
         self.uptime = reading.uptime.filter(|_| !self.doubted.is_empty());
-        (self.misses, self.received) = (reading.mega_misses.clone(), reading.received);
+        self.misses = reading.mega_misses.clone();
+        self.received = reading.received;
     }
 
     /// Whether some workers are stuck, while others may serve.

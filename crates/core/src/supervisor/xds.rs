@@ -9,15 +9,12 @@ use super::context::Context;
 use super::session::{AdsSession, Phase, STABLE_AFTER};
 use crate::grpc::{Code, StreamError};
 use crate::health::{Condition, Reason};
+use crate::policy::{STREAM_SHEDDING, STREAM_SILENCE};
 use crate::time::Moment;
 
 /// How many streams in a row must end with ABORTED (code 10) to show that the registration's token
 /// is dead. Any edit of the ACLs ends one stream in that way.
 const ABORTS_AS_EVIDENCE: u32 = 3;
-/// How long a stream may go unanswered before health says so.
-const SILENCE: Duration = Duration::from_secs(3);
-/// How long servers may turn streams away before that counts as an outage.
-const SHEDDING: Duration = Duration::from_secs(10);
 
 /// What has gone wrong since a stream last held.
 ///
@@ -90,7 +87,8 @@ impl XdsStatus {
 
     /// `is_fallback` marks a token that was tried only because the last accepted one was refused.
     pub fn on_error(&mut self, now: Moment, error: &StreamError, is_fallback: bool) {
-        (self.established_since, self.silent_since) = (None, None);
+        self.established_since = None;
+        self.silent_since = None;
         let message = Some(error.to_string());
         match error.code() {
             // An outage can look like code 7, which has a grace. A fallback token that was deleted
@@ -119,7 +117,7 @@ impl XdsStatus {
     /// Envoy serves without having heard from Consul. Until Consul answers, health must not be green.
     pub fn expect_answer(&mut self, now: Moment) {
         if self.failures == 0 && self.not_found.is_none() {
-            let long_enough = now - SILENCE;
+            let long_enough = now - STREAM_SILENCE;
             self.silent_since =
                 Some(self.silent_since.map_or(long_enough, |since| since.min(long_enough)));
         }
@@ -156,7 +154,7 @@ impl XdsStatus {
 
     /// When the stream will have been unanswered for too long, if it is unanswered.
     pub fn silent_at(&self) -> Option<Moment> {
-        self.silent_since.map(|since| since + SILENCE)
+        self.silent_since.map(|since| since + STREAM_SILENCE)
     }
 
     pub fn is_silent(&self, cx: &Context) -> bool {
@@ -204,7 +202,8 @@ impl XdsStatus {
                 ));
             }
         }
-        let shedding = self.shedding.as_ref().filter(|fault| cx.now - fault.since >= SHEDDING);
+        let shedding =
+            self.shedding.as_ref().filter(|fault| cx.now - fault.since >= STREAM_SHEDDING);
         let has_no_status =
             self.last_error.as_ref().is_some_and(|(_, error)| error.code().is_none());
         let suspects = if is_through_nomad && has_no_status {

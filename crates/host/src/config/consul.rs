@@ -83,7 +83,8 @@ impl GrpcConfig {
 
     /// Where an Envoy on the bootstrap `own` reaches Consul, and where `newest` would.
     pub fn targets(&self, own: &Bootstrap, newest: &Bootstrap) -> Vec<Target> {
-        let (mut targets, newest) = (self.targets_of(own), self.targets_of(newest));
+        let mut targets = self.targets_of(own);
+        let newest = self.targets_of(newest);
         if newest.iter().all(|target| target.tls.is_some()) {
             // The operator has moved to TLS, so newer tokens must not go to the old plain port.
             targets.retain(|target| target.tls.is_some());
@@ -129,7 +130,8 @@ impl GrpcConfig {
         // `--ca-file` may be meant for HTTP, so the bootstrap's own checks come before it.
         let trusts_by_options = grpc_ca.is_some() || ca.is_some() && !has_checks;
         if trusts_by_options {
-            (tls.trust, tls.name) = (by_options.trust, by_options.name);
+            tls.trust = by_options.trust;
+            tls.name = by_options.name;
         } else {
             // Envoy does not check the host, and agents' certificates rarely carry their address.
             tls.name.clone_from(name);
@@ -143,7 +145,8 @@ impl GrpcConfig {
 
     /// The keeper's own client certificate comes first, then the bootstrap's, then the variables'.
     fn with_client_certificate(&self, tls: Tls) -> Tls {
-        let (own, any) = (&self.own_options().identity, &self.flags_or_variables.identity);
+        let own = &self.own_options().identity;
+        let any = &self.flags_or_variables.identity;
         let client = match (own.clone(), tls.client, any.clone()) {
             (Some(own), ..) => ClientCertificate::Pem(own),
             (None, bootstraps @ ClientCertificate::Pem(_), _) | (None, bootstraps, None) => {

@@ -167,10 +167,12 @@ fn is_envoy_itself(word: &OsStr) -> bool {
 ///
 /// A value is the next word, or it follows the option after one space in the same word.
 fn options(words: &[OsString]) -> Vec<(&OsStr, Option<&OsStr>)> {
-    let (mut options, mut words) = (Vec::new(), words.iter().map(OsString::as_os_str));
+    let mut options = Vec::new();
+    let mut words = words.iter().map(OsString::as_os_str);
     while let Some(word) = words.next().filter(|word| *word != "--" && *word != "--ignore_rest") {
         let mut parts = word.as_bytes().splitn(2, |byte| *byte == b' ').map(OsStr::from_bytes);
-        let (name, attached) = (parts.next().unwrap_or_default(), parts.next());
+        let name = parts.next().unwrap_or_default();
+        let attached = parts.next();
         options.push(if OPTIONS_WITH_VALUE.iter().any(|option| name == *option) {
             (name, attached.filter(|value| !value.is_empty()).or_else(|| words.next()))
         } else if has_help_switch(word.as_bytes()) {

@@ -1,10 +1,9 @@
 //! Sends requests to the agent, and turns its answers into values or errors.
 
-use std::time::Duration;
-
 use keeper_core::address::Address;
 use keeper_core::consul::ConsulError;
 use keeper_core::json::{self, JsonError};
+use keeper_core::policy::CONSUL_TIMEOUT;
 use keeper_core::proxy::ProxyId;
 use keeper_core::text::one_line;
 use keeper_core::tls::Target;
@@ -15,8 +14,6 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::http::client::{Call, Reply};
-
-pub const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How to reach the HTTP API.
 #[derive(Clone)]
@@ -69,7 +66,7 @@ impl Consul {
             query: scope.collect(),
             token,
             basic_auth: self.0.basic_auth.as_ref(),
-            ..Call::get(self.address(), &[&["v1"], path].concat(), TIMEOUT)
+            ..Call::get(self.address(), &[&["v1"], path].concat(), CONSUL_TIMEOUT)
         }
     }
 

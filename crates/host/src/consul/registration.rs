@@ -43,7 +43,8 @@ impl Registrar<'_> {
     ) -> Result<Vec<CatalogEntry>, ConsulError> {
         let name = service["Service"].as_str().unwrap_or_default();
         let filter = node.map(|node| format!("Node == {}", Value::from(node))).unwrap_or_default();
-        let (path, query) = (["catalog", "service", name], [("filter", filter.as_str())]);
+        let path = ["catalog", "service", name];
+        let query = [("filter", filter.as_str())];
         let mut listed: Vec<CatalogEntry> = self.consul.get(&path, &query, self.token).await?;
         listed.retain(|entry| service["ID"] == entry.id);
         Ok(listed)
@@ -72,7 +73,8 @@ impl Registrar<'_> {
         let entry = entries.pop().ok_or_else(|| {
             unknown("the catalog does not show them; give a token with node:read")
         })?;
-        let (tags, own) = (entry.tags.unwrap_or_default(), items(service.get("Tags")));
+        let tags = entry.tags.unwrap_or_default();
+        let own = items(service.get("Tags"));
         Ok((!own.eq(tags.iter())).then_some(tags))
     }
 

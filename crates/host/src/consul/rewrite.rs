@@ -54,7 +54,8 @@ impl Registrar<'_> {
                 if now.is_none() {
                     return Ok(None);
                 }
-                (shown, wanted) = (now.clone(), now);
+                shown = now.clone();
+                wanted = now;
                 continue;
             }
             let mut owners_change = None;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use keeper_core::address::Address;
+use keeper_core::policy::CONNECT_TIMEOUT;
 use keeper_core::text::root_cause;
 use keeper_core::tls::Tls;
 use keeper_core::token::{self, Token};
@@ -15,7 +16,7 @@ use rustls::pki_types::ServerName;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
-use crate::dial::{CONNECT_TIMEOUT, SocketPath, resolve_name};
+use crate::dial::{SocketPath, resolve_name};
 use crate::tls::{failure, load_config, sni};
 
 const MAX_BODY: usize = 16 * 1024 * 1024;

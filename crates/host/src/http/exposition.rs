@@ -93,7 +93,8 @@ pub fn relabel(openmetrics: &str, labels: Labels, reserved: &[&str]) -> Option<V
         if !is_name(name) || !name.starts_with(&family.name) || !are_labels(own, labels) {
             return None;
         }
-        let (comma, value) = (if own.is_empty() { "" } else { "," }, value.parse::<f64>().ok()?);
+        let comma = if own.is_empty() { "" } else { "," };
+        let value = value.parse::<f64>().ok()?;
         writeln!(family.samples, "{name}{{{added}{comma}{own}}} {value}").ok()?;
     }
     (!families.is_empty()).then_some(families)

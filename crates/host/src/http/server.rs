@@ -18,6 +18,7 @@ use hyper::service::service_fn;
 use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use keeper_core::health::Condition;
+use keeper_core::policy::{REQUEST_TIMEOUT, RESPONSE_TIMEOUT};
 use socket2::{Domain, Type};
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::{JoinHandle, spawn_local};
@@ -27,9 +28,6 @@ use crate::config::listen::Listen;
 use crate::dial::{Io, look_up};
 
 const MAX_CONNECTIONS: usize = 128;
-/// How long a client has to send its request, and then to get the answer.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(25);
 const MAX_REQUEST_HEAD: usize = 16 * 1024;
 
 pub type Response = hyper::Response<UnsyncBoxBody<Bytes, io::Error>>;
@@ -78,8 +76,8 @@ pub async fn serve(listener: Listener, respond: impl AsyncFn(&Uri) -> Response +
         }
         match accepted {
             Ok(socket) => {
-                let (open, work) =
-                    (OPEN.with(Rc::clone), serve_connection(socket, respond.clone()));
+                let open = OPEN.with(Rc::clone);
+                let work = serve_connection(socket, respond.clone());
                 connections.push_back(spawn_local(async move {
                     work.await;
                     drop(open);

@@ -25,7 +25,8 @@ const READ_TIMEOUT: Duration = Duration::from_secs(5);
 /// Reads the certificates of `tls`, off the loop's thread.
 pub async fn load_config(tls: &Tls) -> Result<ClientConfig> {
     static READERS: ThreadPool = ThreadPool::new(2);
-    let (files, tls) = (format!("{:?} {:?}", tls.trust, tls.client), tls.clone());
+    let files = format!("{:?} {:?}", tls.trust, tls.client);
+    let tls = tls.clone();
     let read = READERS.run_for(files, READ_TIMEOUT, move || read_config(&tls)).await;
     read.map_err(|error| anyhow!("cannot read the certificates: {error}; check their mount"))?
 }

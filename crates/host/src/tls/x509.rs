@@ -69,7 +69,8 @@ impl Certificate {
         if name.is_empty() || name.starts_with('.') {
             return false;
         }
-        let (text, length) = (name.as_ptr().cast(), name.len());
+        let text = name.as_ptr().cast();
+        let length = name.len();
         // SAFETY: the certificate is alive, and the library reads `length` bytes of the name.
         unsafe { lc::X509_check_host(self.0.get(), text, length, flags, null_mut()) == 1 }
     }
@@ -86,7 +87,8 @@ impl Certificate {
                 return found;
             };
             for index in 0..lc::OPENSSL_sk_num(names.get().cast()) {
-                let (name, mut tag) = (lc::OPENSSL_sk_value(names.get().cast(), index), 0);
+                let name = lc::OPENSSL_sk_value(names.get().cast(), index);
+                let mut tag = 0;
                 let value = lc::GENERAL_NAME_get0_value(name.cast(), &mut tag).cast();
                 let san_type = match tag {
                     lc::GEN_EMAIL => SanType::Email,
@@ -107,7 +109,8 @@ impl Certificate {
 
     /// When the certificate is valid, in seconds since 1970.
     pub fn validity(&self) -> Option<Range<i64>> {
-        let (mut start, mut end) = (0, 0);
+        let mut start = 0;
+        let mut end = 0;
         // SAFETY: the certificate is alive, and so are its two times.
         let is_read = unsafe {
             lc::ASN1_TIME_to_posix(lc::X509_get0_notBefore(self.0.get()), &mut start) == 1
@@ -148,7 +151,8 @@ impl Certificate {
             let Some(context) = Owned::new(lc::EVP_MD_CTX_new(), lc::EVP_MD_CTX_free) else {
                 return false;
             };
-            let (digest, mut options) = (scheme.digest.map_or(null(), |get| get()), null_mut());
+            let digest = scheme.digest.map_or(null(), |get| get());
+            let mut options = null_mut();
             key_type == scheme.key_type
                 && lc::EVP_DigestVerifyInit(context.get(), &mut options, digest, null_mut(), key)
                     == 1
@@ -322,7 +326,8 @@ impl Store {
             }
             let context = Owned::new(lc::X509_STORE_CTX_new(), lc::X509_STORE_CTX_free);
             let context = context.ok_or_else(out_of_memory)?;
-            let (store, leaf) = (self.0.get(), leaf.0.get());
+            let store = self.0.get();
+            let leaf = leaf.0.get();
             if lc::X509_STORE_CTX_init(context.get(), store, leaf, list.get().cast()) == 1
                 && lc::X509_STORE_CTX_set_default(context.get(), purpose.as_ptr()) == 1
                 && lc::X509_verify_cert(context.get()) == 1

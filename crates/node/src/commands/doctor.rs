@@ -36,7 +36,8 @@ pub async fn doctor(mut observer: Observer, as_json: bool) -> u8 {
 
 async fn ask(observer: &Observer, inventory: &Inventory) -> Answers {
     let nomads_token = inventory.client.as_ref().and_then(|client| client.token());
-    let (mut names, mut proxies) = (BTreeSet::new(), BTreeSet::new());
+    let mut names = BTreeSet::new();
+    let mut proxies = BTreeSet::new();
     for service in inventory.on_agent_tokens() {
         names.insert(service.name.clone());
         let sidecar = inventory.with_sidecar(service).nth(1);

@@ -3,15 +3,13 @@
 use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
+use keeper_core::policy::LOOK_OUT_OF_DATE;
 use tokio::sync::Mutex;
 
 use crate::health::{self, Condition, Reason};
 use crate::inventory::Inventory;
 use crate::keepers::Keeper;
 use crate::observer::Observer;
-
-/// Three of the longest pauses of `node watch`.
-const OUT_OF_DATE: Duration = Duration::from_secs(180);
 
 pub struct Monitor {
     pub observer: Mutex<Observer>,
@@ -44,7 +42,7 @@ impl Monitor {
 
     pub fn conditions(&self) -> Vec<Condition> {
         let mut conditions = self.last.borrow().1.clone();
-        if conditions.is_empty() && self.age() > OUT_OF_DATE {
+        if conditions.is_empty() && self.age() > LOOK_OUT_OF_DATE {
             let detail = "the last look at the node is minutes old; restart envoy-keeper-node";
             conditions.push(Reason::Unknown.with(detail));
         }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use keeper_core::json::label;
+use keeper_core::policy::NOMADS_RESTART;
 use keeper_core::text::without_secrets;
 use keeper_core::token::Token;
 use keeper_host::file::read_tokens;
@@ -24,8 +25,6 @@ const POLL: Duration = Duration::from_millis(500);
 const CLEAN_LOOKS: u32 = 2;
 /// The command gives up once it has seen for this long that no holder can go away by itself.
 const SETTLE: Duration = Duration::from_secs(2);
-/// The command waits longer while Nomad is down, since Nomad may only be restarting.
-const NOMADS_RESTART: Duration = Duration::from_secs(15);
 
 /// The verdict on one token.
 #[derive(Serialize)]
@@ -66,7 +65,9 @@ pub async fn release(mut observer: Observer, options: &ReleaseOptions, stop: &At
     };
     let mut old = OldTokens { unseen: tokens.clone(), tokens, file };
     let mut schedule = Schedule::default();
-    let (mut clean, mut last_count, mut clearing_at) = (0, 0, Instant::now());
+    let mut clean = 0;
+    let mut last_count = 0;
+    let mut clearing_at = Instant::now();
     let mut has_marked = false;
     let report = loop {
         let inventory = observer.look(&old.tokens).await;
@@ -162,7 +163,8 @@ impl Verdict {
     }
 
     fn print(&self) {
-        let (token, accessor_id) = (&self.token, self.accessor_id.as_deref());
+        let token = &self.token;
+        let accessor_id = self.accessor_id.as_deref();
         if self.safe {
             say(format!("Nothing on this node holds token {token}. It is safe to delete."));
             let unknown = "none, as Consul does not know the token or does not show it";

@@ -114,7 +114,8 @@ fn rows_without_consul(inventory: &Inventory) -> Vec<Row> {
     let mut rows: Vec<Row> = inventory.keepers.iter().map(Row::of).collect();
     for (id, bootstraps) in &inventory.allocations {
         for bootstrap in bootstraps {
-            let (allocation, task) = (Some(one_line(id)), Some(one_line(&bootstrap.task)));
+            let allocation = Some(one_line(id));
+            let task = Some(one_line(&bootstrap.task));
             if !rows.iter().any(|row| row.allocation == allocation && row.task == task) {
                 let service = one_line(service_of(&bootstrap.task));
                 let proxy_id = Some(one_line(&bootstrap.proxy_id));

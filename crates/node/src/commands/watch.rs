@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use hyper::StatusCode;
 use keeper_core::exit;
 use keeper_core::health::HealthStatus;
+use keeper_core::policy::{LONGEST_WATCH_PAUSE, NOMAD_SILENT_AFTER, TOKEN_INTERVAL};
 use keeper_host::config::listen::Listen;
 use keeper_host::env::Env;
 use keeper_host::http::server::{self, Response};
@@ -21,7 +22,7 @@ use super::metrics;
 use super::monitor::Monitor;
 use crate::health::{self, Condition, Reason};
 use crate::inventory::{Inventory, TokenFile};
-use crate::marks::{self, GIVE_UP_AFTER, Schedule};
+use crate::marks::{self, Schedule};
 use crate::observer::Observer;
 use crate::{marker, remedies, verdict};
 
@@ -32,11 +33,8 @@ const TICK: Duration = Duration::from_millis(250);
 const SLOW_TICK: Duration = Duration::from_secs(2);
 /// The pause between two looks at the node doubles while nothing happens.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
-const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE_WHILE_UNWELL: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE_IN_OUTAGE: Duration = Duration::from_secs(4);
-/// How often Consul is asked about the tokens between two looks.
-const TOKEN_INTERVAL: Duration = Duration::from_secs(10);
 /// Asking the keepers takes time, which the marks cannot spare just after a change. So it waits for
 /// this much quiet, but never for longer than [`LONGEST_PAUSE_WHILE_UNWELL`].
 const QUIET: Duration = Duration::from_secs(3);
@@ -113,14 +111,18 @@ fn health_response(monitor: &Monitor) -> Response {
 
 impl Watch {
     async fn run(&mut self, stop: &AtomicBool) {
-        let (mut last, mut changed_at) = (None::<Triggers>, Instant::now());
-        let (mut pause, mut next_look) = (SHORTEST_PAUSE, Instant::now());
+        let mut last = None::<Triggers>;
+        let mut changed_at = Instant::now();
+        let mut pause = SHORTEST_PAUSE;
+        let mut next_look = Instant::now();
         let mut next_tokens = Instant::now();
         while !stop.load(Relaxed) {
             let triggers = self.triggers().await;
             if last.as_ref() != Some(&triggers) {
                 self.is_nomads_file |= last.is_none_or(|last| last.file != triggers.file);
-                (changed_at, next_look, pause) = (Instant::now(), Instant::now(), SHORTEST_PAUSE);
+                changed_at = Instant::now();
+                next_look = Instant::now();
+                pause = SHORTEST_PAUSE;
             }
             if Instant::now() >= next_tokens && Instant::now() < next_look {
                 next_tokens = Instant::now() + TOKEN_INTERVAL;
@@ -133,12 +135,12 @@ impl Watch {
                 let now = Instant::now();
                 let due = self.schedule.next().map(|due| due.max(now + SHORTEST_PAUSE));
                 next_look = due.into_iter().fold(now + pause.min(longest), Instant::min);
-                pause = (pause * 2).min(LONGEST_PAUSE);
+                pause = (pause * 2).min(LONGEST_WATCH_PAUSE);
                 next_tokens = now + TOKEN_INTERVAL;
             }
             self.report_health();
             let is_long_down =
-                triggers.client_pid.is_none() && changed_at.elapsed() > GIVE_UP_AFTER;
+                triggers.client_pid.is_none() && changed_at.elapsed() > NOMAD_SILENT_AFTER;
             last = Some(triggers);
             sleep(if is_long_down { SLOW_TICK } else { TICK }).await;
         }
@@ -192,7 +194,7 @@ impl Watch {
         match (is_outage, is_unwell) {
             (true, _) => LONGEST_PAUSE_IN_OUTAGE,
             (false, true) => LONGEST_PAUSE_WHILE_UNWELL,
-            (false, false) => LONGEST_PAUSE,
+            (false, false) => LONGEST_WATCH_PAUSE,
         }
     }
 

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use super::fixtures::secs;
 use super::world::{Kind, NOTHING, World};
-use crate::envoy::{EnvoyEvent, PING_INTERVAL};
+use crate::envoy::EnvoyEvent;
 use crate::ids::EnvoyId;
+use crate::policy::PING_INTERVAL;
 use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
 use crate::supervisor::settings::BootstrapKind;
