@@ -25,6 +25,40 @@ pub const PACKAGES: Setup = Setup {
     nomad: "set -a; . /etc/nomad.d/nomad.env; exec $NOMAD agent -config /etc/nomad.d",
 };
 
+/// The same, with the token in Nomad's configuration, beside Vault's.
+const TOKEN_IN_HCL: Setup = Setup {
+    files: &[
+        CONSUL_FILE,
+        NOMAD_FILE,
+        (
+            "/etc/nomad.d/tokens.hcl",
+            "consul {\n  token = \"@TOKEN@\"\n}\nvault {\n  token = \"hvs.vaults\"\n}\n",
+        ),
+        ("/etc/nomad.d/nomad.env", ""),
+        UNIT,
+    ],
+    ..PACKAGES
+};
+
+/// As Vault's template needs it, and as the README of 0.2.0 had it for every node. The first token
+/// has stayed in `nomad.env`.
+const SECOND_FILE: Setup = Setup {
+    files: &[
+        CONSUL_FILE,
+        NOMAD_FILE,
+        ("/etc/nomad.d/nomad.env", "CONSUL_HTTP_TOKEN=0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9\n"),
+        ("/etc/nomad.d/consul.env", "CONSUL_HTTP_TOKEN=@TOKEN@\n"),
+        UNIT,
+        (
+            "/etc/systemd/system/nomad.service.d/override.conf",
+            "[Service]\nEnvironmentFile=/etc/nomad.d/consul.env\n",
+        ),
+    ],
+    nomad: "set -a; . /etc/nomad.d/nomad.env; . /etc/nomad.d/consul.env
+        exec $NOMAD agent -config /etc/nomad.d",
+    ..PACKAGES
+};
+
 const OTHER_FOLDERS: Setup = Setup {
     files: &[
         ("/etc/consul.d/consul.hcl", "@CONSUL@"),
@@ -151,10 +185,10 @@ const JOB: &str = r#"
     }"#;
 
 #[track_caller]
-fn await_safe(machine: &Machine, old: &str) {
-    machine.write("/run/old.token", old);
-    let line = "release --old-token-file /run/old.token";
-    machine.await_node(line, |status, said| status == 0 && said.contains("safe to delete"));
+fn await_safe(machine: &Machine, old: &str, options: &str) {
+    let line = format!("release --old-token-file /run/old.token{options}");
+    let verdict = format!("{}. It is safe to delete", keeper::fingerprint(old));
+    machine.await_node(&line, |status, said| status == 0 && said.contains(&verdict));
 }
 
 /// The files in Consul's data folder that have `token`.
@@ -174,18 +208,22 @@ fn start_job(fleet: &Fleet, setup: Setup) -> Machine {
     machine
 }
 
-fn assert_needs_no_option(setup: Setup) {
+/// Rotates by hand, as the README says. `doctor` and `release` get `options`.
+fn assert_rotates(setup: Setup, options: &str) {
     let fleet = Fleet::start();
     let mut machine = start_job(&fleet, setup);
+    let doctor = format!("doctor{options}");
     machine.await_node("status", |status, _| status == 0);
-    machine.await_node("doctor", |status, said| status == 0 && said.contains("warn watch"));
+    machine.await_node(&doctor, |status, said| status == 0 && said.contains("warn watch"));
     let watch = machine.watch(&[]);
-    machine.await_node("doctor", |_, said| {
+    machine.await_node(&doctor, |_, said| {
         let is_fine = |line: &str| line.starts_with("ok ") || line.starts_with("warn sidecars");
         let has_allocation = |line: &str| line.contains("allocations in") && line.ends_with(": 1");
         said.lines().all(is_fine) && said.lines().any(has_allocation)
     });
 
+    let (file, _) = setup.files.iter().find(|(_, text)| text.contains("@TOKEN@")).unwrap();
+    machine.sh(&format!("cp {file} /run/old.token"));
     let old = machine.write_token(fleet.consul.token());
     machine.await_node("release --timeout 0s", |status, said| {
         status == 1 && said.contains("restart Nomad")
@@ -196,7 +234,7 @@ fn assert_needs_no_option(setup: Setup) {
     machine.await_node("metrics", |_, page| {
         page.contains("{token=\"superseded\"} 0") && !page.contains("{token=\"current\"} 0")
     });
-    await_safe(&machine, &old);
+    await_safe(&machine, &old, options);
     assert_eq!(holders(&machine, &old), "");
     fleet.consul.revoke(&old);
     machine.await_node("status", |status, _| status == 0);
@@ -211,19 +249,26 @@ macro_rules! layouts {
     ($($name:ident: $setup:expr,)*) => {
         $(#[test]
         fn $name() {
-            assert_needs_no_option($setup);
+            assert_rotates($setup, "");
         })*
     };
 }
 
 layouts! {
     hashicorps_packages: PACKAGES,
+    token_in_hcl: TOKEN_IN_HCL,
+    token_in_a_second_file: SECOND_FILE,
     other_data_folders: OTHER_FOLDERS,
     json_in_several_folders: JSON,
     server_and_client_in_one_process: SERVER_AND_CLIENT,
     consul_in_a_container: CONTAINER,
     consul_on_a_socket: SOCKET,
     consul_behind_mutual_tls: MUTUAL_TLS,
+}
+
+#[test]
+fn a_node_that_followed_the_readme_of_0_2_0_rotates_with_its_commands() {
+    assert_rotates(SECOND_FILE, " --token-file /etc/nomad.d/consul.env");
 }
 
 #[test]
@@ -244,7 +289,7 @@ fn release_needs_no_nomad_and_every_command_follows_the_units_settings() {
         status == 1 && said.contains("service  by-hand") && !said.contains("unknown")
     });
     register(&fleet.consul.token());
-    await_safe(&machine, &old);
+    await_safe(&machine, &old, "");
     machine.await_node("status", |status, _| status == 0);
 
     machine.write("/etc/envoy-keeper-node.env", "ENVOY_KEEPER_CONSUL_DATA_DIR=/of/the/unit\n");

@@ -1,5 +1,6 @@
 //! The keeper under real Nomad and Consul, in bridge mode, with `raw_exec`. It needs root.
 
+mod bare;
 mod doctor;
 mod fleet;
 mod gateways;
@@ -14,9 +15,8 @@ mod watch;
 use std::fs;
 use std::net::SocketAddr;
 
-use lab::nomad::{Cluster, NODE, await_output};
+use lab::nomad::{Cluster, NODE};
 use lab::traffic::Load;
-use lab::xds::Code;
 use lab::*;
 
 /// The page of the manual whose samples these tests keep true.
@@ -69,30 +69,6 @@ fn app_check(cluster: &Cluster) -> Value {
     let checks = cluster.consul.get("health/checks/web");
     checks.as_array().unwrap().iter().find(|check| check["Name"] == "app").unwrap()["Status"]
         .clone()
-}
-
-#[test]
-fn bare_envoy_freezes_when_the_agents_token_is_rotated() {
-    let mut cluster = Cluster::durable();
-    let proxy = run_job(&cluster, &bare_envoy(), "");
-    cluster.assert_updates_arrive();
-    let old = cluster.rotate_agent_token();
-    let release = || node::release(&cluster, &old, "0s");
-    await_output("release", release, |status, said| {
-        assert_eq!(status, 1, "{said}");
-        said.contains("its Envoy has no keeper")
-    });
-    assert!(cluster.node("status").1.contains("no keeper"));
-    cluster.consul.revoke(&old);
-    let edition = cluster.xds.publish();
-    within(secs(60), "Consul refuses it", || {
-        cluster.xds.streams_ended_with(Code::Unauthenticated) > 0
-    });
-    throughout(secs(5), "it serves on, frozen", || traffic::edition(proxy) == Some(edition - 1));
-    assert_eq!(
-        (cluster.allocation()["ClientStatus"].as_str(), cluster.restarts()),
-        (Some("running"), 0)
-    );
 }
 
 #[test]

@@ -78,3 +78,23 @@ fn release_judges_a_stream_that_no_registration_shows() {
     let said = cluster.await_node("doctor", |status, said| status == 0 && said.lines().any(says));
     assert!(!said.contains("no_keeper"), "{said}");
 }
+
+#[test]
+fn a_job_that_works_on_consuls_default_token_needs_no_change_on_nomad_1_11_3() {
+    let program = tool("nomad-1.11.3");
+    let mut cluster = Cluster::durable();
+    cluster.program = program;
+    cluster.restart_client();
+    cluster.consul.put("agent/token/default", json!({"Token": cluster.consul.token()}));
+    // The stand-in knows no default token.
+    cluster.xds.edit(|mesh| mesh.acls_off = true);
+    run(&cluster, &unchanged_job(&cluster, "", ""));
+    let _watch = cluster.watch();
+    cluster.await_node("doctor", |status, _| status == 0);
+    let old = cluster.rotate_agent_token();
+    let (status, said) = node::release(&cluster, &old, "90s");
+    assert_eq!(status, 0, "{said}");
+    cluster.consul.revoke(&old);
+    cluster.assert_updates_arrive();
+    node::assert_failing_checks_arrive(&cluster);
+}
