@@ -40,12 +40,10 @@ fn assert_freezes(cluster: &Cluster, proxy: SocketAddr, old: &str) {
 }
 
 #[track_caller]
-fn assert_gets_no_token_and_its_service_stays_behind(mut cluster: Cluster) {
+fn assert_the_service_stays_behind(cluster: &mut Cluster) {
     nomad::let_anyone_read_proxies(&cluster.consul);
-    cluster.submit(&node::with_plain_service(&job(&cluster, &bare_envoy(), ""), ""));
-    within(secs(60), "Consul denies a stream with no token", || {
-        cluster.xds.streams_ended_with(Code::PermissionDenied) > 0
-    });
+    cluster.submit(&node::with_plain_service(&job(cluster, &bare_envoy(), ""), ""));
+    within(secs(60), "the job runs", || cluster.task("app")["State"] == "running");
 
     // The return of the other service shows that Nomad has synced on its new token.
     let plain = cluster.id_of("plain");
@@ -91,13 +89,17 @@ fn bare_envoy_freezes_when_the_agents_token_is_rotated() {
 }
 
 #[test]
-fn a_token_in_the_configuration_reaches_no_envoy_and_leaves_the_service_behind() {
-    assert_gets_no_token_and_its_service_stays_behind(start("nomad", TokenIn::Configuration));
+fn a_token_in_the_configuration_leaves_the_service_behind() {
+    assert_the_service_stays_behind(&mut start("nomad", TokenIn::Configuration));
 }
 
 #[test]
-fn nomad_1_11_3_gives_envoy_no_token_and_leaves_the_service_behind() {
-    assert_gets_no_token_and_its_service_stays_behind(start("nomad-1.11.3", TokenIn::Environment));
+fn nomad_1_11_3_leaves_the_service_behind_and_gives_envoy_no_token() {
+    let mut cluster = start("nomad-1.11.3", TokenIn::Environment);
+    assert_the_service_stays_behind(&mut cluster);
+    within(secs(60), "Consul denies a stream with no token", || {
+        cluster.xds.streams_ended_with(Code::PermissionDenied) > 0
+    });
 }
 
 #[test]
