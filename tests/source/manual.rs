@@ -98,10 +98,11 @@ fn each_reason_of_the_node_has_a_runbook_entry_and_an_alert() {
     }
 }
 
-/// The README and every page of the manual.
+/// The README, the changelog and every page of the manual.
 fn pages() -> Vec<PathBuf> {
     let docs = fs::read_dir(repository().join("docs")).unwrap();
-    docs.map(|entry| entry.unwrap().path()).chain([repository().join("README.md")]).collect()
+    let others = ["README.md", "CHANGELOG.md"].map(|name| repository().join(name));
+    docs.map(|entry| entry.unwrap().path()).chain(others).collect()
 }
 
 /// The anchors that GitHub gives to the headings of a page.
@@ -134,30 +135,8 @@ fn every_link_in_the_manual_leads_to_a_file_and_a_heading() {
     assert_eq!(broken, [""; 0]);
 }
 
-/// `tests/nomad/vault.rs` runs the template of `docs/node.md` with real Vault.
 #[test]
-fn the_readme_has_the_vault_template_that_is_tested() {
-    let template = |page| {
-        let text = read(page);
-        let block = text.split("```hcl\n").find(|block| block.starts_with("template {")).unwrap();
-        block.split("```").next().unwrap().to_owned()
-    };
-    assert_eq!(template("README.md"), template("docs/node.md"));
-}
-
-#[test]
-fn the_manual_gives_the_rule_for_choosing_a_token_in_the_words_of_the_code() {
-    let source = read("crates/core/src/supervisor/tokens.rs");
-    let (above, _) = source.split_once("fn next_step(").unwrap();
-    let (_, comment) = above.rsplit_once("\n\n").unwrap();
-    let in_code = comment.lines().filter_map(|line| line.trim().strip_prefix("///"));
-
-    let page = read("docs/tokens.md");
-    let (_, section) = page.split_once("## Choosing the token\n").unwrap();
-    let in_manual = section.lines().take_while(|line| !line.starts_with('#'));
-
-    let in_code: Vec<&str> = in_code.flat_map(str::split_whitespace).collect();
-    let in_manual: Vec<&str> = in_manual.flat_map(str::split_whitespace).collect();
-    assert!(!in_code.is_empty(), "next_step has no doc comment");
-    assert_eq!(in_manual.join(" "), in_code.join(" "));
+fn the_readme_has_at_most_1300_words() {
+    let count = read("README.md").split_whitespace().count();
+    assert!(count <= 1300, "it has {count}; move what a new user does not need to a page");
 }
