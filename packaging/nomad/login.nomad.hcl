@@ -67,10 +67,7 @@ job "web" {
           }
 
           env {
-            # With Nomad's stock arguments alone, a new token would never get a hot restart.
-            ENVOY_KEEPER_ROTATION = "auto"
-
-            # The keeper needs Consul's HTTP API to renew the registration.
+            # A login needs Consul's HTTP API. docs/nomad.md has the other ways to reach it.
             CONSUL_HTTP_ADDR = "http://${attr.unique.network.ip-address}:8500"
 
             ENVOY_KEEPER_JWT_FILE    = "${NOMAD_SECRETS_DIR}/nomad_keeper.jwt"

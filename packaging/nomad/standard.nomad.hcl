@@ -1,5 +1,5 @@
-# This job runs a Connect service. The sidecar survives a rotation of its token, and fails its
-# check when it has no valid token.
+# This job runs a Connect service. The image alone takes its sidecar through a rotation. The port,
+# the check and the rescheduling replace an allocation that is left with no valid token.
 
 variable "keeper_image" {
   description = "The image that `make image` builds, where your nodes can pull it"
@@ -65,39 +65,7 @@ job "web" {
           config {
             image = var.keeper_image
           }
-
-          env {
-            # With Nomad's stock arguments alone, a new token would never get a hot restart.
-            ENVOY_KEEPER_ROTATION = "auto"
-
-            # The keeper needs Consul's HTTP API to renew the registration.
-            CONSUL_HTTP_ADDR = "http://${attr.unique.network.ip-address}:8500"
-          }
         }
-      }
-    }
-
-    # Nomad starts the application when the sidecar runs. This task holds the application
-    # back until the mesh is up.
-    task "wait-for-mesh" {
-      driver = "docker"
-
-      lifecycle {
-        hook = "prestart"
-      }
-
-      config {
-        image      = var.keeper_image
-        entrypoint = ["envoy-keeper", "wait", "--timeout", "5m"]
-
-        healthchecks {
-          disable = true
-        }
-      }
-
-      resources {
-        cpu    = 20
-        memory = 32
       }
     }
 

@@ -91,12 +91,6 @@ job "web" {
           }
 
           env {
-            # With Nomad's stock arguments alone, a new token would never get a hot restart.
-            ENVOY_KEEPER_ROTATION = "auto"
-
-            # The keeper needs Consul's HTTP API to renew the registration.
-            CONSUL_HTTP_ADDR = "http://${attr.unique.network.ip-address}:8500"
-
             ENVOY_KEEPER_REQUIRE_LISTENER = "outbound_listener"
           }
         }

@@ -39,15 +39,9 @@ fn the_client_meta_alone_makes_an_unchanged_job_survive_a_rotation() {
 }
 
 #[test]
-fn the_standard_job_waits_for_the_mesh_and_hot_restarts_and_fails_only_its_own_check() {
+fn the_standard_job_rotates_in_place_and_fails_only_its_own_check() {
     let mut cluster = Cluster::with_docker();
-    cluster.xds.withhold("Listener");
     cluster.submit(&shipped("standard"));
-    within(secs(60), "the waiting task runs", || {
-        cluster.task("wait-for-mesh")["State"] == "running"
-    });
-    throughout(secs(5), "the application waits", || cluster.task("app")["State"] == "pending");
-    cluster.xds.edit(|mesh| mesh.withhold = None);
     let (load, keeper) = (Load::start(cluster.await_serving()), cluster.keeper());
     within(secs(60), "the keeper's check passes", || {
         cluster.is_in_mesh()
@@ -57,9 +51,11 @@ fn the_standard_job_waits_for_the_mesh_and_hot_restarts_and_fails_only_its_own_c
 
     let envoy = keeper.envoy();
     cluster.rotate_agent_token();
-    keeper.await_successor(envoy);
+    keeper.await_token(&cluster.token);
+    cluster.assert_updates_arrive();
     load.assert_nothing_lost();
-    assert_eq!(cluster.restarts(), 0);
+    assert_eq!(keeper.status()["rotation"], "in-place");
+    assert_eq!((keeper.envoy(), cluster.restarts()), (envoy, 0));
 
     // Nomad needs a live token of its own to see the failing check.
     cluster.hide_token = true;
@@ -73,6 +69,23 @@ fn the_standard_job_waits_for_the_mesh_and_hot_restarts_and_fails_only_its_own_c
             .filter(|names| *names != json!([]))
     });
     assert_eq!((failing, cluster.is_in_mesh()), (json!(["web-keeper"]), true));
+}
+
+#[test]
+fn the_manuals_variable_gives_the_standard_job_hot_restarts() {
+    const LINE: &str = "ENVOY_KEEPER_ROTATION = \"auto\"";
+    assert!(include_str!("../../docs/nomad.md").contains(LINE));
+    let mut cluster = Cluster::with_docker();
+    let task = format!("sidecar_task {{\nenv {{\n{LINE}\n}}");
+    cluster.submit(&shipped("standard").replace("sidecar_task {", &task));
+    let load = Load::start(cluster.await_serving());
+    cluster.await_keeper();
+    let keeper = cluster.keeper();
+    let envoy = keeper.envoy();
+    cluster.rotate_agent_token();
+    keeper.await_successor(envoy);
+    load.assert_nothing_lost();
+    assert_eq!(cluster.restarts(), 0);
 }
 
 #[test]
@@ -103,11 +116,17 @@ fn a_dead_workload_token_gives_the_standard_job_a_new_allocation_within_45_secon
 }
 
 #[test]
-fn the_login_job_serves_on_its_own_identity() {
+fn the_login_job_waits_for_the_mesh_and_serves_on_its_own_identity() {
     let cluster = Cluster::with_docker();
     let selector = "value.nomad_task matches \"^connect-proxy-\"";
     cluster.trust_identities("envoy-keeper", "envoy-keeper", selector, "${value.nomad_job_id}");
+    cluster.xds.withhold("Listener");
     cluster.submit(&shipped("login"));
+    within(secs(60), "the waiting task runs", || {
+        cluster.task("wait-for-mesh")["State"] == "running"
+    });
+    throughout(secs(5), "the application waits", || cluster.task("app")["State"] == "pending");
+    cluster.xds.edit(|mesh| mesh.withhold = None);
     cluster.await_serving();
     let [token] = &cluster.consul.logins("envoy-keeper")[..] else { panic!("not one login") };
     cluster.keeper().await_token(token);
