@@ -31,7 +31,7 @@ pub struct Cache {
     has_unread: bool,
     /// How many more changes to wait for before trying whether such a message has become smaller.
     changes_to_wait: u32,
-    /// How often that has been tried. Each try has Consul send everything, so the wait doubles.
+    /// How often that has been tried in vain. Each try has Consul send everything, so the wait doubles.
     tries: u32,
     types: BTreeMap<TypeUrl, Resources>,
     /// The number of changes so far, by which a caller sees cheaply that there was one.
@@ -172,6 +172,9 @@ impl Cache {
 
     /// Enters a response that Envoy has accepted. `None` is a response that was too large to read.
     pub fn on_ack(&mut self, type_url: &str, response: Option<DeltaResponse>) {
+        if response.is_none() && self.problem().is_none() {
+            self.tries = 0;
+        }
         let revision = self.revision;
         let resources = self.change(type_url);
         let is_first = !std::mem::replace(&mut resources.is_answered, true);
@@ -195,11 +198,12 @@ impl Cache {
         let fresh: Vec<_> =
             heads(response.resources).filter(|(head, _)| wanted(&head.name)).collect();
         // Endpoints change all the time, and say nothing of how large the rest is.
+        let is_change = |name: &String| {
+            resources.versions.contains_key(name) && !resources.unseen.contains(name)
+        };
         let may_shrink = type_url != TypeUrl::ENDPOINTS
             && (!response.removed.is_empty()
-                || fresh.iter().any(|(head, _)| {
-                    resources.versions.get(&head.name).is_some_and(Option::is_some)
-                }));
+                || fresh.iter().any(|(head, _)| is_change(&head.name)));
         response.removed.iter().for_each(|name| _ = resources.versions.remove(name));
         let versions =
             fresh.iter().map(|(head, _)| (head.name.clone(), Some(head.version.clone())));

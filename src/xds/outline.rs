@@ -272,6 +272,19 @@ mod tests {
     }
 
     #[test]
+    fn what_nests_past_the_limit_is_unknown() {
+        let lists = |depth| {
+            let settings = nested(&[&[2, 1, 2], &[6, 1].repeat(depth)[..]].concat(), "");
+            unknown_in(
+                "xds.type.v3.TypedStruct",
+                [nested(&[1], "xds.type.v3.TypedStruct"), settings].concat(),
+            )
+        };
+        assert_eq!(lists(90), [""; 0]);
+        assert_eq!(lists(2000), ["a message that nests more than 100 deep"]);
+    }
+
+    #[test]
     fn the_file_of_a_direct_response_is_noted() {
         let routes = nested(&[2, 3, 7, 2, 1], "/body.txt");
         let resource = nested(&[2], packed("envoy.config.route.v3.RouteConfiguration", routes));

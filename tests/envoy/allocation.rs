@@ -123,3 +123,21 @@ fn doctor_with_no_options_says_what_to_give_it() {
     );
     assert!(!said.contains("does not exist"), "{said}");
 }
+
+#[test]
+fn a_refused_token_file_of_the_jobs_own_does_not_get_the_remedy_of_nomads() {
+    for is_named in [false, true] {
+        let lab = Lab::new();
+        let task = Task::new(&lab, &lab, "web");
+        let mut bootstrap = lab.bootstrap("");
+        bootstrap["node"]["id"] = NOMADS_ID.into();
+        lab.write("secrets/envoy_bootstrap.json", bootstrap.to_string());
+        lab.xds.restrict("powerless");
+        lab.write(if is_named { "own.token" } else { "secrets/consul_token" }, "powerless");
+        let keeper =
+            task.keeper().args(if is_named { "--token-file own.token" } else { "" }).spawn();
+        keeper.await_condition("permission_denied", "service:write");
+        let said = task.exec("status").1;
+        assert_eq!(said.contains("--agent-token-file"), !is_named, "{said}");
+    }
+}

@@ -71,7 +71,7 @@ fn large_json_that_is_no_bootstrap_or_token_is_refused_in_little_memory() {
     let json = |mib: usize| format!("{{\"a\": [{}1]}}", "{\"b\":1},".repeat((mib << 17) - 2));
     lab.write("bootstrap.json", json(15));
     within(secs(60), "the bootstrap is refused", || {
-        keeper.log().contains("is not Envoy's bootstrap")
+        keeper.log().contains("more than 50,000 objects")
     });
     lab.write("token", json(1));
     // The bootstrap may be read again first, which is slow without optimisation.

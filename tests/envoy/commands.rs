@@ -302,3 +302,24 @@ fn a_bootstrap_that_the_keepers_own_flag_names_is_never_left_to_bare_envoy() {
     assert_eq!(keeper.process.exit_code(SOON), Some(78));
     assert!(keeper.log().contains("ads_config"));
 }
+
+#[test]
+fn the_status_decides_where_a_later_keeper_gives_a_name_that_the_command_does_not_know() {
+    let lab = Lab::new();
+    let mut later = lab.keeper().start().full_status();
+    later["reason"] = "newer".into();
+    for name in
+        ["/rotation", "/stream/state", "/registration/state", "/generations/0/state", "/gateway"]
+    {
+        *later.pointer_mut(name).unwrap() = "newer".into();
+    }
+    for (port, status, exits) in [(9001, "warning", [0, 0]), (9002, "critical", [2, 1])] {
+        later["status"] = status.into();
+        let answer = later.clone();
+        let _server = canned::Server::start(lab.at(port), move |_| Some(answer.clone()));
+        let ask = |line: &str| ask(&lab, &format!("{line} --addr {}", lab.at(port)));
+        assert_says(ask("health"), exits[0], &[&format!("{status} newer")]);
+        assert_eq!(ask("wait --timeout 10ms").0, exits[1]);
+        assert_says(ask("status"), 0, &[status, PROXY_ID]);
+    }
+}

@@ -104,3 +104,46 @@ fn a_replay_is_never_older_than_what_the_starting_envoy_has_accepted() {
     soon("Envoy serves by replay", || traffic::edition(lab.layout.inbound).is_some());
     assert!(traffic::Connection::open(lab.at(9191)).is_err());
 }
+
+#[test]
+fn the_replay_comes_back_once_the_configuration_fits_again() {
+    // The second update is too large even to be read.
+    for ballast in [200 << 10, 3 << 20] {
+        let lab = Lab::new();
+        let keeper = lab.keeper().args("--replay-limit 100KiB --rotation in-place").start();
+        let is_usable = || keeper.status()["replay"]["usable"] == true;
+        lab.xds.edit(|mesh| mesh.ballast = ballast);
+        soon("no replay is possible", || !is_usable());
+        lab.assert_updates_arrive();
+        let streams = lab.xds.streams().len();
+        throughout(secs(1), "Consul is left alone", || lab.xds.streams().len() == streams);
+
+        lab.xds.edit(|mesh| mesh.ballast = 0);
+        let edition = lab.xds.publish();
+        soon("a replay is possible", is_usable);
+        lab.xds.revoke(FIRST);
+        let killed = keeper.envoy();
+        signal(killed, Signal::SIGKILL);
+        keeper.await_successor(killed);
+        soon("Envoy serves by replay", || traffic::edition(lab.layout.inbound) == Some(edition));
+    }
+}
+
+#[test]
+fn with_replay_off_a_route_that_has_gone_holds_up_no_restart_after_an_upgrade() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().hot_restarting().args("--replay-limit 0").start();
+    let old = keeper.envoy();
+    // The listeners that use the route drain, and ask for it until they are gone.
+    lab.xds.edit(|mesh| {
+        mesh.without_listeners = vec!["public_listener", "outbound_listener"];
+        mesh.lost = vec!["routes"];
+    });
+    soon("the listeners drain", || {
+        lab.admin("/config_dump").is_some_and(|dump| dump.contains("draining_state"))
+    });
+    keeper.upgrade();
+    lab.supply("second");
+    keeper.await_successor(old);
+    keeper.await_health(200, "ok");
+}

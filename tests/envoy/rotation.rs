@@ -12,6 +12,8 @@ fn a_hundred_hot_restarts_lose_no_request() {
         let token = format!("token-{round}");
         lab.supply(&token);
         envoy = keeper.await_successor(envoy);
+        // A token that comes while a slow parent still drains rightly moves in place.
+        keeper.await_one_generation();
         lab.xds.revoke(&std::mem::replace(&mut old, token));
     }
     assert!(lab.admin("/config_dump").unwrap().contains(&keeper::fingerprint("token-99")));

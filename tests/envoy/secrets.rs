@@ -109,3 +109,25 @@ fn no_run_of_envoys_program_inherits_a_token_and_its_own_log_file_has_none() {
     assert!(log.contains("x-consul-token"));
     assert_eq!(runs.lines().chain(log.lines()).find(|line| line.contains(MARK)), None);
 }
+
+#[test]
+fn the_log_at_trace_level_follows_a_token_from_its_file_to_consuls_answer() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().args("--log-level trace").start();
+    for (token, is_valid) in [("refused-marker", false), ("second-marker", true)] {
+        if is_valid {
+            lab.xds.grant(token);
+        }
+        lab.write("token", token);
+        let consul = lab.xds.address.to_string();
+        let answer = if is_valid { "accepts" } else { "ACL not found" };
+        let steps =
+            [vec![lab.arg("token")], vec!["ProbeToken".into()], vec![consul, answer.into()]];
+        soon("the log has each step in its order", || {
+            let log = keeper.log();
+            let mut lines = log.lines().filter(|line| line.contains(&keeper::fingerprint(token)));
+            steps.iter().all(|words| lines.any(|line| words.iter().all(|word| line.contains(word))))
+        });
+    }
+    assert!(!keeper.log().contains(MARK));
+}

@@ -1,5 +1,6 @@
 //! These tests run the keeper under real limits and in namespaces, and need root.
 
+mod limits;
 mod neighbours;
 mod outliving;
 mod room;

@@ -182,6 +182,11 @@ impl Cgroup {
         format!("{} && exec \"$0\" \"$@\"", self.joining())
     }
 
+    /// Returns a command that moves the shell out of this cgroup.
+    pub fn leaving(&self) -> String {
+        format!("echo $$ > {}", self.path.with_file_name("cgroup.procs").display())
+    }
+
     /// Returns a command that moves the shell into this cgroup.
     pub fn joining(&self) -> String {
         format!("echo $$ > {}/cgroup.procs", self.path.display())

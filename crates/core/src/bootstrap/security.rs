@@ -294,6 +294,12 @@ mod tests {
 
     use super::*;
 
+    fn of(cluster: &Value) -> Security {
+        let mut cluster = cluster.clone();
+        crate::json::settle(&mut cluster, |_| true);
+        super::of(&cluster)
+    }
+
     fn trust_of(cluster: Value) -> Trust {
         match of(&cluster) {
             Security::Tls { tls, .. } => tls.trust,

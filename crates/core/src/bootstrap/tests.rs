@@ -95,7 +95,11 @@ fn what_is_not_understood_is_kept_and_a_repeated_token_is_renewed() {
     assert_eq!(output["stats_sinks"][0]["auth"], "Bearer n\"ew");
     assert_eq!(output["future"], expected["future"]);
     // The sink still reaches Consul, which the relay would not let it.
-    assert_eq!(output["static_resources"]["clusters"][1], *expected.pointer(AGENT).unwrap());
+    assert_eq!(
+        camel_cased(output["static_resources"]["clusters"][1].clone()),
+        camel_cased(expected.pointer(AGENT).unwrap().clone())
+    );
+    assert_eq!(output["stats_sinks"][0]["myKey"], 1);
     assert_eq!(output.pointer(SERVICE).unwrap()["envoy_grpc"]["cluster_name"], "envoy_keeper");
 }
 

@@ -19,16 +19,17 @@ fn with_repeated_token() -> LoadedBootstrap {
 }
 
 #[test]
-fn a_new_token_gets_a_hot_restart_which_begins_as_soon_as_the_probe_is_answered() {
+fn a_new_token_gets_a_hot_restart_which_begins_once_the_stream_has_moved() {
     let mut world = hot_restarting();
     world.consul.xds = Xds::Silent;
     world.send(write(0, "b"));
     world.settle();
-    let spawn = world.last_spawn();
-    assert_eq!((spawn.parent, spawn.token.clone()), (Some(EnvoyId(1)), Some(token("b"))));
-    assert!(matches!(world.last(VALIDATE), Action::Validate { age, .. } if *age == secs(3)));
+    world.expect_envoys(&[1]);
     world.consul.xds = Xds::Works;
     world.run(millis(100));
+    let spawn = world.last_spawn();
+    assert_eq!((spawn.parent, spawn.token.clone()), (Some(EnvoyId(1)), Some(token("b"))));
+    assert!(matches!(world.last(VALIDATE), Action::Validate { age, .. } if *age >= secs(3)));
     world.expect_envoys(&[2]);
     world.expect_logged("restart_begun", "the token changed", 1);
     world.expect_logged("in_place", "", 0);
