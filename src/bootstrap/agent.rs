@@ -48,7 +48,8 @@ pub async fn proxy(
     let mut call = consul.call(&["agent", "service", &id], token);
     call.query.extend([("hash", hash.as_str()), ("wait", &wait_text)]);
     if !hash.is_empty() {
-        // Consul adds up to a sixteenth to the wait.
+        // Consul adds up to a sixteenth to the wait (Consul 1.8.7, `LocalBlockingQuery` in
+        // `agent/agent.go`).
         call.timeout = CONSUL_TIMEOUT + wait * 17 / 16;
     }
     let reply = match consul.send(call, token).await {
@@ -66,7 +67,8 @@ pub async fn proxy(
     Ok((registered, hash.map(|hash| QueryCursor { id, hash: hash.to_owned() })))
 }
 
-/// Finds the sidecar of a service by that service's ID, as Consul does, or else by its name.
+/// Finds the sidecar of a service by that service's ID, as Consul does (Consul 1.8.7,
+/// `command/connect/proxy/proxy.go`), or else by its name.
 async fn sidecar_of(
     consul: &Consul,
     name: &str,

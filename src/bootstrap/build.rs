@@ -1,4 +1,5 @@
-//! Builds a bootstrap from a proxy's registration, as `consul connect envoy -bootstrap` would.
+//! Builds a bootstrap from a proxy's registration, as `consul connect envoy -bootstrap` would
+//! (Consul at 30938f1, `command/connect/envoy/bootstrap_tpl.go`).
 
 use std::net::{Ipv4Addr, SocketAddr};
 

@@ -102,7 +102,7 @@ impl Loader {
         let mut command = children::command("/bin/sh");
         command.args(["-c", script]).env_remove("NOTIFY_SOCKET");
         if let Some(token) = token {
-            // Consul's tools would prefer the file to the variable.
+            // Consul's tools would prefer the file to the variable (Consul 1.8.7, `api/api.go`).
             command.env("CONSUL_HTTP_TOKEN", token.expose()).env_remove("CONSUL_HTTP_TOKEN_FILE");
         }
         let output = self.reaper.output(command, None, MAX_SIZE, BOOTSTRAP_COMMAND_TIMEOUT).await;

@@ -78,7 +78,8 @@ fn is_empty(value: &Value) -> bool {
     value.is_null() || value.as_str().is_some_and(|text| text.trim().is_empty())
 }
 
-/// Parses a list as Consul takes it: JSON objects with commas between them, and no brackets.
+/// Parses a list as Consul takes it: JSON objects with commas between them, and no brackets
+/// (Consul at 30938f1, `command/connect/envoy/bootstrap_tpl.go`).
 pub fn objects(text: &str) -> Option<Vec<Value>> {
     let objects: Vec<Value> = serde_json::from_str(&format!("[{text}]")).ok()?;
     objects.iter().all(Value::is_object).then_some(objects)

@@ -1,4 +1,5 @@
-//! The statistics sinks and tags of a built bootstrap, under the names that Consul's dashboards use.
+//! The statistics sinks and tags of a built bootstrap, under the names that Consul's dashboards use
+//! (Consul at d27588d, `command/connect/envoy/bootstrap_config.go`).
 
 use std::net::SocketAddr;
 use std::path::Path;

@@ -53,7 +53,8 @@ pub async fn health(keeper: &KeeperOptions, env: &Env) -> u8 {
     match addresses.ask::<Condition<String>>("health", TIMEOUT).await {
         Ok(health) => {
             say(&health);
-            // Consul's script checks take 1 for a warning, and Docker for a failure.
+            // Consul's script checks take 1 for a warning (Consul 1.8.7, `agent/checks/check.go`),
+            // and Docker for a failure.
             if health.is_critical() { 2 } else { 0 }
         }
         Err(error) => {

@@ -1,8 +1,9 @@
 //! Envoy's admin API.
 //!
 //! A connection counts against Envoy's global limit, so none is kept as a rule. But a child takes
-//! the admin port from its parent as it starts, and only connections that are open stay with the
-//! parent. So from a hot restart on the keeper keeps one, and checks which Envoy answers on it.
+//! the admin port from its parent as it starts (Envoy at 0035e40, `shutdownAdmin` in
+//! `source/server/server.cc`), and only connections that are open stay with the parent. So from a
+//! hot restart on the keeper keeps one, and checks which Envoy answers on it.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;

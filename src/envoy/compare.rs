@@ -52,7 +52,8 @@ impl Report {
 /// Names a file that has changed since an Envoy `started`. The text is a clause.
 ///
 /// The start counts, and not the last update, since Envoy skips an update that is the same as the
-/// one before, and so does not read the file again.
+/// one before, and so does not read the file again (Envoy at 00e0e56,
+/// `source/common/listener_manager/listener_manager_impl.cc`).
 pub async fn changed_file(dependencies: &Dependencies, started: SystemTime) -> Option<String> {
     static READERS: ThreadPool = ThreadPool::new(1);
     if dependencies.files.is_empty() {

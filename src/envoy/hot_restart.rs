@@ -3,8 +3,9 @@
 //!
 //! Left alone, a new Envoy ends its parent after a fixed time, connections or not, and ending the
 //! parent earlier aborts the child. The child's order to end is a SIGTERM which the parent sends to
-//! itself. So every Envoy runs with SIGTERM blocked, and a child gives the order at once. The child
-//! is then free of its parent, which drains until the keeper sends SIGINT.
+//! itself (Envoy at 06aa174, `source/server/hot_restarting_parent.cc`). So every Envoy runs with
+//! SIGTERM blocked, and a child gives the order at once. The child is then free of its parent,
+//! which drains until the keeper sends SIGINT.
 
 use std::cell::RefCell;
 use std::fs::{self, File, OpenOptions};
@@ -22,7 +23,8 @@ use tokio::task::JoinSet;
 
 const SHM: &str = "/dev/shm";
 /// The keeper knows two layouts of shared memory: that of x86-64, and that of arm64, whose mutexes
-/// are larger. Both layouts end in the flags.
+/// are larger. Both layouts end in the flags (Envoy at 0042aea, `SharedMemory` in
+/// `source/server/hot_restart_impl.h`).
 const KNOWN_VERSIONS: [&str; 2] = ["11.104", "11.120"];
 
 /// Envoy crashes without room in `/dev/shm`, unless hot restart is switched off.
@@ -105,7 +107,8 @@ impl RestartDomain {
         }
     }
 
-    /// A child that died early leaves a flag set, which makes every later one exit.
+    /// A child that died early leaves a flag set, which makes every later one exit
+    /// (Envoy at 0042aea, `source/server/hot_restart_impl.cc`).
     fn clear_initializing(&self) -> io::Result<()> {
         let file = self.open()?;
         check_version(&version_of(&file)?).map_err(io::Error::other)?;
@@ -118,7 +121,8 @@ impl RestartDomain {
     }
 
     /// Binds the socket of a child that died, until the next child starts. A parent that owes the
-    /// dead child a reply tries once a second, and aborts if ten tries find nobody there.
+    /// dead child a reply tries once a second, and aborts if ten tries find nobody there
+    /// (Envoy at 048cad7, `source/server/hot_restarting_base.cc`).
     pub fn hold_child_socket(&self, epoch: u32) -> io::Result<()> {
         let name = format!("envoy_domain_socket_child_{}", self.base_id * 10 + epoch % 3);
         // Envoy binds the whole address, padding included.

@@ -100,7 +100,8 @@ impl Reaper {
     /// and which dies with the keeper. `inherit` stays open in it under the same number.
     #[allow(unsafe_code)]
     pub fn spawn(&self, mut command: Command, inherit: Option<RawFd>) -> io::Result<Child> {
-        // Envoy overwrites PR_SET_PDEATHSIG. So the kernel is told to send SIGKILL when this
+        // Envoy overwrites PR_SET_PDEATHSIG (Envoy at 0042aea,
+        // `source/server/hot_restart_impl.cc`). So the kernel is told to send SIGKILL when this
         // pipe, whose other end only the keeper holds, closes.
         let (watched, lifeline) = io::pipe()?;
         let fd = watched.as_raw_fd();

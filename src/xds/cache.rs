@@ -84,7 +84,8 @@ impl Cache {
         cache
     }
 
-    /// Envoy has opened a stream, on which Consul sends again what Envoy asks for by name.
+    /// Envoy has opened a stream, on which Consul sends again what Envoy asks for by name
+    /// (Consul at 01ca6e2, `Recv` in `agent/xds/delta.go`).
     pub fn on_stream(&mut self) {
         if self.fits_again() {
             let tries = self.tries + u32::from(self.has_unread);
@@ -152,7 +153,8 @@ impl Cache {
         unknown
     }
 
-    /// Consul never removes endpoints or routes, so the cache drops them when Envoy unsubscribes.
+    /// Consul never removes endpoints or routes (Consul at 01ca6e2, `createDeltaResponse` in
+    /// `agent/xds/delta.go`), so the cache drops them when Envoy unsubscribes.
     pub fn on_subscription(&mut self, request: &DeltaRequest) {
         if request.subscribe.is_empty() && request.unsubscribe.is_empty() {
             return;

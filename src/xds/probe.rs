@@ -26,7 +26,8 @@ pub struct InitialRequest {
     headers: HeaderMap,
     /// Envoy's `Node`, still encoded.
     node: Bytes,
-    /// Whether to pass for a stream that resumes, which Consul never holds.
+    /// Whether to pass for a stream that resumes, which Consul never holds (Consul at 03658a0,
+    /// `agent/xds/bootstrap_gate.go`).
     resumes: bool,
 }
 
@@ -92,7 +93,8 @@ pub async fn probe(
     };
     // A refusal can close the stream before the request is out; the response has the reason.
     let _ = requests.send_data(codec::frame(&request), false);
-    // Consul never answers for a proxy that it does not know.
+    // Consul never answers for a proxy that it does not know (Consul 1.8.7,
+    // `agent/proxycfg/manager.go`).
     let deadline = if resumes { ANSWER_TIMEOUT } else { LONGEST_HOLD };
     let answer = tokio::time::timeout(deadline, responses.next()).await.unwrap_or_else(|_| {
         let seconds = deadline.as_secs();

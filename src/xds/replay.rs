@@ -8,7 +8,8 @@ use std::rc::Rc;
 use super::cache::Cache;
 use super::proto::{DeltaRequest, DeltaResponse};
 
-/// The server's side of one replayed stream. As with Consul, one response of a type is in flight.
+/// The server's side of one replayed stream. As with Consul, one response of a type is in flight
+/// (Consul at 01ca6e2, `SendIfNew` in `agent/xds/delta.go`).
 pub struct Replayer {
     source: Rc<RefCell<Cache>>,
     /// The new Envoy's cache. What that Envoy has already got from Consul is newer than the replay.
@@ -52,7 +53,8 @@ impl Replayer {
             names = all.keys().cloned().chain(request.initial_versions.into_keys()).collect();
         }
         self.responses += 1;
-        // Consul's nonces are hex digits, so a replay's nonce cannot be mistaken for one.
+        // Consul's nonces are hex digits (Consul at 01ca6e2, `agent/xds/delta.go`), so a replay's
+        // nonce cannot be mistaken for one.
         let nonce = format!("replay-{}", self.responses);
         subscription.in_flight = Some(nonce.clone());
         let mut response =

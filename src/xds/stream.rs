@@ -27,7 +27,8 @@ use super::reply::Responder;
 use super::tracker::Tracker;
 use super::upstream::{Dialer, Responses};
 
-/// Consul ignores a type that it does not know, but checks the token as for any request.
+/// Consul ignores a type that it does not know, but checks the token as for any request
+/// (Consul at 01ca6e2, `processDelta` in `agent/xds/delta.go`).
 const RECHECK_TYPE: &str = "type.googleapis.com/envoy_keeper.Recheck";
 /// The queue has room for Envoy's first request of each type, which are read while the stream waits.
 const QUEUED_REQUESTS: usize = 8;

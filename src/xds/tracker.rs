@@ -38,7 +38,8 @@ impl Tracker {
         let Some(in_flight) = self.in_flight.get_mut(&request.type_url) else {
             let unknown = cache.on_first_request(&request);
             if !unknown.is_empty() {
-                // Given a version that it does not know, Consul sends a resource again, or removes it.
+                // Given a version that it does not know, Consul sends a resource again, or removes
+                // it (Consul at 01ca6e2, `createDeltaResponse` in `agent/xds/delta.go`).
                 let initial_versions =
                     unknown.into_iter().map(|name| (name, "unknown".into())).collect();
                 *frame =

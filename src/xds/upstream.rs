@@ -132,7 +132,8 @@ async fn start_http2(io: Box<dyn Io>, address: &Address, tls: bool) -> Option<Co
     let mut pings = connection.ping_pong()?;
     let mut task = JoinSet::new();
     task.spawn(connection);
-    // Nomad's socket accepts even while Consul is down, so only an answer shows a connection.
+    // Nomad's socket accepts even while Consul is down (Nomad 2.0.5,
+    // `client/allocrunner/consul_grpc_sock_hook.go`), so only an answer shows a connection.
     pings.ping(Ping::opaque()).await.ok()?;
     Some(Connection {
         address: address.clone(),

@@ -4,7 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A gRPC status code.
+/// A gRPC status code. Consul's xDS server gives 3, 8 and 10 the meanings below (Consul at 01ca6e2,
+/// `agent/xds/delta.go`).
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Code(pub u8);
 
@@ -33,7 +34,8 @@ pub enum StreamError {
 }
 
 impl StreamError {
-    /// Finds a refused token in Consul's text. Consul's HTTP API and commands give no gRPC code.
+    /// Finds a refused token in Consul's text (Consul 1.8.7, `acl/errors.go`). Consul's HTTP API
+    /// and commands give no gRPC code.
     pub fn from_acl_message(message: &str) -> Option<Self> {
         let lower = message.to_lowercase();
         let code = if lower.contains("acl not found") {
@@ -58,8 +60,9 @@ impl StreamError {
         message
     }
 
-    /// Whether Consul cannot make a configuration from what it has been given. Consul has no code of
-    /// its own for that: code 3 also turns away an old Envoy, and code 14 is also an outage.
+    /// Whether Consul cannot make a configuration from what it has been given. Consul has no code
+    /// of its own for that: code 3 also turns away an old Envoy (Consul at 1aaa483,
+    /// `envoyextensions/xdscommon/envoy_versioning.go`), and code 14 is also an outage.
     pub fn is_misconfiguration(&self) -> bool {
         let says = |words| self.message().contains(words);
         match self.code() {
@@ -76,7 +79,8 @@ impl StreamError {
     }
 
     /// Whether the agent denies every token, because it cannot ask its servers. Consul then gives
-    /// these words as the token's accessor.
+    /// these words as the token's accessor (Consul 1.8.7, `missingIdentity` in
+    /// `agent/consul/acl.go`).
     pub fn is_down_policy(&self) -> bool {
         self.message().contains("primary-dc-down")
     }

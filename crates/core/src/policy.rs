@@ -8,7 +8,7 @@ use std::time::Duration;
 /// file open.
 pub const FILE_POLL: Duration = Duration::from_secs(3);
 /// A faulty file is reported only after this time, since Nomad leaves a file empty for a third of a
-/// second as it rewrites it.
+/// second as it rewrites it (Nomad 2.0.5, `client/allocrunner/taskrunner/envoy_bootstrap_hook.go`).
 pub const FILE_SETTLES: Duration = Duration::from_millis(600);
 /// How long a source that has lost its token keeps offering the last one. Its writer may only be
 /// restarting.
@@ -27,13 +27,16 @@ pub const BOOTSTRAP_COMMAND_TIMEOUT: Duration = Duration::from_secs(30);
 /// It covers a lookup or a handshake with two lost packets, and then the next address gets its
 /// turn.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// An agent holds a request for 7 s while the servers elect a leader.
+/// An agent holds a request for 7 s while the servers elect a leader (Consul 1.8.7,
+/// `rpc_hold_timeout` in `agent/config/default.go`).
 pub const CONSUL_TIMEOUT: Duration = Duration::from_secs(10);
-/// Consul hangs up on pings that come much more often.
+/// Consul hangs up on pings that come less than 15 s apart (Consul at 1242cbd,
+/// `agent/grpc-external/server.go`).
 pub const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(30);
 /// A ping can wait behind a large update, and a false alarm costs a stream.
 pub const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(15);
-/// Consul holds an API gateway's fresh stream for up to 30 s, while a backend has no endpoints.
+/// Consul holds an API gateway's fresh stream for up to 30 s, while a backend has no endpoints
+/// (Consul at 03658a0, `agent/xds/bootstrap_gate.go`).
 pub const LONGEST_HOLD: Duration = Duration::from_secs(35);
 /// How long one of several addresses may at first leave a stream unanswered. A large mesh takes
 /// seconds.
@@ -50,11 +53,11 @@ pub const REPLAY_AFTER: Duration = Duration::from_millis(250);
 pub const LONGEST_AGENT_POLL: Duration = Duration::from_secs(10);
 /// An agent that fails to sync a check tries again after 15 s. The lag allows for two tries.
 pub const CATALOG_LAG: Duration = Duration::from_secs(30);
-/// How long Nomad may take to register a marked service again. Nomad syncs every 30 s, and may miss
-/// two.
+/// How long Nomad may take to register a marked service again. Nomad syncs every 30 s (Nomad 2.0.5,
+/// `command/agent/consul/service_client.go`), and may miss two.
 pub const NOMAD_SILENT_AFTER: Duration = Duration::from_secs(75);
-/// The time for logouts at the exit. Nomad kills a task one second after the default `--shutdown-
-/// timeout`.
+/// The time for logouts at the exit. Nomad kills a task one second after the default
+/// `--shutdown-timeout` (Nomad 2.0.5, `DefaultKillTimeout` in `nomad/structs/structs.go`).
 pub const CLEANUP_TIMEOUT: Duration = Duration::from_millis(800);
 
 // Envoy

@@ -16,13 +16,15 @@ impl ProxyId {
         nomad_allocation(&self.id).is_some()
     }
 
-    /// Whether the ID is one that Consul gives to a service's sidecar.
+    /// Whether the ID is one that Consul gives to a service's sidecar (Consul 1.8.7,
+    /// `agent/sidecar_service.go`).
     pub fn is_sidecar(&self) -> bool {
         self.id.ends_with("-sidecar-proxy")
     }
 }
 
-/// The allocation that a service belongs to, if Nomad registered it.
+/// The allocation that a service belongs to, if Nomad registered it (Nomad 2.0.5,
+/// `client/serviceregistration/id.go`).
 pub fn nomad_allocation(service_id: &str) -> Option<&str> {
     const UUID: usize = 36;
     let rest = service_id.strip_prefix("_nomad-task-")?;

@@ -10,15 +10,16 @@ pub const NEEDS_NO_HTTP: &str =
     "not needed, since `envoy-keeper node` on the host renews the registration";
 
 /// Whether Nomad registered a service. Nomad's own services count too, whose IDs begin with
-/// `_nomad-client-` and `_nomad-server-`.
+/// `_nomad-client-` and `_nomad-server-` (Nomad 2.0.5, `command/agent/consul/service_client.go`).
 pub fn is_nomads(service_id: &str) -> bool {
     service_id.starts_with("_nomad-")
 }
 
-/// Whether a check comes back when Nomad registers its service again. Consul drops all
-/// other checks.
+/// Whether a check comes back when Nomad registers its service again. Consul drops all other checks
+/// (Consul 1.8.7, `addServiceInternal` in `agent/agent.go`).
 pub fn is_nomads_check(check_id: &str, service_id: &str) -> bool {
-    // Consul names the checks of a sidecar `service:ID`, or `service:ID:1` and so on.
+    // Consul names the checks of a sidecar `service:ID`, or `service:ID:1` and so on (Consul 1.8.7,
+    // `addServiceInternal` in `agent/agent.go`).
     let number = check_id.strip_prefix("service:").and_then(|rest| rest.strip_prefix(service_id));
     let is_numbered = |rest: &str| {
         rest.is_empty() || rest.strip_prefix(':').is_some_and(|digits| digits.parse::<u8>().is_ok())

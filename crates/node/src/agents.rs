@@ -87,7 +87,8 @@ impl Agent {
     pub fn consul(process: &Process, made: Option<SystemTime>) -> Option<Self> {
         let mut reader = Reader::new(process, process.variables())?;
         reader.own_change = made;
-        // With a format named, Consul reads the files of a folder whatever their ending.
+        // With a format named, Consul reads the files of a folder whatever their ending
+        // (Consul 1.8.7, `shouldParseFile` in `agent/config/builder.go`).
         reader.takes_any_file = !process.flag("config-format").is_empty();
         for path in [process.flag("config-file"), process.flag("config-dir")].concat() {
             reader.add(path);

@@ -9,8 +9,8 @@ use keeper_host::sockets::tcp_tables;
 use crate::options::ADDRESS;
 use crate::processes::Process;
 
-/// Each key of Nomad's `consul` block, and the variable that it wins over. Nomad's flag for a key is
-/// `-consul-KEY`.
+/// Each key of Nomad's `consul` block, and the variable that it wins over. Nomad's flag for a key,
+/// where it has one, is `-consul-KEY` (Nomad 2.0.5, `command/agent/command.go`).
 const NOMADS: [(&str, &str); 9] = [
     ("address", ADDRESS),
     ("ssl", "CONSUL_HTTP_SSL"),

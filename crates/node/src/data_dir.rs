@@ -1,7 +1,8 @@
 //! Reads which token holds each registration, from the agent's data folder. No API shows that.
 //!
-//! The files are not a public format. The keeper never writes them, and reports a file that it does
-//! not understand instead of guessing.
+//! The files are not a public format (Consul 1.8.7, `persistedService` in `agent/agent.go` and
+//! `persistedCheck` in `agent/check.go`). The keeper never writes them, and reports a file that it
+//! does not understand instead of guessing.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ use keeper_host::file;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-/// `metaMaxKeyPairs` in Consul's `agent/structs/structs.go`.
+/// Consul's limit (Consul 1.8.7, `metaMaxKeyPairs` in `agent/structs/structs.go`).
 const MAX_META_KEYS: usize = 64;
 
 const MAX_FILE: u64 = 4 * 1024 * 1024;
@@ -273,7 +274,8 @@ fn read_all<T: DeserializeOwned>(
         // The time is taken before the file is read, so that it is never later than the content.
         let read = modified(&path).and_then(|at| Ok((file::read(&path, MAX_FILE)?, at)));
         let cause = match read {
-            // A power cut leaves such a file, and Consul skips it.
+            // A power cut leaves such a file, and Consul skips it (Consul 1.8.7, `loadServices` in
+            // `agent/agent.go`).
             Ok((bytes, _)) if bytes.iter().all(|byte| *byte == 0) => continue,
             Ok((bytes, written)) => match json::parse(&bytes) {
                 Ok(content) => {

@@ -203,7 +203,8 @@ impl Reason {
         Condition { status, reason: self, detail: detail.into() }
     }
 
-    /// Gives the first of the details, since Consul keeps only 4 KiB of a check's output.
+    /// Gives the first of the details, since Consul keeps only 4 KiB of a check's output
+    /// (Consul 1.8.7, `agent/checks/check.go`).
     fn with_first(self, details: &[String]) -> Option<Condition> {
         Some(match details.split_first()? {
             (only, []) => self.with(only),

@@ -95,8 +95,8 @@ pub async fn listing(consul: &Consul, token: Option<&Token>) -> Result<Listing, 
             });
         }
     }
-    // Older agents do not say that they have filtered a list, but every agent counts its
-    // services and checks.
+    // Older agents do not say that they have filtered a list, but every agent counts its services
+    // and checks (Consul 1.8.7, `Stats` in `agent/local/state.go`).
     let count = |what: &str| agent["Stats"]["agent"][what].as_str()?.parse::<usize>().ok();
     let shown = listing.services.len() + listing.checks.len() + listing.not_understood.len();
     let counted = count("services").zip(count("checks"));

@@ -16,7 +16,8 @@ pub enum Origin {
 /// Whether this Nomad puts its agent token in the bootstrap of a proxy without a workload token.
 ///
 /// At first `consul connect envoy` simply inherited Nomad's environment. Later releases pass it the
-/// token of Nomad's settings, which never hold a file's (`envoy_bootstrap_hook.go`).
+/// token of Nomad's settings, which never hold a file's (Nomad 1.11.2, 1.11.3 and 2.0.4,
+/// `client/allocrunner/taskrunner/envoy_bootstrap_hook.go`).
 pub fn passes_on_token(version: [u32; 3], origin: Origin) -> bool {
     let passes_settings = match version {
         [1, 10, patch] if patch > 8 => patch >= 14,

@@ -4,7 +4,8 @@ use keeper_core::consul::ConsulError;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 
-/// An agent allows 200 connections from one address, and Nomad needs some.
+/// An agent allows 200 connections from one address (Consul 1.8.7, `agent/config/default.go`), and
+/// Nomad needs some.
 const REQUESTS_AT_ONCE: usize = 16;
 
 /// Sends `requests` a few at a time, and returns their results in any order.

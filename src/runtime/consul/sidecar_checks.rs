@@ -1,7 +1,8 @@
 //! Recognises the two checks that Consul and Nomad give a sidecar, so that they can be written again.
 //!
-//! The API shows no check's definition. These two are known from `sidecarDefaultChecks` in Consul's
-//! `agent/sidecar_service.go`, and `connectSidecarRegistration` in Nomad's `command/agent/consul/connect.go`.
+//! The API shows no check's definition. These two are known from the source (Consul 1.8.7,
+//! `agent/sidecar_service.go`; Nomad 2.0.5, `connectSidecarRegistration` in
+//! `command/agent/consul/connect.go`).
 
 use keeper_host::consul::agent::Check;
 use serde_json::{Value, json};

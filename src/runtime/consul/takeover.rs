@@ -1,8 +1,9 @@
 //! Moves a proxy to the keeper's token, and removes that proxy when its service has gone.
 //!
-//! The agent fetches endpoints and intentions with the token that registered the proxy, and tells
-//! the mesh of the application's health through the proxy's alias check. So the service itself is
-//! never written, and cannot come back by the keeper's doing.
+//! The agent fetches endpoints and intentions with the token that registered the proxy
+//! (Consul 1.8.7, `agent/proxycfg/manager.go`), and tells the mesh of the application's health
+//! through the proxy's alias check. So the service itself is never written, and cannot come back by
+//! the keeper's doing.
 
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ const TAKEOVER_KEY: &str = "envoy-keeper-takeover";
 const TOKEN_KEY: &str = "envoy-keeper-token";
 /// A sidecar's TCP check runs every 10 s.
 const CHECK_HAS_RUN: Duration = Duration::from_secs(11);
-/// Since 2026 Consul asks for `mesh:write` too (`HasEnvoyEscapeHatchOverride` in `agent/structs`).
+/// Since 2026 Consul asks for `mesh:write` too (Consul's pull request 23901,
+/// `HasEnvoyEscapeHatchOverride` in `agent/structs/connect_proxy_config.go`).
 const RIGHTS: &str = "the token needs service:write on the service and on its proxy, and \
                       mesh:write if the proxy or an upstream has escape-hatch keys in its Config";
 
@@ -213,7 +215,8 @@ pub async fn declared_token(
 }
 
 /// Removes the proxy if `parent_id` stays away for `patience`. Consul does that only for a proxy
-/// that was registered within its service. Returns false if the proxy is known to be gone.
+/// that was registered within its service (Consul 1.8.7, `removeServiceSidecars` in
+/// `agent/agent.go`). Returns false if the proxy is known to be gone.
 pub async fn deregister_if_orphaned(
     registrar: &Registrar<'_>,
     id: &str,

@@ -330,8 +330,8 @@ fn string(value: Option<&Value>) -> Option<String> {
     value?.as_str().map(str::to_owned)
 }
 
-/// Finds the gRPC service of the xDS stream. Consul writes `grpc_services` as an object,
-/// and people write it as an array.
+/// Finds the gRPC service of the xDS stream. Consul writes `grpc_services` as an object
+/// (Consul at 30938f1, `command/connect/envoy/bootstrap_tpl.go`), and people write it as an array.
 fn ads_service(bootstrap: &mut Value) -> Option<&mut Value> {
     let ads = bootstrap.pointer_mut("/dynamic_resources/ads_config")?;
     // JSON may give an enum by its number, or by its name in any case.

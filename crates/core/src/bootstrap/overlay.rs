@@ -1,7 +1,8 @@
 //! What Envoy's arguments change in a bootstrap.
 //!
-//! Envoy merges `--config-yaml` into the bootstrap file. The keeper has to see the result in the
-//! sections that it reads or rewrites, so it merges those itself, and leaves the others to Envoy.
+//! Envoy merges `--config-yaml` into the bootstrap file (Envoy at 0035e40, `loadBootstrapConfig` in
+//! `source/server/server.cc`). The keeper has to see the result in the sections that it reads or
+//! rewrites, so it merges those itself, and leaves the others to Envoy.
 
 use serde_json::{Map, Value, json};
 

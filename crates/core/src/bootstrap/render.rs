@@ -9,8 +9,9 @@ use crate::token::{self, Token};
 
 /// The listener, and the route that it waits for, which keep a child from taking over.
 ///
-/// Envoy takes over once every listener has its routes. This listener binds no port, waits without a
-/// time limit, and asks the relay, so the moment of the handover is the keeper's to choose.
+/// Envoy takes over once every listener has its routes (Envoy at 0035e40, `RunHelper` in
+/// `source/server/server.cc`). This listener binds no port, waits without a time limit, and asks
+/// the relay, so the moment of the handover is the keeper's to choose.
 pub const HANDOVER: &str = "envoy_keeper_handover";
 /// The name of the keeper's listener in Envoy's statistics, and how its own name begins.
 const OWN_PREFIX: &str = "envoy_keeper";
@@ -65,7 +66,8 @@ impl Bootstrap {
         if let Some(service) = ads_service(&mut tree) {
             lead_to_relay(service, relay, rendering.token.as_ref());
         }
-        // Envoy's `Node` is 60 KB, and Consul reads it only from a stream's first request.
+        // Envoy's `Node` is 60 KB, and Consul reads it only from a stream's first request
+        // (Consul at 01ca6e2, `agent/xds/delta.go`).
         put(
             &mut tree["dynamic_resources"]["ads_config"],
             "set_node_on_first_message_only",

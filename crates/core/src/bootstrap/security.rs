@@ -128,7 +128,8 @@ fn trust(cluster: &Value, context: &Value, common: &Value) -> Result<Trust, Unsu
         pins: pins(checks)?,
     };
     if validation.trusted_ca == Some(DataSource::Inline(Vec::new())) {
-        // Consul writes this when it is given no CA. Old Envoys then trust anyone, by mistake.
+        // Consul writes this when it is given no CA (Consul at 30938f1,
+        // `command/connect/envoy/bootstrap_tpl.go`). Old Envoys then trust anyone, by mistake.
         return Err("an empty trusted_ca".into());
     }
     if is_true(context, "auto_sni_san_validation") {

@@ -1,4 +1,5 @@
-//! Turns YAML into JSON by Envoy's rules, which are those of YAML 1.1 in the library yaml-cpp.
+//! Turns YAML into JSON by Envoy's rules, which are those of YAML 1.1 in the library yaml-cpp
+//! (Envoy at 0f485d8, `parseYamlNode` in `source/common/protobuf/yaml_utility.cc`).
 
 use std::collections::HashMap;
 

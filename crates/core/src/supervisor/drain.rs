@@ -17,7 +17,8 @@ pub struct Drain {
     /// Whether `--drain-timeout` runs only while a restart waits for this Envoy.
     is_spared: bool,
     awaited_since: Option<Moment>,
-    /// When Consul first changed or removed each listener. A replaced Envoy ignores that.
+    /// When Consul first changed or removed each listener. A replaced Envoy ignores that
+    /// (Envoy at 00e0e56, `source/common/listener_manager/listener_manager_impl.cc`).
     changed: BTreeMap<String, Moment>,
 }
 

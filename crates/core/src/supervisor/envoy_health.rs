@@ -54,8 +54,9 @@ impl Supervisor {
     fn not_listening(&self, envoy: &Envoy) -> Option<Condition> {
         let listeners = envoy.listeners();
         let refused = envoy.session().nacks().iter().find(|(kind, _)| kind.is(TypeUrl::LISTENER));
-        // Consul sends an empty list of listeners only to a gateway. The list also looks empty
-        // after an update that the keeper could not read.
+        // Consul sends an empty list of listeners only to a gateway (Consul at 01ca6e2,
+        // `agent/xds/delta.go`). The list also looks empty after an update that the keeper could
+        // not read.
         let is_gateway = self.gateway().is_some()
             || listeners.has_empty_list()
                 && !envoy.bootstrap().proxy.is_sidecar()

@@ -101,7 +101,8 @@ impl Supervisor {
         }
     }
 
-    /// Consul leaves the stream of a deregistered proxy open, and sends nothing more.
+    /// Consul leaves the stream of a deregistered proxy open, and sends nothing more (Consul 1.8.7,
+    /// `agent/proxycfg/manager.go`).
     fn deregistered(&self) -> Option<Condition> {
         let Presence::Deregistered { since } = self.registration.holder().presence() else {
             return None;

@@ -32,7 +32,8 @@ impl LeafReading {
         self.at + self.leaf.left
     }
 
-    /// Consul renews a leaf by 90% of its life, so one in its last 5% is late.
+    /// Consul renews a leaf by 90% of its life (Consul 1.8.7,
+    /// `agent/cache-types/connect_ca_leaf.go`), so one in its last 5% is late.
     fn time_until_late(self) -> Duration {
         self.leaf.left.saturating_sub(self.leaf.life / 20)
     }

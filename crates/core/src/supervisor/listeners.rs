@@ -134,7 +134,8 @@ impl Listeners {
     }
 }
 
-/// Consul ends its listeners' names with their addresses, which `name` may leave out.
+/// Consul ends its listeners' names with their addresses (Consul 1.8.7, `agent/xds/listeners.go`),
+/// which `name` may leave out.
 fn is_named(listener: &str, name: &str) -> bool {
     listener.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
 }

@@ -201,7 +201,8 @@ impl Registration {
         {
             return Some(RegistrationOp::TakeOver { force: mode == Reregister::Always });
         }
-        // Consul itself removes only a proxy that is named after its service.
+        // Consul itself removes only a proxy that is named after its service (Consul 1.8.7,
+        // `removeServiceSidecars` in `agent/agent.go`).
         let follows = inputs.proxy.is_sidecar()
             && self.parent_id().is_some_and(|id| id == nomad_service(&inputs.proxy.id));
         let follow = follows.then_some(RegistrationOp::FollowService);
@@ -328,7 +329,8 @@ impl Registration {
         self.request.backoff.retry_now();
     }
 
-    /// Nomad writes the bootstrap whenever it starts, perhaps on a new token of its own.
+    /// Nomad writes the bootstrap whenever it starts (Nomad 2.0.5,
+    /// `client/allocrunner/taskrunner/envoy_bootstrap_hook.go`), perhaps on a new token of its own.
     pub fn on_bootstrap_rewritten(&mut self) {
         self.resync = Resync::Due;
         self.request.backoff.retry_now();

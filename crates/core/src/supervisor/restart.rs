@@ -1,7 +1,8 @@
 //! The handover of a hot restart, from the serving Envoy (the parent) to a new one (the child).
 //!
 //! A child cannot take over until the keeper allows it. Until then the child can be killed at any
-//! moment, and the parent loses nothing but its admin port.
+//! moment, and the parent loses nothing but its admin port and its flushes of statistics
+//! (Envoy at 0035e40, `shutdownAdmin` in `source/server/server.cc`).
 
 use std::sync::Arc;
 use std::time::Duration;

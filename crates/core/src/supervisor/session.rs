@@ -175,7 +175,8 @@ impl AdsSession {
 /// The updates that an Envoy has refused, and whether Consul still offers them.
 ///
 /// Consul sends a refused update again at each recheck. When the change is undone, Consul sends
-/// nothing, since Envoy already has that version, and only a resumed stream shows that.
+/// nothing, since Envoy already has that version, and only a resumed stream shows that
+/// (Consul at 01ca6e2, `agent/xds/delta.go`).
 #[derive(Default, Serialize, Deserialize)]
 struct Nacks {
     errors: BTreeMap<TypeUrl, String>,

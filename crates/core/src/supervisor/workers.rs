@@ -1,4 +1,5 @@
-//! Whether an Envoy's workers turn, by `/proc` and by Envoy's own statistics.
+//! Whether an Envoy's workers turn, by `/proc` and by Envoy's own statistics, whose flush waits for
+//! every worker (Envoy at 0035e40, `flushStats` in `source/server/server.cc`).
 //!
 //! Looks are counted, not timed, so that a pause of the whole machine harms nobody.
 

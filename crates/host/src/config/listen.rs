@@ -56,8 +56,8 @@ impl Listen {
         })
     }
 
-    /// Whether the port is only the default, and Nomad has given it to a task, or could. The default
-    /// lies in Nomad's range of dynamic ports.
+    /// Whether the port is only the default, and Nomad has given it to a task, or could. The
+    /// default lies in Nomad's range of dynamic ports (Nomad 2.0.5, `nomad/structs/network.go`).
     pub fn may_be_nomads(&self, env: &Env) -> bool {
         self.is_optional && (nomad::may_be_on_host_network(env) || nomad::has_port(env, self.port))
     }

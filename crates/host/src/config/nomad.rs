@@ -7,7 +7,8 @@ use keeper_core::proxy::Gateway;
 
 use crate::env::Env;
 
-/// A task that Nomad has made for a proxy, as its name shows.
+/// A task that Nomad has made for a proxy, as its name shows (Nomad 2.0.5,
+/// `nomad/job_endpoint_hook_connect.go`).
 pub struct ProxyTask<'a> {
     pub service: &'a str,
     pub gateway: Option<Gateway>,
@@ -44,13 +45,15 @@ pub fn bootstrap(env: &Env) -> Option<PathBuf> {
     secret("envoy_bootstrap.json", env)
 }
 
-/// The files with the workload's own tokens. These files are often absent, or unreadable to the
-/// task's user.
+/// The files with the workload's own tokens (Nomad 2.0.5, `sids_hook.go` and `consul_hook.go` in
+/// `client/allocrunner/taskrunner`). These files are often absent, or unreadable to the task's
+/// user.
 pub fn token_files(env: &Env) -> impl Iterator<Item = PathBuf> {
     ["si_token", "consul_token"].into_iter().filter_map(|name| secret(name, env))
 }
 
-/// Nomad names sockets relative to a container's root, which is wrong under `raw_exec`.
+/// Nomad names sockets relative to a container's root (Nomad 2.0.5,
+/// `client/allocdir/alloc_dir.go`), which is wrong under `raw_exec`.
 pub fn resolve_socket(address: &Address, env: &Env) -> Address {
     if let (Address::Unix(path), Some(alloc)) = (address, env.get("NOMAD_ALLOC_DIR"))
         && let Ok(rest) = path.strip_prefix("alloc")
@@ -60,7 +63,8 @@ pub fn resolve_socket(address: &Address, env: &Env) -> Address {
     address.clone()
 }
 
-/// Consul's HTTP socket, which exists only in a group with a Connect-native service.
+/// Consul's HTTP socket, which exists only in a group with a Connect-native service (Nomad 2.0.5,
+/// `client/allocrunner/consul_http_sock_hook.go`).
 pub fn http_socket(env: &Env) -> Option<PathBuf> {
     Some(shared_folder(env)?.join("consul_http.sock"))
 }

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use super::client::Consul;
 use crate::http::client::Call;
 
-/// The most questions that Consul takes in one request.
+/// The most questions that Consul takes in one request (Consul 1.8.7, `agent/acl_endpoint.go`).
 const MAX_AUTHORIZATIONS: usize = 64;
 const ANONYMOUS: &str = "anonymous";
 
@@ -197,7 +197,8 @@ impl From<AclToken> for TokenInfo {
             accessor_id: token.accessor_id.as_deref().map(one_line),
             created: token.create_time.map(SystemTime::from),
             expires: token.expiration_time.map(SystemTime::from),
-            // Before workload identity, Nomad's servers made a token for each sidecar.
+            // Before workload identity, Nomad's servers made a token for each sidecar (Nomad 1.9.7,
+            // `nomad/consul.go`).
             is_workloads: is_for_a_service && method.is_some()
                 || description.starts_with("_nomad_si "),
             login: method.map(|method| format!("{method} {description}")),

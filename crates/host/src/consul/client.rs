@@ -133,7 +133,8 @@ impl Consul {
 async fn exchange(mut call: Call<'_>, secret: Option<&Token>) -> Result<Reply, ConsulError> {
     let unreachable = |error: anyhow::Error| ConsulError::Unreachable(format!("{error:#}"));
     let mut reply = call.send().await.map_err(unreachable)?;
-    // Consul's community edition refuses these parameters, even set to `default`.
+    // Consul's community edition refuses these parameters, even set to `default`
+    // (Consul at 53ed081, `agent/http_ce.go`).
     let is_default = |pair: &(&str, &str)| matches!(pair, ("ns" | "partition", "default"));
     if reply.status == StatusCode::BAD_REQUEST && call.query.iter().any(is_default) {
         call.query.retain(|pair| !is_default(pair));

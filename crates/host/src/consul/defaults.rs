@@ -1,8 +1,8 @@
 //! Takes Consul's central defaults out of a proxy's registration.
 //!
-//! The agent shows a proxy with `proxy-defaults` and `service-defaults` merged in. If the keeper
-//! wrote that back, the defaults would become the proxy's own values, which no later edit of the
-//! defaults could change.
+//! The agent shows a proxy with `proxy-defaults` and `service-defaults` merged in (Consul 1.8.7,
+//! `agent/service_manager.go`). If the keeper wrote that back, the defaults would become the
+//! proxy's own values, which no later edit of the defaults could change.
 
 use std::collections::BTreeMap;
 

@@ -1,8 +1,8 @@
 //! Marks a service, so that Nomad registers it again with its proxy and its checks.
 //!
-//! When Nomad registers a service again, it drops whatever it does not know of. So a service that
-//! would lose something gets no mark, and a mark is taken back if its service comes to have
-//! something to lose.
+//! When Nomad registers a service again, it drops whatever it does not know of (Nomad 2.0.5, `sync`
+//! in `command/agent/consul/service_client.go`). So a service that would lose something gets no
+//! mark, and a mark is taken back if its service comes to have something to lose.
 
 use keeper_core::consul::ConsulError;
 use keeper_core::text::one_line;
@@ -14,7 +14,8 @@ use super::registration::Registrar;
 use super::rewrite::RELOAD_GAP;
 use crate::nomad::is_nomads_check;
 
-/// Nomad registers a service again when it differs from the job, which wipes this key of `Meta`.
+/// Nomad registers a service again when it differs from the job, which wipes this key of `Meta`
+/// (Nomad 2.0.5, `different` in `command/agent/consul/service_client.go`).
 pub const META_KEY: &str = "envoy-keeper-resync";
 
 /// Who has marked a service. A keeper and a `node` command each wait for their own mark to go.

@@ -51,7 +51,8 @@ impl Registrar<'_> {
     }
 
     /// The service's tags in the catalog, if `EnableTagOverride` has let them differ from the
-    /// agent's. The agent learns of such tags within minutes, and until then any write undoes them.
+    /// agent's. The agent learns of such tags within minutes, and until then any write undoes them
+    /// (Consul 1.8.7, `updateSyncState` in `agent/local/state.go`).
     pub async fn overriding_tags(
         &self,
         service: &Value,
@@ -147,8 +148,8 @@ fn without_central_upstreams(mut service: Value) -> Value {
     service
 }
 
-/// Turns what the agent says of a service into the body of a PUT, which refuses unknown fields. The
-/// checks that it does not list are left as they are.
+/// Turns what the agent says of a service into the body of a PUT, which refuses unknown fields
+/// (Consul 1.8.7, `lib/json.go`). The checks that it does not list are left as they are.
 fn definition(mut service: Value) -> Value {
     // For older clients the agent repeats the default of `Ports` as `Port`, but a PUT takes only one
     // of the two fields.

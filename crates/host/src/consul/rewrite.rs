@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep};
 use super::defaults::keeps_all;
 use super::registration::Registrar;
 
-/// `consul reload` removes every service and check for a moment (`reloadConfigInternal` in
-/// `agent/agent.go`), so nothing counts as gone at first sight.
+/// `consul reload` removes every service and check for a moment (Consul 1.8.7,
+/// `reloadConfigInternal` in `agent/agent.go`), so nothing counts as gone at first sight.
 pub const RELOAD_GAP: Duration = Duration::from_millis(200);
 /// The pause between two looks at a service that is not there, for which no query can block.
 const LOOK_AGAIN: Duration = Duration::from_millis(10);
@@ -92,8 +92,9 @@ impl Registrar<'_> {
         owners_change: &mut Option<OwnersChange>,
     ) -> std::convert::Infallible {
         let mut last = before.clone();
-        // A query that has begun to block waits for the end of a reload (`LocalBlockingQuery` in
-        // `agent/agent.go`). So the time counts from the start of the query that missed the service.
+        // A query that has begun to block waits for the end of a reload (Consul 1.8.7,
+        // `LocalBlockingQuery` in `agent/agent.go`). So the time counts from the start of the query
+        // that missed the service.
         let mut asked_at = Instant::now();
         loop {
             if last.is_some() {

@@ -124,7 +124,7 @@ impl<'a> Call<'a> {
             return Ok((client.clone(), None));
         }
         // A proxy or a redirect would carry the token somewhere else. No connection is kept, since
-        // Consul takes only 200 from one address.
+        // Consul takes only 200 from one address (Consul 1.8.7, `agent/config/default.go`).
         let builder = Client::builder()
             .no_proxy()
             .dns_resolver(Resolver(self.tls.map(|_| self.address.host().into())))

@@ -1,7 +1,8 @@
 //! `node watch`: moves the node off each earlier token of Nomad's, and serves its health.
 //!
-//! Nomad syncs as it starts, and then only every 30 s. So this command notices at once that the
-//! token file has changed or that Nomad has ended, and has the marks in place before Nomad is back.
+//! Nomad syncs as it starts, and then only every 30 s (Nomad 2.0.5, `ServiceClient.Run` in
+//! `command/agent/consul/service_client.go`). So this command notices at once that the token file
+//! has changed or that Nomad has ended, and has the marks in place before Nomad is back.
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -98,7 +99,8 @@ async fn serve(listen: Listen, monitor: Rc<Monitor>) {
     }
 }
 
-/// Unlike a keeper's, a warning is 429, since Consul's HTTP check takes no other code for one.
+/// Unlike a keeper's, a warning is 429, since Consul's HTTP check takes no other code for one
+/// (Consul 1.8.7, `agent/checks/check.go`).
 fn health_response(monitor: &Monitor) -> Response {
     let verdict = health::verdict(&monitor.conditions());
     let code = match verdict.status {
