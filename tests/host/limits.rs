@@ -241,3 +241,28 @@ fn a_file_in_consuls_data_folder_and_a_bootstrap_in_nomads() {
         status()
     });
 }
+
+#[test]
+fn the_settings_of_an_agent() {
+    let lab = Lab::new();
+    let group = Cgroup::with_memory(128);
+    // The command knows an agent by its arguments, so a shell can stand in for one.
+    process::sh(&format!("cp /bin/sh {0}/nomad; mkfifo {0}/started", lab.arg("")));
+    lab.write("agent", "echo > started; sleep 600");
+    let script =
+        format!("./nomad agent -client -config nomad.hcl & read -r _ < started; {}", group.entry());
+    let cases = vec![
+        (format!("a = \"{}\"", "a".repeat(15 * MIB)), None),
+        (format!("a = \"{}\"", "a".repeat(16 * MIB)), Some("larger than 16 MiB")),
+        ("a = 1\n".repeat(49_000), None),
+        ("a = 1\n".repeat(2 * MIB), Some(HCL_LIMIT)),
+    ];
+    try_each(cases, &format!("Nomad runs on {}", keeper::fingerprint(FIRST)), |input| {
+        lab.write("nomad.hcl", format!("consul {{ token = \"{FIRST}\" }}\n{input}"));
+        let mut command = Command::new("unshare");
+        command.env_clear().env("PATH", "/usr/bin:/bin").current_dir(lab.path(""));
+        command.args(["--pid", "--fork", "--mount-proc", "--net", "sh", "-c", &script]);
+        command.arg(keeper::program()).args(["node", "doctor"]);
+        command
+    });
+}

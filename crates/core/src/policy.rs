@@ -51,10 +51,11 @@ pub const REPLAY_AFTER: Duration = Duration::from_millis(250);
 /// The longest pause between two questions to the agent, so that a long `--recheck-interval` hides
 /// no dead registration.
 pub const LONGEST_AGENT_POLL: Duration = Duration::from_secs(10);
-/// An agent that fails to sync a check tries again after 15 s. The lag allows for two tries.
+/// How long the catalog may differ from the agent before that counts as evidence. An agent tries a
+/// failed full sync again within 30 s (Consul 1.8.7, `agent/ae/ae.go`).
 pub const CATALOG_LAG: Duration = Duration::from_secs(30);
 /// How long Nomad may take to register a marked service again. Nomad syncs every 30 s (Nomad 2.0.5,
-/// `command/agent/consul/service_client.go`), and may miss two.
+/// `command/agent/consul/service_client.go`), and may miss one.
 pub const NOMAD_SILENT_AFTER: Duration = Duration::from_secs(75);
 /// The time for logouts at the exit. Nomad kills a task one second after the default
 /// `--shutdown-timeout` (Nomad 2.0.5, `DefaultKillTimeout` in `nomad/structs/structs.go`).

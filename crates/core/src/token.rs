@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use crate::text::one_line;
 
 pub const HEADER: &str = "x-consul-token";
-const MAX_LENGTH: usize = 32 * 1024;
+pub const MAX_LENGTH: usize = 32 * 1024;
 /// A shorter token, such as `root`, can turn up in a text by chance.
 pub const MIN_UNMISTAKABLE: usize = 16;
 

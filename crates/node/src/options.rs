@@ -56,7 +56,7 @@ impl Options {
     pub fn parse(given: NodeOptions, own: &Env) -> Result<Self, Vec<ConfigError>> {
         let address = given.consul.http_addr.as_deref().or(own.get(ADDRESS));
         let watch = find_watch(address);
-        let file = shared(&read_env(Path::new(UNITS_FILE)), None);
+        let file = shared(&read_env(UNITS_FILE).map_err(|error| vec![error])?, None);
         let unit =
             watch.as_ref().map(|(_, settings)| settings.clone()).unwrap_or_default().or(&file);
         let env = own.or(&unit);

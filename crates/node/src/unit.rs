@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use keeper_core::file::FileError;
+use keeper_core::source::TokenFileError;
 use keeper_core::text;
+use keeper_host::config::error::ConfigError;
 use keeper_host::env::{Env, assignments};
 use keeper_host::file::{self, read_tokens};
 use keeper_host::token_file::MAX_FILE;
@@ -74,7 +77,15 @@ impl NomadUnit {
     /// The environment file that gives Nomad its token.
     pub fn token_file(&self) -> Option<PathBuf> {
         let files = USUAL_FILES.map(PathBuf::from).into_iter().chain(self.files());
-        files.rev().find(|path| read_tokens(path).is_ok())
+        // A file that is past a limit may have the token, and must not pass for one without.
+        files.rev().find(|path| {
+            matches!(
+                read_tokens(path),
+                Ok(_)
+                    | Err(TokenFileError::PastLimit
+                        | TokenFileError::Unreadable(FileError::TooLarge(_)))
+            )
+        })
     }
 
     /// Whether a restart also ends the processes through which Nomad runs its tasks.
@@ -100,9 +111,15 @@ fn with_specifiers(value: &str, unit: &str) -> String {
     specifiers.fold(value.into(), |value, (specifier, text)| value.replace(specifier, text))
 }
 
-/// The variables of an environment file. A file that cannot be read has none.
-pub fn read_env(path: &Path) -> Env {
-    Env::new(read_assignments(path))
+/// The variables of an environment file. A file that is missing, or is only root's, has none.
+pub fn read_env(path: &'static str) -> Result<Env, ConfigError> {
+    match file::read(Path::new(path), MAX_FILE) {
+        Err(FileError::TooLarge(_)) => Err(ConfigError::BadValue(
+            path,
+            "is larger than 1 MiB; check that it is the right file",
+        )),
+        bytes => Ok(Env::new(assignments(&text::decode(&bytes.unwrap_or_default())))),
+    }
 }
 
 fn read_assignments(path: &Path) -> Vec<(String, String)> {

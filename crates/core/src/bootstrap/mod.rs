@@ -80,6 +80,8 @@ pub enum ParseError {
         "has more than 300,000 of YAML's punctuation marks, or aliases that copy more than 16 MiB; check that it is the right one"
     )]
     YamlPastLimit,
+    #[error("has a token that is longer than 32 KiB; check the template that renders it")]
+    LongToken,
     #[error("is in protobuf's format, which the keeper cannot read; write it as JSON or YAML")]
     Protobuf,
     #[error("has no {0}; generate it with `consul connect envoy -bootstrap`")]
@@ -99,6 +101,7 @@ impl ParseError {
             Self::Unreadable(FileError::NotRegular | FileError::TooLarge(_))
             | Self::NotYaml(_)
             | Self::PastLimit
+            | Self::LongToken
             | Self::YamlPastLimit
             | Self::Protobuf
             | Self::Missing(_)
@@ -216,7 +219,7 @@ impl Bootstrap {
         {
             return Err(ParseError::NotBootstrap);
         }
-        let token = take_token(ads_service(&mut tree).ok_or(NO_ADS)?);
+        let token = take_token(ads_service(&mut tree).ok_or(NO_ADS)?)?;
         let mut document = tree.to_string();
         drop(tree);
         if let Some(token) = token.as_ref().filter(|token| token.expose().len() >= MIN_UNMISTAKABLE)
@@ -345,13 +348,19 @@ fn ads_service(bootstrap: &mut Value) -> Option<&mut Value> {
     }
 }
 
-fn take_token(service: &mut Value) -> Option<Token> {
+fn take_token(service: &mut Value) -> Result<Option<Token>, ParseError> {
     let (tokens, others): (Vec<Value>, _) =
         items(field(service, &["initial_metadata"])).cloned().partition(|entry| {
             entry["key"].as_str().is_some_and(|key| key.eq_ignore_ascii_case(token::HEADER))
         });
     put(service, "initial_metadata", others.into());
-    Token::new(tokens.first()?["value"].as_str()?.trim())
+    let secret =
+        tokens.first().and_then(|entry| entry["value"].as_str()).unwrap_or_default().trim();
+    if secret.len() > token::MAX_LENGTH {
+        Err(ParseError::LongToken)
+    } else {
+        Ok(Token::new(secret))
+    }
 }
 
 /// Reads an `Address` of Envoy's API.

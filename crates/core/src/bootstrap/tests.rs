@@ -104,6 +104,12 @@ fn what_is_not_understood_is_kept_and_a_repeated_token_is_renewed() {
 }
 
 #[test]
+fn a_token_past_the_limit_is_not_taken_for_none() {
+    assert!(adopt(stock(&"a".repeat(32 * 1024))).unwrap().1.is_some());
+    assert_eq!(adopt(stock(&"a".repeat(32 * 1024 + 1))), Err(ParseError::LongToken));
+}
+
+#[test]
 fn a_short_token_is_not_mistaken_for_a_name() {
     let (bootstrap, _) = adopt(stock("web")).unwrap();
     assert_eq!(rendered(&bootstrap, Some("next"))["node"]["cluster"], "web");

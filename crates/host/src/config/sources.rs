@@ -76,7 +76,7 @@ pub(super) fn parse(
 pub fn environment_token(env: &Env) -> Result<Option<Token>, ConfigError> {
     const NAME: &str = "CONSUL_HTTP_TOKEN";
     let Some(secret) = env.get(NAME) else { return Ok(None) };
-    let problem = "cannot be a token (spaces, or not ASCII); correct or unset it";
+    let problem = "cannot be a token (spaces, not ASCII, or over 32 KiB); correct or unset it";
     // `docker run --env-file` leaves the quotes on.
     Token::new(secret.trim_matches(['"', '\'']))
         .map(Some)
