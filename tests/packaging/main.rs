@@ -2,6 +2,7 @@
 
 mod machine;
 mod node;
+mod rhel;
 mod unit;
 mod upgrade;
 
@@ -46,7 +47,7 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
     let (lab, dist) = (Lab::new(), dist());
     let in_dist = |script: &str| sh(&format!("cd {}; {script}", dist.display()));
     assert_eq!(in_dist("sha256sum --check SHA256SUMS").matches(": OK").count(), 3);
-    let rpm = format!("{} rpm -qpl *.rpm", tool("busybox").display());
+    let rpm = format!("rpm --dbpath {} --query --list --package *.rpm", lab.arg("rpm"));
     for listing in ["tar -tf *.tar.gz", "dpkg --contents *.deb", &rpm] {
         let files = in_dist(listing);
         for name in [
@@ -60,6 +61,7 @@ fn the_packages_are_whole_and_the_debs_keeper_rotates_a_token() {
             "envoy-keeper-node.hcl",
             "prometheus.yml",
             "dashboard.json",
+            "CHANGELOG.md",
             "LICENSE-MIT",
         ] {
             assert!(files.contains(name), "{listing} lacks {name}:\n{files}");
@@ -103,6 +105,7 @@ fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
         "--debug",
         "--git",
         &format!("file://{}", lab.arg("source")),
+        "envoy-keeper",
     ]);
     install
         .arg("--root")
@@ -138,17 +141,4 @@ fn the_alert_rules_are_valid() {
         run(in_repository(tool("promtool")).args(["check", "rules", "packaging/alerts.yml"]))
             .contains("SUCCESS")
     );
-}
-
-/// A command that takes from `unit` the system calls that came after Linux 4.18, which RHEL 8's
-/// systemd does not know.
-fn with_rhel_8s_filter(unit: &str) -> String {
-    let calls = "clone3 close_range epoll_pwait2 faccessat2 fchmodat2 futex_waitv io_uring_enter \
-                 io_uring_register io_uring_setup openat2 pidfd_getfd pidfd_open pidfd_send_signal \
-                 process_madvise";
-    let folder = format!("/etc/systemd/system/{unit}.service.d");
-    format!(
-        "mkdir -p {folder}; printf '[Service]\\nSystemCallFilter=~{calls}\\n' >{folder}/rhel.conf; \
-         systemctl daemon-reload"
-    )
 }

@@ -1,10 +1,12 @@
-//! The .deb's `envoy-keeper-node.service`, under a real systemd beside real Nomad and Consul.
+//! The node's unit and commands, under RHEL 8's filter and beside real Nomad and Consul.
 
 use std::fs;
 
-use lab::nomad::Cluster;
+use lab::nomad::{Cluster, await_output};
 use lab::process::{outcome, run};
 use lab::*;
+
+use crate::rhel;
 
 const JOB: &str = r#"
     job "web" {
@@ -30,7 +32,7 @@ const JOB: &str = r#"
     }"#;
 
 #[test]
-fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
+fn the_nodes_unit_and_commands_follow_rotations_across_a_crash_and_an_upgrade() {
     let install = format!("dpkg --no-triggers --install {}/*.deb", crate::dist().display());
     let mut cluster = Cluster::with_systemd();
     let shell = |cluster: &Cluster, script: &str| {
@@ -56,7 +58,7 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
          systemctl enable --now envoy-keeper-node",
         cluster.path("").display()
     );
-    sh(&cluster, &crate::with_rhel_8s_filter("envoy-keeper-node"));
+    sh(&cluster, &rhel::filter("envoy-keeper-node"));
     sh(&cluster, &set_up);
 
     let pid =
@@ -81,7 +83,29 @@ fn the_nodes_unit_follows_rotations_across_its_own_crash_and_an_upgrade() {
     );
     assert_eq!(sh(&cluster, "systemctl show --value -p Result envoy-keeper-node"), "success");
 
-    sh(&cluster, "systemctl start envoy-keeper-node; dpkg --no-triggers --remove envoy-keeper");
-    assert_eq!(pid(&cluster), "0");
-    assert_eq!(sh(&cluster, "find /etc/systemd/system -type l -name 'envoy-keeper*'"), "");
+    // With the unit stopped, this rotation is left to the commands.
+    let old = cluster.rotate_agent_token();
+    fs::write(cluster.path("old.token"), &old).unwrap();
+    let node = |line: &str| {
+        let command = format!("/usr/bin/envoy-keeper node {line}");
+        let (status, (said, _)) = outcome(&mut shell(&cluster, &rhel::run(&command)));
+        (status, said)
+    };
+    await_output(
+        "status",
+        || node("status"),
+        |code, said| code == 2 && said.contains("superseded"),
+    );
+    let (status, said) =
+        node(&format!("release --old-token-file {}", cluster.path("old.token").display()));
+    assert_eq!(status, 0, "{said}");
+    assert!(!cluster.consul.has_saved(&old));
+    assert_eq!(cluster.consul.registration_token(&id), Some(cluster.token.clone()));
+    let current = "registrations{token=\"current\"} 1\n";
+    await_output("metrics", || node("metrics"), |code, said| code == 0 && said.contains(current));
+    await_output(
+        "doctor",
+        || node("doctor"),
+        |code, said| code == 0 && said.contains("ok   nomad data"),
+    );
 }

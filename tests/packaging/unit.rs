@@ -1,5 +1,6 @@
-//! What the unit's sandbox forbids, and the drop-ins that allow it.
+//! What keeps the unit from serving, and how an operator learns the remedy.
 
+use lab::nomad::await_output;
 use lab::traffic::Load;
 use lab::xds::Feature;
 use lab::*;
@@ -31,8 +32,9 @@ fn a_gateway_serves_port_443_and_logs_to_a_file_once_each_remedy_is_followed() {
     lab.xds.edit(|mesh| mesh.gateway = true);
     lab.set_layout(Some(Layout { inbound: https, ..lab.layout }));
     machine.install(&package);
-    machine.sh("useradd --system --no-create-home envoy-keeper; \
-         install -d -o envoy-keeper /var/log/envoy; systemctl start --no-block envoy-keeper@web");
+    machine.sh(
+        "install -d -o envoy-keeper /var/log/envoy; systemctl start --no-block envoy-keeper@web",
+    );
 
     let capability =
         ["AmbientCapabilities=CAP_NET_BIND_SERVICE", "CapabilityBoundingSet=CAP_NET_BIND_SERVICE"];
@@ -48,4 +50,21 @@ fn a_gateway_serves_port_443_and_logs_to_a_file_once_each_remedy_is_followed() {
     assert!(traffic::edition(https).is_some());
     // Envoy writes its access log out every ten seconds, and as it stops.
     machine.sh("systemctl stop envoy-keeper@web; grep GET /var/log/envoy/access.log");
+}
+
+#[test]
+fn a_start_that_waits_for_consul_names_the_address_in_the_units_status() {
+    let package = crate::dist().join("*.deb");
+    let machine = Machine::boot("");
+    let nowhere = machine.lab.at(1).to_string();
+    machine.install(&package);
+    machine.sh(&format!(
+        "echo CONSUL_HTTP_ADDR={nowhere} >/etc/envoy-keeper/web.env; \
+         systemctl enable --now --no-block envoy-keeper@web"
+    ));
+    await_output(
+        "systemctl status",
+        || (0, machine.sh("systemctl status --full --lines 0 envoy-keeper@web || true")),
+        |_, status| status.contains("activating (start)") && status.contains(&nowhere),
+    );
 }
