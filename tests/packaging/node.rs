@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use lab::nomad::{Cluster, await_output};
+use lab::nomad::{Cluster, NODE, await_output};
 use lab::process::{outcome, run};
 use lab::*;
 
@@ -59,6 +59,14 @@ fn the_nodes_unit_and_commands_follow_rotations_across_a_crash_and_an_upgrade() 
         cluster.path("").display()
     );
     sh(&cluster, &rhel::filter("envoy-keeper-node"));
+    // Looking up a name takes a thread, which is what the filter could forbid.
+    sh(
+        &cluster,
+        &format!(
+            "echo {NODE} agent.test >>/etc/hosts; \
+         echo CONSUL_HTTP_ADDR=agent.test:8500 >/etc/envoy-keeper-node.env"
+        ),
+    );
     sh(&cluster, &set_up);
 
     let pid =
