@@ -3,6 +3,8 @@ NATIVE := $(if $(filter aarch64,$(shell uname -m)),arm64,amd64)
 ARCH ?= $(NATIVE)
 # `make image` tags $(REPOSITORY):v<version> for each of these, and the first also as $(IMAGE).
 ENVOY_VERSIONS ?= 1.36.4
+# `make release` builds images for these instead, and `make push` publishes them.
+SUPPORTED_ENVOYS = 1.36.4 1.37.0 1.38.3 1.39.3 1.40.2
 ENVOY_REPOSITORY ?= envoyproxy/envoy
 REPOSITORY ?= envoy-keeper
 IMAGE ?= $(REPOSITORY):dev
@@ -20,14 +22,18 @@ TARGET = $(call target,$(ARCH))
 STATIC = $(call binary,$(ARCH))
 # Tags of the other architecture end in its name, so that both can be kept side by side.
 SUFFIX = $(if $(filter $(NATIVE),$(ARCH)),,-$(ARCH))
+# The C compiler that links the static binary, and so chooses the glibc in it.
+LINKER ?= $(if $(SUFFIX),$(call cpu,$(ARCH))-linux-gnu-gcc,cc)
+GLIBC_MINOR = $(shell echo __GLIBC_MINOR__ | $(LINKER) -E -P -include features.h - | tail -n 1)
+QEMU = qemu-$(call cpu,$(ARCH))-static
 # With a target named, the flag spares the macros, which cannot be linked statically.
-STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(call cpu,$(ARCH))-linux-gnu-gcc)" cargo
+STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(LINKER))" cargo
 # These save memory. Only for amd64 does Rust bring a linker that knows them, and a static program
 # applies packed relocations only with glibc 2.36 or later.
-GLIBC_MINOR ?= $(shell getconf GNU_LIBC_VERSION | cut -d . -f 2)
-SMALLER_amd64 = -C link-arg=-Wl,--icf=all $(shell [ $(GLIBC_MINOR) -lt 36 ] || echo -C link-arg=-Wl,-z,pack-relative-relocs)
+SMALLER_amd64 = -C link-arg=-Wl,--icf=all $(shell [ $(GLIBC_MINOR) -ge 36 ] && echo -C link-arg=-Wl,-z,pack-relative-relocs)
 
 .PHONY: demo test lint soak mutants bench envoys nodes twins nomads envoy-arm64 upgrade emulated static image dist release
+.PHONY: audit glibcs push
 
 demo:
 	cargo build --locked --bins --example demo
@@ -39,8 +45,14 @@ test:
 lint:
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- --deny warnings
-	shellcheck .ci/run packaging/dist packaging/image packaging/scripts/* tests/mutants tests/run tests/docker/base-entrypoint tests/docker/consul tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
+	RUSTDOCFLAGS="--deny warnings" cargo doc --locked --workspace --no-deps --document-private-items
+	"$$(tests/lab/fetch actionlint)" .github/workflows/*.yml
+	shellcheck .ci/run fuzz/run packaging/dist packaging/image packaging/scripts/* tests/mutants tests/run tests/docker/base-entrypoint tests/docker/consul tests/lab/boot tests/lab/fetch tests/lab/images tests/lab/bin/consul
 	"$$(tests/lab/fetch cargo-deny)" --locked check licenses sources
+
+# This is not in `lint`, since it downloads the advisories, and can fail with no change to the code.
+audit:
+	"$$(tests/lab/fetch cargo-deny)" --locked check advisories
 
 soak: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) SOAK_ROTATIONS=$(ROTATIONS) cargo test --locked --test soak -- --nocapture
@@ -74,6 +86,14 @@ nomads:
 	    LAB_NOMAD=$$nomad cargo test --locked --test nomad -- watch::a_rotation; \
 	done
 
+# The static binary, built against the glibc of RHEL 8 and of RHEL 9.
+glibcs:
+	set -e; for version in 2.28 2.34; do \
+	    cc=$$(tests/lab/fetch glibc-cc-$$version); \
+	    $(MAKE) --no-print-directory static CC=$$cc LINKER=$$cc; \
+	    LAB_KEEPER=$(CURDIR)/$(STATIC) cargo test --locked --test envoy -- a_rewritten_bootstrap_rotates; \
+	done
+
 # Hot restarts of Envoy for arm64, under QEMU.
 envoy-arm64:
 	cargo test --locked --test arm64
@@ -91,15 +111,16 @@ upgrade:
 	RELEASED_PACKAGE=$(CURDIR)/target/released/envoy-keeper.deb cargo test --locked --test packaging -- --ignored upgrade::
 
 # The unit tests and `doctor` of the other architecture, under QEMU.
-emulated: QEMU = qemu-$(call cpu,$(ARCH))-static
 emulated: static
-	$(STATIC_CARGO) test --locked --bins --target $(TARGET) --config 'target.$(TARGET).runner="$(QEMU)"'
+	$(STATIC_CARGO) test --locked --workspace --exclude lab --lib --bins --target $(TARGET) --config 'target.$(TARGET).runner="$(QEMU)"'
 	LAB_EMULATOR=$(QEMU) LAB_KEEPER=$(CURDIR)/$(STATIC) cargo test --locked --test envoy -- doctor_gives
 
 static:
-	$(STATIC_CARGO) rustc --locked --release --bin envoy-keeper --target $(TARGET) -- $(SMALLER_$(ARCH))
+	$(STATIC_CARGO) rustc --locked --release --bin envoy-keeper --target $(TARGET) -- -C linker=$(LINKER) $(SMALLER_$(ARCH))
 ifeq ($(ARCH),$(NATIVE))
 	$(STATIC) --version
+else
+	if command -v $(QEMU); then $(QEMU) $(STATIC) --version; else echo "$(STATIC) was NOT RUN, as that needs $(QEMU)"; fi
 endif
 
 # ENVOY_IMAGE names one base image instead of the versions.
@@ -116,7 +137,19 @@ dist: static
 	$(MAKE) --no-print-directory static ARCH=$(NATIVE)
 	packaging/dist $(TARGET) $(STATIC) $(call binary,$(NATIVE))
 
+release push: ENVOY_VERSIONS = $(SUPPORTED_ENVOYS)
 release:
 	rm -rf target/dist
-	$(MAKE) dist image ARCH=amd64
-	$(MAKE) dist image ARCH=arm64
+	$(MAKE) dist image ARCH=amd64 ENVOY_VERSIONS="$(ENVOY_VERSIONS)"
+	$(MAKE) dist image ARCH=arm64 ENVOY_VERSIONS="$(ENVOY_VERSIONS)"
+
+# Pushes the images of `make release`, and joins the two architectures under each $(REPOSITORY):v<version>.
+push:
+	set -e; for version in $(ENVOY_VERSIONS); do \
+	    image=$(REPOSITORY):v$$version; \
+	    docker tag $$image $$image-$(NATIVE); \
+	    docker push $$image-amd64; \
+	    docker push $$image-arm64; \
+	    docker manifest create --amend $$image $$image-amd64 $$image-arm64; \
+	    docker manifest push --purge $$image; \
+	done

@@ -105,7 +105,6 @@ fn cargo_install_from_git_gives_a_keeper_that_rotates_a_token() {
         "--debug",
         "--git",
         &format!("file://{}", lab.arg("source")),
-        "envoy-keeper",
     ]);
     install
         .arg("--root")
