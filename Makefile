@@ -33,7 +33,7 @@ STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker
 SMALLER_amd64 = -C link-arg=-Wl,--icf=all $(shell [ $(GLIBC_MINOR) -ge 36 ] && echo -C link-arg=-Wl,-z,pack-relative-relocs)
 
 .PHONY: demo test lint soak mutants bench envoys nodes twins nomads envoy-arm64 upgrade emulated static image dist release
-.PHONY: audit glibcs push
+.PHONY: audit fuzz glibcs push
 
 demo:
 	cargo build --locked --bins --example demo
@@ -60,6 +60,9 @@ soak: static
 # Changes the supervisor in one place at a time, and lists what its unit tests do not notice.
 mutants:
 	tests/mutants --sharding round-robin --shard $(SHARD)
+
+fuzz:
+	fuzz/run $(TARGETS)
 
 bench: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --profile lab --example bench -- $(PARTS)
