@@ -94,7 +94,7 @@ glibcs:
 	set -e; for version in 2.28 2.34; do \
 	    cc=$$(tests/lab/fetch glibc-cc-$$version); \
 	    $(MAKE) --no-print-directory static CC=$$cc LINKER=$$cc; \
-	    LAB_KEEPER=$(CURDIR)/$(STATIC) cargo test --locked --test envoy -- a_rewritten_bootstrap_rotates; \
+	    LAB_KEEPER=$(CURDIR)/$(STATIC) cargo test --locked --test envoy --test host -- a_rewritten_bootstrap_rotates names::; \
 	done
 
 # Hot restarts of Envoy for arm64, under QEMU.

@@ -6,6 +6,7 @@ use std::{env, fs, io};
 
 use keeper_core::address::Address;
 use keeper_core::bootstrap::Bootstrap;
+use keeper_host::dial::look_up;
 
 /// Where the next Envoy's admin API listens. A child keeps what was chosen for its parent.
 ///
@@ -21,7 +22,7 @@ pub fn choose(
             Ok(parents.clone())
         }
         (Some(Address::Tcp { host, port: 0 }), _) => {
-            let port = TcpListener::bind((host.as_str(), 0))?.local_addr()?.port();
+            let port = TcpListener::bind(look_up(host, 0)?.as_slice())?.local_addr()?.port();
             Ok(Address::Tcp { host: host.clone(), port })
         }
         (Some(given), _) => Ok(given.clone()),

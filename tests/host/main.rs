@@ -1,6 +1,7 @@
 //! These tests run the keeper under real limits and in namespaces, and need root.
 
 mod limits;
+mod names;
 mod neighbours;
 mod outliving;
 mod room;

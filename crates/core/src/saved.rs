@@ -122,7 +122,7 @@ pub fn write(part: &impl Serialize) -> serde_json::Result<(Box<RawValue>, Bootst
     Ok((json?, bootstraps))
 }
 
-/// Reads what [`write`] wrote. The error quotes none of the state, which holds tokens.
+/// Reads what [`write()`] wrote. The error quotes none of the state, which holds tokens.
 pub fn read<T: DeserializeOwned>(json: &[u8], bootstraps: Bootstraps) -> Result<T> {
     BOOTSTRAPS.set(Some(bootstraps));
     let part = serde_json::from_slice(json);

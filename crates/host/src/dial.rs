@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixListener;
@@ -16,6 +16,8 @@ use tokio::net::{TcpStream, UnixStream};
 use crate::blocking::ThreadPool;
 
 const MAX_SOCKET_PATH: usize = 107;
+const NO_RESOLVER: &str = "this binary cannot look up names, since its glibc is older than 2.34; \
+    use an IP address, or build it on a newer system";
 
 /// A connection of any kind.
 pub trait Io: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -39,6 +41,15 @@ pub async fn resolve_name(host: String, port: u16) -> io::Result<Vec<SocketAddr>
 
 /// Looks up a name, and blocks meanwhile. The answers are sorted, since name servers shuffle them.
 pub fn look_up(host: &str, port: u16) -> io::Result<Vec<SocketAddr>> {
+    let is_name = Address::Tcp { host: host.into(), port }.socket_addr().is_none();
+    if is_name && lacks_resolver() {
+        return match host {
+            "localhost" => {
+                Ok(vec![(Ipv4Addr::LOCALHOST, port).into(), (Ipv6Addr::LOCALHOST, port).into()])
+            }
+            _ => Err(io::Error::other(NO_RESOLVER)),
+        };
+    }
     let mut found: Vec<SocketAddr> = (host, port).to_socket_addrs()?.collect();
     found.sort();
     found.dedup();
@@ -49,7 +60,12 @@ pub async fn connect(address: &Address) -> io::Result<Box<dyn Io>> {
     Ok(match address {
         Address::Unix(path) => Box::new(UnixStream::connect(&SocketPath::new(path)?.path).await?),
         Address::Tcp { host, port } => {
-            let stream = TcpStream::connect((host.as_str(), *port)).await?;
+            let found = if address.is_name() {
+                resolve_name(host.clone(), *port).await?
+            } else {
+                look_up(host, *port)?
+            };
+            let stream = TcpStream::connect(found.as_slice()).await?;
             stream.set_nodelay(true)?;
             Box::new(stream)
         }
@@ -88,6 +104,19 @@ pub fn bind_unix(path: &Path) -> io::Result<UnixListener> {
     let bound =
         tempfile::Builder::new().make_in(&folder.path, |short| UnixListener::bind(short))?;
     bound.persist_noclobber(path).map_err(|failure| failure.error)
+}
+
+/// Before glibc 2.34, a static program has no resolver built in, and crashes in the host's.
+#[allow(unsafe_code)]
+fn lacks_resolver() -> bool {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        // SAFETY: glibc returns a static string that ends in NUL.
+        let version = unsafe { std::ffi::CStr::from_ptr(nix::libc::gnu_get_libc_version()) };
+        version < c"2.34"
+    }
+    #[cfg(not(all(target_env = "gnu", target_feature = "crt-static")))]
+    false
 }
 
 /// A static glibc would load the host's name-service modules, which were built for another glibc

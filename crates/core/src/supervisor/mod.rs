@@ -1,8 +1,8 @@
 //! The running keeper's decisions, as a state machine without I/O. `docs/architecture.md` lists
 //! the few that are made elsewhere.
 //!
-//! A step has two halves. [`Supervisor::apply`] hands an event to the part that it concerns. Then
-//! [`Supervisor::reconcile`] compares what is with what should be, and asks for whatever is missing
+//! A step has two halves. `apply` hands an event to the part that it concerns. Then
+//! `reconcile` compares what is with what should be, and asks for whatever is missing
 //! and due. Health is derived from the same state.
 
 pub mod action;

@@ -256,7 +256,7 @@ unsafe impl Sync for Store {}
 
 impl Store {
     /// As in Envoy, a chain may end at any certificate of the store, not only at a root.
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         // SAFETY: the library returns a new object.
         let store = unsafe { Owned::new(lc::X509_STORE_new(), lc::X509_STORE_free) };
         let mut store = Self(store.expect("memory for an empty store"));
