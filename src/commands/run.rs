@@ -155,7 +155,7 @@ async fn supervise(
 
 /// Says what the keeper will not be able to do with this configuration on this machine.
 fn log_limits(config: &Config, source: &BootstrapConfig, host: &Host) {
-    let settings = host.settings(&config);
+    let settings = host.settings(config);
     match (&settings.no_hot_restart, settings.rotation) {
         (Some(cause), Rotation::HotRestart) => {
             warn!("tokens rotate in place, as Envoy cannot hot-restart: {cause}");

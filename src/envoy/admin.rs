@@ -120,7 +120,7 @@ impl Admin {
             .await
             .unwrap_or_else(|_| Err(timed_out(TIMEOUT).into()));
         answer.inspect_err(|error| {
-            tracing::debug!("Envoy's admin API at {}: {error:#}", self.address)
+            tracing::debug!("Envoy's admin API at {}: {error:#}", self.address);
         })
     }
 

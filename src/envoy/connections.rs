@@ -150,7 +150,7 @@ impl Connections {
             // Where the kernel does not name the peers, each connection counts as a client.
             let peers = unix_peers::read()
                 .inspect_err(|error| {
-                    tracing::debug!("cannot ask for the peers of unix sockets: {error}")
+                    tracing::debug!("cannot ask for the peers of unix sockets: {error}");
                 })
                 .unwrap_or_default();
             found.extend(unix.into_iter().map(|UnixRow { inode, path, .. }| {

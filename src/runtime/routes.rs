@@ -111,7 +111,7 @@ async fn serve_socket(
             socket.path.symlink_metadata().is_err().then(|| {
                 bind_socket(&socket)
                     .inspect_err(|error| {
-                        tracing::debug!("cannot bind {} again: {error}", socket.path.display())
+                        tracing::debug!("cannot bind {} again: {error}", socket.path.display());
                     })
                     .ok()
             })

@@ -253,7 +253,7 @@ impl Cache {
     /// Gives up keeping content.
     fn overflow(&mut self) {
         self.has_overflowed = true;
-        self.revision = self.revision + 1;
+        self.revision += 1;
         for resources in self.types.values_mut() {
             resources.content.drop_file();
         }

@@ -103,7 +103,7 @@ pub async fn probe(
     });
     match &answer {
         Ok(_) => {
-            tracing::debug!("Consul at {} accepts token {}", connection.address, name_of(token))
+            tracing::debug!("Consul at {} accepts token {}", connection.address, name_of(token));
         }
         Err(error) => tracing::debug!(
             "the probe of token {} at {} fails: {error}",

@@ -156,7 +156,7 @@ fn a_whole_store_of_cas_inline_is_supervised() {
         "common_tls_context": {"validation_context": {"trusted_ca": {"inline_string": cas}}},
     }});
     lab.write_bootstrap(FIRST, |bootstrap| {
-        bootstrap["static_resources"]["clusters"][0]["transport_socket"] = tls
+        bootstrap["static_resources"]["clusters"][0]["transport_socket"] = tls;
     });
     // The stand-in's port is plain.
     let launch = lab.keeper().args(format!("--grpc-addr http://{}", lab.xds.address));

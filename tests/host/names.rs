@@ -8,7 +8,7 @@ fn localhost_is_reached_and_an_unknown_name_is_an_error() {
     isolate();
     let lab = Lab::new();
     let xds = xds::Xds::start(([127, 0, 0, 1], 8502).into());
-    xds.edit(|mesh| drop(mesh.proxies.insert(PROXY_ID.into(), lab.layout)));
+    xds.edit(|mesh| mesh.proxies = [(PROXY_ID.into(), lab.layout)].into());
     xds.grant(FIRST);
     let mut keeper = lab.keeper().args("--grpc-addr localhost:8502").start();
     assert!(xds.feeds_only(FIRST));
