@@ -57,9 +57,12 @@ audit:
 soak: static
 	LAB_KEEPER=$(CURDIR)/$(STATIC) SOAK_ROTATIONS=$(ROTATIONS) cargo test --locked --test soak -- --nocapture
 
-# Changes the supervisor in one place at a time, and lists what its unit tests do not notice.
+# Changes the supervisor and the node's pure functions in one place at a time, and lists what their
+# unit tests do not notice. PARTS=supervisor or PARTS=node tries only that one.
 mutants:
-	tests/mutants --sharding round-robin --shard $(SHARD)
+	status=0; for part in $(or $(PARTS),supervisor node); do \
+	    tests/mutants $$part --sharding round-robin --shard $(SHARD) || status=1; \
+	done; exit $$status
 
 fuzz:
 	fuzz/run $(TARGETS)
