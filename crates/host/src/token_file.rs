@@ -35,7 +35,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Token>, TokenFileError> {
         Err(SyntaxError::PastLimit) => Err(TokenFileError::PastLimit),
         // A `token` line of a file with blocks may be any program's.
         Err(error) if is_json || lines.iter().any(|line| opens_block(line)) => {
-            let variable = named(&lines, &NAMES[..2]).filter(|_| !is_json);
+            let variable = named(&lines, &NAMES[..3]).filter(|_| !is_json);
             Ok(vec![variable.ok_or(error)??])
         }
         _ => from_lines(&lines).map(|token| vec![token]),
@@ -56,9 +56,9 @@ fn is_comment(text: &str) -> bool {
     text.starts_with(['#', ';']) || text.starts_with("// ")
 }
 
-/// A brace that is part of a template or a variable opens no block.
+/// Braces that close on their own line, as in a description or a template, hold no other line.
 fn opens_block(line: &str) -> bool {
-    line.replace("{{", "").replace("${", "").contains('{')
+    line.matches('{').count() > line.matches('}').count()
 }
 
 /// Looks only in the blocks that hold a token for Consul: those of Vault's answers, of Consul's and
@@ -220,6 +220,10 @@ mod tests {
         "vault:\n  token: other\nconsul:\n  token: @\n",
         "token = \"@\"\n",
         "{\n\"SecretID\":\"@\",\n}",
+        "SecretID:     @\nDescription:  token created via login: {\"client\":\"x\"}\n",
+        "SecretID:     @\nDescription:  web {prod\n",
+        "labels: {a: b}\nmore: {}\ntoken: @\n",
+        "Key      Value\nmeta     {a}\ntoken    @\n",
     ];
 
     fn secrets(bytes: &[u8]) -> Result<Vec<String>, TokenFileError> {
