@@ -51,6 +51,8 @@ struct Resources {
     /// Whether Envoy has had a response of this type, even an empty one.
     is_answered: bool,
     was_refused: bool,
+    /// Whether a response of this type was too large to read.
+    was_unread: bool,
     /// The names in responses that got no ACK. Envoy may have applied them without reporting it.
     in_doubt: BTreeSet<String>,
     /// What each resource depends on besides Consul, if it depends on anything.
@@ -191,6 +193,7 @@ impl Cache {
             let names = resources.subscribed.iter().flatten();
             resources.versions.extend(names.map(|name| (name.clone(), None)));
             resources.may_have_unknown = true;
+            resources.was_unread = true;
             resources.chains = Chains::default();
             return self.on_unread();
         };
@@ -199,11 +202,11 @@ impl Cache {
             |name: &String| resources.subscribed.as_ref().is_none_or(|names| names.contains(name));
         let fresh: Vec<_> =
             heads(response.resources).filter(|(head, _)| wanted(&head.name)).collect();
-        // Endpoints change all the time, and say nothing of how large the rest is.
         let is_change = |name: &String| {
             resources.versions.contains_key(name) && !resources.unseen.contains(name)
         };
-        let may_shrink = type_url != TypeUrl::ENDPOINTS
+        // Endpoints change all the time, and say nothing of how large the other types are.
+        let may_shrink = (type_url != TypeUrl::ENDPOINTS || resources.was_unread)
             && (!response.removed.is_empty()
                 || fresh.iter().any(|(head, _)| is_change(&head.name)));
         response.removed.iter().for_each(|name| _ = resources.versions.remove(name));

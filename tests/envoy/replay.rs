@@ -130,6 +130,24 @@ fn the_replay_comes_back_once_the_configuration_fits_again() {
 }
 
 #[test]
+fn the_replay_comes_back_once_the_endpoints_can_be_read_again() {
+    let lab = Lab::new();
+    lab.xds.grow(1);
+    let keeper = lab.keeper().args("--replay-limit 100KiB").start();
+    let is_usable = || keeper.status()["replay"]["usable"] == true;
+    soon("a replay is possible", is_usable);
+    lab.xds.edit(|mesh| mesh.endpoint_ballast = 3 << 20);
+    soon("no replay is possible", || !is_usable());
+    lab.xds.edit(|mesh| mesh.endpoint_ballast = 0);
+    soon("a replay is possible again", is_usable);
+    lab.xds.revoke(FIRST);
+    let killed = keeper.envoy();
+    signal(killed, Signal::SIGKILL);
+    keeper.await_successor(killed);
+    soon("Envoy serves by replay", || traffic::edition(lab.layout.inbound).is_some());
+}
+
+#[test]
 fn with_replay_off_a_route_that_has_gone_holds_up_no_restart_after_an_upgrade() {
     let lab = Lab::new();
     let keeper = lab.keeper().hot_restarting().args("--replay-limit 0").start();
