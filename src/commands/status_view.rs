@@ -55,7 +55,7 @@ pub fn render(status: &Status) -> String {
             "left to `envoy-keeper node` on the host".into()
         }
         (RegistrationState::NoHttpAddress, _) => super::NO_HTTP.into(),
-        (RegistrationState::Untouched, Some(ago)) => format!("renewed by Nomad {} ago", span(ago)),
+        (RegistrationState::Untouched, Some(ago)) => format!("renewed {} ago", span(ago)),
         (state, _) => label(state).replace('_', " "),
     };
     section(

@@ -156,7 +156,7 @@ fn check_certificates(options: &TlsOptions) -> Vec<String> {
     let identity =
         options.identity.as_ref().filter(|pair| is_ready(&pair.certificate) && is_ready(&pair.key));
     if let Some(Err(error)) = identity.map(check_identity) {
-        errors.push(format!("--client-cert: {error}"));
+        errors.push(format!("--client-cert and --client-key: {error}"));
     }
     if let Some(Err(error)) = options.name.as_deref().map(check_name) {
         errors.push(format!("--tls-server-name {error}; correct it"));

@@ -15,6 +15,7 @@ use keeper_core::policy::CLEANUP_TIMEOUT;
 use keeper_core::proxy::{Gateway, ProxyId, nomad_service};
 use keeper_core::supervisor::action::{Cleanup, ConsulRequest};
 use keeper_core::supervisor::event::Event;
+use keeper_core::text::without_secrets;
 use keeper_core::token::Token;
 use keeper_host::blocking::ThreadPool;
 use keeper_host::config::Config;
@@ -97,7 +98,7 @@ impl ConsulTasks {
         static READERS: ThreadPool = ThreadPool::new(1);
         let (consul, login) = self.login_consul()?;
         let path = login.jwt_file.clone();
-        let name = login.jwt_file.display();
+        let name = without_secrets(&login.jwt_file.to_string_lossy());
         let jwt = match READERS.run(Duration::from_secs(10), move || read_tokens(&path)).await {
             Ok(Ok(mut found)) => found.swap_remove(0),
             Ok(Err(error)) => return Err(ConsulError::NotAttempted(format!("{name} {error}"))),
@@ -105,7 +106,14 @@ impl ConsulTasks {
                 return Err(ConsulError::NotAttempted(format!("cannot read {name}: {error}")));
             }
         };
-        consul.log_in(&login.auth_method, &jwt).await
+        tracing::debug!("logging in with the JWT {jwt} from {name}");
+        consul.log_in(&login.auth_method, &jwt).await.map_err(|error| match error {
+            ConsulError::Status { status, message } => ConsulError::Status {
+                status,
+                message: format!("{message} (the JWT is from {name})"),
+            },
+            other => other,
+        })
     }
 
     async fn log_out(&self, token: &Token) -> Result<(), ConsulError> {
