@@ -105,7 +105,7 @@ impl Loader {
             // Consul's tools would prefer the file to the variable (Consul 1.8.7, `api/api.go`).
             command.env("CONSUL_HTTP_TOKEN", token.expose()).env_remove("CONSUL_HTTP_TOKEN_FILE");
         }
-        let output = self.reaper.output(command, None, MAX_SIZE, BOOTSTRAP_COMMAND_TIMEOUT).await;
+        let output = self.reaper.output(command, None, BOOTSTRAP_COMMAND_TIMEOUT).await;
         let output = output.map_err(|error| invalid(format!("did not finish: {error}")))?;
         if output.exit != ExitStatus::Code(0) {
             let what = format!("{}: {}", output.exit, sanitize(&output.stderr, token));
@@ -113,11 +113,6 @@ impl Loader {
             let refusal = StreamError::from_acl_message(&format!("--bootstrap-command {what}"))
                 .filter(|_| output.exit != ExitStatus::Code(126));
             return Err(refusal.map_or_else(|| invalid(what), BootstrapError::Unauthorized));
-        }
-        if output.stdout.len() as u64 > MAX_SIZE {
-            return Err(invalid(
-                "printed more than 16 MiB; it should print only the bootstrap".into(),
-            ));
         }
         let overlay = self.overlay.clone();
         let parsed =

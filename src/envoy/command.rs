@@ -121,7 +121,7 @@ impl Launcher {
         let checked = async {
             let (mut command, file) = self.command(bootstrap, rendering, SigSet::empty()).await?;
             command.args(["--mode", "validate"]);
-            self.reaper.output(command, Some(file.as_raw_fd()), 0, self.validation_timeout).await
+            self.reaper.output(command, Some(file.as_raw_fd()), self.validation_timeout).await
         };
         let Output { exit, stderr, .. } =
             checked.await.map_err(|error| anyhow!(self.failed(&error)))?;
@@ -165,7 +165,7 @@ impl Launcher {
     async fn print(&self, flag: &str) -> Result<String> {
         let mut command = self.private.remove_from(children::command(&self.program));
         command.arg(flag);
-        let output = self.reaper.output(command, None, 1024, DEADLINE).await;
+        let output = self.reaper.output(command, None, DEADLINE).await;
         let output = output.map_err(|error| anyhow!(self.failed(&error)))?;
         Ok(String::from_utf8_lossy(&output.stdout).into_owned() + &output.stderr)
     }

@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, fs, io, thread};
 
+use keeper_core::bootstrap::MAX_SIZE;
 use keeper_host::blocking::timed_out;
 use keeper_host::sync::locked;
 use nix::errno::Errno;
@@ -136,12 +137,11 @@ impl Reaper {
         Child { pid, exit, reaper: self.clone(), lifeline }
     }
 
-    /// Runs `command` to its end or to `deadline`, keeping at most `limit` + 1 bytes of output.
+    /// Runs `command` to its end or to `deadline`.
     pub async fn output(
         &self,
         mut command: Command,
         inherit: Option<RawFd>,
-        limit: u64,
         deadline: Duration,
     ) -> io::Result<Output> {
         let (out, stdout) = pipe::pipe()?;
@@ -150,10 +150,9 @@ impl Reaper {
         let child = self.spawn(command, inherit)?;
         child.set_expendable(true);
         let finished = async {
-            let stdout = head(stdout, limit + 1);
-            let stderr = head(stderr, MAX_STDERR);
-            let (stdout, stderr, exit) = tokio::join!(stdout, stderr, child.wait());
-            Ok(Output { exit, stdout: stdout?, stderr: String::from_utf8_lossy(&stderr?).into() })
+            let exit = async { Ok(child.wait().await) };
+            let (stdout, stderr, exit) = tokio::try_join!(whole(stdout), head(stderr), exit)?;
+            Ok(Output { exit, stdout, stderr: String::from_utf8_lossy(&stderr).into() })
         };
         tokio::time::timeout(deadline, finished).await.unwrap_or_else(|_| Err(timed_out(deadline)))
     }
@@ -172,10 +171,21 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     command_blocking(program, SigSet::empty())
 }
 
-/// Reads to the end, so that the writer never blocks, and keeps the first `limit` bytes.
-async fn head(mut pipe: impl AsyncRead + Unpin, limit: u64) -> io::Result<Vec<u8>> {
+/// Reads all that a command prints, of which a bootstrap is the most.
+async fn whole(pipe: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    (&mut pipe).take(limit).read_to_end(&mut bytes).await?;
+    if pipe.take(MAX_SIZE + 1).read_to_end(&mut bytes).await? as u64 > MAX_SIZE {
+        return Err(io::Error::other(
+            "it printed more than 16 MiB; check that it is the right command",
+        ));
+    }
+    Ok(bytes)
+}
+
+/// Reads to the end, so that the writer never blocks, and keeps the beginning.
+async fn head(mut pipe: impl AsyncRead + Unpin) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    (&mut pipe).take(MAX_STDERR).read_to_end(&mut bytes).await?;
     tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await?;
     Ok(bytes)
 }

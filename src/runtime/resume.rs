@@ -95,7 +95,7 @@ pub async fn check_upgrade(reaper: Reaper, state: Result<File>) -> Result<PathBu
     let lead = ["check-upgrade".into(), format!("/dev/fd/{}", state.as_raw_fd()), "--".into()];
     command.args(lead.map(OsString::from)).args(arguments).env_remove("NOTIFY_SOCKET");
     command.env(reexec::VARIABLE, "check");
-    let output = reaper.output(command, Some(state.as_raw_fd()), 1024, CHECK_TIMEOUT).await;
+    let output = reaper.output(command, Some(state.as_raw_fd()), CHECK_TIMEOUT).await;
     let output = output.with_context(|| format!("cannot run {shown}"))?;
     if output.exit != ExitStatus::Code(0) || output.stdout.trim_ascii() != CAN_TAKE_OVER.as_bytes()
     {

@@ -111,16 +111,19 @@ fn a_bootstrap_in_a_file_or_from_a_command() {
 
 #[test]
 fn a_bootstrap_in_yaml() {
-    const MARKS: Option<&str> = Some("more than 300,000 of YAML's punctuation marks");
+    const MARKS: Option<&str> = Some("YAML of more than 4 MiB or 300,000 punctuation marks");
     let lab = Lab::new();
     let group = Cgroup::with_memory(128);
     let doublings = (1..40).map(|n| format!("&a{n} [*a{}, *a{}],", n - 1, n - 1));
     let cases = vec![
-        ("a".repeat(15 * MIB), None),
+        (format!("\"{}\"", "\\0".repeat(2 * MIB - 4096)), None),
+        (format!("[{}]", list(&format!("{{a: {}}}", "a".repeat(76)), 49_000)), None),
+        ("a".repeat(4 * MIB), MARKS),
         (list("a", 240_000), None),
-        (list("a", 6 * MIB), MARKS),
+        (list("a", MIB), MARKS),
         (format!("[&a0 x, {}]", String::from_iter(doublings)), MARKS),
         (nest("[", 200, "]"), Some(JSON_LIMIT)),
+        (nest("[", 140_000, "]"), Some(JSON_LIMIT)),
     ];
     try_each(cases, CONFIGURED, |input| {
         lab.write("bootstrap.yaml", bootstrap_with(&lab, input));
@@ -138,7 +141,7 @@ fn a_wrong_file_on_the_bootstraps_path_costs_a_running_keeper_nothing() {
     let envoy = keeper.envoy();
     for wrong in ["- a: b\n".repeat(12 * MIB / 7), list("a", 6 * MIB)] {
         lab.write("bootstrap.yaml", wrong);
-        keeper.await_condition("restart_pending", "more than 300,000");
+        keeper.await_condition("restart_pending", "YAML of more than");
         lab.write("bootstrap.yaml", &good);
         keeper.await_health(200, "ok");
     }
@@ -244,20 +247,24 @@ fn a_file_in_consuls_data_folder_and_a_bootstrap_in_nomads() {
 
 #[test]
 fn the_settings_of_an_agent() {
+    const IN_ALL: Option<&str> = Some("past 4 MiB or 100,000 settings in all");
     let lab = Lab::new();
     let group = Cgroup::with_memory(128);
     // The command knows an agent by its arguments, so a shell can stand in for one.
     process::sh(&format!("cp /bin/sh {0}/nomad; mkfifo {0}/started", lab.arg("")));
     lab.write("agent", "echo > started; sleep 600");
-    let script =
-        format!("./nomad agent -client -config nomad.hcl & read -r _ < started; {}", group.entry());
+    let files = "-config more.hcl -config more.hcl -config nomad.hcl";
+    let script = format!("./nomad agent -client {files} & read -r _ < started; {}", group.entry());
     let cases = vec![
-        (format!("a = \"{}\"", "a".repeat(15 * MIB)), None),
-        (format!("a = \"{}\"", "a".repeat(16 * MIB)), Some("larger than 16 MiB")),
-        ("a = 1\n".repeat(49_000), None),
-        ("a = 1\n".repeat(2 * MIB), Some(HCL_LIMIT)),
+        (format!("a = \"{}\"", "a".repeat(MIB)), None),
+        (format!("a = \"{}\"", "a".repeat(2 * MIB)), IN_ALL),
+        (format!("a = \"{}\"", "a".repeat(4 * MIB)), Some("larger than 4 MiB")),
+        (format!("a = \"{}\"\n", "a".repeat(32)).repeat(33_000), None),
+        ("a = 1\n".repeat(49_000), IN_ALL),
+        ("a = 1\n".repeat(51_000), Some(HCL_LIMIT)),
     ];
     try_each(cases, &format!("Nomad runs on {}", keeper::fingerprint(FIRST)), |input| {
+        lab.write("more.hcl", input);
         lab.write("nomad.hcl", format!("consul {{ token = \"{FIRST}\" }}\n{input}"));
         let mut command = Command::new("unshare");
         command.env_clear().env("PATH", "/usr/bin:/bin").current_dir(lab.path(""));

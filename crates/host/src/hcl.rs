@@ -69,6 +69,15 @@ impl Block {
         matches!(self.get(path), Some("true" | "1"))
     }
 
+    /// How many settings there are, with those of the inner blocks.
+    pub fn count(&self) -> usize {
+        let counts = self.0.iter().map(|(_, value)| match value {
+            Value::Text(_) => 1,
+            Value::Block(block) => 1 + block.count(),
+        });
+        counts.sum()
+    }
+
     pub fn has_blocks(&self) -> bool {
         self.0.iter().any(|(_, value)| matches!(value, Value::Block(_)))
     }

@@ -19,7 +19,11 @@ use crate::origin::Origin;
 use crate::processes::{Process, TICK, environment};
 use crate::unit::NomadUnit;
 
-const MAX_FILE: u64 = 16 * 1024 * 1024;
+/// The limits on all the files of one agent together.
+const MAX_SIZE: u64 = 4 * 1024 * 1024;
+const MAX_SETTINGS: usize = 100_000;
+const PAST_LIMIT: &str =
+    "takes the agent's files past 4 MiB or 100,000 settings in all; remove what it does not need";
 const ENVIRONMENT: &str = "its environment";
 const ARGUMENTS: &str = "its arguments";
 const DEFAULT_TOKEN: &str = "Consul's default token";
@@ -102,7 +106,7 @@ impl Agent {
     /// Adds a file that the agent keeps up to date itself, if it has one.
     pub fn add_own_file(&mut self, path: &Path) {
         let name = one_line(&path.to_string_lossy());
-        match file::read(path, MAX_FILE) {
+        match file::read(path, MAX_SIZE) {
             Ok(bytes) => {
                 self.sources.push(ConfigText::plain(&name, &text::decode(&bytes)));
             }
@@ -213,6 +217,11 @@ impl Nomad {
             && self.tokens.iter().all(|own| own.origin == Origin::ConsulsDefault)
     }
 
+    /// Whether no token was found, and one may be in a source that could not be read.
+    pub fn is_token_unread(&self) -> bool {
+        self.tokens.is_empty() && !self.agent.unreadable.is_empty()
+    }
+
     /// Notes the token that Consul uses for a Nomad that has none.
     pub fn set_default(&mut self, token: Option<&Token>) {
         let origin = Origin::ConsulsDefault;
@@ -260,6 +269,9 @@ struct Reader<'a> {
     /// A change to a folder up to this time was the agent's own.
     own_change: Option<SystemTime>,
     takes_any_file: bool,
+    /// What has been added so far.
+    size: u64,
+    settings: usize,
 }
 
 impl<'a> Reader<'a> {
@@ -281,7 +293,7 @@ impl<'a> Reader<'a> {
                     .push(format!("{ENVIRONMENT} cannot be read: {error}; run as root"));
             }
         }
-        Some(Self { process, agent, own_change: None, takes_any_file: false })
+        Some(Self { process, agent, own_change: None, takes_any_file: false, size: 0, settings: 0 })
     }
 
     /// Nomad's token for the default cluster, and then those for any others.
@@ -349,7 +361,16 @@ impl<'a> Reader<'a> {
     /// a file may have been taken out of it.
     fn add_one(&mut self, path: &Path) -> Vec<PathBuf> {
         let Some((mut source, names)) = self.read(path) else { return Vec::new() };
-        match Block::parse(source.text.expose_secret()) {
+        let parsed = Block::parse(source.text.expose_secret());
+        let size = self.size + source.text.expose_secret().len() as u64;
+        let settings = self.settings + parsed.as_ref().map_or(0, Block::count);
+        if size > MAX_SIZE || settings > MAX_SETTINGS {
+            self.agent.unreadable.push(format!("{} {PAST_LIMIT}", source.name));
+            return names;
+        }
+        self.size = size;
+        self.settings = settings;
+        match parsed {
             Ok(settings) => {
                 source.text = settings.words().join("\n").into();
                 self.agent.settings.extend(settings.clone());
@@ -376,7 +397,7 @@ impl<'a> Reader<'a> {
                 }
                 read_until = read_until.max(self.own_change.unwrap_or(read_until));
             } else {
-                bytes = file::read(&pinned(&opened), MAX_FILE)?;
+                bytes = file::read(&pinned(&opened), MAX_SIZE)?;
             }
             let changed = changed_at(&opened.metadata()?).max(self.root().last_change(path)?);
             let changed = (changed > read_until + 2 * TICK).then_some(changed);

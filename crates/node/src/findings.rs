@@ -91,7 +91,10 @@ impl Report<'_> {
         }
         if self.inventory.is_token_hidden() {
             self.note(Severity::Fail, Subject::Token, remedies::TOKEN_IS_HIDDEN);
-        } else if client.tokens.is_empty() && !self.inventory.is_default_dead {
+        } else if client.tokens.is_empty()
+            && !client.is_token_unread()
+            && !self.inventory.is_default_dead
+        {
             self.note(Severity::Ok, Subject::Token, "Nomad has none, so there is none to rotate");
         }
         for own in &client.tokens {

@@ -163,7 +163,9 @@ impl Inventory {
 
     /// Whether the client shows no token, and yet registers its services with one.
     pub fn is_token_hidden(&self) -> bool {
-        self.client.as_ref().is_some_and(|client| client.tokens.is_empty())
+        self.client
+            .as_ref()
+            .is_some_and(|client| client.tokens.is_empty() && !client.is_token_unread())
             && !self.is_default_dead
             && self.on_agent_tokens().any(|service| service.token.is_some())
     }
@@ -284,13 +286,15 @@ impl Inventory {
         let owner = service.map_or(self.client.as_ref(), |service| self.owner_of(service));
         let current =
             owner.map_or(self.next_token.as_ref() == Some(token), |nomad| nomad.runs_on(token));
+        let has_left = owner.is_some_and(|nomad| !nomad.is_token_unread())
+            && self.nomads_tokens.contains(token);
         if self.lookups.is_dead(token) {
             TokenKind::Dead
         } else if current {
             TokenKind::Current
         } else if self.lookups.is_workloads(token) {
             TokenKind::Workload
-        } else if earlier.contains(token) || owner.is_some() && self.nomads_tokens.contains(token) {
+        } else if earlier.contains(token) || has_left {
             TokenKind::Superseded
         } else {
             TokenKind::Other

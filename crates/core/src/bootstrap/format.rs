@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::Path;
 
-use super::{MAX_SIZE, ParseError, within_size, yaml};
+use super::{MAX_SIZE, ParseError, yaml};
 use crate::text;
 
 /// The format of a bootstrap file.
@@ -27,12 +27,10 @@ impl Format {
     pub fn to_json<'a>(&self, content: &'a [u8]) -> Result<Cow<'a, [u8]>, ParseError> {
         match self {
             Self::Json => Ok(content.into()),
-            Self::Yaml => {
-                match yaml::to_json(within_size(&text::decode(content))?, MAX_SIZE as usize)? {
-                    json if json == "null" => Err(ParseError::Incomplete),
-                    json => Ok(json.into_bytes().into()),
-                }
-            }
+            Self::Yaml => match yaml::to_json(&text::decode(content), MAX_SIZE as usize)? {
+                json if json == "null" => Err(ParseError::Incomplete),
+                json => Ok(json.into_bytes().into()),
+            },
             Self::Protobuf => Err(ParseError::Protobuf),
         }
     }

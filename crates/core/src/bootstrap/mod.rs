@@ -77,7 +77,7 @@ pub enum ParseError {
     #[error("{}; check that it is the right one", JsonError::PastLimit)]
     PastLimit,
     #[error(
-        "has more than 300,000 of YAML's punctuation marks, or aliases that copy more than 16 MiB; check that it is the right one"
+        "is YAML of more than 4 MiB or 300,000 punctuation marks, or has aliases that copy more than 16 MiB; check that it is the right one, or write it as JSON"
     )]
     YamlPastLimit,
     #[error("has a token that is longer than 32 KiB; check the template that renders it")]

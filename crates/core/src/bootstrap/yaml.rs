@@ -13,10 +13,13 @@ use crate::json::MAX_DEPTH;
 /// closed. Each value needs one, so their number bounds the memory.
 const INDICATORS: &[u8] = b"-?:,[{#&*!'\"";
 const MAX_INDICATORS: usize = 300_000;
+/// This is less than for JSON, since an escape can take three times the room there.
+const MAX_TEXT: usize = 4 * 1024 * 1024;
 
-/// The first document of `yaml` as JSON text. Aliases may copy at most `limit` bytes in all.
+/// The first document of `yaml` as JSON text. Aliases and tags may copy at most `limit` bytes in all.
 pub fn to_json(yaml: &str, limit: usize) -> Result<String, ParseError> {
-    if yaml.bytes().filter(|byte| INDICATORS.contains(byte)).count() > MAX_INDICATORS {
+    let indicators = yaml.bytes().filter(|byte| INDICATORS.contains(byte));
+    if yaml.len() > MAX_TEXT || indicators.count() > MAX_INDICATORS {
         return Err(ParseError::YamlPastLimit);
     }
     let events = Parser::new_from_str(yaml);
@@ -35,16 +38,31 @@ struct Reader<'a> {
     line: usize,
     /// The JSON text of each node that has an anchor.
     anchors: HashMap<usize, String>,
-    /// How much more text anchors and aliases may copy.
+    /// How much more text anchors, aliases and tags may copy.
     bytes_left: usize,
 }
 
 impl<'a> Reader<'a> {
     fn next(&mut self) -> Result<Event<'a>, ParseError> {
         let next = self.events.next().ok_or(self.error())?;
-        let (event, span) = next.map_err(|error| ParseError::NotYaml(error.marker().line()))?;
+        let (event, span) = next.map_err(|error| match error.info() {
+            // The parser has no code for its own limit on depth.
+            "recursion limit exceeded" => ParseError::PastLimit,
+            _ => ParseError::NotYaml(error.marker().line()),
+        })?;
         self.line = span.start.line();
+        if let Event::Scalar(.., Some(tag))
+        | Event::SequenceStart(_, Some(tag))
+        | Event::MappingStart(_, Some(tag)) = &event
+        {
+            self.count_copy(tag.handle.len())?;
+        }
         Ok(event)
+    }
+
+    fn count_copy(&mut self, bytes: usize) -> Result<(), ParseError> {
+        self.bytes_left = self.bytes_left.checked_sub(bytes).ok_or(ParseError::YamlPastLimit)?;
+        Ok(())
     }
 
     fn error(&self) -> ParseError {
@@ -68,8 +86,7 @@ impl<'a> Reader<'a> {
         };
         // The parser numbers anchors from 1.
         if anchor != 0 {
-            self.bytes_left =
-                self.bytes_left.checked_sub(json.len()).ok_or(ParseError::YamlPastLimit)?;
+            self.count_copy(json.len())?;
             self.anchors.insert(anchor, json.clone());
         }
         Ok(json)
@@ -145,6 +162,8 @@ mod tests {
     fn aliases_and_nesting_cannot_use_up_the_memory_or_the_stack() {
         let doublings = (1..60).map(|n| format!("k{n}: &a{n} [*a{}, *a{}]\n", n - 1, n - 1));
         assert!(to_json(&format!("k: &a0 x\n{}", String::from_iter(doublings)), 1 << 20).is_err());
+        let tags = format!("%TAG !e! {}\n---\n[{}]", "a".repeat(100), "!e!a b,".repeat(11));
+        assert_eq!(to_json(&tags, 1000), Err(ParseError::YamlPastLimit));
         assert_eq!(to_json(&"- ".repeat(100_000), 1000), Err(ParseError::PastLimit));
     }
 }
