@@ -107,6 +107,44 @@ fn it_keeps_going_through_outages_bad_token_files_and_its_own_end() {
 }
 
 #[test]
+fn a_proxy_is_not_moved_to_a_token_on_which_it_would_lose_its_endpoints() {
+    const WEAK: &str =
+        r#"service_prefix "" { policy = "write" } agent_prefix "" { policy = "read" }"#;
+    let mut cluster = Cluster::durable();
+    run(&cluster, &node::with_upstream(&unchanged_job(&cluster, "", "")));
+    let (_watch, api, old) = (cluster.watch(), cluster.consul.clone(), cluster.token.clone());
+    let proxy = format!("{}-sidecar-proxy", cluster.service_id());
+
+    // Before the restart, the doctor stops a token that is mistyped or too weak.
+    let weak = api.token_with(WEAK);
+    for (next, words) in
+        [("6a0d4e1b-93c7-4f52-b8e6-17d9c0a5f324", "does not know"), (&weak, "node:read")]
+    {
+        cluster.token = next.into();
+        cluster.write_token_file();
+        cluster.token.clone_from(&old);
+        cluster.await_node("doctor", |status, said| {
+            status != 0
+                && said.lines().any(|line| line.starts_with("FAIL token") && line.contains(words))
+        });
+    }
+
+    cluster.token = weak;
+    cluster.restart_client();
+    let plain = cluster.id_of("plain");
+    within(SYNC, "the service without a proxy moves", || {
+        api.registration_token(&plain) == Some(cluster.token.clone())
+    });
+    let (status, said) = node::release(&cluster, &old, "20s");
+    assert!(status == 1 && said.contains("give it node:read"), "{said}");
+    assert_eq!(api.registration_token(&proxy).as_ref(), Some(&old));
+    node::assert_new_endpoints_arrive(&cluster);
+
+    cluster.rotate_agent_token();
+    await_off(&cluster, &old);
+}
+
+#[test]
 fn a_service_that_would_lose_something_is_left_alone_and_named() {
     let mut cluster = Cluster::durable();
     run(&cluster, &unchanged_job(&cluster, "", ""));

@@ -190,6 +190,16 @@ fn unknown(inventory: &Inventory) -> Vec<String> {
             inventory.is_token_hidden().then(|| format!("Nomad: {}", remedies::TOKEN_IS_HIDDEN)),
         );
     }
+    // A service in Consul's configuration may be on a dead token.
+    match &inventory.consul {
+        Some(agent) => {
+            details.extend(agent.unreadable.iter().map(|cause| format!("Consul: {cause}")));
+        }
+        None if inventory.consul_data_dir.is_some() => {
+            details.push(format!("Consul: {}", remedies::CONSUL_IS_UNSEEN));
+        }
+        None => {}
+    }
     details
 }
 

@@ -68,7 +68,7 @@ impl Lookups {
         let requests = asked.map(|token| {
             let consul = consul.clone();
             let token = token.clone();
-            async move { (until(deadline, consul.describe(&token)).await, token) }
+            async move { (until(deadline, describe(&consul, &token)).await, token) }
         });
         let mut failures = Vec::new();
         for (answer, token) in in_batches(requests).await {
@@ -83,7 +83,7 @@ impl Lookups {
     /// Whether Consul says that one token is dead. If it cannot be asked, its last word stands.
     pub async fn ask_if_dead(&mut self, consul: &Consul, token: &Token, deadline: Instant) -> bool {
         if self.known.get(token).is_none_or(Lookup::is_due)
-            && let Ok(found) = until(deadline, consul.describe(token)).await
+            && let Ok(found) = until(deadline, describe(consul, token)).await
         {
             self.note(token.clone(), found);
         }
@@ -123,7 +123,23 @@ impl Lookups {
         self.info(token)?.accessor_id.as_deref()
     }
 
+    /// Whether a proxy would lose endpoints by moving from `old` to `new`.
+    pub fn reads_fewer_nodes(&self, new: &Token, old: &Token) -> bool {
+        let reads_all = |token| self.info(token)?.reads_all_nodes;
+        reads_all(old) == Some(true) && reads_all(new) == Some(false)
+    }
+
     pub fn is_workloads(&self, token: &Token) -> bool {
         self.info(token).is_some_and(|info| info.is_workloads)
     }
+}
+
+async fn describe(consul: &Consul, token: &Token) -> Result<Option<TokenInfo>, ConsulError> {
+    let Some(mut info) = consul.describe(token).await? else { return Ok(None) };
+    if info.accessor_id.is_some() && !info.is_workloads {
+        // Only a rule for all nodes covers the empty name.
+        let denied = consul.denied("node", "read", &[""], Some(token)).await;
+        info.reads_all_nodes = denied.ok().map(|denied| denied.is_empty());
+    }
+    Ok(Some(info))
 }

@@ -14,8 +14,12 @@ use crate::marks::{self, MarkFailure, Obstacle, Schedule};
 pub const RESTART_NOMAD: &str = "restart Nomad with the new token";
 pub const NOMAD_IS_DOWN: &str =
     "no client is seen to run; start it, and run this on its host as root";
+pub const CONSUL_IS_UNSEEN: &str = "no agent is seen to use that data folder, so its configuration cannot \
+                                    be read; run this on its host as root, and check --consul-data-dir";
 pub const TOKEN_IS_HIDDEN: &str = "its services are on a token that is in none of its arguments, its \
                                    environment and its files; restart it, and run this as root";
+pub const READS_FEWER_NODES: &str =
+    "may not read every node, so proxies would lose endpoints on it; give it node:read";
 pub const BY_HAND: &str = "Nomad did not register it; register it again with another token";
 
 /// A service, or a check of the node, that is on a dead or a superseded token.
@@ -116,6 +120,9 @@ pub fn remedy(
             permanent("that is its workload token; replace it with `nomad alloc stop`")
         }
         (Some(Obstacle::NomadsTokenIsDead), _) => permanent("restart Nomad with a live token"),
+        (Some(Obstacle::NomadsTokenReadsFewerNodes), _) => {
+            permanent(&format!("Nomad's new token {READS_FEWER_NODES}"))
+        }
         (Some(Obstacle::Loss(loss)), _) => (loss, false),
         (None, Some(MarkFailure::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),
         (None, Some(MarkFailure::Failed(error))) if error.is_outage() => {

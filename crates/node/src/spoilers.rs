@@ -64,7 +64,7 @@ pub fn of_the_token(inventory: &Inventory) -> Vec<Finding> {
     let Some(client) = &inventory.client else { return Vec::new() };
     let note = |result, detail: &str| Finding::new(result, Subject::Token, detail);
     let overridden = remedies::overridden_token(inventory, client.environment_token.as_ref());
-    let mut findings = Vec::from_iter(match overridden {
+    let mut findings = Vec::from_iter(match overridden.or(unfit_next_token(inventory, client)) {
         Some(detail) => Some(note(Severity::Fail, &detail)),
         None => health::not_loaded(inventory).map(|(detail, _)| note(Severity::Warn, &detail)),
     });
@@ -82,6 +82,21 @@ pub fn of_the_token(inventory: &Inventory) -> Vec<Finding> {
         doubts.map(|holder| note(Severity::Warn, &format!("{}: {}", holder.name, holder.detail))),
     );
     findings
+}
+
+/// Why Nomad must not restart on the token in its file.
+fn unfit_next_token(inventory: &Inventory, client: &Nomad) -> Option<String> {
+    let file = inventory.token_file.as_ref()?;
+    let path = &file.name;
+    let next = file.token.as_ref().ok().filter(|next| !client.runs_on(next))?;
+    if inventory.lookups.is_dead(next) {
+        return Some(format!(
+            "Consul does not know the token {next} in {path}; write a live one there before Nomad \
+             restarts, or its allocations fail"
+        ));
+    }
+    let is_weaker = inventory.lookups.reads_fewer_nodes(next, client.token()?);
+    is_weaker.then(|| format!("the token {next} in {path} {}", remedies::READS_FEWER_NODES))
 }
 
 /// Whether the proxies can start, and will get Nomad's next token. `unreadable` has those of their

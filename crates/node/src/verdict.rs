@@ -16,7 +16,9 @@ use crate::data_dir::Key;
 use crate::holder::{Holder, HolderKind};
 use crate::inventory::{Inventory, Unseen, name_of};
 use crate::marks::{self, Schedule};
-use crate::remedies::{BY_HAND, NOMAD_IS_DOWN, RESTART_NOMAD, TOKEN_IS_HIDDEN, remedy};
+use crate::remedies::{
+    BY_HAND, CONSUL_IS_UNSEEN, NOMAD_IS_DOWN, RESTART_NOMAD, TOKEN_IS_HIDDEN, remedy,
+};
 use crate::{health, streams};
 
 /// How far the clocks of this node and of Consul's servers may differ.
@@ -126,11 +128,9 @@ fn consul(inventory: &Inventory, old: &Token) -> Option<Holder> {
             "the old token is one of its own; replace it with `consul acl set-agent-token`";
         Some(Holder::new(HolderKind::Agent, Some("consul"), "Consul", detail))
     } else if inventory.consul.is_none() {
-        let detail = "no agent is seen to use that data folder, so its configuration cannot be \
-                      read; run this on its host as root, and check --consul-data-dir";
         // Without the data folder, one of the inventory's problems already gives the cause.
         let is_explained = inventory.consul_data_dir.is_none() && !inventory.problems.is_empty();
-        (!is_explained).then(|| Holder::unknown(Some("consul"), "Consul", detail))
+        (!is_explained).then(|| Holder::unknown(Some("consul"), "Consul", CONSUL_IS_UNSEEN))
     } else {
         configured
     }
@@ -266,7 +266,7 @@ fn unsaved(inventory: &Inventory) -> Vec<Holder> {
     let checks = checks
         .map(|check| if check.service_id.is_empty() { &check.key.id } else { &check.service_id });
     let services = services.iter().copied().filter(|id| !may_be_configured(id));
-    let detail = "it is in neither the agent's data folder nor its configuration, so its token \
+    let detail = "no readable file of the agent's data folder or configuration has it, so its token \
                   cannot be seen; register it again with another token";
     let ids: BTreeSet<&str> = services.chain(checks.map(String::as_str)).collect();
     holders.extend(ids.into_iter().map(|id| Holder::unknown(Some(id), id, detail)));

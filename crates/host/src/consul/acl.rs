@@ -29,6 +29,9 @@ pub struct TokenInfo {
     pub login: Option<String>,
     /// Whether the agent blocks its ACL endpoints, so that only the token's rights could be seen.
     pub is_blocked: bool,
+    /// Whether it may read every node, if that has been asked. A proxy gets only the endpoints on
+    /// the nodes that its registration's token may read.
+    pub reads_all_nodes: Option<bool>,
 }
 
 /// The token that a request was made with.
@@ -48,6 +51,7 @@ struct TemplatedPolicy {
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
 struct Authorization {
+    #[serde(default)]
     segment: String,
     allow: bool,
 }
@@ -203,6 +207,7 @@ impl From<AclToken> for TokenInfo {
                 || description.starts_with("_nomad_si "),
             login: method.map(|method| format!("{method} {description}")),
             is_blocked: false,
+            reads_all_nodes: None,
         }
     }
 }

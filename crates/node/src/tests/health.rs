@@ -190,5 +190,16 @@ fn what_cannot_be_seen_is_a_warning() {
     unknown(node().without_allocations(), "…--nomad-alloc-dir");
     unknown(node().with_keeper(silent_keeper()), "…its keeper does not answer (it timed out)");
     unknown(node().with_nomad(|it| it.agent.unreadable.push("a file".into())), "Nomad: a file");
+    let mut unread = node();
+    unread.consul.as_mut().unwrap().unreadable.push("a file".into());
+    unknown(unread, "Consul: a file");
+    unknown(Inventory { consul: None, ..node() }, "Consul: no agent is seen");
+    unknown(
+        node().with_nomad(|it| {
+            it.tokens.clear();
+            it.agent.unreadable.push("a file".into());
+        }),
+        "Nomad: a file",
+    );
     unknown(node().with_nomad_on(NONE), "Nomad: its services are on a token that is in none");
 }

@@ -64,6 +64,23 @@ fn what_would_keep_the_next_token_from_nomad_is_named() {
 }
 
 #[test]
+fn a_next_token_that_is_dead_or_reads_fewer_nodes_fails_before_the_restart() {
+    check(
+        of_the_token(&node().with_token_file("dead", 1999)),
+        &["FAIL token…before Nomad restarts"],
+    );
+    for (present, next, line) in [
+        (Some(true), Some(false), "FAIL token…give it node:read"),
+        (Some(true), None, "warn token"),
+        (Some(false), Some(false), "warn token"),
+    ] {
+        let node = node().with_token_file("next", 1999);
+        let node = node.with_info("new", |info| info.reads_all_nodes = present);
+        check(of_the_token(&node.with_info("next", |info| info.reads_all_nodes = next)), &[line]);
+    }
+}
+
+#[test]
 fn blocked_endpoints_would_hide_the_tokens_expiry() {
     let blocked = node().with_info("new", |info| info.is_blocked = true);
     check(of_the_token(&blocked), &["warn token…block_endpoints"]);

@@ -176,7 +176,7 @@ fn an_entry_in_a_strange_form_is_a_doubt_unless_it_is_saved() {
 #[test]
 fn what_is_neither_saved_nor_configured_is_a_doubt_under_its_services_id() {
     let listed = || node().with_listed_service("db").with_listed_check("db", "ping", false);
-    check(listed(), &["unknown db, db: it is in neither"]);
+    check(listed(), &["unknown db, db: no readable file"]);
     check(listed().with_consuls_file(r#"service { name = "db" }"#), &[]);
     check(node().with_listed_service(WEB).with_listed_check(WEB, "_nomad-check-1", false), &[]);
     check(node().with_listed_check(WEB, "ping", false), &["unknown WEB"]);
