@@ -29,8 +29,7 @@ fn follow_the_recipe(variant: usize, user: (&str, u32)) {
     consul.set_anonymous_rules(
         r#"service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#,
     );
-    // With central defaults, Consul 1.8 forgets the status of every check at a reload.
-    consul.configure(&json!({"ports": {"dns": 8600}, "enable_central_service_config": false}));
+    consul.configure(&json!({"ports": {"dns": 8600}}));
     consul.restart();
     lab.xds.edit(|mesh| mesh.bridge = Some(consul.grpc()));
     lab.write("consul/reload.token", consul.token_with(r#"agent_prefix "" { policy = "write" }"#));
