@@ -29,7 +29,7 @@ fn an_envoy_whose_workers_are_stuck_too_is_replaced() {
     let envoy = keeper.envoy();
     let _client = lab.spin();
     let _release = lab.hold_main_thread();
-    keeper.await_health(503, "envoy_down");
+    keeper.await_health_within(secs(60), 503, "envoy_down");
     lab.xds.edit(|mesh| mesh.ca_file = None);
     within(secs(60), "Envoy is ended", || !is_running(envoy));
     keeper.await_health(200, "ok");
