@@ -223,6 +223,11 @@ impl Inventory {
         [service].into_iter().chain(self.registrations.services.get(&sidecar))
     }
 
+    /// Whether one of Nomad's services is a gateway, or has a sidecar.
+    pub fn has_proxy(&self, service: &SavedService) -> bool {
+        self.with_sidecar(service).any(|part| part.is_proxy)
+    }
+
     /// What one of Nomad's services would lose by a mark, as far as the data folder shows.
     pub fn loss(&self, service: &SavedService) -> Option<String> {
         let mut checks = self.with_sidecar(service).flat_map(|part| &part.checks);

@@ -33,7 +33,6 @@ pub fn obstacle(inventory: &Inventory, service: &SavedService, old: &[Token]) ->
     let owner = inventory.owner_of(service);
     let held = || inventory.nomads_tokens_of(service).filter(|token| old.contains(token));
     let new = owner.map_or(inventory.next_token.as_ref(), Nomad::token);
-    let has_proxy = inventory.with_sidecar(service).any(|part| part.is_proxy);
     let is_weaker = |new| held().any(|old| inventory.lookups.reads_fewer_nodes(new, old));
     if owner.is_some_and(|nomad| held().any(|token| nomad.runs_on(token))) {
         Some(Obstacle::NomadRunsOnIt)
@@ -41,7 +40,7 @@ pub fn obstacle(inventory: &Inventory, service: &SavedService, old: &[Token]) ->
         Some(Obstacle::WorkloadToken)
     } else if owner.and_then(Nomad::token).is_some_and(|own| inventory.lookups.is_dead(own)) {
         Some(Obstacle::NomadsTokenIsDead)
-    } else if has_proxy && new.is_some_and(is_weaker) {
+    } else if inventory.has_proxy(service) && new.is_some_and(is_weaker) {
         Some(Obstacle::NomadsTokenReadsFewerNodes)
     } else {
         inventory.loss(service).map(Obstacle::Loss)

@@ -73,6 +73,12 @@ pub fn of_the_token(inventory: &Inventory) -> Vec<Finding> {
                       expires; leave that path out of block_endpoints";
         findings.push(note(Severity::Warn, detail));
     }
+    if inventory.nomads_info().is_some_and(|info| info.reads_all_nodes == Some(false)) {
+        let detail = "Nomad's token may not read every node, so a proxy on it gets no endpoints on \
+                      the others; give it node:read";
+        let has_proxies = inventory.on_agent_tokens().any(|service| inventory.has_proxy(service));
+        findings.extend(has_proxies.then(|| note(Severity::Warn, detail)));
+    }
     let own = client.token().filter(|_| !client.has_no_token());
     let doubts = own.into_iter().flat_map(|token| verdict::of_consul(inventory, token));
     // Other lines say that the agent has the token, or that no agent is seen.

@@ -72,12 +72,18 @@ fn a_next_token_that_is_dead_or_reads_fewer_nodes_fails_before_the_restart() {
     for (present, next, line) in [
         (Some(true), Some(false), "FAIL token…give it node:read"),
         (Some(true), None, "warn token"),
-        (Some(false), Some(false), "warn token"),
     ] {
         let node = node().with_token_file("next", 1999);
         let node = node.with_info("new", |info| info.reads_all_nodes = present);
         check(of_the_token(&node.with_info("next", |info| info.reads_all_nodes = next)), &[line]);
     }
+}
+
+#[test]
+fn a_present_token_that_reads_only_some_nodes_is_a_warning_where_proxies_are_on_it() {
+    let narrow = || node().with_info("new", |info| info.reads_all_nodes = Some(false));
+    check(of_the_token(&narrow()), &["warn token…give it node:read"]);
+    check(of_the_token(&narrow().without_services()), &[]);
 }
 
 #[test]
