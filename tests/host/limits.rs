@@ -171,7 +171,9 @@ fn a_whole_store_of_cas_inline_is_supervised() {
 fn a_file_of_certificates() {
     let lab = Lab::new();
     let group = Cgroup::with_memory(128);
-    let ca = pki::Ca::named("one").pem();
+    // As in a system's bundle, most of the file describes the CAs. Without optimisation, 4 MiB of
+    // nothing but CAs can take longer than a connection may.
+    let ca = "# what this CA is\n".repeat(300) + &pki::Ca::named("one").pem();
     let count = 4 * MIB / ca.len();
     let cases = vec![(ca.repeat(count), None), (ca.repeat(count + 1), Some("larger than 4 MiB"))];
     // Only with the CAs does the keeper get as far as the stand-in's port.
