@@ -61,7 +61,9 @@ fn each_flag_of_run_keeps_its_variable() {
     let lab = Lab::new();
     let doctor = |variable: &str, flags: &[&str]| {
         let mut command = Command::new(keeper::program());
-        command.env_clear().env("ENVOY_KEEPER_HTTP_ADDR", "http://[").env(variable, junk);
+        // Another test's doctor may be trying the default port.
+        command.env_clear().env("ENVOY_KEEPER_LISTEN", lab.at(20400).to_string());
+        command.env("ENVOY_KEEPER_HTTP_ADDR", "http://[").env(variable, junk);
         let (status, (out, _)) =
             outcome(command.current_dir(lab.path("")).arg("doctor").args(flags));
         (status, out)
