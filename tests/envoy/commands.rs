@@ -136,6 +136,7 @@ fn spaces_and_line_ends_around_a_variable_do_not_count() {
 fn the_json_log_has_one_object_for_each_of_the_keepers_lines() {
     let lab = Lab::new();
     let keeper = lab.keeper().args("--log-format json").envoy_args("-l off").start();
+    keeper.await_log("health is passing ok");
     let lines: Vec<Value> =
         keeper.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     assert!(

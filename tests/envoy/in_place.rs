@@ -40,12 +40,8 @@ fn an_extension_that_nobody_has_heard_of_keeps_envoy_until_sighup_or_its_removal
 
     keeper.signal(Signal::SIGHUP);
     let second = keeper.await_successor(first);
-    assert!(
-        keeper
-            .log()
-            .lines()
-            .any(|line| line.contains("not compared") && line.contains("unheard_of"))
-    );
+    let names_it = |line: &str| line.contains("not compared") && line.contains("unheard_of");
+    soon("the log names the field", || keeper.log().lines().any(names_it));
 
     lab.xds.edit(|mesh| mesh.features.clear());
     soon("nothing stands in the way", || keeper.status()["in_place_because"].is_null());

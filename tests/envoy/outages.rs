@@ -58,7 +58,7 @@ fn used_up_attempts_drain_and_exit_69() {
     fail_with(&lab, Status::unavailable("away"));
     keeper.await_health(503, "stopping");
     long.request().unwrap();
-    assert!(keeper.log().contains("--retry-attempts 4 is used up"));
+    keeper.await_log("--retry-attempts 4 is used up");
     drop(long);
     assert_eq!(keeper.process.exit_code(SOON), Some(69));
     assert!(lab.xds.streams_ended_with(Code::Unavailable) >= 4);

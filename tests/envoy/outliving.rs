@@ -22,7 +22,8 @@ fn the_same_envoy_serves_through_a_crash_and_all_works_afterwards() {
         connection.request().unwrap();
         lab.assert_updates_arrive();
     }
-    assert!(keeper.log().contains("SIGSEGV") && keeper.log().contains("panicked"));
+    keeper.await_log("SIGSEGV");
+    keeper.await_log("panicked");
     drop(connection);
 
     lab.supply("second");

@@ -24,7 +24,8 @@ fn assert_rotates_in_place(lab: &Lab, keeper: &Keeper, why: &str) {
     keeper.await_token("second");
     lab.xds.revoke(FIRST);
     keeper.await_in_place(why);
-    assert!(keeper.has_health(200, "ok") && keeper.log().contains(why));
+    assert!(keeper.has_health(200, "ok"));
+    keeper.await_log(why);
     lab.assert_updates_arrive();
     assert_eq!(keeper.envoy(), envoy);
     load.assert_nothing_lost();

@@ -149,7 +149,7 @@ fn the_alert_on_expiry_fires_before_nomads_token_dies() {
     let _prometheus = start_prometheus(&fleet, &prometheus);
     within(secs(90), "the alert fires", || fired(&machine) == ["EnvoyKeeperTokenExpiring"]);
     assert!(fleet.consul.knows(&machine.token));
-    assert!(watch.log().contains("warning token_expiring"));
+    soon("the log has it", || watch.log().contains("warning token_expiring"));
     let dashboard: Value = serde_json::from_str(&shipped("dashboard.json")).unwrap();
     let panels = dashboard["panels"].as_array().unwrap().iter();
     let mut queries = panels.map(|panel| panel["targets"][0]["expr"].as_str().unwrap());
