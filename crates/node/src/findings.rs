@@ -91,10 +91,7 @@ impl Report<'_> {
         }
         if self.inventory.is_token_hidden() {
             self.note(Severity::Fail, Subject::Token, remedies::TOKEN_IS_HIDDEN);
-        } else if client.tokens.is_empty()
-            && !client.is_token_unread()
-            && !self.inventory.is_default_dead
-        {
+        } else if self.inventory.shows_no_token() {
             self.note(Severity::Ok, Subject::Token, "Nomad has none, so there is none to rotate");
         }
         for own in &client.tokens {

@@ -161,13 +161,15 @@ impl Inventory {
         Some(self.nomads_info()?.expires?.duration_since(self.taken?).unwrap_or_default())
     }
 
+    /// Whether the client is seen to have no token: neither one of its own, nor Consul's default.
+    pub fn shows_no_token(&self) -> bool {
+        self.client.as_ref().is_some_and(|client| client.has_no_token() && client.tokens.is_empty())
+            && !self.is_default_dead
+    }
+
     /// Whether the client shows no token, and yet registers its services with one.
     pub fn is_token_hidden(&self) -> bool {
-        self.client
-            .as_ref()
-            .is_some_and(|client| client.tokens.is_empty() && !client.is_token_unread())
-            && !self.is_default_dead
-            && self.on_agent_tokens().any(|service| service.token.is_some())
+        self.shows_no_token() && self.on_agent_tokens().any(|service| service.token.is_some())
     }
 
     /// Whether Consul's agent token can have come from its API, and left no trace.

@@ -120,9 +120,9 @@ pub fn remedy(
             permanent("that is its workload token; replace it with `nomad alloc stop`")
         }
         (Some(Obstacle::NomadsTokenIsDead), _) => permanent("restart Nomad with a live token"),
-        (Some(Obstacle::NomadsTokenReadsFewerNodes), _) => {
-            permanent(&format!("Nomad's new token {READS_FEWER_NODES}"))
-        }
+        (Some(Obstacle::NomadsTokenReadsFewerNodes), _) => permanent(&format!(
+            "Nomad's new token {READS_FEWER_NODES}, or move them with `nomad alloc stop`"
+        )),
         (Some(Obstacle::Loss(loss)), _) => (loss, false),
         (None, Some(MarkFailure::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),
         (None, Some(MarkFailure::Failed(error))) if error.is_outage() => {
