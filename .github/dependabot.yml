@@ -7,6 +7,8 @@ updates:
     groups:
       compatible:
         update-types: [minor, patch]
+    ignore:
+      - dependency-name: idna_adapter
   - package-ecosystem: github-actions
     directory: /
     schedule:

@@ -90,4 +90,12 @@ mod tests {
             assert!(text.parse::<SchemeAddress>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn an_international_name_works_only_in_punycode() {
+        assert!("bücher.example:8500".parse::<SchemeAddress>().is_err());
+        let given: SchemeAddress = "xn--bcher-kva.example:8500".parse().unwrap();
+        let url = reqwest::Url::parse(&format!("http://{}", given.address)).unwrap();
+        assert_eq!(url.host_str(), Some("xn--bcher-kva.example"));
+    }
 }
