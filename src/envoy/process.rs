@@ -234,8 +234,8 @@ impl EnvoyProcess {
                 let is_stuck = command == EnvoyCommand::CountEstablishedConnections;
                 return Some(EnvoyEvent::Connections(self.count_connections(is_stuck).await));
             }
-            // The certificates are in the relay's cache, so the runtime answers this question.
-            EnvoyCommand::ReadLeaf => return command.unanswered(),
+            // The relay has the connection and the certificates, so these two go there.
+            EnvoyCommand::Ping | EnvoyCommand::ReadLeaf => return command.unanswered(),
         }
         None
     }

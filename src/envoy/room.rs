@@ -161,9 +161,10 @@ fn start_threads(count: u64) -> io::Result<()> {
 pub fn is_out_of_descriptors(pid: u32) -> bool {
     let most = limit(&procfs::text(&format!("{pid}/limits")), "Max open files");
     let is_used_up = |count: u64| most.is_some_and(|(soft, _)| count + DESCRIPTOR_RESERVE > soft);
-    // Counting can be slow, and the size of the kernel's table is an upper bound.
-    let table = value(&procfs::text(&format!("{pid}/status")), "FDSize:");
-    table.is_none_or(is_used_up) && is_used_up(descriptors(pid))
+    // Listing them is slow, and the size of the kernel's table is an upper bound.
+    let table = || value(&procfs::text(&format!("{pid}/status")), "FDSize:");
+    procfs::told_descriptors(pid).or_else(table).is_none_or(is_used_up)
+        && is_used_up(descriptors(pid))
 }
 
 fn fits(limit: &str, needed: u64, free: u64, unit: &str) -> Result<(), NoRoom> {

@@ -241,14 +241,13 @@ impl Adapters {
                 }
                 shared.relay.allow_handover(child);
             }
+            Action::Envoy(id, EnvoyCommand::Ping) => shared.relay.ping(id),
+            Action::Envoy(id, EnvoyCommand::ReadLeaf) => {
+                let judged = shared.relay.cache(id).and_then(|cache| cache.borrow().certificates());
+                shared.events.send(Event::Envoy(id, EnvoyEvent::Leaf(judged)));
+            }
             Action::Envoy(id, command) => drop(spawn_local(async move {
                 let answer = match shared.process(id) {
-                    _ if command == EnvoyCommand::ReadLeaf => {
-                        let cache = shared.relay.cache(id);
-                        Some(EnvoyEvent::Leaf(
-                            cache.and_then(|cache| cache.borrow().certificates()),
-                        ))
-                    }
                     Some(process) => process.execute(command).await,
                     None => command.unanswered(),
                 };

@@ -21,7 +21,6 @@ mod systemd;
 mod watch;
 mod watchdog;
 
-use std::future::pending;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
@@ -53,6 +52,7 @@ use self::resume::now;
 use self::routes::{Query, Responder};
 use self::saver::{Saver, Sockets};
 use self::systemd::Systemd;
+use self::watchdog::Watchdog;
 use crate::process::memory;
 use crate::process::reexec::{self, Inheritance};
 use crate::process::signals::{self, Signals};
@@ -89,7 +89,7 @@ pub async fn run(
     // Signals are arranged before any other thread or any child exists.
     let commands = Signals::new(COMMANDS.iter().chain(FAULTS).copied())?;
     let upgrades = Signals::new([Signal::SIGUSR2])?;
-    watchdog::start()?;
+    let watchdog = Watchdog::start()?;
     // Tokio panics if it has no blocking thread and cannot start one, as under a limit on threads.
     // A blocking thread is therefore started now, and stays, since `main` lets no idle thread end.
     tokio::task::spawn_blocking(|| {});
@@ -104,6 +104,7 @@ pub async fn run(
     spawn_local(resume::forget_crashes());
     let mut upgrade_check = JoinSet::new();
     loop {
+        watchdog.on_turn();
         let (event, query) = tokio::select! {
             biased;
             Some(event) = inbox.recv() => (event, None),
@@ -161,11 +162,10 @@ fn event_of(signal: Signal) -> Event {
     }
 }
 
-async fn sleep_for(span: Option<Duration>) {
-    match span {
-        Some(Duration::ZERO) => {}
-        Some(span) => tokio::time::sleep(span).await,
-        None => pending().await,
+/// Tokio would round even a span of zero up to the next millisecond.
+async fn sleep_for(span: Duration) {
+    if !span.is_zero() {
+        tokio::time::sleep(span).await;
     }
 }
 
@@ -235,9 +235,10 @@ impl Runtime {
         Ok(runtime)
     }
 
-    fn time_to_deadline(&self) -> Option<Duration> {
+    fn time_to_deadline(&self) -> Duration {
         let own = self.saver.deadline().map(|at| at.saturating_duration_since(Instant::now()));
-        self.supervisor.deadline().map(|at| at - now()).into_iter().chain(own).min()
+        let supervisors = self.supervisor.deadline().map(|at| at - now());
+        own.into_iter().chain(supervisors).fold(watchdog::PERIOD, Duration::min)
     }
 
     /// Runs the checked program in place of this one. Returns only if the upgrade does not happen.

@@ -7,24 +7,28 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{io, thread};
 
-const PERIOD: Duration = Duration::from_secs(5);
+/// The loop must turn at least this often.
+pub const PERIOD: Duration = Duration::from_secs(5);
 /// Periods are counted, not timed, so that a pause of the whole process does no harm.
 const MISSED_UNTIL_STUCK: u32 = 6;
 
-pub fn start() -> io::Result<()> {
-    let missed = Arc::<AtomicU32>::default();
-    let counted = missed.clone();
-    thread::Builder::new().name("watchdog".into()).spawn(move || {
-        while counted.fetch_add(1, Relaxed) < MISSED_UNTIL_STUCK {
-            thread::sleep(PERIOD);
-        }
-        panic!("its loop is stuck");
-    })?;
-    tokio::task::spawn_local(async move {
-        loop {
-            tokio::time::sleep(PERIOD).await;
-            missed.store(0, Relaxed);
-        }
-    });
-    Ok(())
+/// Counts the periods since the loop's last turn, on a thread of its own.
+pub struct Watchdog(Arc<AtomicU32>);
+
+impl Watchdog {
+    pub fn start() -> io::Result<Self> {
+        let missed = Arc::<AtomicU32>::default();
+        let counted = missed.clone();
+        thread::Builder::new().name("watchdog".into()).spawn(move || {
+            while counted.fetch_add(1, Relaxed) < MISSED_UNTIL_STUCK {
+                thread::sleep(PERIOD);
+            }
+            panic!("its loop is stuck");
+        })?;
+        Ok(Self(missed))
+    }
+
+    pub fn on_turn(&self) {
+        self.0.store(0, Relaxed);
+    }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use keeper_core::ids::{EnvoyId, StreamId};
 use keeper_core::xds::StreamEvent;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::cache::Cache;
 use super::probe::InitialRequest;
@@ -28,6 +28,8 @@ pub struct Peer {
     pub initial_request: RefCell<Option<InitialRequest>>,
     /// Whether this Envoy, as the child of a hot restart, may take over.
     pub may_take_over: watch::Sender<bool>,
+    /// Says when the next ping is due.
+    pub ping: Notify,
     report: Box<dyn Fn(RelayEvent)>,
 }
 
@@ -43,6 +45,7 @@ impl Peer {
             cache,
             initial_request: RefCell::default(),
             may_take_over,
+            ping: Notify::new(),
             report: Box::new(report),
         }
     }

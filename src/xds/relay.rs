@@ -14,7 +14,6 @@ use h2::{Ping, RecvStream};
 use keeper_core::bootstrap::render::HANDOVER;
 use keeper_core::grpc::Code;
 use keeper_core::ids::{EnvoyId, StreamId};
-use keeper_core::policy::PING_INTERVAL;
 use keeper_core::xds::TypeUrl;
 use nix::unistd::{Pid, getpgid};
 use prost::Message;
@@ -96,6 +95,12 @@ impl Relay {
         self.streams.borrow_mut().remove(&stream);
     }
 
+    pub fn ping(&self, id: EnvoyId) {
+        if let Some(peer) = self.peer(id) {
+            peer.ping.notify_waiters();
+        }
+    }
+
     pub fn allow_handover(&self, child: EnvoyId) {
         if let Some(peer) = self.peer(child) {
             peer.may_take_over.send_replace(true);
@@ -147,7 +152,7 @@ impl Relay {
         let pongs = async {
             while pings.ping(Ping::opaque()).await.is_ok() {
                 peer.report(RelayEvent::Pong);
-                sleep(PING_INTERVAL).await;
+                peer.ping.notified().await;
             }
         };
         let streams = async {

@@ -27,6 +27,8 @@ pub enum EnvoyCommand {
     DrainAll,
     ReopenLogs,
     CheckLive,
+    /// Ping Envoy's main thread, unless it has yet to answer the last ping.
+    Ping,
     /// Look at Envoy in `/proc`. The aliases are what 0.2.0 may have saved in its place.
     #[serde(alias = "CheckProgress", alias = "PingWorkers")]
     Look,

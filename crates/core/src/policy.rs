@@ -6,7 +6,7 @@ use std::time::Duration;
 
 /// Files are polled even with inotify, which misses network file systems and writers that keep the
 /// file open.
-pub const FILE_POLL: Duration = Duration::from_secs(3);
+pub const FILE_POLL: Duration = Duration::from_secs(5);
 /// A faulty file is reported only after this time, since Nomad leaves a file empty for a third of a
 /// second as it rewrites it (Nomad 2.0.5, `client/allocrunner/taskrunner/envoy_bootstrap_hook.go`).
 pub const FILE_SETTLES: Duration = Duration::from_millis(600);
@@ -63,9 +63,11 @@ pub const CLEANUP_TIMEOUT: Duration = Duration::from_millis(800);
 
 // Envoy
 
-/// How often Envoy is pinged and looked at. Seven looks must fit into the 30 s in which a stuck
-/// Envoy is replaced.
+/// How often Envoy is pinged and looked at while there is a doubt. Seven looks must fit into the
+/// 30 s in which a stuck Envoy is replaced.
 pub const PING_INTERVAL: Duration = Duration::from_secs(3);
+/// How often that is done otherwise. These rounds are half of what an idle keeper costs.
+pub const CALM_PING_INTERVAL: Duration = Duration::from_secs(4);
 /// How long a new listener may wait for its routes before health calls it missing.
 pub const LISTENER_WARMING: Duration = Duration::from_secs(3);
 /// How long a limit counts as reached when no client has come, and none has left. An unready proxy

@@ -3,8 +3,9 @@
 //! Each function picks out only the fields that the keeper needs. Sandboxes such as gVisor leave
 //! many others out, and a parser that wants a whole file would get nothing there.
 
+use std::fs::{self, File};
+use std::io::{self, Read};
 use std::time::Duration;
-use std::{fs, io};
 
 use nix::sys::signal::Signal;
 
@@ -51,9 +52,12 @@ pub async fn read_proc<T: Send + 'static>(
 
 /// The text of `/proc/NAME`, which is empty if that file cannot be read.
 pub fn text(name: &str) -> String {
-    fs::read_to_string(format!("/proc/{name}"))
+    // Such a file shows no size, so without room it would be read a few bytes at a time.
+    let mut text = String::with_capacity(4096);
+    File::open(format!("/proc/{name}"))
+        .and_then(|file| file.take(u64::MAX).read_to_string(&mut text))
         .inspect_err(|error| tracing::debug!("cannot read /proc/{name}: {error}"))
-        .unwrap_or_default()
+        .map_or(String::new(), |_| text)
 }
 
 /// The number behind `key`, in a file whose lines each have a key and a value.
@@ -73,12 +77,13 @@ pub fn limit(limits: &str, row: &str) -> Option<(u64, u64)> {
 
 /// How many descriptors a process has open.
 pub fn descriptors(pid: u32) -> u64 {
-    // From Linux 6.2 the folder's size is the count, also where the folder cannot be listed.
-    let folder = format!("/proc/{pid}/fd");
-    match fs::metadata(&folder).map_or(0, |folder| folder.len()) {
-        0 => fs::read_dir(&folder).map_or(0, |entries| entries.count() as u64),
-        count => count,
-    }
+    let list = || fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count);
+    told_descriptors(pid).unwrap_or_else(|| list() as u64)
+}
+
+/// From Linux 6.2 the folder's size is that count, also where the folder cannot be listed.
+pub fn told_descriptors(pid: u32) -> Option<u64> {
+    Some(fs::metadata(format!("/proc/{pid}/fd")).ok()?.len()).filter(|count| *count > 0)
 }
 
 /// The signals that wait for a process which blocks them. Some sandboxes do not show them.

@@ -98,8 +98,11 @@ impl Action {
     /// Whether the next keeper repeats this action, unless its result has come or its Envoy has ended.
     pub fn is_awaited(&self) -> bool {
         match self {
-            // The kill is repeated anyway, and reopening the logs has no result to wait for.
-            Self::Envoy(_, EnvoyCommand::KillUnlessServing | EnvoyCommand::ReopenLogs) => false,
+            // The kill and the ping are repeated anyway, and reopening the logs has no result.
+            Self::Envoy(
+                _,
+                EnvoyCommand::KillUnlessServing | EnvoyCommand::Ping | EnvoyCommand::ReopenLogs,
+            ) => false,
             Self::Compare { .. } => true,
             _ => self.run().is_some() || self.envoy().is_some(),
         }

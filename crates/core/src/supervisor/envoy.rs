@@ -235,6 +235,12 @@ impl Envoy {
 
     /// Looks at this Envoy, and ends it on evidence that no worker serves.
     pub fn check_liveness(&mut self, cx: &mut Context) {
+        let mentions = self.mentions(cx);
+        // Waking is most of what an idle keeper costs, so all that recurs goes with the round.
+        if self.rounds.start_round(cx, mentions) {
+            self.command(cx, EnvoyCommand::Ping);
+            self.leaf.read_at(cx.now);
+        }
         if self.rounds.start_look(cx) {
             self.command(cx, EnvoyCommand::Look);
         }

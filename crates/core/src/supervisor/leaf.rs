@@ -54,7 +54,7 @@ impl LeafState {
     }
 
     /// `answer` is `None` if the keeper has seen no certificate. The wall clock can jump, so they
-    /// are judged again and again.
+    /// are also judged in every round.
     pub fn on_read(&mut self, cx: &Context, answer: Option<Certificates>) {
         if let Some(Certificates { leaf, fault }) = answer {
             self.reading = leaf.map(|leaf| LeafReading { at: cx.now, leaf });
@@ -62,9 +62,8 @@ impl LeafState {
         }
         let fresh = self.reading.filter(|_| answer.is_some()).into_iter();
         let turns = fresh.flat_map(|reading| [reading.time_until_late(), reading.leaf.left]);
-        let pause =
-            turns.filter(|pause| !pause.is_zero()).fold(cx.settings.poll_interval(), Duration::min);
-        self.poll.finish(Some(cx.now + pause));
+        let pause = turns.filter(|pause| !pause.is_zero()).min();
+        self.poll.finish(pause.map(|pause| cx.now + pause));
         self.fresh_stream = self.fresh_stream.filter(|_| self.is_late());
     }
 

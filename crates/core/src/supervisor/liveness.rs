@@ -11,7 +11,7 @@ use super::context::Context;
 use super::load::{Load, Overload};
 use super::workers::Workers;
 use crate::look::{Look, Mentions, NoStatistics, Statistics};
-use crate::policy::PING_INTERVAL;
+use crate::policy::{CALM_PING_INTERVAL, PING_INTERVAL};
 use crate::time::Moment;
 
 const MISSED_UNTIL_SILENT: u32 = 3;
@@ -30,7 +30,8 @@ pub enum Liveness {
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rounds {
-    next: Option<Moment>,
+    /// When the last round began.
+    last: Option<Moment>,
     missed_by_main_thread: u32,
     look: Poll,
     reading: Poll,
@@ -41,12 +42,25 @@ pub struct Rounds {
 }
 
 impl Rounds {
-    /// Counts a round, if one is due. Returns whether to look at Envoy in `/proc` now.
-    pub fn start_look(&mut self, cx: &mut Context) -> bool {
-        if cx.every(self.next.get_or_insert(cx.now + PING_INTERVAL), PING_INTERVAL) {
-            self.missed_by_main_thread = self.missed_by_main_thread.saturating_add(1);
-            self.look.schedule(cx.now);
+    /// Counts a round, if one is due. Returns whether to ping Envoy now.
+    pub fn start_round(&mut self, cx: &mut Context, mentions: Mentions) -> bool {
+        let is_calm = self.missed_by_main_thread == 0
+            && !self.workers.has_doubt()
+            && !self.load.is_out_of_descriptors
+            && !mentions.limits;
+        let interval = if is_calm { CALM_PING_INTERVAL } else { PING_INTERVAL };
+        if !cx.due(*self.last.get_or_insert(cx.now) + interval) {
+            return false;
         }
+        self.last = Some(cx.now);
+        cx.due(cx.now + PING_INTERVAL);
+        self.missed_by_main_thread = self.missed_by_main_thread.saturating_add(1);
+        self.look.schedule(cx.now);
+        true
+    }
+
+    /// Whether to look at Envoy in `/proc` now. If so, the look counts as asked for.
+    pub fn start_look(&mut self, cx: &mut Context) -> bool {
         self.look.start(cx)
     }
 

@@ -52,7 +52,7 @@ impl Settings {
         self.rotation != Rotation::InPlace && self.no_hot_restart.is_none()
     }
 
-    /// How often the agent is asked for its leader and for the checks, and certificates are judged.
+    /// How often the agent is asked for its leader and for the checks.
     pub fn poll_interval(&self) -> Duration {
         self.recheck_interval.min(LONGEST_AGENT_POLL)
     }

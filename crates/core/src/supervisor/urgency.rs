@@ -39,7 +39,10 @@ impl Urgency {
         match action {
             Action::Envoy(
                 _,
-                EnvoyCommand::Look | EnvoyCommand::ReadStatistics | EnvoyCommand::ReadLeaf,
+                EnvoyCommand::Ping
+                | EnvoyCommand::Look
+                | EnvoyCommand::ReadStatistics
+                | EnvoyCommand::ReadLeaf,
             ) => Self::Never,
             Action::Consul(
                 _,

@@ -56,6 +56,10 @@ impl Workers {
         }
     }
 
+    pub fn has_doubt(&self) -> bool {
+        !self.doubted.is_empty()
+    }
+
     pub fn needs_statistics(&self) -> bool {
         self.doubted.values().any(|doubt| doubt.looks >= DOUBTS_UNTIL_READING)
     }

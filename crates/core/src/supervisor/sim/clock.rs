@@ -4,15 +4,15 @@ use std::time::Duration;
 
 use super::fixtures::secs;
 use super::world::{Kind, NOTHING, World};
-use crate::envoy::EnvoyEvent;
 use crate::ids::EnvoyId;
-use crate::policy::PING_INTERVAL;
 use crate::supervisor::action::Action;
 use crate::supervisor::event::Event;
 use crate::supervisor::settings::BootstrapKind;
 
 /// A supervisor that takes more steps than this within one second is spinning.
 const MOST_STEPS_IN_A_SECOND: u32 = 2000;
+/// How long the agent holds a blocking query.
+const QUERY_WAIT: Duration = Duration::from_secs(3);
 
 impl World {
     /// Moves the clock on with nothing done meanwhile, as if the whole machine had stood still.
@@ -41,7 +41,7 @@ impl World {
 
     /// Returns whether an action of the kind `stops` has cut the run short.
     fn run_unless(&mut self, span: Duration, stops: Kind) -> bool {
-        let (end, mut next_pong) = (self.now + span, self.now);
+        let (end, mut next_return) = (self.now + span, self.now);
         let (mut second, mut steps) = (self.now, 0);
         while self.exit.is_none() {
             if self.now - second >= secs(1) {
@@ -50,16 +50,15 @@ impl World {
             steps += 1;
             assert!(steps < MOST_STEPS_IN_A_SECOND, "the supervisor comes to rest");
             let known = self.actions.len();
-            if self.work_once(self.now >= next_pong) {
+            if self.work_once(self.now >= next_return) {
                 // More may be left to do at this moment.
-            } else if self.now >= next_pong {
-                next_pong = self.now + PING_INTERVAL;
-                self.answer_pings();
+            } else if self.now >= next_return {
+                next_return = self.now + QUERY_WAIT;
             } else if self.now == end {
                 break;
             } else {
                 let tick = self.supervisor.deadline().map_or(end, |at| at.min(end));
-                self.now = tick.min(next_pong);
+                self.now = tick.min(next_return);
                 if self.now == tick {
                     self.send(Event::Tick);
                 }
@@ -85,14 +84,6 @@ impl World {
             return true;
         }
         self.envoy_ids().into_iter().any(|id| self.step_envoy(id))
-    }
-
-    fn answer_pings(&mut self) {
-        for id in self.envoy_ids() {
-            if self.processes.get(&id).is_some_and(|process| process.main_thread_runs()) {
-                self.send(Event::Envoy(id, EnvoyEvent::Pong));
-            }
-        }
     }
 
     /// The Envoys that run, oldest first.

@@ -79,6 +79,7 @@ impl World {
                 process.was_seen_live |= answers && process.is_live;
                 EnvoyEvent::Live((answers && process.is_live).then(|| "1.40.2".into()))
             }
+            EnvoyCommand::Ping => answers.then_some(EnvoyEvent::Pong)?,
             EnvoyCommand::Look => EnvoyEvent::Looked(Some(process.look())),
             EnvoyCommand::ReadStatistics => EnvoyEvent::Statistics(process.read_statistics()),
             EnvoyCommand::ObserveHandover => {

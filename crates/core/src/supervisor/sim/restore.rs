@@ -60,8 +60,12 @@ impl World {
             return;
         }
         self.send(Event::Tick);
-        self.backlog
-            .retain(|action| !matches!(action, Action::Envoy(_, EnvoyCommand::KillUnlessServing)));
+        self.backlog.retain(|action| {
+            !matches!(
+                action,
+                Action::Envoy(_, EnvoyCommand::KillUnlessServing | EnvoyCommand::Ping)
+            )
+        });
         self.cut_streams();
         self.supervisor.envoys.all_mut().for_each(|envoy| envoy.session_mut().on_lost());
         self.send(Event::Tick);

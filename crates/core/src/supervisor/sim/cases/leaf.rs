@@ -12,12 +12,13 @@ fn with_leaf(left: u64) -> World {
 }
 
 #[test]
-fn certificates_are_judged_every_10_seconds_and_after_an_update_that_can_change_them() {
+fn certificates_are_judged_in_every_round_and_after_an_update_that_can_change_them() {
     let mut world = with_leaf(50_000);
     assert_eq!(world.status().leaf_expires_in_seconds, Some(49_997));
+    world.run(secs(2));
     world.update(1, TypeUrl::ENDPOINTS, Ok(()));
     world.run_until(READ_LEAF);
-    assert_eq!(world.pauses(READ_LEAF).last(), Some(&secs(10)));
+    assert_eq!(world.pauses(READ_LEAF).last(), Some(&secs(4)));
     world.run(secs(1));
     world.leaf_expires = Some(world.now + secs(40_000));
     world.update(1, TypeUrl::CLUSTER, Ok(()));

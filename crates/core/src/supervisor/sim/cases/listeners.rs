@@ -151,9 +151,9 @@ fn listeners_that_were_drained_are_critical_and_only_sighup_undoes_that() {
     world.run(secs(9));
     world.expect_ok();
     world.envoy(1).look.closed = names(&[PUBLIC]);
-    world.run(secs(3));
+    world.run(secs(4));
     world.expect_ok();
-    world.run(secs(3));
+    world.run(secs(4));
     world.expect(Critical, Reason::MissingListener, "were drained through its admin port");
     world.set_bootstrap(Ok(bootstrap(1)));
     world.run(secs(3));
@@ -170,7 +170,7 @@ fn a_socket_without_its_file_is_critical_only_for_the_public_listener() {
     set_listeners(&mut world, &[PUBLIC, "db:1"], &[PUBLIC, "db:1"]);
     for (name, status) in [("db:1", Warning), (PUBLIC, Critical)] {
         world.envoy(1).look.without_file = Some(name.into());
-        world.run(secs(3));
+        world.run(secs(4));
         world.expect(status, Reason::MissingListener, name);
     }
 }

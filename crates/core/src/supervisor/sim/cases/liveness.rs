@@ -4,12 +4,27 @@ use super::prelude::*;
 
 const LOOK: Kind = kind!(Action::Envoy(_, EnvoyCommand::Look));
 
+/// A fault that begins now is seen latest.
+fn just_after_a_look() -> World {
+    let mut world = World::healthy();
+    world.run_until(LOOK);
+    world.settle();
+    world
+}
+
 #[test]
-fn a_healthy_envoy_is_looked_at_every_3_seconds_and_its_statistics_are_left_alone() {
+fn a_healthy_envoy_is_looked_at_every_4_seconds_and_its_statistics_are_left_alone() {
     let mut world = World::starting(|_| {});
-    world.run(secs(31));
+    world.run(secs(41));
     world.expect_count(LOOK, 10);
     world.expect_count(READ_STATISTICS, 0);
+}
+
+#[test]
+fn an_envoy_without_descriptors_is_looked_at_every_3_seconds() {
+    let mut world = just_after_a_look();
+    world.envoy(1).look.is_out_of_descriptors = true;
+    assert_eq!([(); 3].map(|()| world.run_until(LOOK).as_secs()), [4, 3, 3]);
 }
 
 #[test]
@@ -23,9 +38,9 @@ fn a_pause_of_the_whole_machine_is_not_a_frozen_envoy() {
 
 #[test]
 fn a_busy_envoy_is_ready_and_critical_after_the_hang_timeout_and_never_killed() {
-    let mut world = World::healthy();
+    let mut world = just_after_a_look();
     world.envoy(1).threads = Threads::MainThreadBusy;
-    world.run(secs(8));
+    world.run(secs(9));
     world.expect_ok();
     world.run(secs(1));
     world.expect(Warning, Reason::EnvoyBusy, "its workers serve");
@@ -42,10 +57,10 @@ fn a_busy_envoy_is_ready_and_critical_after_the_hang_timeout_and_never_killed() 
 }
 
 #[test]
-fn a_stopped_envoy_is_down_within_12_seconds_and_replaced_within_30() {
-    let mut world = World::healthy();
+fn a_stopped_envoy_is_down_within_13_seconds_and_replaced_within_30() {
+    let mut world = just_after_a_look();
     world.envoy(1).threads = Threads::Stopped;
-    world.run(secs(12));
+    world.run(secs(13));
     world.expect(Critical, Reason::EnvoyDown, "it will be replaced");
     world.run(secs(16));
     world.expect_envoys(&[2]);
@@ -85,9 +100,9 @@ fn workers_that_are_saturated_or_starved_are_left_alone() {
 }
 
 #[test]
-fn when_all_workers_are_stuck_envoy_is_down_within_18_seconds_and_killed_9_later() {
-    for (threads, until_down) in [(Threads::AllWorkersStuck, 15), (Threads::AllWorkersLoop, 18)] {
-        let mut world = World::healthy();
+fn when_all_workers_are_stuck_envoy_is_down_within_19_seconds_and_killed_9_later() {
+    for (threads, until_down) in [(Threads::AllWorkersStuck, 16), (Threads::AllWorkersLoop, 19)] {
+        let mut world = just_after_a_look();
         world.envoy(1).threads = threads;
         world.run(secs(until_down - 1));
         world.expect_ok();
@@ -99,10 +114,10 @@ fn when_all_workers_are_stuck_envoy_is_down_within_18_seconds_and_killed_9_later
 
 #[test]
 fn one_stuck_worker_is_a_warning_after_five_rounds_and_gets_a_hot_restart() {
-    let mut world = World::healthy();
+    let mut world = just_after_a_look();
     world.envoy(1).threads = Threads::OneWorkerStuck;
     world.holds = VALIDATE;
-    world.run(secs(14));
+    world.run(secs(15));
     world.expect_ok();
     world.run(secs(1));
     world.expect(Warning, Reason::WorkerStuck, "");

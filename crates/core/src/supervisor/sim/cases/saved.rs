@@ -146,6 +146,7 @@ fn the_state_is_saved_before_what_outlasts_an_exec_soon_after_news_and_never_for
         Urgency::of_event(&Event::Tick),
         from_envoy(EnvoyEvent::Pong),
         from_envoy(EnvoyEvent::Looked(None)),
+        to_envoy(EnvoyCommand::Ping),
         to_envoy(EnvoyCommand::Look),
     ];
     let soon = [
@@ -161,5 +162,5 @@ fn the_state_is_saved_before_what_outlasts_an_exec_soon_after_news_and_never_for
         Urgency::of_action(&Action::AllowHandover(id)),
         Urgency::of_action(&Action::Consul(run, ConsulRequest::LogIn)),
     ];
-    assert!(never == [Urgency::Never; 4] && soon == [Urgency::Soon; 4] && now == [Urgency::Now; 5]);
+    assert!(never == [Urgency::Never; 5] && soon == [Urgency::Soon; 4] && now == [Urgency::Now; 5]);
 }
