@@ -30,10 +30,11 @@ QEMU = qemu-$(call cpu,$(ARCH))-static
 STATIC_CARGO = RUSTFLAGS="-C target-feature=+crt-static$(if $(SUFFIX), -C linker=$(LINKER))" cargo
 # These save memory. Only for amd64 does Rust bring a linker that knows them, and a static program
 # applies packed relocations only with glibc 2.36 or later.
-SMALLER_amd64 = -C link-arg=-Wl,--icf=all $(shell [ $(GLIBC_MINOR) -ge 36 ] && echo -C link-arg=-Wl,-z,pack-relative-relocs)
+SMALLER_amd64 = -C link-arg=-Wl,--icf=all,-T,$(CURDIR)/packaging/layout.ld \
+    $(shell [ $(GLIBC_MINOR) -ge 36 ] && echo -C link-arg=-Wl,-z,pack-relative-relocs)
 
 .PHONY: demo test lint soak mutants bench envoys nodes twins nomads envoy-arm64 upgrade emulated static image dist release
-.PHONY: audit fuzz glibcs push
+.PHONY: audit fuzz glibcs layout push
 
 demo:
 	cargo build --locked --bins --example demo
@@ -128,6 +129,12 @@ ifeq ($(ARCH),$(NATIVE))
 else
 	if command -v $(QEMU); then $(QEMU) $(STATIC) --version; else echo "$(STATIC) was NOT RUN, as that needs $(QEMU)"; fi
 endif
+
+# Writes packaging/layout.ld anew. It needs Valgrind, on amd64.
+layout:
+	$(MAKE) --no-print-directory static SMALLER_amd64="-C strip=none -C link-arg=-Wl,--no-demangle,-Map=$(CURDIR)/target/layout.map"
+	LAB_KEEPER=$(CURDIR)/$(STATIC) cargo run --locked --example layout target/layout.map >target/layout.ld
+	mv target/layout.ld packaging/layout.ld
 
 # ENVOY_IMAGE names one base image instead of the versions.
 image: static
