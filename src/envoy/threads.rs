@@ -90,7 +90,7 @@ impl Threads {
             kernel_ticks: stat.kernel_ticks,
         };
         Ok(match (stat.state, self.waits_for_events(id)) {
-            ('T' | 't', _) => Thread::Stopped,
+            ('T' | 't', _) => Thread::Stopped(counters),
             ('R', _) => Thread::Running(counters),
             (_, Some(true)) => Thread::Well,
             (_, Some(false)) | ('D', None) => Thread::Blocked(counters),

@@ -23,7 +23,7 @@ pub enum Thread {
     /// The thread waits for events, or has yet to finish Envoy's start.
     Well,
     /// A signal or a debugger has stopped the thread.
-    Stopped,
+    Stopped(Counters),
     /// The thread runs, or wants to.
     Running(Counters),
     /// The thread sleeps outside its event loop.

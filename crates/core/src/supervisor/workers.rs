@@ -118,9 +118,10 @@ impl Workers {
 impl Doubt {
     fn on_looked(&mut self, thread: Thread) {
         self.looks = self.looks.saturating_add(1);
-        let (Thread::Running(now) | Thread::Blocked(now) | Thread::Asleep(now)) = thread else {
-            self.has_read = false;
-            return self.strikes_in_proc += 1;
+        let now = match thread {
+            Thread::Running(now) | Thread::Blocked(now) | Thread::Asleep(now) => now,
+            Thread::Stopped(now) => return self.on_stopped(now),
+            Thread::Well => return,
         };
         let Some(before) = self.counters else { return self.counters = Some(now) };
         let user = now.user_ticks.saturating_sub(before.user_ticks);
@@ -135,6 +136,13 @@ impl Doubt {
             _ => self.strikes_in_proc += 1,
         }
         self.counters = Some(now);
+    }
+
+    /// A tool can throttle Envoy by stopping it again and again. Each stop counts as a sleep.
+    fn on_stopped(&mut self, now: Counters) {
+        let has_run = self.counters.replace(now).is_some_and(|before| before.sleeps != now.sleeps);
+        self.has_read = false;
+        self.strikes_in_proc = if has_run { 1 } else { self.strikes_in_proc + 1 };
     }
 
     fn strikes(&self) -> u32 {

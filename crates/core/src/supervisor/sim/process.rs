@@ -116,7 +116,7 @@ impl Process {
             Running | MainThreadBusy => [Thread::Well; 2],
             OneWorkerStuck => [Thread::Well, running],
             AllWorkersStuck | AllWorkersLoop | Saturated | Starved => [running; 2],
-            Stopped => [Thread::Stopped; 2],
+            Stopped => [Thread::Stopped(self.counters); 2],
         };
         Look {
             threads: WORKERS.map(String::from).into_iter().zip(threads).collect(),

@@ -87,6 +87,18 @@ fn an_envoy_that_runs_again_in_time_starts_its_count_afresh() {
 }
 
 #[test]
+fn an_envoy_that_is_stopped_at_every_look_but_runs_in_between_is_left_alone() {
+    let mut world = just_after_a_look();
+    world.envoy(1).threads = Threads::Stopped;
+    for _ in 0..20 {
+        world.run(secs(5));
+        world.envoy(1).counters.sleeps += 1;
+    }
+    world.expect_envoys(&[1]);
+    assert!(!world.trace.iter().any(|(_, what)| what.contains("Stuck") || what.contains("Down")));
+}
+
+#[test]
 fn workers_that_are_saturated_or_starved_are_left_alone() {
     for threads in [Threads::Saturated, Threads::Starved] {
         let mut world = World::healthy();
