@@ -3,6 +3,7 @@
 //! Each file has a thread of its own, so that a hung file system stalls nothing but that file.
 
 use std::ffi::OsString;
+use std::hash::{DefaultHasher, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
@@ -16,6 +17,8 @@ use keeper_host::sync::locked;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
 const FAST_POLL: Duration = Duration::from_millis(200);
+/// A token's file is rarely larger, and a file of this size is cheap to read at each poll.
+const SMALL_FILE: u64 = 4096;
 /// How long the keeper's start waits for the first reading of the files.
 const FIRST_READING: Duration = Duration::from_secs(5);
 
@@ -30,8 +33,8 @@ pub struct Watched<T> {
 
 /// An `Err` is a state that a writer may be passing through, so it is reported only if it lasts.
 type Reader<T> = Box<dyn Fn(&Path) -> Result<T, T> + Send>;
-/// A file's device, inode, length and time of change.
-type FileVersion = (u64, u64, u64, i64, i64);
+/// A file's device, inode, length and time of change, and a hash of it if it is small.
+type FileVersion = (u64, u64, u64, i64, i64, u64);
 
 impl<T> Watched<T> {
     pub fn new(path: &Path, read: impl Fn(&Path) -> Result<T, T> + Send + 'static) -> Self {
@@ -71,10 +74,10 @@ impl<T> Watched<T> {
             // The watch is armed before the file is read, so that no write falls between the two.
             // Arming happens only after a change, since watching a folder costs more as more
             // keepers watch it.
-            if changed || !is_armed {
+            if changed || !is_armed || self.faulty_since.is_some() {
                 is_armed = arm(&self.path);
+                self.look(written).into_iter().for_each(&report);
             }
-            self.look(written).into_iter().for_each(&report);
             let is_settled = is_armed && self.faulty_since.is_none();
             written = touches.recv_timeout(if is_settled { FILE_POLL } else { FAST_POLL }).is_ok();
             changed = written || version_of(&self.path) != self.version;
@@ -82,9 +85,14 @@ impl<T> Watched<T> {
     }
 }
 
+/// The time alone can stand still, as on a network file system, or for a writer that maps the file.
 fn version_of(path: &Path) -> Option<FileVersion> {
     let file = fs::metadata(path).ok()?;
-    Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+    let mut hash = DefaultHasher::new();
+    if file.len() <= SMALL_FILE {
+        hash.write(&keeper_host::file::read(path, SMALL_FILE).unwrap_or_default());
+    }
+    Some((file.dev(), file.ino(), file.len(), file.ctime(), file.ctime_nsec(), hash.finish()))
 }
 
 /// Returns what each file holds now, and reports every later writing of one. A file that is slow

@@ -1,5 +1,7 @@
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::symlink;
+use std::process::{Command, Stdio};
 
 use lab::gateway::{Gateway, Mode};
 use lab::process::sh;
@@ -67,6 +69,28 @@ fn every_way_of_replacing_a_file_is_noticed() {
         within(std::time::Duration::from_millis(1500), replace, || lab.xds.feeds_only(&token));
         keeper.await_token(&token);
     }
+}
+
+#[test]
+fn a_token_is_found_even_if_its_file_shows_no_new_time() {
+    let lab = Lab::new();
+    // Only the first write to a mapped page sets the file's times, unless it goes to a disk meanwhile.
+    let folder = tempfile::tempdir_in("/dev/shm").unwrap();
+    let file = folder.path().join("token");
+    lab.xds.grant("token-0");
+    std::fs::write(&file, "token-0").unwrap();
+    let keeper = lab.keeper().option("TOKEN_FILE", file.display()).start();
+    let script = "import mmap, sys\nfile = open('token', 'r+b')\npage = mmap.mmap(file.fileno(), 0)\n\
+                  for line in sys.stdin: page[:] = line.strip().encode()";
+    let mut python = Command::new("python3");
+    python.args(["-c", script]).current_dir(folder.path()).stdin(Stdio::piped());
+    let mut writer = python.spawn().unwrap();
+    for token in ["token-1", "token-2"] {
+        lab.xds.grant(token);
+        writeln!(writer.stdin.as_mut().unwrap(), "{token}").unwrap();
+        keeper.await_token(token);
+    }
+    assert!(writer.wait().unwrap().success());
 }
 
 #[test]
