@@ -46,6 +46,11 @@ fn a_token_that_nomad_was_seen_on_is_superseded_wherever_it_is() {
     assert_eq!(kind(seen(), "by-hand"), Superseded);
     // Nomad may come back on that very token.
     assert_eq!(kind(seen().without_nomad(), "by-hand"), Other);
+    // A file that cannot be read may hold it too, unless Nomad's token is seen elsewhere.
+    let unread = || seen().with_nomad(|nomad| nomad.agent.unreadable.push("a file".into()));
+    assert_eq!(kind(unread(), "by-hand"), Superseded);
+    assert_eq!(kind(unread().with_nomad(|nomad| nomad.tokens.clear()), "by-hand"), Other);
+    assert_eq!(kind(seen().with_nomad(|nomad| nomad.tokens.clear()), "by-hand"), Superseded);
 }
 
 #[test]
