@@ -64,25 +64,22 @@ fn on_the_defaults_short_and_lasting_connections_outlive_every_token() {
     let mesh = Sidecars::register();
     let start = |lab: &Lab| lab.keeper().env("CONSUL_HTTP_ADDR", mesh.consul.address).start();
     let (keepers, loads) = (mesh.labs().map(start), mesh.load());
-    let mut old = None;
+    let envoys = || keepers.each_ref().map(|keeper| keeper.envoy());
+
+    // Only `db` has short clients alone. Those of `web` stay in the other Envoy's pool.
+    let [_, db] = &keepers;
+    let (first, mut old) = (db.envoy(), vec![mesh.token.clone(), mesh.consul.token()]);
+    mesh.db.write("token", &old[1]);
+    db.await_successor(first);
+    db.await_one_generation();
+
     let mut rotate = || {
         let new = mesh.consul.token();
         mesh.labs().iter().for_each(|lab| lab.write("token", &new));
         keepers.iter().for_each(|keeper| keeper.await_token(&new));
-        mesh.consul.revoke(&old.replace(new).unwrap_or(mesh.token.clone()));
+        std::mem::replace(&mut old, vec![new]).iter().for_each(|old| mesh.consul.revoke(old));
         loads.iter().for_each(Load::await_more);
     };
-    let envoys = || keepers.each_ref().map(|keeper| keeper.envoy());
-    let hot_restart = |rotate: &mut dyn FnMut()| {
-        let before = envoys();
-        rotate();
-        for (keeper, envoy) in keepers.iter().zip(before) {
-            keeper.await_successor(envoy);
-            keeper.await_one_generation();
-        }
-    };
-    hot_restart(&mut rotate);
-
     let (mut lasting, before) =
         ([Lasting::plain(mesh.tcp()), Lasting::half_closed(mesh.tcp())], envoys());
     for _ in 0..3 {
