@@ -75,7 +75,11 @@ impl Mesh {
     }
 
     fn rotate(&mut self) {
-        let old = std::mem::replace(&mut self.token, self.consul.token());
+        self.rotate_to(self.consul.token());
+    }
+
+    fn rotate_to(&mut self, token: String) {
+        let old = std::mem::replace(&mut self.token, token);
         self.lab.write("token", &self.token);
         self.consul.revoke(&old);
     }
@@ -171,12 +175,53 @@ fn the_token_that_the_proxy_moves_to_sees_a_new_intention() {
 fn where_the_keeper_cannot_heal_it_health_names_the_remedy() {
     let mut mesh = Mesh::start(Defined::ByApi, false);
     let only_the_stream = r#"service "web" { policy = "write" } service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }"#;
-    let old = std::mem::replace(&mut mesh.token, mesh.consul.token_with(only_the_stream));
-    mesh.lab.write("token", &mesh.token);
-    mesh.consul.revoke(&old);
+    mesh.rotate_to(mesh.consul.token_with(only_the_stream));
     mesh.keeper.await_health_within(secs(45), 200, "registration_stale");
     mesh.keeper.await_condition("registration_stale", "Register it again");
     mesh.keeper.await_condition("registration_stale", "mesh:write if the proxy");
+}
+
+/// The rights for the stream and the takeover, and for the upstream by its own name.
+const NARROW: &str =
+    r#"service_prefix "web" { policy = "write" } service "db" { policy = "read" }"#;
+
+#[test]
+fn a_token_that_would_hide_an_endpoint_does_not_get_the_proxy() {
+    at_once(["node", "service"], |read_in_full| {
+        let mut mesh = Mesh::start(Defined::ByApi, false);
+        // During a hot restart, the admin port would show the child's endpoints.
+        mesh.keeper.process.kill();
+        mesh.keeper = Mesh::launch(&mesh.lab).args("--rotation in-place").start();
+        let db = json!({"Service": "db-sidecar-proxy", "Kind": "connect-proxy", "Port": 1,
+            "Proxy": {"DestinationServiceName": "db"}});
+        mesh.consul
+            .put("catalog/register", json!({"Node": "far", "Address": "127.9.0.1", "Service": db}));
+        let has_endpoint = |lab: &Lab| lab.admin("/clusters").unwrap().contains("127.9.0.1:1::");
+        soon("the endpoint arrives", || has_endpoint(&mesh.lab));
+
+        let reads =
+            |resource, prefix| format!(r#"{resource}_prefix "{prefix}" {{ policy = "read" }}"#);
+        let rules = format!("{NARROW} {} {}", reads("node", "node-"), reads(read_in_full, ""));
+        mesh.rotate_to(mesh.consul.token_with(&rules));
+        throughout(secs(20), "Envoy keeps the endpoint", || has_endpoint(&mesh.lab));
+        mesh.keeper
+            .await_condition("registration_stale", "service:read and node:read on everything");
+        mesh.rotate();
+        mesh.assert_is_whole();
+    });
+}
+
+#[test]
+fn a_moved_proxy_that_no_later_token_can_take_is_reported_and_goes_with_its_service() {
+    let mut mesh = Mesh::start(Defined::ByApi, false);
+    mesh.rotate();
+    mesh.assert_is_whole();
+    mesh.rotate_to(mesh.consul.token_with(NARROW));
+    mesh.keeper.await_health_within(secs(45), 200, "registration_stale");
+    Defined::ByApi.deregister(&mesh.consul, "web");
+    within(secs(45), "the proxy follows its service", || {
+        mesh.consul.get("agent/services")[PROXY_ID].is_null()
+    });
 }
 
 #[test]

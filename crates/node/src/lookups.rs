@@ -124,9 +124,9 @@ impl Lookups {
     }
 
     /// Whether a proxy would lose endpoints by moving from `old` to `new`.
-    pub fn reads_fewer_nodes(&self, new: &Token, old: &Token) -> bool {
-        let reads_all = |token| self.info(token)?.reads_all_nodes;
-        reads_all(old) == Some(true) && reads_all(new) == Some(false)
+    pub fn reads_less(&self, new: &Token, old: &Token) -> bool {
+        let reads = |token| self.info(token)?.reads;
+        reads(new).zip(reads(old)).is_some_and(|(new, old)| new.lacks_some_of(old))
     }
 
     pub fn is_workloads(&self, token: &Token) -> bool {
@@ -137,9 +137,7 @@ impl Lookups {
 async fn describe(consul: &Consul, token: &Token) -> Result<Option<TokenInfo>, ConsulError> {
     let Some(mut info) = consul.describe(token).await? else { return Ok(None) };
     if info.accessor_id.is_some() && !info.is_workloads {
-        // Only a rule for all nodes covers the empty name.
-        let denied = consul.denied("node", "read", &[""], Some(token)).await;
-        info.reads_all_nodes = denied.ok().map(|denied| denied.is_empty());
+        info.reads = consul.reads(Some(token)).await.ok();
     }
     Ok(Some(info))
 }

@@ -24,7 +24,7 @@ pub enum Obstacle {
     NomadRunsOnIt,
     WorkloadToken,
     NomadsTokenIsDead,
-    NomadsTokenReadsFewerNodes,
+    NomadsTokenReadsLess,
     Loss(String),
 }
 
@@ -33,7 +33,7 @@ pub fn obstacle(inventory: &Inventory, service: &SavedService, old: &[Token]) ->
     let owner = inventory.owner_of(service);
     let held = || inventory.nomads_tokens_of(service).filter(|token| old.contains(token));
     let new = owner.map_or(inventory.next_token.as_ref(), Nomad::token);
-    let is_weaker = |new| held().any(|old| inventory.lookups.reads_fewer_nodes(new, old));
+    let is_weaker = |new| held().any(|old| inventory.lookups.reads_less(new, old));
     if owner.is_some_and(|nomad| held().any(|token| nomad.runs_on(token))) {
         Some(Obstacle::NomadRunsOnIt)
     } else if held().any(|token| inventory.lookups.is_workloads(token)) {
@@ -41,7 +41,7 @@ pub fn obstacle(inventory: &Inventory, service: &SavedService, old: &[Token]) ->
     } else if owner.and_then(Nomad::token).is_some_and(|own| inventory.lookups.is_dead(own)) {
         Some(Obstacle::NomadsTokenIsDead)
     } else if inventory.has_proxy(service) && new.is_some_and(is_weaker) {
-        Some(Obstacle::NomadsTokenReadsFewerNodes)
+        Some(Obstacle::NomadsTokenReadsLess)
     } else {
         inventory.loss(service).map(Obstacle::Loss)
     }

@@ -4,6 +4,7 @@ use keeper_core::consul::ConsulError;
 use keeper_core::json::label;
 use keeper_core::text::one_line;
 use keeper_core::token::Token;
+use keeper_host::consul::acl::Reads;
 use keeper_host::nomad::is_nomads;
 
 use crate::agents::Nomad;
@@ -18,8 +19,6 @@ pub const CONSUL_IS_UNSEEN: &str = "no agent is seen to use that data folder, so
                                     be read; run this on its host as root, and check --consul-data-dir";
 pub const TOKEN_IS_HIDDEN: &str = "its services are on a token that is in none of its arguments, its \
                                    environment and its files; restart it, and run this as root";
-pub const READS_FEWER_NODES: &str =
-    "may not read every node, so proxies would lose endpoints on it; give it node:read";
 pub const BY_HAND: &str = "Nomad did not register it; register it again with another token";
 
 /// A service, or a check of the node, that is on a dead or a superseded token.
@@ -120,8 +119,9 @@ pub fn remedy(
             permanent("that is its workload token; replace it with `nomad alloc stop`")
         }
         (Some(Obstacle::NomadsTokenIsDead), _) => permanent("restart Nomad with a live token"),
-        (Some(Obstacle::NomadsTokenReadsFewerNodes), _) => permanent(&format!(
-            "Nomad's new token {READS_FEWER_NODES}, or move them with `nomad alloc stop`"
+        (Some(Obstacle::NomadsTokenReadsLess), _) => permanent(&format!(
+            "Nomad's new token {}, or move them with `nomad alloc stop`",
+            Reads::HIDES_ENDPOINTS
         )),
         (Some(Obstacle::Loss(loss)), _) => (loss, false),
         (None, Some(MarkFailure::Failed(ConsulError::NotAttempted(loss)))) => (loss.clone(), true),

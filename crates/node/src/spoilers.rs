@@ -1,6 +1,7 @@
 //! The settings of a node that would spoil a rotation, though all is well until then. This file does
 //! no I/O.
 
+use keeper_host::consul::acl::Reads;
 use keeper_host::nomad::{NEEDS_TOKEN_FILE, gets_no_token, is_nomads};
 use keeper_host::report::{Finding, Severity, Subject};
 
@@ -73,11 +74,13 @@ pub fn of_the_token(inventory: &Inventory) -> Vec<Finding> {
                       expires; leave that path out of block_endpoints";
         findings.push(note(Severity::Warn, detail));
     }
-    if inventory.nomads_info().is_some_and(|info| info.reads_all_nodes == Some(false)) {
-        let detail = "Nomad's token may not read every node, so a proxy on it gets no endpoints on \
-                      the others; give it node:read";
+    if inventory
+        .nomads_info()
+        .is_some_and(|info| info.reads.is_some_and(|reads| reads != Reads::ALL))
+    {
+        let detail = format!("Nomad's token {}", Reads::HIDES_ENDPOINTS);
         let has_proxies = inventory.on_agent_tokens().any(|service| inventory.has_proxy(service));
-        findings.extend(has_proxies.then(|| note(Severity::Warn, detail)));
+        findings.extend(has_proxies.then(|| note(Severity::Warn, &detail)));
     }
     let own = client.token().filter(|_| !client.has_no_token());
     let doubts = own.into_iter().flat_map(|token| verdict::of_consul(inventory, token));
@@ -101,8 +104,8 @@ fn unfit_next_token(inventory: &Inventory, client: &Nomad) -> Option<String> {
              restarts, or its allocations fail"
         ));
     }
-    let is_weaker = inventory.lookups.reads_fewer_nodes(next, client.token()?);
-    is_weaker.then(|| format!("the token {next} in {path} {}", remedies::READS_FEWER_NODES))
+    let is_weaker = inventory.lookups.reads_less(next, client.token()?);
+    is_weaker.then(|| format!("the token {next} in {path} {}", Reads::HIDES_ENDPOINTS))
 }
 
 /// Whether the proxies can start, and will get Nomad's next token. `unreadable` has those of their

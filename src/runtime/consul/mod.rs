@@ -28,11 +28,7 @@ use keeper_host::file::read_tokens;
 use serde_json::Value;
 use tokio::sync::Mutex;
 
-use self::takeover::is_taken_over;
-
-/// How long a service must stay away before its sidecar follows. An agent with many services takes
-/// a while to load them all again.
-const SERVICE_IS_GONE: Duration = Duration::from_secs(1);
+use self::takeover::{SERVICE_IS_GONE, is_taken_over};
 
 /// The HTTP API, and what one request to it remembers for the next.
 pub struct ConsulTasks {

@@ -8,6 +8,9 @@
 use std::time::Duration;
 
 use keeper_core::consul::{ConsulError, InCatalog, Takeover};
+use keeper_core::json::items;
+use keeper_core::proxy::nomad_service;
+use keeper_host::consul::acl::Reads;
 use keeper_host::consul::agent::Check;
 use keeper_host::consul::defaults::{CentralDefaults, keeps_all};
 use keeper_host::consul::registration::Registrar;
@@ -23,6 +26,9 @@ use super::sidecar_checks::{SidecarChecks, destination};
 const TAKEOVER_KEY: &str = "envoy-keeper-takeover";
 /// In `Meta`, an owner may give the fingerprint of the token with which it registers the service.
 const TOKEN_KEY: &str = "envoy-keeper-token";
+/// How long a service must stay away before its sidecar follows. An agent with many services takes
+/// a while to load them all again.
+pub const SERVICE_IS_GONE: Duration = Duration::from_secs(1);
 /// A sidecar's TCP check runs every 10 s.
 const CHECK_HAS_RUN: Duration = Duration::from_secs(11);
 /// Since 2026 Consul asks for `mesh:write` too (Consul's pull request 23901,
@@ -52,7 +58,18 @@ pub async fn take_over(
 ) -> Result<Takeover, ConsulError> {
     let (proxy, checks, known) = read_with_checks(registrar, id).await?;
     let has_parent = known.has_alias() || registrar.has(destination(&proxy)).await?;
-    let mut loss = None;
+    // A proxy that has been moved goes with its service, even if this token cannot move it on.
+    let parent_id = Some(destination(&proxy)).filter(|parent| {
+        is_taken_over(&proxy) && known.has_alias() && *parent == nomad_service(id)
+    });
+    if !deregister_if_orphaned(registrar, id, parent_id, SERVICE_IS_GONE).await? {
+        return Err(ConsulError::NotRegistered);
+    }
+    let is_narrow = hides_endpoints(registrar, &proxy).await?;
+    let mut loss = is_narrow.then(|| format!("the token {}", Reads::HIDES_ENDPOINTS));
+    if let Some(cause) = loss.take_if(|_| !force) {
+        return Err(ConsulError::NotAttempted(cause));
+    }
     let extensions = match own_extensions(registrar, &proxy, &checks).await? {
         Ok(extensions) => extensions,
         Err(UnknownExtensions::Absent) if own.is_object() => extensions_of(own),
@@ -103,6 +120,19 @@ pub async fn take_over(
         loss,
         is_in_meta: is_taken_over(&written),
     })
+}
+
+/// Whether the proxy could lose endpoints on this token.
+async fn hides_endpoints(registrar: &Registrar<'_>, proxy: &Value) -> Result<bool, ConsulError> {
+    let config = &proxy["Proxy"];
+    if items(config.get("Upstreams")).next().is_none() && config["Mode"] != "transparent" {
+        return Ok(false);
+    }
+    match registrar.consul.reads(registrar.token).await {
+        Err(error) if error.is_outage() => Err(error),
+        // An agent that blocks the question must not keep every proxy from healing.
+        answer => Ok(answer.is_ok_and(|reads| reads != Reads::ALL)),
+    }
 }
 
 /// The proxy, its checks and its service's, and those among them that can be written again.

@@ -179,7 +179,8 @@ impl Registration {
                 && (was_expiring || caught_up.is_some_and(|since| reading.at >= since))
         });
         // A takeover cannot move checks, so after a takeover they are `checks_stale` instead.
-        let is_moved = matches!(self.owner, Owner::Keeper { moved_to: Some(_), .. });
+        let is_moved = matches!(&self.owner,
+            Owner::Keeper { moved_to: Some(token), .. } if !self.holder.is_dead(token));
         if inputs.keeps_aborting {
             Some(StaleCause::RepeatedAborts)
         } else if leaf_expiring {
@@ -368,7 +369,9 @@ impl Registration {
     }
 
     fn on_proxy_is_moved(&mut self) {
-        if let (true, Owner::Keeper { checks, .. }) = (self.holder.on_moved(), &mut self.owner) {
+        if let Owner::Keeper { moved_to: Some(token), checks, .. } = &mut self.owner
+            && self.holder.on_moved(token)
+        {
             *checks = Checks::Stale;
         }
     }

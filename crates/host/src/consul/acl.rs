@@ -29,9 +29,28 @@ pub struct TokenInfo {
     pub login: Option<String>,
     /// Whether the agent blocks its ACL endpoints, so that only the token's rights could be seen.
     pub is_blocked: bool,
-    /// Whether it may read every node, if that has been asked. A proxy gets only the endpoints on
-    /// the nodes that its registration's token may read.
-    pub reads_all_nodes: Option<bool>,
+    /// `None` if that has not been asked.
+    pub reads: Option<Reads>,
+}
+
+/// Whether a token may read every service, and every node. Consul silently hides an endpoint from a
+/// proxy whose registration's token may not read that endpoint's node, or the name of its own proxy
+/// (Consul 1.8.7, `filterCheckServiceNodes` in `agent/consul/acl.go`).
+#[derive(Clone, Copy, PartialEq)]
+pub struct Reads {
+    pub services: bool,
+    pub nodes: bool,
+}
+
+impl Reads {
+    pub const ALL: Self = Self { services: true, nodes: true };
+    /// What is wrong with a token that reads less, and the remedy.
+    pub const HIDES_ENDPOINTS: &str =
+        "would hide endpoints from a proxy; give it service:read and node:read on everything";
+
+    pub fn lacks_some_of(self, other: Self) -> bool {
+        other.services && !self.services || other.nodes && !self.nodes
+    }
 }
 
 /// The token that a request was made with.
@@ -161,6 +180,13 @@ impl Consul {
         Ok(all.into_iter().filter_map(|listed| listed.accessor_id).collect())
     }
 
+    pub async fn reads(&self, token: Option<&Token>) -> Result<Reads, ConsulError> {
+        // Only a rule for all names covers the empty one.
+        let services = self.denied("service", "read", &[""], token).await?.is_empty();
+        let nodes = self.denied("node", "read", &[""], token).await?.is_empty();
+        Ok(Reads { services, nodes })
+    }
+
     /// Those of the services or the nodes in `names` to which `token` has no `access`. Asking
     /// changes nothing.
     pub async fn denied(
@@ -207,7 +233,7 @@ impl From<AclToken> for TokenInfo {
                 || description.starts_with("_nomad_si "),
             login: method.map(|method| format!("{method} {description}")),
             is_blocked: false,
-            reads_all_nodes: None,
+            reads: None,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The settings that would spoil a rotation.
 
 use keeper_core::source::SourceKind;
+use keeper_host::consul::acl::Reads;
 use keeper_host::hcl::Block;
 use keeper_host::report::Finding;
 
@@ -63,26 +64,37 @@ fn what_would_keep_the_next_token_from_nomad_is_named() {
     check(of_the_token(&node().with_token_file("next", 1999)), &["warn token…nomad.env"]);
 }
 
+const SOME_NODES: Reads = Reads { nodes: false, ..Reads::ALL };
+const SOME_SERVICES: Reads = Reads { services: false, ..Reads::ALL };
+
 #[test]
-fn a_next_token_that_is_dead_or_reads_fewer_nodes_fails_before_the_restart() {
+fn a_next_token_that_is_dead_or_reads_less_fails_before_the_restart() {
     check(
         of_the_token(&node().with_token_file("dead", 1999)),
         &["FAIL token…before Nomad restarts"],
     );
     for (present, next, line) in [
-        (Some(true), Some(false), "FAIL token…give it node:read"),
-        (Some(true), None, "warn token"),
+        (Reads::ALL, Some(SOME_NODES), "FAIL token…give it service:read and node:read"),
+        (Reads::ALL, Some(SOME_SERVICES), "FAIL token…give it service:read and node:read"),
+        (Reads::ALL, Some(Reads::ALL), "warn token"),
+        (Reads::ALL, None, "warn token"),
     ] {
         let node = node().with_token_file("next", 1999);
-        let node = node.with_info("new", |info| info.reads_all_nodes = present);
-        check(of_the_token(&node.with_info("next", |info| info.reads_all_nodes = next)), &[line]);
+        let node = node.with_info("new", |info| info.reads = Some(present));
+        check(of_the_token(&node.with_info("next", |info| info.reads = next)), &[line]);
     }
 }
 
 #[test]
+fn a_token_reads_less_only_if_it_lacks_what_the_other_has() {
+    assert!(SOME_NODES.lacks_some_of(SOME_SERVICES) && SOME_SERVICES.lacks_some_of(SOME_NODES));
+    assert!(!SOME_NODES.lacks_some_of(SOME_NODES) && !Reads::ALL.lacks_some_of(SOME_SERVICES));
+}
+
+#[test]
 fn a_present_token_that_reads_only_some_nodes_is_a_warning_where_proxies_are_on_it() {
-    let narrow = || node().with_info("new", |info| info.reads_all_nodes = Some(false));
-    check(of_the_token(&narrow()), &["warn token…give it node:read"]);
+    let narrow = || node().with_info("new", |info| info.reads = Some(SOME_NODES));
+    check(of_the_token(&narrow()), &["warn token…node:read on everything"]);
     check(of_the_token(&narrow().without_services()), &[]);
 }
 

@@ -117,6 +117,25 @@ fn a_takeover_that_fails_stays_a_warning_until_the_operator_has_answered() {
 }
 
 #[test]
+fn a_moved_proxy_is_stale_again_if_its_token_dies_and_the_next_cannot_take_it() {
+    for declared in [None, Some(token("a").to_string())] {
+        let mut world = taken_over();
+        world.consul.declared = declared;
+        world.consul.registration_error = Some(ConsulError::NotAttempted("a loss".into()));
+        world.consul.create("c");
+        world.send(write(0, "c"));
+        world.run(secs(30));
+        world.expect(Warning, Reason::ChecksStale, "");
+        world.consul.delete("b");
+        world.run(secs(120));
+        world.expect(Warning, Reason::RegistrationStale, "as the keeper cannot: a loss");
+        world.consul.registration_error = None;
+        world.run(secs(30));
+        world.expect(Warning, Reason::ChecksStale, "");
+    }
+}
+
+#[test]
 fn a_proxy_that_was_taken_over_goes_with_its_service_and_health_says_so() {
     let mut world = taken_over();
     world.consul.service_is_gone = true;
