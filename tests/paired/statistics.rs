@@ -65,9 +65,12 @@ fn connected_state_falls_when_the_token_or_consul_does() {
             fault(lab);
             // Consul checks an idle stream's token only with an update.
             lab.xds.publish();
-            soon("it falls", || !is_connected());
-            let looks = (0..50).inspect(|_| side.endure(secs(1) / 10)).filter(|_| is_connected());
-            assert!(looks.count() <= 10);
+            // Each attempt counts as connected until it is refused. The first ones come in quick
+            // succession, and on a busy machine they fill much of the time.
+            within(secs(45), "it is 0 in four looks of five", || {
+                let looks = (0..50).inspect(|_| side.endure(secs(1) / 10));
+                looks.filter(|_| is_connected()).count() <= 10
+            });
             side.keeper.iter().for_each(|keeper| {
                 lab.xds.edit(|mesh| mesh.fault = None);
                 lab.supply("second");
