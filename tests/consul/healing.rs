@@ -187,7 +187,14 @@ const NARROW: &str =
 
 #[test]
 fn a_token_that_would_hide_an_endpoint_does_not_get_the_proxy() {
-    at_once(["node", "service"], |read_in_full| {
+    let reads = |resource, prefix| format!(r#"{resource}_prefix "{prefix}" {{ policy = "read" }}"#);
+    let (services, nodes) = (reads("service", ""), reads("node", ""));
+    let cases = [
+        format!("{services} {}", reads("node", "node-")),
+        format!(r#"{services} {nodes} service_prefix "db-" {{ policy = "deny" }}"#),
+        nodes,
+    ];
+    at_once(cases, |rules| {
         let mut mesh = Mesh::start(Defined::ByApi, false);
         // During a hot restart, the admin port would show the child's endpoints.
         mesh.keeper.process.kill();
@@ -199,10 +206,7 @@ fn a_token_that_would_hide_an_endpoint_does_not_get_the_proxy() {
         let has_endpoint = |lab: &Lab| lab.admin("/clusters").unwrap().contains("127.9.0.1:1::");
         soon("the endpoint arrives", || has_endpoint(&mesh.lab));
 
-        let reads =
-            |resource, prefix| format!(r#"{resource}_prefix "{prefix}" {{ policy = "read" }}"#);
-        let rules = format!("{NARROW} {} {}", reads("node", "node-"), reads(read_in_full, ""));
-        mesh.rotate_to(mesh.consul.token_with(&rules));
+        mesh.rotate_to(mesh.consul.token_with(&format!("{NARROW} {rules}")));
         throughout(secs(20), "Envoy keeps the endpoint", || has_endpoint(&mesh.lab));
         mesh.keeper
             .await_condition("registration_stale", "service:read and node:read on everything");
@@ -221,6 +225,9 @@ fn a_moved_proxy_that_no_later_token_can_take_is_reported_and_goes_with_its_serv
     Defined::ByApi.deregister(&mesh.consul, "web");
     within(secs(45), "the proxy follows its service", || {
         mesh.consul.get("agent/services")[PROXY_ID].is_null()
+    });
+    within(secs(45), "it leaves the catalog", || {
+        mesh.consul.get("catalog/connect/web") == json!([])
     });
 }
 

@@ -58,13 +58,12 @@ pub async fn take_over(
 ) -> Result<Takeover, ConsulError> {
     let (proxy, checks, known) = read_with_checks(registrar, id).await?;
     let has_parent = known.has_alias() || registrar.has(destination(&proxy)).await?;
-    // A proxy that has been moved goes with its service, even if this token cannot move it on.
-    let parent_id = Some(destination(&proxy)).filter(|parent| {
-        is_taken_over(&proxy) && known.has_alias() && *parent == nomad_service(id)
-    });
-    if !deregister_if_orphaned(registrar, id, parent_id, SERVICE_IS_GONE).await? {
-        return Err(ConsulError::NotRegistered);
-    }
+    // A proxy whose service has gone has nothing to lose. It must move before it can follow, since
+    // the agent tells the catalog of a removal with the registration's token.
+    let follows = known.has_alias() && destination(&proxy) == nomad_service(id);
+    let force = force
+        || follows
+            && registrar.get_patiently(destination(&proxy), SERVICE_IS_GONE).await?.is_none();
     let is_narrow = hides_endpoints(registrar, &proxy).await?;
     let mut loss = is_narrow.then(|| format!("the token {}", Reads::HIDES_ENDPOINTS));
     if let Some(cause) = loss.take_if(|_| !force) {
@@ -124,14 +123,21 @@ pub async fn take_over(
 
 /// Whether the proxy could lose endpoints on this token.
 async fn hides_endpoints(registrar: &Registrar<'_>, proxy: &Value) -> Result<bool, ConsulError> {
-    let config = &proxy["Proxy"];
-    if items(config.get("Upstreams")).next().is_none() && config["Mode"] != "transparent" {
+    let upstreams = items(proxy["Proxy"].get("Upstreams"));
+    let names = upstreams.filter_map(|upstream| upstream["DestinationName"].as_str());
+    let sidecars: Vec<String> = names.map(|name| format!("{name}-sidecar-proxy")).collect();
+    if sidecars.is_empty() && proxy["Proxy"]["Mode"] != "transparent" {
         return Ok(false);
     }
-    match registrar.consul.reads(registrar.token).await {
+    let Registrar { consul, token } = *registrar;
+    // A rule for all names can have exceptions.
+    let sidecars: Vec<&str> = sidecars.iter().map(String::as_str).collect();
+    match tokio::try_join!(consul.reads(token), consul.denied("service", "read", &sidecars, token))
+    {
+        Ok((reads, denied)) => Ok(reads != Reads::ALL || !denied.is_empty()),
         Err(error) if error.is_outage() => Err(error),
         // An agent that blocks the question must not keep every proxy from healing.
-        answer => Ok(answer.is_ok_and(|reads| reads != Reads::ALL)),
+        Err(_) => Ok(false),
     }
 }
 

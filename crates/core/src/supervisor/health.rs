@@ -34,7 +34,7 @@ impl Supervisor {
             self.deregistered(),
             self.xds.condition(&self.cx, self.silence_remedy(), self.is_through_nomad()),
             self.agent.no_leader().map(|outage| unreachable(&self.cx, outage, "Consul")),
-            self.registration_stale(),
+            self.registration_stale().or_else(|| self.registration_left_behind()),
             self.checks_stale(),
             self.nomad_silent(),
             self.restart_pending(),
@@ -136,6 +136,14 @@ impl Supervisor {
         let is_certain = stale.cause != StaleCause::TokenDied;
         let grace = if is_certain { settings.auth_grace } else { Duration::MAX };
         Some(graced(self.cx.now - stale.since, grace, Reason::RegistrationStale, detail))
+    }
+
+    fn registration_left_behind(&self) -> Option<Condition> {
+        let error = self.registration.cannot_move_to(self.tokens.usable()?)?;
+        let detail = format!(
+            "The proxy may be on an earlier token. Register it again, as the keeper cannot: {error}."
+        );
+        Some(Condition::warning(Reason::RegistrationStale, detail))
     }
 
     fn checks_stale(&self) -> Option<Condition> {

@@ -30,9 +30,8 @@ pub struct Holder {
     dead: Option<Token>,
     /// The fingerprint of its token that the registration's owner gives.
     declared: Option<String>,
-    /// The token that a takeover has left the proxy on, whatever the owner gives.
-    #[serde(with = "As::<Option<SavedToken>>")]
-    moved_to: Option<Token>,
+    /// Whether the agent shows the proxy as a keeper has left it.
+    is_taken_over: bool,
     /// The agent has lost a takeover, and what it has instead does not reach the catalog. That is
     /// how a service from a file with a dead token comes back, when the agent reloads or restarts.
     undone: Option<Ongoing<()>>,
@@ -91,6 +90,7 @@ impl Holder {
 
     /// `was_taken_over` tells whether the proxy should have the takeover in its `Meta`.
     pub fn on_sighting(&mut self, now: Moment, sighting: &Sighting, was_taken_over: bool) {
+        self.is_taken_over = matches!(sighting, Sighting::Registered { is_taken_over: true, .. });
         let Sighting::Registered { is_taken_over, declared, catalog } = sighting else {
             self.dead = None;
             self.undone = None;
@@ -101,7 +101,6 @@ impl Holder {
         };
         self.presence = Presence::Registered;
         self.declared.clone_from(declared);
-        self.moved_to.take_if(|_| !is_taken_over);
         self.dead = self.dead.take().filter(|token| self.may_be_on(token));
         let is_undone = match catalog {
             _ if *is_taken_over => false,
@@ -118,11 +117,7 @@ impl Holder {
     }
 
     fn may_be_on(&self, token: &Token) -> bool {
-        self.moved_to.as_ref() == Some(token)
-            || self
-                .declared
-                .as_ref()
-                .is_none_or(|declared| declared.starts_with(&token.to_string()))
+        self.declared.as_ref().is_none_or(|declared| declared.starts_with(&token.to_string()))
     }
 
     /// Whether a token has died that the proxy may be on, and the keeper has another, `active`.
@@ -130,19 +125,18 @@ impl Holder {
         self.dead.is_some() && active.is_some() && self.dead.as_ref() != active
     }
 
-    pub fn is_dead(&self, token: &Token) -> bool {
-        self.dead.as_ref() == Some(token)
+    pub fn is_taken_over(&self) -> bool {
+        self.is_taken_over
     }
 
     pub fn is_undone(&self) -> bool {
         self.undone.as_ref().is_some_and(|undone| undone.last_seen - undone.since >= SYNC_TIME)
     }
 
-    /// The proxy is on `token`. Tells whether another had died that the service may still be on.
-    pub fn on_moved(&mut self, token: &Token) -> bool {
+    /// The proxy is on a live token. Tells whether a token had died that the service may still be on.
+    pub fn on_moved(&mut self) -> bool {
         self.undone = None;
-        self.moved_to = Some(token.clone());
-        self.dead.take_if(|dead| dead != token).is_some()
+        self.dead.take().is_some()
     }
 
     pub fn presence(&self) -> Presence {

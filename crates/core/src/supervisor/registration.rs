@@ -179,8 +179,7 @@ impl Registration {
                 && (was_expiring || caught_up.is_some_and(|since| reading.at >= since))
         });
         // A takeover cannot move checks, so after a takeover they are `checks_stale` instead.
-        let is_moved = matches!(&self.owner,
-            Owner::Keeper { moved_to: Some(token), .. } if !self.holder.is_dead(token));
+        let is_moved = matches!(self.owner, Owner::Keeper { moved_to: Some(_), .. });
         if inputs.keeps_aborting {
             Some(StaleCause::RepeatedAborts)
         } else if leaf_expiring {
@@ -369,9 +368,7 @@ impl Registration {
     }
 
     fn on_proxy_is_moved(&mut self) {
-        if let Owner::Keeper { moved_to: Some(token), checks, .. } = &mut self.owner
-            && self.holder.on_moved(token)
-        {
+        if let (true, Owner::Keeper { checks, .. }) = (self.holder.on_moved(), &mut self.owner) {
             *checks = Checks::Stale;
         }
     }
@@ -413,6 +410,13 @@ impl Registration {
 
     pub fn stale(&self) -> Option<&Ongoing<StaleCause>> {
         self.stale.as_ref()
+    }
+
+    /// Why a proxy that has been taken over cannot follow to the `active` token, if it cannot.
+    pub fn cannot_move_to(&self, active: &Token) -> Option<&ConsulError> {
+        let Owner::Keeper { moved_to, .. } = &self.owner else { return None };
+        let is_behind = self.holder.is_taken_over() && moved_to.as_ref() != Some(active);
+        self.error().filter(|error| is_behind && !error.is_outage())
     }
 
     pub fn is_being_renewed(&self) -> bool {

@@ -117,21 +117,33 @@ fn a_takeover_that_fails_stays_a_warning_until_the_operator_has_answered() {
 }
 
 #[test]
-fn a_moved_proxy_is_stale_again_if_its_token_dies_and_the_next_cannot_take_it() {
-    for declared in [None, Some(token("a").to_string())] {
-        let mut world = taken_over();
-        world.consul.declared = declared;
-        world.consul.registration_error = Some(ConsulError::NotAttempted("a loss".into()));
-        world.consul.create("c");
-        world.send(write(0, "c"));
+fn a_moved_proxy_that_the_next_token_cannot_take_is_a_warning_before_its_own_dies() {
+    let mut world = taken_over();
+    world.consul.registration_error = Some(ConsulError::NotAttempted("a loss".into()));
+    world.consul.create("c");
+    world.send(write(0, "c"));
+    world.run(secs(5));
+    world.expect(Warning, Reason::RegistrationStale, "as the keeper cannot: a loss");
+    world.consul.delete("b");
+    world.send(Event::Reload);
+    world.run(secs(600));
+    world.expect(Warning, Reason::RegistrationStale, "as the keeper cannot: a loss");
+    world.consul.registration_error = None;
+    world.run(secs(30));
+    world.expect(Warning, Reason::ChecksStale, "");
+}
+
+#[test]
+fn a_new_keeper_that_cannot_keep_a_takeover_warns_unless_consul_is_away() {
+    for (error, is_stale) in [
+        (ConsulError::NotAttempted("a loss".into()), true),
+        (ConsulError::Unreachable("refused".into()), false),
+    ] {
+        let mut world = running_on(sidecar());
+        world.consul.has_lost_a_token = true;
+        (world.consul.is_taken_over, world.consul.registration_error) = (true, Some(error));
         world.run(secs(30));
-        world.expect(Warning, Reason::ChecksStale, "");
-        world.consul.delete("b");
-        world.run(secs(120));
-        world.expect(Warning, Reason::RegistrationStale, "as the keeper cannot: a loss");
-        world.consul.registration_error = None;
-        world.run(secs(30));
-        world.expect(Warning, Reason::ChecksStale, "");
+        assert_eq!(world.reasons().contains(&Reason::RegistrationStale), is_stale);
     }
 }
 
