@@ -71,9 +71,9 @@ impl Clients {
         closed.is_ok_and(|closed| !closed.is_empty() && closed.len() == self.noted().bound.len())
     }
 
-    /// Whether a listener has been closed, as by a drain through the admin port.
-    pub async fn has_closed_listener(&self) -> bool {
-        matches!(self.ask(Connections::closed_listeners).await, Ok(closed) if !closed.is_empty())
+    /// Where a listener has been closed, by an update or by a drain through the admin port.
+    pub async fn closed_addresses(&self) -> Vec<Address> {
+        self.ask(Connections::closed_addresses).await.unwrap_or_default()
     }
 
     /// A listener that nobody can reach, because the file of its unix socket is gone.

@@ -94,6 +94,12 @@ impl Connections {
         self.listening.closed(&self.noted.bound)
     }
 
+    /// The addresses of those listeners.
+    pub fn closed_addresses(&mut self) -> io::Result<Vec<Address>> {
+        let names = self.closed_listeners()?;
+        Ok(names.iter().filter_map(|name| self.noted.bound.get(name).cloned()).collect())
+    }
+
     /// The sockets of Envoy's clients.
     pub fn client_sockets(&mut self) -> io::Result<Inodes> {
         self.count(false, false)?;

@@ -162,13 +162,16 @@ impl Side {
     /// Whether someone has taken this Envoy out of service, which a new Envoy would undo.
     async fn is_drained(&self) -> bool {
         let process = &self.process;
-        // A listener that an update has just removed is closed too, but Envoy no longer lists it.
-        let is_still_closed = async {
-            process.listeners().await;
-            process.clients.has_closed_listener().await
-        };
-        process.admin.is_draining().await
-            || process.clients.has_closed_listener().await && is_still_closed.await
+        if process.admin.is_draining().await {
+            return true;
+        }
+        let closed = process.clients.closed_addresses().await;
+        if closed.is_empty() {
+            return false;
+        }
+        // An update closes a listener too, but only once Envoy no longer lists its address.
+        process.listeners().await;
+        process.clients.closed_addresses().await.iter().any(|address| closed.contains(address))
     }
 
     async fn report(&self) -> anyhow::Result<Report> {

@@ -75,3 +75,25 @@ fn an_overload_manager_in_config_yaml_that_ends_keep_alive_is_no_drain() {
             && Connection::open(lab.layout.inbound).unwrap().request().unwrap().closing
     );
 }
+
+#[test]
+fn listeners_that_updates_remove_are_not_taken_for_drained() {
+    let lab = Lab::new();
+    let keeper = lab.keeper().args("--rotation hot-restart").start();
+    for round in 0..10 {
+        let envoy = keeper.envoy();
+        for port in 9100..9140 {
+            let features = vec![
+                Feature::Server(lab.layout.app),
+                Feature::TcpListener(lab.at(port + 40 * round)),
+            ];
+            lab.xds.edit(|mesh| mesh.features = features);
+            if port == 9105 {
+                lab.supply(&format!("token-{round}"));
+            }
+            std::thread::sleep(secs(1) / 50);
+        }
+        keeper.await_successor(envoy);
+        keeper.await_one_generation();
+    }
+}

@@ -144,7 +144,7 @@ impl Envoy {
             EnvoyEvent::Looked(look) => {
                 self.rounds.on_looked(now, look.as_ref(), self.mentions(cx));
                 if let Some(look) = look {
-                    self.listeners.on_looked(look, &self.bootstrap);
+                    self.listeners.on_looked(now, look, &self.bootstrap);
                 }
             }
             EnvoyEvent::Statistics(reading) => {

@@ -87,11 +87,15 @@ impl Listeners {
         self.poll.finish(is_in_doubt.then(|| cx.now + POLL_IN_DOUBT));
     }
 
-    pub fn on_looked(&mut self, look: &Look, bootstrap: &Bootstrap) {
+    pub fn on_looked(&mut self, now: Moment, look: &Look, bootstrap: &Bootstrap) {
         let is_wanted = |name: &String| self.given.contains(name) || !bootstrap.uses_lds;
         self.without_file = look.without_file.clone();
         self.closed_looks =
             if look.closed.iter().any(is_wanted) { self.closed_looks.saturating_add(1) } else { 0 };
+        // A listener that moves keeps its old address until the new one has warmed.
+        if self.closed_looks == 1 {
+            self.ask_at(now);
+        }
     }
 
     /// Whether Envoy listens for the mesh. The bootstrap's own listeners only serve metrics.

@@ -144,6 +144,17 @@ fn a_required_listener_is_matched_with_or_without_its_address() {
 }
 
 #[test]
+fn a_listener_that_is_found_closed_is_listed_again_before_it_counts_as_drained() {
+    let mut world = World::healthy();
+    set_listeners(&mut world, &[PUBLIC], &[PUBLIC]);
+    world.actions.clear();
+    world.envoy(1).look.closed = names(&[PUBLIC]);
+    world.run(secs(4));
+    world.expect_count(LIST, 1);
+    world.expect_ok();
+}
+
+#[test]
 fn listeners_that_were_drained_are_critical_and_only_sighup_undoes_that() {
     let mut world = World::healthy();
     set_listeners(&mut world, &[PUBLIC], &[PUBLIC]);
