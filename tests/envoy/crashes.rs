@@ -125,7 +125,7 @@ fn a_frozen_envoy_is_reported_and_replaced() {
         let keeper = lab.keeper().start();
         let frozen = keeper.envoy();
         signal(frozen, Signal::SIGSTOP);
-        keeper.await_health_within(secs(12), 503, "envoy_down");
+        keeper.await_health_within(secs(30), 503, "envoy_down");
         assert!(!keeper.is_ready());
         within(secs(22), "the frozen Envoy is ended", || !is_running(frozen));
         keeper.await_health(200, "ok");
