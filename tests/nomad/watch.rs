@@ -136,7 +136,7 @@ fn a_proxy_is_not_moved_to_a_token_on_which_it_would_lose_its_endpoints() {
         api.registration_token(&plain) == Some(cluster.token.clone())
     });
     let (status, said) = node::release(&cluster, &old, "20s");
-    assert!(status == 1 && said.contains("would hide endpoints"), "{said}");
+    assert!(status == 1 && said.contains("give it service:read and node:read"), "{said}");
     assert_eq!(api.registration_token(&proxy).as_ref(), Some(&old));
     node::assert_new_endpoints_arrive(&cluster);
 
